@@ -1,0 +1,80 @@
+"""Ordered one-way channels between neighbouring stages, which move tensors while the stages compute.
+
+They run over gloo, through pinned host memory on a GPU. A receive posted ahead in NCCL is a kernel that waits on the
+GPU, and deadlocks with whatever synchronises the device meanwhile: an allocation, a compilation, a kernel's first load.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .group import Group
+
+RECEIVES_AHEAD = 4
+
+
+class Sender:
+    def __init__(self, group: Group, peer: int, device: torch.device) -> None:
+        self._group, self._peer = group, group.ranks[peer]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1)
+        self._sends: list[Future[None]] = []
+
+    def send(self, tensor: Tensor) -> None:
+        """Returns at once. The tensor must not be changed afterwards."""
+        copied = None
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            tensor.record_stream(self._stream)
+            with torch.cuda.stream(self._stream):
+                host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+                tensor = host.copy_(tensor, non_blocking=True)
+            copied = self._stream.record_event(torch.cuda.Event(blocking=True))
+        self._sends.append(self._thread.submit(self._transmit, tensor.contiguous(), copied))
+
+    def flush(self) -> None:
+        for send in self._sends:
+            send.result()
+        self._sends.clear()
+
+    def _transmit(self, tensor: Tensor, copied: torch.cuda.Event | None) -> None:
+        if copied is not None:
+            copied.synchronize()
+        dist.send(tensor, self._peer, self._group.handle)
+
+
+class Receiver:
+    def __init__(self, group: Group, peer: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._group, self._peer = group, group.ranks[peer]
+        self._dtype, self._device = dtype, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._expected: deque[tuple[int, ...]] = deque()
+        self._posted: deque[tuple[Tensor, dist.Work]] = deque()
+
+    def expect(self, shapes: Iterable[tuple[int, ...]]) -> None:
+        """Announces the next messages. Both ends know the shapes, so there is no handshake."""
+        self._expected.extend(shapes)
+        self._post()
+
+    def receive(self) -> Tensor:
+        buffer, work = self._posted.popleft()
+        work.wait()
+        self._post()
+        if self._stream is None:
+            return buffer
+        with torch.cuda.stream(self._stream):
+            tensor = buffer.to(self._device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        tensor.record_stream(torch.cuda.current_stream())
+        return tensor
+
+    def _post(self) -> None:
+        while self._expected and len(self._posted) < RECEIVES_AHEAD:
+            buffer = torch.empty(self._expected.popleft(), dtype=self._dtype, pin_memory=self._stream is not None)
+            work = dist.irecv(buffer, self._peer, self._group.handle)
+            assert work is not None
+            self._posted.append((buffer, work))

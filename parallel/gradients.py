@@ -1,0 +1,87 @@
+"""Turns every rank's partial gradients into the gradient of the whole step, once a step."""
+
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from .buckets import Bucket, cut_into_slabs, fill_buckets, reduce_gradients, unpack
+from .mesh import Mesh
+from .shards import Holders, Parameter
+
+
+class GradientSync:
+    """Reduces buckets over DP as their last gradients arrive, and then sums the copies of shared pieces.
+
+    Afterwards `owned` holds the gradient. The other rows of `Parameter.grad` mean nothing.
+    """
+
+    def __init__(self, parameters: Sequence[Parameter], holders: Holders, mesh: Mesh) -> None:
+        """`parameters` are in the order of the forward pass, so gradients are finished in about the reverse one."""
+        self._parameters, self._mesh = parameters, mesh
+        slabs = list(cut_into_slabs(reversed(parameters)))
+        self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
+        self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
+        self._counted = [slab for slab in self.owned if holders[slab.source][0] == mesh.holder]
+
+        by_place = sorted(self.owned, key=lambda slab: (slab.piece.name, slab.piece.rows.start))
+        sharing = sorted({sharers for sharers in holders.values() if len(sharers) > 1})
+        self._copies = [
+            (group, bucket)
+            for sharers, group in mesh.groups_among(sharing).items()
+            for bucket in fill_buckets(slab for slab in by_place if holders[slab.source] == sharers)
+        ]
+
+        self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1)
+        self._reductions: list[Future[None]] = []
+        self._waiting: deque[Bucket] = deque()
+        self._gradients_due: dict[Parameter, int] = {}
+        for parameter in parameters:
+            parameter.on_gradient = self._on_gradient
+
+    def begin_step(self, micro_batches: int) -> None:
+        for parameter in self._parameters:
+            parameter.grad.zero_()
+            self._gradients_due[parameter] = micro_batches * parameter.gradients_per_micro_batch
+        self._waiting = deque(self.buckets)
+
+    def finish_step(self) -> None:
+        # A gradient too many may have missed its bucket, and one too few was never computed.
+        wrong = [parameter.pieces[0].name for parameter, due in self._gradients_due.items() if due]
+        if wrong:
+            raise RuntimeError(f"{wrong[0]} did not get the gradients that it declares")
+        self._launch_finished_buckets()
+        while self._reductions:
+            self._reductions.pop().result()
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        for group, bucket in self._copies:
+            packed = torch.cat([slab.grad.view(-1) for slab in bucket])
+            group.sum_in_place(packed)
+            unpack([slab.grad for slab in bucket], packed.split([slab.piece.size for slab in bucket]))
+
+    def squared_norm(self) -> Tensor:
+        """This rank's term of the squared gradient norm. Over all ranks, each element counts once."""
+        device = self._mesh.device
+        # The CPU adds in sequence, which loses digits in fp32. The GPU adds as a tree.
+        dtype = torch.float64 if device.type == "cpu" else torch.float32
+        norms = [torch.linalg.vector_norm(slab.grad, dtype=dtype) for slab in self._counted]
+        return torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]).double().square().sum()
+
+    def _on_gradient(self, parameter: Parameter) -> None:
+        self._gradients_due[parameter] -= 1
+        self._launch_finished_buckets()
+
+    def _launch_finished_buckets(self) -> None:
+        """In a fixed order, which all replicas share, and off the path of the compute."""
+        while self._waiting and not any(self._gradients_due[slab.parameter] for slab in self._waiting[0]):
+            bucket = self._waiting.popleft()
+            if self._stream is None:
+                self._reductions.append(self._thread.submit(reduce_gradients, bucket, self._mesh.data))
+            else:
+                self._stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(self._stream):
+                    reduce_gradients(bucket, self._mesh.data)

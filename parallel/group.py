@@ -1,0 +1,67 @@
+"""Collectives over an ordered set of ranks. A group of one rank costs nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A collective under way."""
+
+    work: dist.Work | None
+    result: Callable[[], Tensor]
+
+    def wait(self) -> Tensor:
+        if self.work is not None:
+            self.work.wait()
+        return self.result()
+
+
+@dataclass(frozen=True)
+class Group:
+    ranks: tuple[int, ...]
+    index: int
+    handle: dist.ProcessGroup | None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def all_gather(self, share: Tensor) -> Pending:
+        """Everyone's equal shares, joined along the first axis."""
+        if self.size == 1:
+            return Pending(None, lambda: share)
+        whole = share.new_empty((self.size * len(share), *share.shape[1:]))
+        work = _all_gather(whole, share.contiguous(), group=self.handle, async_op=True)
+        return Pending(work, lambda: _reordered(whole, tuple(sorted(self.ranks)), self.ranks))
+
+    def reduce_scatter(self, whole: Tensor) -> Pending:
+        """This rank's share of the sum. The first axis divides by the group's size."""
+        if self.size == 1:
+            return Pending(None, lambda: whole)
+        whole = _reordered(whole.contiguous(), self.ranks, tuple(sorted(self.ranks)))
+        if whole.is_cuda:
+            share = whole.new_empty((len(whole) // self.size, *whole.shape[1:]))
+            return Pending(_reduce_scatter(share, whole, group=self.handle, async_op=True), lambda: share)
+        # Gloo's own reduce-scatter is an all-reduce underneath, and moves twice the bytes of this.
+        terms = whole.new_empty(whole.shape)
+        work = dist.all_to_all_single(terms, whole, group=self.handle, async_op=True)
+        return Pending(work, lambda: terms.unflatten(0, (self.size, -1)).sum(0))
+
+    def sum_in_place(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+
+
+def _reordered(shares: Tensor, have: tuple[int, ...], want: tuple[int, ...]) -> Tensor:
+    """torch orders a group by rank number, and a mesh need not."""
+    if have == want:
+        return shares
+    return shares.unflatten(0, (len(have), -1))[[have.index(rank) for rank in want]].flatten(0, 1)

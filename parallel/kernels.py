@@ -1,0 +1,68 @@
+"""What differs between devices: copies, matrix products, and the fusing of pointwise operations."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Moves a host tensor without waiting for the GPU's queue to empty."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`. The CPU works in fp32, as its half-precision products are over 20 times slower."""
+    dtype = left.dtype
+    if not left.is_cuda:
+        left, right = left.float(), right.float()
+    return (left @ right if bias is None else torch.addmm(bias.to(left.dtype), left, right)).to(dtype)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right` in fp32, with no rounding to half precision on the way."""
+    if left.is_cuda and left.dtype != torch.float32:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
+
+
+@functools.cache
+def why_not_fused() -> str | None:
+    """Why `torch.compile` cannot build GPU kernels on this machine, if it cannot."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # where Triton looks
+    if not any(map(shutil.which, compilers)):
+        return "no C compiler was found (install gcc, or set CC)"
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(2, device="cuda"))
+    except Exception as error:  # a missing Python.h, no Triton, an old card: each raises its own type
+        first_line = str(error).strip().partition("\n")[0]
+        return f"torch.compile failed ({type(error).__name__}: {first_line[:200]})"
+    return None
+
+
+def fuses(tensor: Tensor) -> bool:
+    return tensor.is_cuda and why_not_fused() is None
+
+
+def fused(
+    function: Callable[Concatenate[Tensor, Arguments], Result],
+) -> Callable[Concatenate[Tensor, Arguments], Result]:
+    """Compiles a pointwise function for GPU tensors, and runs it as written elsewhere."""
+
+    @functools.cache
+    def compiled() -> Callable[Concatenate[Tensor, Arguments], Result]:
+        return torch.compile(function)
+
+    @functools.wraps(function)
+    def dispatch(first: Tensor, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (compiled() if fuses(first) else function)(first, *args, **kwargs)
+
+    return dispatch

@@ -1,0 +1,83 @@
+"""Where each rank sits in the TP x PP x DP grid, and the groups that it talks in."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .group import Group
+from .shards import Holder
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int
+    pp: int
+    dp: int
+    rank_order: tuple[int, ...]  # the grid flattened: the tensor index runs fastest, then the replica, then the stage
+
+    def rank_at(self, holder: Holder, replica: int) -> int:
+        return self.rank_order[(holder.stage * self.dp + replica) * self.tp + holder.tensor_index]
+
+    def place_of(self, rank: int) -> tuple[Holder, int]:
+        """The rank's place in the model, and its replica."""
+        row, tensor_index = divmod(self.rank_order.index(rank), self.tp)
+        stage, replica = divmod(row, self.dp)
+        return Holder(stage, tensor_index), replica
+
+    def stage_holders(self, stage: int) -> list[Holder]:
+        return [Holder(stage, index) for index in range(self.tp)]
+
+    @property
+    def holders(self) -> list[Holder]:
+        return [holder for stage in range(self.pp) for holder in self.stage_holders(stage)]
+
+    def __str__(self) -> str:
+        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
+
+
+class Mesh:
+    """One rank's view of a layout. Every rank must build it, and call its methods, in the same order."""
+
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
+        self.layout = layout
+        self.device = device
+        self.rank = dist.get_rank()
+        self.holder, self.replica = layout.place_of(self.rank)
+        self._timeout = timeout
+        self._backend = "nccl" if device.type == "cuda" else "gloo"
+        self._handles: dict[tuple[object, ...], dist.ProcessGroup] = {}
+        stages = [layout.stage_holders(stage) for stage in range(layout.pp)]
+        (self.tensor,) = self.groups_among(stages).values()
+        (self.data,) = self._join(
+            [[layout.rank_at(holder, replica) for replica in range(layout.dp)] for holder in layout.holders],
+            self._backend,
+        )
+        pipelines = self._in_every_replica(list(zip(*stages, strict=True)))
+        # A group for each direction: within one gloo group, sending and receiving at once halves the speed.
+        (self.downstream,) = self._join(pipelines, "gloo", "downstream")
+        (self.upstream,) = self._join(pipelines, "gloo", "upstream")
+
+    def groups_among(self, holder_sets: Sequence[Sequence[Holder]]) -> dict[tuple[Holder, ...], Group]:
+        """A group within this replica for each set that this rank belongs to."""
+        mine = [tuple(holders) for holders in holder_sets if self.holder in holders]
+        return dict(zip(mine, self._join(self._in_every_replica(holder_sets), self._backend), strict=True))
+
+    def _in_every_replica(self, holder_sets: Sequence[Sequence[Holder]]) -> list[list[int]]:
+        return [
+            [self.layout.rank_at(holder, replica) for holder in holders]
+            for holders in holder_sets
+            for replica in range(self.layout.dp)
+        ]
+
+    def _join(self, rank_sets: Iterable[Sequence[int]], backend: str, purpose: str = "collectives") -> list[Group]:
+        groups = []
+        for ranks in map(tuple, rank_sets):
+            key = (ranks, purpose)
+            if len(ranks) > 1 and key not in self._handles:
+                self._handles[key] = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+            if self.rank in ranks:
+                groups.append(Group(ranks, ranks.index(self.rank), self._handles.get(key)))
+        return groups

@@ -1,0 +1,49 @@
+"""Sequence parallelism: between the linear layers, each TP rank holds a share of a micro-batch's tokens."""
+
+from collections import deque
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .group import Group, Pending
+
+
+def share_length(tokens: int, ranks: int) -> int:
+    """Shares are equal, so the last ones may end in padding. Padding reaches no product and gets no gradient."""
+    return -(-tokens // ranks)
+
+
+class TokenSplit:
+    """One micro-batch on one TP group: moves its tokens, and queues its weight-gradient products.
+
+    Nothing in a backward pass needs a weight gradient. So each one waits in the queue, and runs either while the
+    next backward collective is under way or, if `deferring`, where the pipeline's schedule has room for it.
+    """
+
+    def __init__(self, group: Group, tokens: int) -> None:
+        self.group = group
+        self.tokens = tokens
+        self.deferring = False
+        self._queued: deque[Callable[[], None]] = deque()
+
+    def gather(self, share: Tensor) -> Pending:
+        pending = self.group.all_gather(share)
+        return Pending(pending.work, lambda: pending.result()[: self.tokens])
+
+    def sum_and_scatter(self, partial: Tensor) -> Pending:
+        padding = share_length(self.tokens, self.group.size) * self.group.size - self.tokens
+        return self.group.reduce_scatter(F.pad(partial, (0, 0, 0, padding)) if padding else partial)
+
+    def queue_weight_gradient(self, compute: Callable[[], None]) -> None:
+        self._queued.append(compute)
+
+    def overlap(self, pending: Pending) -> Tensor:
+        """Waits for a backward collective, and computes the queued weight gradients meanwhile."""
+        if not self.deferring:
+            self.compute_weight_gradients()
+        return pending.wait()
+
+    def compute_weight_gradients(self) -> None:
+        while self._queued:
+            self._queued.popleft()()

@@ -1,0 +1,110 @@
+"""The one description of a shard. Loading, export, the sum of copies and the gradient norm all derive from it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A rectangle of a named whole tensor. The rows of a vector are its elements, and it has no columns."""
+
+    name: str
+    whole_shape: tuple[int, ...]
+    box: tuple[range, ...]
+
+    @classmethod
+    def of(
+        cls, name: str, whole_shape: tuple[int, ...], rows: range | None = None, columns: range | None = None
+    ) -> "Piece":
+        """An axis that is not given is held whole."""
+        chosen = zip(whole_shape, (rows, columns), strict=False)
+        return cls(name, whole_shape, tuple(range(size) if part is None else part for size, part in chosen))
+
+    @property
+    def rows(self) -> range:
+        return self.box[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis) for axis in self.box)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(axis.start, axis.stop) for axis in self.box)
+
+    def cut(self, rows: slice) -> "Piece":
+        """The part at `rows`, counted from this piece's first row."""
+        return replace(self, box=(self.rows[rows], *self.box[1:]))
+
+
+PieceReader = Callable[[Piece], Tensor]
+
+
+@dataclass(eq=False)
+class Parameter:
+    """A plain tensor made of pieces stacked by rows, with an fp32 gradient. It takes no memory until `allocate`."""
+
+    pieces: tuple[Piece, ...]
+    gradients_per_micro_batch: int = 1
+    data: Tensor = field(init=False, repr=False)
+    grad: Tensor = field(init=False, repr=False)
+    on_gradient: Callable[["Parameter"], None] = field(init=False, repr=False, default=lambda *_: None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(len(piece.rows) for piece in self.pieces), *self.pieces[0].shape[1:])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def allocate(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.data = torch.empty(self.shape, dtype=dtype, device=device)
+        self.grad = torch.zeros(self.shape, dtype=torch.float32, device=device)
+
+    def placed_pieces(self) -> Iterator[tuple[Piece, slice]]:
+        """Each piece, with the rows that it takes in `data` and `grad`."""
+        start = 0
+        for piece in self.pieces:
+            yield piece, slice(start, start + len(piece.rows))
+            start += len(piece.rows)
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        self.grad += gradient
+        self.on_gradient(self)
+
+    def tracked(self) -> Tensor:
+        """An fp32 value for use under autograd, whose gradient is added to `grad`. Meant for small parameters."""
+        value = self.data.detach().float().requires_grad_()
+        value.register_hook(self.add_gradient)
+        return value
+
+
+class Holder(NamedTuple):
+    """A place in one replica of the model."""
+
+    stage: int
+    tensor_index: int
+
+
+Holders = Mapping[Piece, tuple[Holder, ...]]
+
+
+def find_holders(parameters: Mapping[Holder, Sequence[Parameter]]) -> Holders:
+    """Who holds each piece. Two pieces of one tensor are either equal or disjoint."""
+    holders: defaultdict[Piece, tuple[Holder, ...]] = defaultdict(tuple)
+    for holder in sorted(parameters):
+        for parameter in parameters[holder]:
+            for piece in parameter.pieces:
+                holders[piece] += (holder,)
+    return dict(holders)

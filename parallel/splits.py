@@ -1,0 +1,44 @@
+"""How heads, MLP columns and vocabulary rows are dealt out over ranks. Nothing needs to divide evenly."""
+
+from dataclasses import dataclass
+
+ALIGNMENT = 64  # suits the GPU's matrix units and 4-bit blocks
+MIN_ALIGNED_UNITS_PER_RANK = 8  # below this, whole units would leave the ranks too unequal
+
+
+def deal(count: int, parts: int, index: int) -> range:
+    """The `index`th of `parts` consecutive ranges that cover `count` and differ by at most one, longest first."""
+    size, longer = divmod(count, parts)
+    start = index * size + min(index, longer)
+    return range(start, start + size + (index < longer))
+
+
+def deal_aligned(count: int, parts: int, index: int) -> range:
+    """Like `deal`, but large counts are cut only at multiples of `ALIGNMENT`."""
+    if count < ALIGNMENT * MIN_ALIGNED_UNITS_PER_RANK * parts:
+        return deal(count, parts, index)
+    units = scaled(deal(-(-count // ALIGNMENT), parts, index), ALIGNMENT)
+    return range(units.start, min(units.stop, count))
+
+
+def scaled(units: range, unit: int) -> range:
+    return range(units.start * unit, units.stop * unit)
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: range
+    key_value: range
+
+
+def deal_heads(query_heads: int, key_value_heads: int, parts: int, index: int) -> Heads:
+    """A rank gets whole KV groups or, where ranks outnumber groups, a copy of one KV head and some of its queries."""
+    group_size = query_heads // key_value_heads
+    if parts <= key_value_heads:
+        groups = deal(key_value_heads, parts, index)
+        return Heads(scaled(groups, group_size), groups)
+    group = next(group for group in range(key_value_heads) if index in deal(parts, key_value_heads, group))
+    sharers = deal(parts, key_value_heads, group)
+    queries = deal(group_size, len(sharers), index - sharers.start)
+    first = group * group_size
+    return Heads(range(first + queries.start, first + queries.stop), range(group, group + 1))

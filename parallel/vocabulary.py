@@ -1,0 +1,100 @@
+"""The embedding and the head, each split over TP ranks by rows of the vocabulary."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .kernels import add_product, fused, fuses, product
+from .sequence import TokenSplit
+from .shards import Parameter
+
+# Logits that exist at once. Fused kernels need no fp32 copies, and every chunk rewrites the head's whole gradient.
+FUSED_CHUNK_LOGITS = 2**29
+EAGER_CHUNK_LOGITS = 2**25
+
+
+@dataclass(frozen=True)
+class VocabularyEmbedding:
+    weight: Parameter
+    padding_id: int | None  # its row gets no gradient from the lookup
+
+    def forward(self, ids: Tensor, split: TokenSplit) -> Tensor:
+        """This rank's share of the tokens' vectors."""
+        rows, held = _local_rows(ids, self.weight)
+        return split.sum_and_scatter(self.weight.data[rows] * held[:, None]).wait()
+
+    def backward(self, ids: Tensor, share_grad: Tensor, split: TokenSplit) -> None:
+        rows, held = _local_rows(ids, self.weight)
+        if self.padding_id is not None:
+            held &= ids != self.padding_id
+        gradient = split.overlap(split.gather(share_grad))
+        self.weight.grad.index_add_(0, rows, (gradient * held[:, None]).float())
+        self.weight.on_gradient(self.weight)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The tokens that reach the head, as the objective chose them."""
+
+    tokens: Tensor  # distinct indices into the micro-batch
+    ids: Tensor  # what each should predict
+    gradient_weights: Tensor  # the derivative of the objective by each one's loss
+
+
+@dataclass(frozen=True)
+class VocabularyHead:
+    weight: Parameter
+
+    @torch.no_grad()
+    def cross_entropy(self, share: Tensor, targets: Targets, split: TokenSplit) -> tuple[Tensor, Tensor]:
+        """Each target's loss, and the gradient of `share`. Also adds the head's own gradient.
+
+        Forward and backward run together, a chunk of tokens at a time, so the logits never exist whole.
+        """
+        hidden = split.gather(share).wait()
+        hidden_grad = torch.zeros_like(hidden)
+        losses = torch.empty(len(targets.ids), dtype=torch.float32, device=share.device)
+        rows, held = _local_rows(targets.ids, self.weight)
+        for chunk in self._chunks(len(targets.ids), split):
+            inputs = hidden[targets.tokens[chunk]]
+            logits = product(inputs, self.weight.data.T)
+            local = _normaliser_and_target(logits, rows[chunk], held[chunk])
+            normalisers, target_logits = split.group.all_gather(local[None]).wait().unbind(1)
+            normaliser = normalisers.logsumexp(0)
+            losses[chunk] = normaliser - target_logits.sum(0)
+            hits = torch.where(held[chunk], rows[chunk], -1)
+            _replace_by_gradient(logits, normaliser, hits, targets.gradient_weights[chunk])
+            hidden_grad[targets.tokens[chunk]] = product(logits, self.weight.data)
+            add_product(self.weight.grad, logits.T, inputs)
+            del logits  # or the next chunk's would be made beside these
+        self.weight.on_gradient(self.weight)
+        return losses, split.sum_and_scatter(hidden_grad).wait()
+
+    def _chunks(self, count: int, split: TokenSplit) -> list[slice]:
+        # Sized from the whole vocabulary, because ranks with unequal shares must agree on the chunks.
+        logits_per_token = self.weight.pieces[0].whole_shape[0] // split.group.size
+        budget = FUSED_CHUNK_LOGITS if fuses(self.weight.data) else EAGER_CHUNK_LOGITS
+        length = 2 ** (max(1, budget // logits_per_token).bit_length() - 1)
+        return [slice(start, start + length) for start in range(0, count, length)]
+
+
+def _local_rows(ids: Tensor, weight: Parameter) -> tuple[Tensor, Tensor]:
+    """Each id's row here, and whether this rank holds it. Masking, unlike selecting, needs no wait for the GPU."""
+    vocabulary = weight.pieces[0].rows
+    rows = ids - vocabulary.start
+    clamped = rows.clamp(0, len(vocabulary) - 1)
+    return clamped, rows == clamped
+
+
+@fused
+def _normaliser_and_target(logits: Tensor, rows: Tensor, held: Tensor) -> Tensor:
+    target = logits.gather(1, rows[:, None])[:, 0].float()
+    return torch.stack([logits.float().logsumexp(-1), torch.where(held, target, 0.0)])
+
+
+@fused
+def _replace_by_gradient(logits: Tensor, normaliser: Tensor, hits: Tensor, weights: Tensor) -> None:
+    is_target = torch.arange(logits.shape[1], device=logits.device) == hits[:, None]
+    probabilities = (logits.float() - normaliser[:, None]).exp()
+    logits.copy_((probabilities - is_target.float()) * weights[:, None])

@@ -1,0 +1,7 @@
+"""Maps the checkout's root to the package `shardline`, so that no folder is installed under a bare name."""
+
+from setuptools import setup
+
+FOLDERS = ["parallel", "models", "checkpoints_tools", "corpus", "planner", "training", "cli"]
+
+setup(package_dir={"shardline": "."}, packages=["shardline", *(f"shardline.{folder}" for folder in FOLDERS)])

@@ -1,0 +1,93 @@
+"""Finds a Hugging Face model, on disk or on the hub, and reads the files that go with its weights."""
+
+import json
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+
+CONFIG = "config.json"
+SINGLE_WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+# What describes the model or its tokenizer. A model card or an earlier run's logs would be untrue of new weights.
+COMPANION_PATTERNS = (
+    "*config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
+    "LICENSE*",
+    "NOTICE*",
+)
+
+
+def locate_model(
+    name_or_path: str, *, weights: bool, revision: str | None = None, cache_dir: str | None = None
+) -> Path:
+    """The model's folder. A hub name is downloaded first, with or without its weights."""
+    folder = Path(name_or_path).expanduser()
+    if folder.is_file():
+        raise UserError(f"model_name_or_path is the file {folder}. Give the folder that holds {CONFIG}.")
+    if not folder.is_dir():
+        folder = _download(name_or_path, weights, revision, cache_dir)
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"{folder} has no {CONFIG}. Set model_name_or_path to a Hugging Face model's folder.")
+    return folder
+
+
+def _download(name: str, weights: bool, revision: str | None, cache_dir: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError
+
+    patterns = [*COMPANION_PATTERNS, *(["model*.safetensors", WEIGHTS_INDEX] if weights else [])]
+    missing = f"model_name_or_path `{name}` is not a folder (the working directory is {Path.cwd()})"
+    if Path(name).expanduser().parent != Path() and Path(name).expanduser().parent.is_dir():
+        raise UserError(f"{missing}. Check the path.")
+    try:
+        found = snapshot_download(
+            name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns, ignore_patterns="*/*"
+        )
+    except HFValidationError:
+        raise UserError(f"{missing}. Check the path.") from None
+    except Exception as error:  # the hub's client passes on its HTTP library's errors, and changes that library
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{missing}, and the hub did not give it ({type(error).__name__}: {reason}). Check the name and the "
+            "network, log in with `hf auth login` for a gated model, or download it and give its folder."
+        ) from None
+    return Path(found)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        refuse_lfs_pointer(path)
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Correct it, and save it as UTF-8.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object, in braces.")
+    return values
+
+
+def companion_files(folder: Path) -> list[Path]:
+    """The config, tokenizer and code files."""
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if path.is_file() and any(fnmatch(path.name, pattern) for pattern in COMPANION_PATTERNS)
+    ]

@@ -1,0 +1,1 @@
+"""One decoder, and each model family as data. Knows no file format."""

@@ -1,0 +1,143 @@
+"""From the values of config.json to the one decoder's shape and switches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from ..errors import UserError, describe_invalid
+from .families import FAMILIES, Switch, TensorNames
+from .rope import Rope
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    query_heads: int
+    key_value_heads: int
+    head_size: int
+    vocabulary_size: int
+    norm_epsilon: float
+    rope: Rope
+    windows: tuple[int | None, ...]  # by layer: how many keys a query sees, itself included; None for all
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied: bool
+    padding_id: int | None
+    initial_deviation: float
+    names: TensorNames
+
+    @property
+    def max_tensor_ranks(self) -> int:
+        """Every TP rank needs a query head, an MLP column and a row of the vocabulary."""
+        return min(self.query_heads, self.mlp_size, self.vocabulary_size)
+
+
+class _Config(BaseModel):
+    """The keys that bear on training. A `Literal` marks a feature that the decoder does not have."""
+
+    num_hidden_layers: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_attention_heads: PositiveInt
+    vocab_size: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    rms_norm_eps: PositiveFloat = 1e-6
+    max_position_embeddings: PositiveInt = 2048
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = None
+    initializer_range: NonNegativeFloat = 0.02
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    use_sliding_window: bool = False
+    sliding_window: int | None = None
+    max_window_layers: int = 0
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: Literal[1] = 1
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_dropout: Literal[0] = 0
+    quantization_config: None = None
+
+
+def read_architecture(values: Mapping[str, Any], source: str) -> Architecture:
+    """`source` names the file in errors."""
+    family = FAMILIES.get(str(values.get("model_type")))
+    if family is None:
+        raise UserError(
+            f"{source} has model_type {values.get('model_type')!r}. Shardline trains: {', '.join(FAMILIES)}."
+        )
+    try:
+        config = _Config.model_validate(_without_nulls({**family.config_defaults, **values}))
+        rope = _read_rope(config)
+    except ValidationError as error:
+        raise UserError(f"{source} describes a model that Shardline cannot train:\n{describe_invalid(error)}") from None
+
+    def is_on(switch: Switch) -> bool:
+        return switch if isinstance(switch, bool) else bool(getattr(config, switch))
+
+    key_value_heads = config.num_key_value_heads or config.num_attention_heads
+    head_size = config.head_dim or config.hidden_size // config.num_attention_heads
+    padding_id = config.pad_token_id
+    windows = _windows(config, is_on(family.sliding_window))
+    for holds, rule in (
+        (config.num_attention_heads % key_value_heads == 0, "num_key_value_heads must divide num_attention_heads"),
+        (head_size > 0 and head_size % 2 == 0, "the size of a head must be even"),
+        (padding_id is None or -1 <= padding_id < config.vocab_size, "pad_token_id must be below vocab_size"),
+        (len(windows) == config.num_hidden_layers, "layer_types must have num_hidden_layers entries"),
+    ):
+        if not holds:
+            raise UserError(f"{source}: {rule}. Correct the file.")
+    return Architecture(
+        layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        query_heads=config.num_attention_heads,
+        key_value_heads=key_value_heads,
+        head_size=head_size,
+        vocabulary_size=config.vocab_size,
+        norm_epsilon=config.rms_norm_eps,
+        rope=rope,
+        windows=windows,
+        qkv_bias=is_on(family.qkv_bias),
+        output_bias=is_on(family.output_bias),
+        mlp_bias=is_on(family.mlp_bias),
+        qk_norm=family.qk_norm,
+        tied=config.tie_word_embeddings,
+        padding_id=None if padding_id is None else padding_id % config.vocab_size,  # old Llama configs say -1
+        initial_deviation=config.initializer_range,
+        names=family.names,
+    )
+
+
+def _read_rope(config: _Config) -> Rope:
+    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 writes both into `rope_parameters`."""
+    given = _without_nulls(config.rope_scaling or config.rope_parameters or {})
+    fields = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": (config.rope_parameters or {}).get("rope_theta", config.rope_theta),
+        "original_max_position_embeddings": config.max_position_embeddings,
+        **given,
+    }
+    if fields["rope_type"] == "dynamic":  # this kind always counts from the config's own context length
+        fields["original_max_position_embeddings"] = config.max_position_embeddings
+    return Rope.model_validate(fields)
+
+
+def _windows(config: _Config, sliding: bool) -> tuple[int | None, ...]:
+    window = config.sliding_window if sliding else None
+    if config.layer_types is not None:
+        return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
+    return tuple(window if index >= config.max_window_layers else None for index in range(config.num_hidden_layers))
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,75 @@
+"""Causal attention over the examples of a micro-batch. No example sees another, and nothing is padded."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    lengths: tuple[int, ...]
+    offsets: Tensor  # int32, on the device: where each example starts, and then the end
+    full_length: bool  # every example is as long as the job's longest, so this shape will come again
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None) -> Tensor:
+    """Takes and gives `[tokens, heads, head size]`."""
+    if window is not None and window >= max(examples.lengths):
+        window = None
+    generation = gpu_generation(query.device)
+    head_size = query.shape[-1]
+    if generation < 8 or query.dtype == torch.float32 or head_size % 8 or head_size > 256:
+        return _one_by_one(query, key, value, examples, window)
+    # cuDNN is nearly twice as fast as flash attention from Hopper on, but builds a plan for every new shape.
+    if generation >= 9 and examples.full_length and window is None:
+        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+            return _equal_rows(query, key, value, len(examples.lengths), None)
+    longest = max(examples.lengths)
+    reach = (-1 if window is None else window - 1, 0)
+    return _flash()(query, key, value, examples.offsets, examples.offsets, longest, longest, window_size=reach)
+
+
+@functools.cache
+def gpu_generation(device: torch.device) -> int:
+    """The major compute capability: 8 for Ampere, 9 for Hopper, and 0 for the CPU."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+
+
+@functools.cache
+def _flash() -> Callable[..., Tensor]:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # torch 2.11 takes grouped KV heads as they come; later versions want to be told.
+    options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    return functools.partial(varlen_attn, **options)  # type: ignore[arg-type]
+
+
+def _one_by_one(query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None) -> Tensor:
+    dtype = query.dtype
+    if query.is_cuda:
+        # Without this, the only kernel left for fp32 or an old card is the one that stores every score.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    else:
+        query, key, value = query.float(), key.float(), value.float()
+    outputs = []
+    for example in zip(*(x.split(list(examples.lengths)) for x in (query, key, value)), strict=True):
+        length, mask = len(example[0]), None
+        if window is not None:
+            mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+        outputs.append(_equal_rows(example[0], example[1], example[2], 1, mask))
+    return torch.cat(outputs).to(dtype)
+
+
+def _equal_rows(query: Tensor, key: Tensor, value: Tensor, rows: int, mask: Tensor | None) -> Tensor:
+    grouped = query.shape[1] != key.shape[1]
+    query, key, value = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (query, key, value))
+    output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=grouped)
+    return output.transpose(1, 2).flatten(0, 1)

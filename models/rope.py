@@ -1,0 +1,88 @@
+"""Rotary positions: the frequencies of each scaling kind."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+
+class Rope(BaseModel):
+    """Fields are named as in the `rope_parameters` of config.json."""
+
+    model_config = ConfigDict(frozen=True)
+
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"]
+    rope_theta: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    partial_rotary_factor: Literal[1] = 1
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    @model_validator(mode="after")
+    def _check_scaling_fields(self) -> "Rope":
+        needed = {"default": set(), "llama3": {"factor", "low_freq_factor", "high_freq_factor"}}
+        if missing := needed.get(self.rope_type, {"factor"}) - self.model_fields_set:
+            raise ValueError(f"RoPE scaling `{self.rope_type}` needs {', '.join(sorted(missing))}")
+        return self
+
+    def token_frequencies(self, head_size: int, lengths: Sequence[int]) -> Tensor:
+        """`[1, head_size / 2]`, or a row for each token where the frequencies depend on its example's length."""
+        if self.rope_type != "dynamic":
+            return self._static_frequencies(head_size)[None]
+        stretches = [self.factor * max(0, length / self.original_max_position_embeddings - 1) + 1 for length in lengths]
+        bases = [self.rope_theta * stretch ** (head_size / (head_size - 2)) for stretch in stretches]
+        by_example = torch.stack([_frequencies(base, head_size) for base in bases])
+        return by_example.repeat_interleave(torch.tensor(lengths), dim=0)
+
+    @property
+    def amplitude(self) -> float:
+        """The factor on both cosine and sine."""
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1.0))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+    def _static_frequencies(self, head_size: int) -> Tensor:
+        """Every kind blends the plain frequencies with those slowed by `factor`."""
+        plain = _frequencies(self.rope_theta, head_size)
+        if self.rope_type == "default":
+            return plain
+        if self.rope_type == "llama3":
+            turns = plain * (self.original_max_position_embeddings / math.tau)
+            slowed = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+        elif self.rope_type == "yarn":
+            slowed = self._yarn_ramp(head_size)
+        else:
+            slowed = torch.ones_like(plain)
+        return torch.lerp(plain, plain / self.factor, slowed.clamp(0, 1))
+
+    def _yarn_ramp(self, head_size: int) -> Tensor:
+        def channel_that_turns(times: float) -> float:
+            """Within the original context."""
+            return head_size / 2 * math.log(self.original_max_position_embeddings / times / math.tau, self.rope_theta)
+
+        first, last = channel_that_turns(self.beta_fast), channel_that_turns(self.beta_slow)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_size - 1)
+        return (torch.arange(head_size // 2) - first) / (last - first or 1e-3)
+
+
+def _frequencies(base: float, head_size: int) -> Tensor:
+    # In fp32, as published models were trained: at late positions, exact frequencies would give other angles.
+    frequencies: Tensor = 1.0 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    return frequencies

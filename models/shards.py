@@ -1,0 +1,127 @@
+"""Which pieces of the decoder each rank holds. This is the only code that knows how projections are fused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..parallel.linear import ColumnLinear, RowLinear
+from ..parallel.shards import Holder, Holders, Parameter, Piece, find_holders
+from ..parallel.splits import deal_aligned, deal_heads, scaled
+from ..parallel.vocabulary import VocabularyEmbedding, VocabularyHead
+from .architecture import Architecture
+
+
+@dataclass(frozen=True)
+class LayerShard:
+    index: int
+    query_heads: int
+    key_value_heads: int
+    attention_norm: Parameter
+    qkv: ColumnLinear
+    qk_norms: tuple[Parameter, ...]  # the query's and the key's, or none
+    attention_output: RowLinear
+    mlp_norm: Parameter
+    gate_up: ColumnLinear
+    down: RowLinear
+
+    def parameters(self) -> list[Parameter]:
+        attention = [self.attention_norm, *self.qkv.parameters(), *self.qk_norms, *self.attention_output.parameters()]
+        return [*attention, self.mlp_norm, *self.gate_up.parameters(), *self.down.parameters()]
+
+
+@dataclass(frozen=True)
+class OutputShard:
+    norm: Parameter
+    head: VocabularyHead
+
+
+@dataclass(frozen=True)
+class StageShard:
+    architecture: Architecture
+    embedding: VocabularyEmbedding | None
+    layers: tuple[LayerShard, ...]
+    output: OutputShard | None
+
+    def parameters(self) -> list[Parameter]:
+        """In the order of their first use."""
+        found = [self.embedding.weight] if self.embedding else []
+        found += [parameter for layer in self.layers for parameter in layer.parameters()]
+        found += [self.output.norm, self.output.head.weight] if self.output else []
+        return list(dict.fromkeys(found))
+
+
+def shard_model(architecture: Architecture, layers_per_stage: Sequence[int], tp: int) -> dict[Holder, StageShard]:
+    """Describes every rank's shard. Nothing is allocated."""
+    holders = [Holder(stage, index) for stage in range(len(layers_per_stage)) for index in range(tp)]
+    return {holder: _stage_shard(architecture, layers_per_stage, tp, holder) for holder in holders}
+
+
+def piece_holders(shards: dict[Holder, StageShard]) -> Holders:
+    return find_holders({holder: shard.parameters() for holder, shard in shards.items()})
+
+
+def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """Every whole tensor of the model. A tied head is not one."""
+    return {
+        piece.name: piece.whole_shape for piece in piece_holders(shard_model(architecture, [architecture.layers], 1))
+    }
+
+
+def _stage_shard(architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder) -> StageShard:
+    names, hidden = architecture.names, architecture.hidden_size
+    rows = deal_aligned(architecture.vocabulary_size, tp, holder.tensor_index)
+
+    def vocabulary_matrix(module: str) -> Parameter:
+        return Parameter((Piece.of(f"{module}.weight", (architecture.vocabulary_size, hidden), rows),))
+
+    embedding = output = None
+    if holder.stage == 0:
+        embedding = VocabularyEmbedding(vocabulary_matrix(names.embedding), architecture.padding_id)
+    if holder.stage == len(layers_per_stage) - 1:
+        if architecture.tied and embedding:
+            head = embedding.weight
+            head.gradients_per_micro_batch = 2
+        else:
+            head = vocabulary_matrix(names.embedding if architecture.tied else names.head)
+        output = OutputShard(_vector(f"{names.final_norm}.weight", hidden), VocabularyHead(head))
+    first = sum(layers_per_stage[: holder.stage])
+    indices = range(first, first + layers_per_stage[holder.stage])
+    layers = tuple(_layer_shard(architecture, index, tp, holder.tensor_index) for index in indices)
+    return StageShard(architecture, embedding, layers, output)
+
+
+def _layer_shard(architecture: Architecture, index: int, tp: int, tensor_index: int) -> LayerShard:
+    names, hidden, head_size = architecture.names, architecture.hidden_size, architecture.head_size
+    prefix = names.layer_prefix.format(index=index)
+
+    def column(parts: Sequence[tuple[str, int, range]], bias: bool) -> ColumnLinear:
+        weights = tuple(Piece.of(f"{prefix}{module}.weight", (size, hidden), rows) for module, size, rows in parts)
+        biases = tuple(Piece.of(f"{prefix}{module}.bias", (size,), rows) for module, size, rows in parts)
+        return ColumnLinear(Parameter(weights), Parameter(biases) if bias else None)
+
+    def row(module: str, size: int, columns: range, bias: bool) -> RowLinear:
+        weight = Parameter((Piece.of(f"{prefix}{module}.weight", (hidden, size), columns=columns),))
+        return RowLinear(weight, _vector(f"{prefix}{module}.bias", hidden) if bias else None)
+
+    def norm(module: str, size: int) -> Parameter:
+        return _vector(f"{prefix}{module}.weight", size)
+
+    heads = deal_heads(architecture.query_heads, architecture.key_value_heads, tp, tensor_index)
+    queries = (architecture.query_heads * head_size, scaled(heads.query, head_size))
+    keys = (architecture.key_value_heads * head_size, scaled(heads.key_value, head_size))
+    mlp = (architecture.mlp_size, deal_aligned(architecture.mlp_size, tp, tensor_index))
+    return LayerShard(
+        index=index,
+        query_heads=len(heads.query),
+        key_value_heads=len(heads.key_value),
+        attention_norm=norm(names.attention_norm, hidden),
+        qkv=column([(names.query, *queries), (names.key, *keys), (names.value, *keys)], architecture.qkv_bias),
+        qk_norms=(norm(names.query_norm, head_size), norm(names.key_norm, head_size)) if architecture.qk_norm else (),
+        attention_output=row(names.attention_output, *queries, architecture.output_bias),
+        mlp_norm=norm(names.mlp_norm, hidden),
+        gate_up=column([(names.gate, *mlp), (names.up, *mlp)], architecture.mlp_bias),
+        down=row(names.down, *mlp, architecture.mlp_bias),
+    )
+
+
+def _vector(name: str, size: int) -> Parameter:
+    return Parameter((Piece.of(name, (size,)),))

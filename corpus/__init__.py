@@ -1,0 +1,1 @@
+"""From data files to tokens, and from tokens to the micro-batches of each step."""

@@ -1,0 +1,79 @@
+"""From a job's datasets to its examples."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from ..checkpoints_tools.hf_folder import companion_files
+from ..errors import UserError
+from .cache import TokenStore, TokenStream, cached_tokens
+from .examples import Examples, PackedTexts, SeparateTexts, TokenRows
+from .rows import example_of, holds_token_ids, read_sources, text_of
+from .sources import Source
+from .tokenizer import TextEncoder
+
+
+@dataclass(frozen=True)
+class CorpusSettings:
+    """The keys of a job, by their names there."""
+
+    cutoff_len: int
+    packing: bool | None = None
+    max_samples: int | None = None
+    template: str | None = None
+    preprocessing_batch_size: int = 1000
+    preprocessing_num_workers: int | None = None
+
+
+def prepare_examples(
+    sources: Sequence[Source],
+    settings: CorpusSettings,
+    model_folder: Path,
+    vocabulary_size: int,
+    on_bytes: Callable[[int], None],
+) -> Examples:
+    """`on_bytes` reports progress through the files, in the process that tokenises."""
+    tokenised = holds_token_ids(sources)
+    records = read_sources(sources, settings.max_samples, on_bytes)
+
+    def build() -> TokenStream:
+        if tokenised:
+            return TokenStream(example_of(record, vocabulary_size) for _, record in records)
+        encoder = TextEncoder(model_folder, settings.template, vocabulary_size)
+        texts = (text_of(source, record) for source, record in records)
+        return TokenStream(((ids, None) for ids in encoder.encode(texts)), encoder.bos_id)
+
+    files = [file for source in sources for file in source.files]
+    options: list[object] = [repr(source) for source in sources]
+    options += [settings.max_samples, vocabulary_size]
+    if not tokenised:
+        files += companion_files(model_folder)
+        options += [settings.template, version("transformers"), version("tokenizers")]
+    store = cached_tokens(files, options, build)
+    return _token_rows(store, settings) if tokenised else _text_examples(store, settings)
+
+
+def _token_rows(store: TokenStore, settings: CorpusSettings) -> Examples:
+    examples = TokenRows(store)
+    if settings.packing:
+        raise UserError("Rows of input_ids are taken as they are, one example a row. Remove `packing`.")
+    if store.rows_without_labels == len(examples):
+        raise UserError("No row has a label to predict: after the first token, every label is -100. Check `labels`.")
+    return examples
+
+
+def _text_examples(store: TokenStore, settings: CorpusSettings) -> Examples:
+    if settings.packing is False:
+        examples: Examples = SeparateTexts(store, settings.cutoff_len)
+    else:
+        # LLaMA-Factory takes one token off only where `packing: true` is written out.
+        length = settings.cutoff_len - 1 if settings.packing else settings.cutoff_len
+        workers = settings.preprocessing_num_workers or 1
+        examples = PackedTexts(store, length, settings.preprocessing_batch_size, workers)
+    if not len(examples) or examples.longest < 2:
+        raise UserError(
+            f"The data gives nothing to train on: {examples.account()}. Add text, lower `cutoff_len`, raise "
+            "`preprocessing_batch_size`, or set `packing: false`."
+        )
+    return examples

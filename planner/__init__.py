@@ -1,0 +1,1 @@
+"""How a job is laid over a cluster. Pure functions only."""

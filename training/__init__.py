@@ -1,0 +1,1 @@
+"""A job's settings, its step, its loop and its reports."""

@@ -1,0 +1,61 @@
+"""Tells the user what is about to run."""
+
+import math
+
+import torch
+
+from ..corpus.examples import Examples
+from ..corpus.order import BatchOrder
+from ..corpus.regroup import regroup
+from ..models.architecture import Architecture
+from ..models.shards import tensor_shapes
+from ..parallel.kernels import why_not_fused
+from ..planner.layout import tensor_groups_cross_nodes
+from ..planner.plan import Plan
+from ..planner.stages import predicted_busy_share
+from .settings import Settings
+from .world import World
+
+
+def describe_job(
+    settings: Settings, architecture: Architecture, examples: Examples, order: BatchOrder, steps: int
+) -> list[str]:
+    parameters = sum(map(math.prod, tensor_shapes(architecture).values()))
+    origin = ", random weights" if settings.train_from_scratch else ""
+    lines = [
+        f"Model: {settings.model_name_or_path}, {parameters:,} parameters{origin}",
+        f"Data: {examples.account()}",
+        f"Steps: {steps:,} of {order.global_batch:,} examples, {order.steps_per_epoch:,} an epoch",
+    ]
+    if settings.global_batch_size is None:
+        lines.append(
+            "The batch is per_device_train_batch_size x gradient_accumulation_steps x all ranks, so it grows with "
+            "every node. Set global_batch_size for the same result on any number of ranks."
+        )
+    return lines
+
+
+def describe_plan(
+    world: World, architecture: Architecture, examples: Examples, order: BatchOrder, plan: Plan, dtype: torch.dtype
+) -> list[str]:
+    layout, on_gpu = plan.layout, world.device.type == "cuda"
+    device = torch.cuda.get_device_name() if on_gpu else "CPU"
+    lines = [
+        f"Plan: {layout} on {len(world.cluster.node_sizes)} node(s), {device}, {str(dtype).removeprefix('torch.')}; "
+        f"layers_per_stage {list(plan.layers_per_stage)}, micro_batch_tokens {plan.micro_batch_tokens}, "
+        f"recompute_layers {plan.recompute_layers}, pipeline_warmup {plan.pipeline_warmup}"
+    ]
+    if layout.pp > 1:
+        lengths = [len(examples[index].ids) for index in order.step_examples(0)]
+        count = len(regroup(lengths, int, layout.dp, plan.micro_batch_tokens)[0])
+        busy = predicted_busy_share(architecture, plan, examples.longest, count)
+        lines.append(f"With {count} micro-batches a step, the stages are predicted to be busy {busy:.0%} of the time.")
+    if tensor_groups_cross_nodes(layout, world.cluster):
+        lines.append(
+            "Warning: TP crosses nodes, which is slow. Make tensor_model_parallel_size divide each node's ranks."
+        )
+    if world.ranks_per_device > 1:
+        lines.append(f"Warning: {world.ranks_per_device} ranks share each GPU, which is only good for testing.")
+    if on_gpu and (reason := why_not_fused()):
+        lines.append(f"Warning: {reason}. Falling back to eager operations, which are slower and need more memory.")
+    return lines

@@ -1,0 +1,47 @@
+"""The objective owns the loss: its divisor, the tokens that reach the head, and their weights in the gradient."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..corpus.rows import IGNORED_LABEL, Example
+from ..models.decoder import Criterion
+from ..parallel.kernels import to_device
+from ..parallel.sequence import TokenSplit
+from ..parallel.vocabulary import Targets, VocabularyHead
+
+
+class Objective(Protocol):
+    """The loss of one step."""
+
+    def criterion(self, micro_batch: Sequence[Example], loss_scale: float, loss: Tensor) -> Criterion:
+        """The criterion adds the micro-batch's part of the step's loss to `loss`, and scales only the gradient."""
+
+
+class NextTokenLoss:
+    """Cross-entropy summed over the step and divided by its labels, so that no grouping changes it.
+
+    Labels are counted before the shift, as LLaMA-Factory counts them: a label on an example's first token adds to the
+    divisor, though nothing predicts it.
+    """
+
+    def __init__(self, step_examples: Sequence[Example]) -> None:
+        self._divisor = max(1, sum(int((example.labels != IGNORED_LABEL).sum()) for example in step_examples))
+
+    def criterion(self, micro_batch: Sequence[Example], loss_scale: float, loss: Tensor) -> Criterion:
+        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
+            following = np.concatenate([np.append(example.labels[1:], IGNORED_LABEL) for example in micro_batch])
+            chosen = np.flatnonzero(following != IGNORED_LABEL)
+            targets = Targets(
+                tokens=to_device(torch.from_numpy(chosen), hidden.device),
+                ids=to_device(torch.from_numpy(following[chosen]).long(), hidden.device),
+                gradient_weights=torch.full((len(chosen),), loss_scale / self._divisor, device=hidden.device),
+            )
+            losses, hidden_grad = head.cross_entropy(hidden, targets, split)
+            loss.add_(losses.sum(dtype=torch.float64) / self._divisor)
+            return hidden_grad
+
+        return score

@@ -1,0 +1,124 @@
+"""Drives the engine on real ranks, and puts their shards together again. Ranks import this, so it stays light."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from shardline.checkpoints_tools.hf_folder import read_json_object
+from shardline.checkpoints_tools.hf_reader import HFWeights
+from shardline.corpus.rows import Example
+from shardline.models.architecture import read_architecture
+from shardline.parallel import buckets, vocabulary
+from shardline.parallel.mesh import Layout, Mesh
+from shardline.parallel.optimizer import AdamSettings
+from shardline.planner.plan import Plan
+from shardline.planner.stages import split_layers
+from shardline.training.engine import Engine
+from shardline.training.objective import NextTokenLoss
+from shardline.training.world import join_world
+
+from .ranks import run_ranks
+
+ADAM = AdamSettings(beta2=0.95, weight_decay=0.1)
+LEARNING_RATE = 1e-3
+MAX_GRAD_NORM = 0.1  # low enough to clip at every step
+
+
+@dataclass(frozen=True)
+class Setup:
+    layout: tuple = (1, 1, 1)
+    micro_batch_tokens: int = 48
+    recompute_layers: int = 0
+    warmup: int = 0
+    defer: bool = False
+    layers_per_stage: tuple | None = None
+    rank_order: tuple | None = None
+    small_buffers: bool = False  # so that a tiny model has many buckets, and many chunks of logits
+    dtype: torch.dtype = torch.float32
+    gpu: bool = False
+
+    @property
+    def ranks(self):
+        return int(np.prod(self.layout))
+
+    def __str__(self):
+        changed = [name for name, value in vars(self).items() if name != "layout" and value != getattr(Setup, name)]
+        return "-".join(["x".join(map(str, self.layout)), *changed])
+
+
+@dataclass
+class Trace:
+    losses: list = field(default_factory=list)
+    grad_norms: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)  # by step
+    weights: dict | list = field(default_factory=list)  # at the end
+
+
+def random_steps(lengths_by_step, vocabulary_size, seed=0):
+    """About a fifth of the labels are ignored."""
+    random = np.random.default_rng(seed)
+
+    def example(length):
+        ids = random.integers(vocabulary_size, size=length, dtype=np.int32)
+        return Example(ids, np.where(random.random(length) < 0.2, -100, ids))
+
+    return [[example(length) for length in lengths] for lengths in lengths_by_step]
+
+
+def build_engine(folder, setup, longest):
+    if setup.small_buffers:
+        buckets.BUCKET_ELEMENTS = 500
+        vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = 1000
+    world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
+    architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json")
+    layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))
+    split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
+    plan = Plan(layout, split, setup.micro_batch_tokens, setup.recompute_layers, setup.warmup, setup.defer)
+    engine = Engine(architecture, plan, Mesh(layout, world.device, world.timeout), setup.dtype, ADAM, longest)
+    engine.optimizer.load(HFWeights(Path(folder), architecture).read)
+    engine.optimizer.publish()
+    return engine
+
+
+def trace_rank(folder, steps, setup):
+    engine = build_engine(folder, setup, max(len(example.ids) for step in steps for example in step))
+    trace = Trace()
+    for examples in steps:
+        result = engine.compute_gradients(examples, NextTokenLoss(examples))
+        trace.losses.append(result.loss)
+        trace.grad_norms.append(result.grad_norm)
+        trace.gradients.append([(slab.piece, slab.grad.cpu() / result.loss_scale) for slab in engine.gradients.owned])
+        engine.update(result, LEARNING_RATE, MAX_GRAD_NORM)
+    trace.weights = [
+        (piece, parameter.data[rows].cpu().float())
+        for parameter in engine.parameters
+        for piece, rows in parameter.placed_pieces()
+    ]
+    return trace
+
+
+def shardline_trace(folder, steps, setup, rank_function=trace_rank):
+    """Also checks that all ranks report the same figures, and that all copies of a piece have the same bits."""
+    ranks = run_ranks(setup.ranks, rank_function, folder, steps, setup).values
+    assert all((rank.losses, rank.grad_norms) == (ranks[0].losses, ranks[0].grad_norms) for rank in ranks)
+    gradients = [_assembled(rank.gradients[step] for rank in ranks) for step in range(len(steps))]
+    return Trace(ranks[0].losses, ranks[0].grad_norms, gradients, _assembled(rank.weights for rank in ranks))
+
+
+def _assembled(pieces_by_rank):
+    by_name = defaultdict(list)
+    for pieces in pieces_by_rank:
+        for piece, value in pieces:
+            by_name[piece.name].append((piece, value))
+    tensors = {}
+    for name, pieces in by_name.items():
+        whole = torch.full(pieces[0][0].whole_shape, torch.nan)
+        for piece, value in pieces:
+            whole[piece.slices] = value
+        assert not whole.isnan().any(), f"{name} is not covered"
+        assert all(torch.equal(whole[piece.slices], value) for piece, value in pieces), f"copies of {name} differ"
+        tensors[name] = whole
+    return tensors

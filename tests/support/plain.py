@@ -1,0 +1,93 @@
+"""Tiny models, and the plain transformers loop that everything is compared with."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from .engine import ADAM, LEARNING_RATE, MAX_GRAD_NORM, Trace
+
+VOCABULARY = 259  # divides by no number of ranks that the tests use
+_TINY = {"vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 4}
+MODELS = {
+    "llama": {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 3},
+    "llama-mha": {"model_type": "llama", "num_attention_heads": 6, "num_hidden_layers": 7},
+    "llama-biases": {
+        "model_type": "llama",
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "qwen2-tied": {
+        "model_type": "qwen2",
+        "hidden_size": 54,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+        "pad_token_id": 200,
+    },
+    "qwen2-window": {
+        "model_type": "qwen2",
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 2,
+    },
+    "qwen3": {"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+}
+
+
+def save_model(folder, kind, deviation=0.1, **changes):
+    """Biases and norms are random too: zeros and ones would hide a swap."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{**_TINY, **MODELS[kind], **changes}))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float("norm" in name), deviation)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_model(folder, dtype=torch.float32):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def plain_trace(folder, steps, device="cpu", dtype=torch.float32, learning_rate=LEARNING_RATE, keep_gradients=True):
+    """One example at a time, with torch's AdamW and clipping."""
+    model = load_model(folder, dtype).to(device).train()
+    named = dict(model.named_parameters())
+    undecayed = [name for name in named if "norm" in name or name.endswith("bias")]
+    groups = [
+        {"params": [value for name, value in named.items() if name not in undecayed]},
+        {"params": [named[name] for name in undecayed], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, learning_rate, (ADAM.beta1, ADAM.beta2), ADAM.epsilon, ADAM.weight_decay)
+    trace = Trace()
+    for examples in steps:
+        labels_in_step = sum(int((example.labels != -100).sum()) for example in examples)
+        optimizer.zero_grad()
+        trace.losses.append(0.0)
+        for example in examples:
+            ids, labels = (torch.tensor(values, device=device).long() for values in example)
+            logits = model(ids[None], use_cache=False).logits[0].float()
+            loss = F.cross_entropy(logits[:-1], labels[1:], reduction="sum") / labels_in_step
+            loss.backward()
+            trace.losses[-1] += loss.item()
+        if keep_gradients:
+            trace.gradients.append({name: value.grad.float().cpu().clone() for name, value in named.items()})
+        trace.grad_norms.append(torch.nn.utils.clip_grad_norm_(named.values(), MAX_GRAD_NORM).item())
+        optimizer.step()
+    trace.weights = {name: value.detach().float().cpu() for name, value in named.items()}
+    return trace
+
+
+def assert_same_training(ours, plain):
+    assert min(plain.grad_norms) > MAX_GRAD_NORM, "clipping must be active"
+    assert ours.losses == pytest.approx(plain.losses, abs=1e-5, rel=0)
+    assert ours.grad_norms == pytest.approx(plain.grad_norms, abs=1e-5, rel=0)
+    torch.testing.assert_close(ours.gradients, plain.gradients, atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours.weights, plain.weights, atol=2e-4, rtol=0)

@@ -1,0 +1,84 @@
+"""Runs a function as several real ranks. They fork from a server that has torch loaded, which saves seconds a rank."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["shardline.cli.train", "torch._dynamo", "transformers.optimization", "transformers.models.auto.tokenization_auto"]
+)
+
+
+@dataclass
+class Outcome:
+    exit_codes: list
+    outputs: list
+    values: list
+
+    @property
+    def output(self):
+        return "".join(self.outputs)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_ranks(count, function, *arguments, nodes=None, cwd=None, check=True):
+    """`nodes` gives each rank's node. With `check`, the first failure stops the rest and fails the test."""
+    nodes = nodes or [0] * count
+    shared = {**os.environ, "WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(rank)) for rank in range(count)]
+        processes = []
+        for rank, node in enumerate(nodes):
+            place = {
+                "RANK": rank,
+                "GROUP_RANK": node,
+                "LOCAL_RANK": nodes[:rank].count(node),
+                "LOCAL_WORLD_SIZE": nodes.count(node),
+            }
+            environment = {**shared, **{name: str(value) for name, value in place.items()}}
+            files[rank].touch()
+            processes.append(_context.Process(target=_rank, args=(environment, cwd, files[rank], function, arguments)))
+        try:
+            for process in processes:
+                process.start()
+            while (alive := [process.sentinel for process in processes if process.is_alive()]) and not (
+                check and any(process.exitcode for process in processes)
+            ):
+                multiprocessing.connection.wait(alive)
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        results = [file.with_suffix(".pt") for file in files]
+        outcome = Outcome(
+            [process.exitcode for process in processes],
+            [file.read_text() for file in files],
+            [torch.load(result, weights_only=False) if result.exists() else None for result in results],
+        )
+    assert not check or outcome.exit_codes == [0] * count, f"exit codes {outcome.exit_codes}\n{outcome.output}"
+    return outcome
+
+
+def _rank(environment, cwd, log, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd or ".")
+    with log.open("w") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    torch.set_num_threads(1)
+    torch.save(function(*arguments), log.with_suffix(".pt"))

@@ -10,6 +10,7 @@ import torch
 from shardline.checkpoints_tools.hf_folder import read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
 from shardline.corpus.rows import Example
+from shardline.models import attention
 from shardline.models.architecture import read_architecture
 from shardline.parallel import buckets, vocabulary
 from shardline.parallel.mesh import Layout, Mesh
@@ -98,6 +99,11 @@ def trace_rank(folder, steps, setup):
         for piece, rows in parameter.placed_pieces()
     ]
     return trace
+
+
+def trace_rank_as_on_ampere(*arguments):
+    attention.gpu_generation = lambda device: 8
+    return trace_rank(*arguments)
 
 
 def shardline_trace(folder, steps, setup, rank_function=trace_rank):

@@ -56,7 +56,7 @@ def load_model(folder, dtype=torch.float32):
     return model
 
 
-def plain_trace(folder, steps, device="cpu", dtype=torch.float32, learning_rate=LEARNING_RATE, keep_gradients=True):
+def plain_trace(folder, steps, device="cpu", dtype=torch.float32):
     """One example at a time, with torch's AdamW and clipping."""
     model = load_model(folder, dtype).to(device).train()
     named = dict(model.named_parameters())
@@ -65,7 +65,7 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, learning_rate=
         {"params": [value for name, value in named.items() if name not in undecayed]},
         {"params": [named[name] for name in undecayed], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, learning_rate, (ADAM.beta1, ADAM.beta2), ADAM.epsilon, ADAM.weight_decay)
+    optimizer = torch.optim.AdamW(groups, LEARNING_RATE, (ADAM.beta1, ADAM.beta2), ADAM.epsilon, ADAM.weight_decay)
     trace = Trace()
     for examples in steps:
         labels_in_step = sum(int((example.labels != -100).sum()) for example in examples)
@@ -77,8 +77,7 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, learning_rate=
             loss = F.cross_entropy(logits[:-1], labels[1:], reduction="sum") / labels_in_step
             loss.backward()
             trace.losses[-1] += loss.item()
-        if keep_gradients:
-            trace.gradients.append({name: value.grad.float().cpu().clone() for name, value in named.items()})
+        trace.gradients.append({name: value.grad.float().cpu().clone() for name, value in named.items()})
         trace.grad_norms.append(torch.nn.utils.clip_grad_norm_(named.values(), MAX_GRAD_NORM).item())
         optimizer.step()
     trace.weights = {name: value.detach().float().cpu() for name, value in named.items()}

@@ -1,0 +1,163 @@
+"""Times one peer on the job, and writes its figures as JSON: `python benchmarks/peers.py NAME RESULT.json`.
+
+Every peer computes in bf16, keeps fp32 master weights, clips, and takes AdamW steps without recomputation.
+"""
+
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from job import CONFIG, LEARNING_RATE, MICRO_BATCHES, ROW_TOKENS, ROWS_PER_MICRO_BATCH, STEPS
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Step = Callable[[list[Tensor]], None]
+
+
+class SdpaCore(torch.nn.Module):
+    """Takes the place of Transformer Engine's attention. Megatron's own fallback stores every score."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        query, key, value = (x.movedim(0, 2) for x in (query, key, value))  # it puts the sequence first
+        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return output.movedim(2, 0).flatten(2)
+
+
+def megatron(fused_adam: bool) -> Step:
+    import megatron.core.optimizer as optimizers
+    from megatron.core import distributed, parallel_state, tensor_parallel, transformer
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    precision = {"bf16": True, "params_dtype": torch.bfloat16}
+    config = transformer.TransformerConfig(
+        num_layers=CONFIG["num_hidden_layers"],
+        hidden_size=CONFIG["hidden_size"],
+        ffn_hidden_size=CONFIG["intermediate_size"],
+        num_attention_heads=CONFIG["num_attention_heads"],
+        num_query_groups=CONFIG["num_key_value_heads"],
+        normalization="RMSNorm",
+        activation_func=F.silu,
+        gated_linear_unit=True,
+        add_bias_linear=False,
+        attention_dropout=0.0,
+        hidden_dropout=0.0,
+        bias_activation_fusion=True,
+        cross_entropy_loss_fusion=True,
+        **precision,
+    )
+    layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+    layer.submodules.self_attention.submodules.core_attention = SdpaCore
+    bare = GPTModel(config, layer, CONFIG["vocab_size"], ROW_TOKENS, position_embedding_type="rope")
+    in_fp32 = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    model = distributed.DistributedDataParallel(config, in_fp32, bare.to("cuda", torch.bfloat16))
+    optimizer_config = optimizers.OptimizerConfig(lr=LEARNING_RATE, weight_decay=0.0, clip_grad=1.0, **precision)
+    optimizer = optimizers.get_megatron_optimizer(optimizer_config, [model])
+    if fused_adam:  # takes the place of Transformer Engine's FusedAdam
+        for group in optimizer.param_groups:
+            group["fused"] = True
+    positions = torch.arange(ROW_TOKENS, device="cuda").repeat(ROWS_PER_MICRO_BATCH, 1)
+
+    def step(micro_batches: list[Tensor]) -> None:
+        optimizer.zero_grad()
+        model.zero_grad_buffer()
+        for ids in micro_batches:
+            token_losses = model(ids, positions, None, labels=ids.roll(-1, dims=1))
+            (token_losses.mean() / MICRO_BATCHES).backward()
+        model.finish_grad_sync()
+        optimizer.step()
+
+    return step
+
+
+def transformers_model(dtype: torch.dtype) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG, use_cache=False), dtype=dtype).train()
+
+
+def compiled_fsdp() -> Step:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    model = transformers_model(torch.float32)
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    for layer in model.model.layers:
+        layer.compile()
+        fully_shard(layer, mp_policy=policy, reshard_after_forward=False)
+    fully_shard(model, mp_policy=policy, reshard_after_forward=False)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.0, fused=True)
+
+    def step(micro_batches: list[Tensor]) -> None:
+        for ids in micro_batches:
+            (model(ids, labels=ids).loss / MICRO_BATCHES).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def zero(stage: int) -> Step:
+    import deepspeed
+
+    model = transformers_model(torch.bfloat16)
+    config = {
+        "zero_optimization": {"stage": stage},
+        "bf16": {"enabled": True},
+        "gradient_clipping": 1.0,
+        "gradient_accumulation_steps": MICRO_BATCHES,
+        "train_micro_batch_size_per_gpu": ROWS_PER_MICRO_BATCH,
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.0, fused=True)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def step(micro_batches: list[Tensor]) -> None:
+        for ids in micro_batches:
+            engine.backward(engine(ids, labels=ids).loss)
+            engine.step()
+
+    return step
+
+
+PEERS: dict[str, Callable[[], Step]] = {
+    "megatron": functools.partial(megatron, fused_adam=False),
+    "megatron-fused-adam": functools.partial(megatron, fused_adam=True),
+    "fsdp2-compile": compiled_fsdp,
+    "zero3": functools.partial(zero, 3),
+}
+
+
+def main(name: str, result: str) -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    torch.cuda.set_device(0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    step = PEERS[name]()
+    seconds = []
+    fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+    with sdpa_kernel(fastest_first, set_priority=True):
+        for _ in range(STEPS):
+            ids = torch.randint(CONFIG["vocab_size"], (MICRO_BATCHES, ROWS_PER_MICRO_BATCH, ROW_TOKENS), device="cuda")
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            step(list(ids))
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+    Path(result).write_text(json.dumps({"seconds": seconds, "peak_bytes": torch.cuda.max_memory_allocated()}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

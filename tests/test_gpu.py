@@ -1,0 +1,104 @@
+"""The CUDA path. One GPU is enough: real NCCL ranks take turns on it."""
+
+import numpy as np
+import pytest
+import torch
+
+from support.engine import Setup, random_steps, shardline_trace, trace_rank_as_on_ampere
+from support.jobs import logged, run_job, write_rows
+from support.plain import VOCABULARY, assert_same_training, load_model, plain_trace, save_model
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+WIDE = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": 4099, "head_dim": 128, "deviation": 0.03}
+EQUAL_ROWS, MIXED_ROWS = [256] * 4, [256, 31, 190, 1, 77, 130]
+
+
+def relative_errors(gradients, exact):
+    return {name: float((gradients[name] - value).norm() / value.norm()) for name, value in exact.items()}
+
+
+def check_gradient_error(tmp_path, kind, lengths, setup, **options):
+    """Against fp32 transformers: each tensor's error is at most twice that of transformers in bf16."""
+    folder = tmp_path / "model"
+    load_model(save_model(tmp_path / "fp32", kind, **WIDE), torch.bfloat16).save_pretrained(folder)
+    steps = random_steps([lengths], WIDE["vocab_size"])
+    exact = plain_trace(folder, steps, "cuda").gradients[0]
+    theirs = relative_errors(plain_trace(folder, steps, "cuda", torch.bfloat16).gradients[0], exact)
+    ours = relative_errors(shardline_trace(folder, steps, setup, **options).gradients[0], exact)
+    ratios = {name: ours[name] / theirs[name] for name in exact}
+    print(f"mean error {np.mean([*ours.values()]):.4f} against {np.mean([*theirs.values()]):.4f}", end="; ")
+    print(f"worst ratio {max(ratios.values()):.2f}")
+    assert max(ratios.values()) <= 2, ratios
+
+
+def tuned(layout=(1, 1, 1), dtype=torch.bfloat16, **plan):
+    return Setup(layout, micro_batch_tokens=512, dtype=dtype, gpu=True, **plan)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lengths", "setup"),
+    [
+        pytest.param("llama", EQUAL_ROWS, tuned(), id="equal-rows"),
+        pytest.param("qwen3", MIXED_ROWS, tuned(recompute_layers=2), id="mixed-rows-recomputed"),
+        pytest.param("qwen2-window", MIXED_ROWS, tuned(), id="sliding-window"),
+        pytest.param("qwen2-tied", MIXED_ROWS, tuned((2, 2, 2), small_buffers=True), id="2x2x2"),
+        pytest.param("llama", EQUAL_ROWS, tuned((1, 2, 1), defer=True), id="deferred"),
+    ],
+)
+def test_gradient_error_of_the_tuned_path(tmp_path, kind, lengths, setup):
+    check_gradient_error(tmp_path, kind, lengths, setup)
+
+
+def test_gradient_error_with_the_kernels_chosen_for_ampere(tmp_path):
+    check_gradient_error(tmp_path, "llama", EQUAL_ROWS, tuned(), rank_function=trace_rank_as_on_ampere)
+
+
+def test_fp32_is_exact_on_the_gpu_too(tiny_model):
+    steps = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
+    ours = shardline_trace(tiny_model("qwen3"), steps, Setup((1, 1, 2), micro_batch_tokens=128, gpu=True))
+    assert_same_training(ours, plain_trace(tiny_model("qwen3"), steps))
+
+
+@pytest.fixture(scope="module")
+def learnable_job(tmp_path_factory):
+    """Each token is one of four that can follow the one before, so the loss falls and stays well above zero."""
+    folder = tmp_path_factory.mktemp("job")
+    random = np.random.default_rng(0)
+    successors = random.integers(128, size=(128, 4))
+    rows = random.integers(128, size=(400, 128))
+    for position in range(1, 128):
+        rows[:, position] = successors[rows[:, position - 1], random.integers(4, size=len(rows))]
+    shape = {**WIDE, "num_hidden_layers": 2, "head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
+    return {
+        "model_name_or_path": save_model(folder / "model", "qwen2-tied", **shape),
+        "dataset": write_rows(folder / "rows.jsonl", ({"input_ids": row} for row in rows.tolist())),
+        "global_batch_size": 8,
+        "micro_batch_tokens": 256,
+        "max_steps": 50,
+        "learning_rate": 1e-3,
+        "warmup_steps": 5,
+        "use_cpu": False,
+    }
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_eight_nccl_ranks_follow_one(learnable_job, tmp_path, precision):
+    for name, layout in (("one", (1, 1, 1)), ("eight", (2, 2, 2))):
+        outcome = run_job(layout, output_dir=tmp_path / name, **learnable_job, **{precision: True})
+        assert torch.cuda.get_device_name() in outcome.output
+        assert "eager" not in outcome.output
+    one, eight = (np.array(logged(tmp_path / name, "loss")) for name in ("one", "eight"))
+    print(f"loss {one[0]:.3f} to {one[-1]:.3f}; largest difference {abs(eight / one - 1).max():.3%}")
+    assert len(one) == 50
+    assert one[-1] < 0.6 * one[0]
+    assert eight == pytest.approx(one, rel=0.01)
+
+
+def test_without_a_c_compiler_it_says_so_and_trains(learnable_job, tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    outcome = run_job(output_dir=tmp_path / "out", bf16=True, **learnable_job)
+    assert "no C compiler was found" in outcome.output
+    losses = logged(tmp_path / "out", "loss")
+    assert losses[-1] < 0.6 * losses[0]

@@ -1,6 +1,6 @@
 """The decoder: one micro-batch through one stage, forward and backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,10 +48,9 @@ class DecoderPass:
         self._inputs = [x.requires_grad_()]
         for layer in self._recomputed:
             with torch.no_grad():
-                x = self._layer(layer, x, rotation)
+                x = self._through([layer], x, rotation)
             self._inputs.append(x.requires_grad_())
-        for layer in self._kept:
-            x = self._layer(layer, x, rotation)
+        x = self._through(self._kept, x, rotation)
         if shard.output:
             x = rms_norm(x, shard.output.norm.tracked(), shard.architecture.norm_epsilon)
             self._output_grad = self._criterion(shard.output.head, x.detach(), split)
@@ -68,7 +67,7 @@ class DecoderPass:
             rotation = self._rotation()
             for layer in reversed(self._recomputed):
                 x = self._inputs.pop()
-                gradient = _backward(self._layer(layer, x, rotation), gradient, x)
+                gradient = _backward(self._through([layer], x, rotation), gradient, x)
         if self._shard.embedding:
             self._shard.embedding.backward(self._tokens.ids, gradient, self._split)
         return gradient
@@ -76,17 +75,27 @@ class DecoderPass:
     def weight_gradients(self) -> None:
         self._split.compute_weight_gradients()
 
-    def _layer(self, layer: LayerShard, x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-        architecture, split = self._shard.architecture, self._split
-        epsilon = architecture.norm_epsilon
-        qkv = layer.qkv(rms_norm(x, layer.attention_norm.tracked(), epsilon), split)
+    def _through(self, layers: Sequence[LayerShard], x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+        """Each update joins the residual inside the next norm's kernel."""
+        epsilon, split = self._shard.architecture.norm_epsilon, self._split
+        update = None
+        for layer in layers:
+            if update is None:
+                normed = rms_norm(x, layer.attention_norm.tracked(), epsilon)
+            else:
+                x, normed = add_and_norm(x, update, layer.attention_norm.tracked(), epsilon)
+            x, normed = add_and_norm(x, self._attention(layer, normed, rotation), layer.mlp_norm.tracked(), epsilon)
+            update = layer.down(swiglu(layer.gate_up(normed, split)), split)
+        return x if update is None else x + update
+
+    def _attention(self, layer: LayerShard, normed: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+        architecture = self._shard.architecture
         head_counts = [layer.query_heads, layer.key_value_heads, layer.key_value_heads]
         qk_norms = [norm.tracked() for norm in layer.qk_norms]
-        query, key, value = split_and_rotate(qkv, head_counts, qk_norms, epsilon, *rotation)
+        qkv = layer.qkv(normed, self._split)
+        query, key, value = split_and_rotate(qkv, head_counts, qk_norms, architecture.norm_epsilon, *rotation)
         attended = attend(query, key, value, self._tokens.examples, architecture.windows[layer.index])
-        update = layer.attention_output(attended.flatten(1), split)
-        x, normed = add_and_norm(x, update, layer.mlp_norm.tracked(), epsilon)
-        return x + layer.down(swiglu(layer.gate_up(normed, split)), split)
+        return layer.attention_output(attended.flatten(1), self._split)
 
     def _rotation(self) -> tuple[Tensor, Tensor]:
         """Cosine and sine, `[tokens, 1, head size / 2]`."""

@@ -1,5 +1,7 @@
 """The decoder's operations between its matrix products. They work in fp32 and round once."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,8 +41,34 @@ def split_and_rotate(
     return _rotated(query, cos, sin).to(qkv.dtype), _rotated(key, cos, sin).to(qkv.dtype), value.contiguous()
 
 
-@fused
 def swiglu(gate_up: Tensor) -> Tensor:
-    # The SiLU is fp32 inside. Casting first would only double what the eager path keeps for the backward pass.
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    output: Tensor = _SwiGLU.apply(gate_up)
+    return output
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Autograd's own backward takes half as long again when compiled, and keeps more when not."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        return _swiglu_forward(gate_up.detach())
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> Tensor:
+        return _swiglu_backward(ctx.saved_tensors[0].detach(), output_grad)
+
+
+@fused
+def _swiglu_forward(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (F.silu(gate) * up).to(gate_up.dtype)
+
+
+@fused
+def _swiglu_backward(gate_up: Tensor, output_grad: Tensor) -> Tensor:
+    gate, up = gate_up.float().unflatten(1, (2, -1)).chunk(2, dim=1)
+    sigmoid = gate.sigmoid()
+    is_gate = torch.arange(2, device=gate_up.device)[:, None] == 0
+    derivative = sigmoid * torch.where(is_gate, up * (1 + gate * (1 - sigmoid)), gate)
+    return (output_grad[:, None] * derivative).to(gate_up.dtype).flatten(1)

@@ -1,5 +1,6 @@
 """The embedding and the head, each split over TP ranks by rows of the vocabulary."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,8 @@ from .shards import Parameter
 FUSED_CHUNK_LOGITS = 2**29
 EAGER_CHUNK_LOGITS = 2**25
 
+LOG2_E = math.log2(math.e)  # a GPU has an instruction for exp2, and none for exp
+
 
 @dataclass(frozen=True)
 class VocabularyEmbedding:
@@ -22,14 +25,14 @@ class VocabularyEmbedding:
     def forward(self, ids: Tensor, split: TokenSplit) -> Tensor:
         """This rank's share of the tokens' vectors."""
         rows, held = _local_rows(ids, self.weight)
-        return split.sum_and_scatter(self.weight.data[rows] * held[:, None]).wait()
+        return split.sum_and_scatter(_masked(self.weight.data[rows], held, self.weight.data.dtype)).wait()
 
     def backward(self, ids: Tensor, share_grad: Tensor, split: TokenSplit) -> None:
         rows, held = _local_rows(ids, self.weight)
         if self.padding_id is not None:
             held &= ids != self.padding_id
         gradient = split.overlap(split.gather(share_grad))
-        self.weight.grad.index_add_(0, rows, (gradient * held[:, None]).float())
+        self.weight.grad.index_add_(0, rows, _masked(gradient, held, torch.float32))
         self.weight.on_gradient(self.weight)
 
 
@@ -63,8 +66,7 @@ class VocabularyHead:
             normalisers, target_logits = split.group.all_gather(local[None]).wait().unbind(1)
             normaliser = normalisers.logsumexp(0)
             losses[chunk] = normaliser - target_logits.sum(0)
-            hits = torch.where(held[chunk], rows[chunk], -1)
-            _replace_by_gradient(logits, normaliser, hits, targets.gradient_weights[chunk])
+            _replace_by_gradient(logits, normaliser, rows[chunk], held[chunk], targets.gradient_weights[chunk])
             hidden_grad[targets.tokens[chunk]] = product(logits, self.weight.data)
             add_product(self.weight.grad, logits.T, inputs)
             del logits  # or the next chunk's would be made beside these
@@ -93,8 +95,18 @@ def _normaliser_and_target(logits: Tensor, rows: Tensor, held: Tensor) -> Tensor
     return torch.stack([logits.float().logsumexp(-1), torch.where(held, target, 0.0)])
 
 
+def _replace_by_gradient(logits: Tensor, normaliser: Tensor, rows: Tensor, held: Tensor, weights: Tensor) -> None:
+    # The targets are done apart, which keeps a comparison out of the pass over all logits.
+    at_targets = (logits.gather(1, rows[:, None])[:, 0] - normaliser).exp() - held.float()
+    _replace_by_probabilities(logits, normaliser, weights)
+    logits.scatter_(1, rows[:, None], (at_targets * weights).to(logits.dtype)[:, None])
+
+
 @fused
-def _replace_by_gradient(logits: Tensor, normaliser: Tensor, hits: Tensor, weights: Tensor) -> None:
-    is_target = torch.arange(logits.shape[1], device=logits.device) == hits[:, None]
-    probabilities = (logits.float() - normaliser[:, None]).exp()
-    logits.copy_((probabilities - is_target.float()) * weights[:, None])
+def _replace_by_probabilities(logits: Tensor, normaliser: Tensor, weights: Tensor) -> None:
+    logits.copy_(((logits.float() - normaliser[:, None]) * LOG2_E).exp2() * weights[:, None])
+
+
+@fused
+def _masked(values: Tensor, keep: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(keep[:, None], values, 0).to(dtype)

@@ -76,7 +76,7 @@ def learnable_job(tmp_path_factory):
         "global_batch_size": 8,
         "micro_batch_tokens": 256,
         "max_steps": 50,
-        "learning_rate": 1e-3,
+        "learning_rate": 3e-4,  # at 1e-3 the loss has a spike, in fp32 too, whose height depends on rounding
         "warmup_steps": 5,
         "use_cpu": False,
     }

@@ -36,15 +36,13 @@ def _run_steps(settings: Settings, world: World, run: Run, display: Display) -> 
     peak = sum(world.control.gather(peak_flops(world.device, run.dtype) / world.ranks_per_device))
     folder = settings.output_path if world.control.rank == 0 else None
     report = Report(settings, run.plan, steps, run.order.steps_per_epoch, peak, folder)
-    updates = 0  # a skipped step does not move the learning rate on
     clock = time.perf_counter()
     with display.progress("Step", steps) as show:
         for step in range(steps):
             examples = [run.examples[index] for index in run.order.step_examples(step)]
-            learning_rate = run.learning_rates[updates]
+            learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
             result = run.engine.compute_gradients(examples, NextTokenLoss(examples))
             run.engine.update(result, learning_rate, settings.max_grad_norm)
-            updates += result.finite
 
             previous, clock = clock, time.perf_counter()
             record = StepRecord(
@@ -59,7 +57,7 @@ def _run_steps(settings: Settings, world: World, run: Run, display: Display) -> 
             logged = report.add(record)
             show(step + 1, report.status(), logged or not result.finite or step + 1 == steps)
     report.finish()
-    if not updates:
+    if not run.engine.optimizer.updates:
         display.say("Warning: every step was skipped as not finite, so the weights are unchanged.")
 
 

@@ -74,7 +74,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     engine = Engine(model.architecture, plan, mesh, dtype, adam, examples.longest)
     with control.together():
         engine.optimizer.load(read_piece)
-    engine.optimizer.publish()
+    engine.optimizer.share_weights()
     return Run(model, examples, order, rates, plan, dtype, engine)
 
 

@@ -48,8 +48,6 @@ def _download(name: str, weights: bool, revision: str | None, cache_dir: str | N
 
     patterns = [*COMPANION_PATTERNS, *(["model*.safetensors", WEIGHTS_INDEX] if weights else [])]
     missing = f"model_name_or_path `{name}` is not a folder (the working directory is {Path.cwd()})"
-    if Path(name).expanduser().parent != Path() and Path(name).expanduser().parent.is_dir():
-        raise UserError(f"{missing}. Check the path.")
     try:
         found = snapshot_download(
             name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns, ignore_patterns="*/*"

@@ -19,10 +19,9 @@ def regroup(
         count = -(-sum(lengths[index] for index in fitting) // token_limit)
         while True:
             groups = _balance(fitting, costs, count)
-            overfull = sum(sum(lengths[index] for index in group) > token_limit for group in groups)
-            if not overfull:
+            if all(sum(lengths[index] for index in group) <= token_limit for group in groups):
                 return [[index] for index in share if lengths[index] > token_limit] + groups
-            count += -(-overfull // 4)  # several at once, or a large step would take quadratic time
+            count += 1 + count // 32  # several at once, or a large step would take quadratic time
 
     return [list(filter(None, micro_batches(share))) for share in _balance(dearest_first, costs, replicas)]
 

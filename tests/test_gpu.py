@@ -55,9 +55,10 @@ def test_gradient_error_with_the_kernels_chosen_for_ampere(tmp_path):
 
 
 def test_fp32_is_exact_on_the_gpu_too(tiny_model):
+    """This model's odd sizes give the compiled update tensors that are not aligned in memory."""
     steps = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
-    ours = shardline_trace(tiny_model("qwen3"), steps, Setup((1, 1, 2), micro_batch_tokens=128, gpu=True))
-    assert_same_training(ours, plain_trace(tiny_model("qwen3"), steps))
+    ours = shardline_trace(tiny_model("qwen2-tied"), steps, Setup((1, 1, 2), micro_batch_tokens=128, gpu=True))
+    assert_same_training(ours, plain_trace(tiny_model("qwen2-tied"), steps))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """A whole run on one rank: start, train, export."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from .world import World, join_world
 def train(settings: Settings, notices: Sequence[str]) -> None:
     world = join_world(settings.use_cpu, settings.ddp_timeout)
     display = Display(visible=world.local_rank == 0, live=not settings.disable_tqdm)
+    if world.local_rank:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     display.say(*notices)
     run = start(settings, world, display)
     _run_steps(settings, world, run, display)

@@ -20,6 +20,9 @@ from .learning_rate import learning_rates
 from .settings import Settings
 from .world import World
 
+# Each node may keep its files in another place.
+_MAY_DIFFER = {"model_name_or_path", "cache_dir", "dataset", "dataset_dir", "output_dir", "disable_tqdm"}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -51,6 +54,8 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         plan_for(settings.cutoff_len)
         if leading:
             check_output_folder(settings, model)
+    keys = {f"`{key}`": value for key, value in settings.model_dump(mode="json", exclude=_MAY_DIFFER).items()}
+    _check_ranks_agree(world, {**keys, "The model's config": repr(model.architecture)})
     with control.together():
         read_piece = open_weights(settings, model, display)
         # Whichever rank of a node comes first tokenises, so any rank may show this.
@@ -62,8 +67,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             else math.ceil(settings.num_train_epochs * order.steps_per_epoch)
         )
         decided = [asdict(plan_for(examples.longest)), learning_rates(settings, steps)] if leading else None
-    data = [examples.account(), examples.store.digest]
-    _check_ranks_agree(world, {"data": data, "batch order": asdict(order), "precision": str(dtype)})
+    _check_ranks_agree(world, {"The data": f"{examples.account()} (SHA-256 {examples.store.digest})"})
     plan_values, rates = control.share(decided)
     plan = Plan.from_json(plan_values)
     display.say(*describe_job(settings, model.architecture, examples, order, len(rates)))
@@ -114,6 +118,6 @@ def _check_ranks_agree(world: World, items: dict[str, object]) -> None:
         for item, value in theirs.items():
             if value != everyone[0][item]:
                 raise UserError(
-                    f"The {item} on node {world.cluster.node_of_rank[rank]} (rank {rank}) differs from rank 0's: "
+                    f"{item} on node {world.cluster.node_of_rank[rank]} (rank {rank}) differs from rank 0's: "
                     f"{value} against {everyone[0][item]}. Give every node the same job, data and model files."
                 )

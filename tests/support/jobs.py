@@ -1,6 +1,7 @@
 """Runs whole jobs through the command's own entry point."""
 
 import json
+import os
 from pathlib import Path
 
 from shardline.cli.main import main
@@ -40,3 +41,7 @@ def read_state(output_dir):
 
 def logged(output_dir, key):
     return [entry[key] for entry in read_state(output_dir)["log_history"] if "loss" in entry]
+
+
+def train_own_job(arguments_by_rank):
+    main(["train", *arguments_by_rank[int(os.environ["RANK"])]])

@@ -1,0 +1,102 @@
+"""A real model on two nodes: network namespaces, each with its own torchrun agent, folder and cache."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from support.jobs import PUBLISHED, ROOT, job_arguments, logged, read_state
+
+CORPUS = PUBLISHED / "real" / "data" / "c4_demo.jsonl"
+STEPS, ROWS, LENGTH, RATE, SEED = 5, 8, 128, 1e-4, 42
+
+
+@pytest.fixture
+def namespaces():
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("needs root and iproute2")
+    names = [f"shardline-{os.getpid()}-{node}" for node in range(2)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            if subprocess.run(["ip", "netns", "add", name]).returncode:
+                pytest.skip("needs the right to make network namespaces")
+            stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+        commands = [f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
+        for node, name in enumerate(names):
+            commands += [f"-n {name} address add 10.91.0.{node + 1}/24 dev wire"]
+            commands += [f"-n {name} link set {interface} up" for interface in ("lo", "wire")]
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield names
+
+
+@pytest.fixture
+def model():
+    try:
+        return snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"needs SmolLM2-135M from the hub ({type(error).__name__})")
+
+
+def plain_losses(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    texts = [json.loads(line)["text"] + tokenizer.eos_token for line in CORPUS.read_bytes().splitlines()]
+    stream = [token for ids in tokenizer(texts, add_special_tokens=False)["input_ids"] for token in ids]
+    blocks = torch.tensor(stream[: len(stream) // LENGTH * LENGTH]).view(-1, LENGTH)
+    order = torch.randperm(len(blocks), generator=torch.Generator().manual_seed(SEED))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.0)
+    losses = []
+    for rows in order.split(ROWS)[:STEPS]:
+        loss = model(blocks[rows], labels=blocks[rows], num_items_in_batch=ROWS * LENGTH).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.skipif(not CORPUS.is_file(), reason="needs the C4 sample")
+def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, model, tmp_path):
+    job = job_arguments(
+        model_name_or_path=model,
+        dataset=CORPUS,
+        output_dir="out",
+        tensor_model_parallel_size=2,
+        cutoff_len=LENGTH,
+        global_batch_size=ROWS,
+        micro_batch_tokens=2 * LENGTH,
+        max_steps=STEPS,
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        seed=SEED,
+    )
+    with contextlib.ExitStack() as stack:
+        agents = []
+        for node, name in enumerate(namespaces):
+            folder = tmp_path / f"node{node}"
+            folder.mkdir()
+            environment = {**os.environ, "SHARDLINE_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
+            del environment["GLOO_SOCKET_IFNAME"]
+            place = f"--nnodes 2 --node-rank {node} --nproc-per-node 4 --master-addr 10.91.0.1 --master-port 29500"
+            torchrun = [sys.executable, "-m", "torch.distributed.run", *place.split(), ROOT / "scripts" / "train.py"]
+            agent = subprocess.Popen(["ip", "netns", "exec", name, *torchrun, *job], cwd=folder, env=environment)
+            agents.append(stack.enter_context(agent))
+            stack.callback(agent.terminate)
+        assert [agent.wait() for agent in agents] == [0, 0]
+
+    out = tmp_path / "node0" / "out"
+    layout = read_state(out)["plan"]["layout"]
+    assert (layout["tp"], layout["pp"], layout["dp"]) == (2, 2, 2)
+    assert (out / "model.safetensors").is_file()
+    ours, plain = logged(out, "loss"), plain_losses(model)
+    print(f"losses {ours}; largest difference {max(abs(a - b) for a, b in zip(ours, plain, strict=True)):.1e}")
+    assert ours == pytest.approx(plain, abs=1e-4, rel=0)

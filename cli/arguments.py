@@ -42,7 +42,7 @@ def _read_file(path: Path) -> dict[str, object]:
         raise UserError(f"Cannot read the job file {path}: {error.strerror}. Settings are written key=value.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML in UTF-8. Correct it:\n{error}") from None
-    if not isinstance(job, dict):
+    if tree is None or not isinstance(job, dict):
         raise UserError(f"{path} must hold `key: value` lines, with a space after each colon.")
     for key, count in Counter(str(key.value) for key, _ in tree.value).items():
         if count > 1:

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +50,7 @@ def _flash() -> Callable[..., Tensor]:
 
     # torch 2.11 takes grouped KV heads as they come; later versions want to be told.
     options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    return functools.partial(varlen_attn, **options)  # type: ignore[arg-type]
+    return functools.partial(cast(Callable[..., Tensor], varlen_attn), **options)
 
 
 def _one_by_one(query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None) -> Tensor:

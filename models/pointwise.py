@@ -42,7 +42,7 @@ def split_and_rotate(
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    output: Tensor = _SwiGLU.apply(gate_up)
+    output: Tensor = _SwiGLU.apply(gate_up)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -67,7 +67,7 @@ def _swiglu_forward(gate_up: Tensor) -> Tensor:
 
 @fused
 def _swiglu_backward(gate_up: Tensor, output_grad: Tensor) -> Tensor:
-    gate, up = gate_up.float().unflatten(1, (2, -1)).chunk(2, dim=1)
+    gate, up = gate_up.float().view(len(gate_up), 2, -1).chunk(2, dim=1)
     sigmoid = gate.sigmoid()
     is_gate = torch.arange(2, device=gate_up.device)[:, None] == 0
     derivative = sigmoid * torch.where(is_gate, up * (1 + gate * (1 - sigmoid)), gate)

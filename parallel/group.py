@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -64,4 +65,5 @@ def _reordered(shares: Tensor, have: tuple[int, ...], want: tuple[int, ...]) -> 
     """torch orders a group by rank number, and a mesh need not."""
     if have == want:
         return shares
-    return shares.unflatten(0, (len(have), -1))[[have.index(rank) for rank in want]].flatten(0, 1)
+    by_rank = dict(zip(have, shares.chunk(len(have)), strict=True))
+    return torch.cat([by_rank[rank] for rank in want])

@@ -25,7 +25,7 @@ class ColumnLinear(Linear):
 
     def __call__(self, share: Tensor, split: TokenSplit) -> Tensor:
         bias = None if self.bias is None else self.bias.tracked()
-        output: Tensor = _ColumnProduct.apply(share, bias, self.weight, split)
+        output: Tensor = _ColumnProduct.apply(share, bias, self.weight, split)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -33,7 +33,7 @@ class RowLinear(Linear):
     """Holds some input features. Takes those features of all tokens, and gives this rank's tokens."""
 
     def __call__(self, features: Tensor, split: TokenSplit) -> Tensor:
-        share: Tensor = _RowProduct.apply(features, self.weight, split)
+        share: Tensor = _RowProduct.apply(features, self.weight, split)  # type: ignore[no-untyped-call]
         return share if self.bias is None else (share + self.bias.tracked()).to(share.dtype)
 
 

@@ -39,6 +39,10 @@ class Figures:
     def teraflops(self) -> float:
         return self.rate * job.flops_per_token() / 1e12
 
+    def __str__(self) -> str:
+        spread = f"{min(self.rates):,.0f} to {max(self.rates):,.0f}"
+        return f"{self.rate:,.0f} | {spread} | {self.teraflops:.0f} | {self.peak_bytes / 2**30:.1f}"
+
 
 def run(command: list[str], folder: Path) -> None:
     """Every contender gets the allocator setting that Shardline gives itself."""
@@ -103,20 +107,16 @@ def main(names: list[str]) -> int:
         raise SystemExit(f"Unknown: {', '.join(unknown)}. The contenders are shardline, {', '.join(PEERS)}.")
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a GPU with 80 GB.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {job.TIMED_STEPS} steps")
+    print("| | tokens/s | slowest to fastest step | TFLOP/s | peak GiB |\n|---|---|---|---|---|", flush=True)
     results = {}
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 results[name] = time_shardline(Path(folder)) if name == "shardline" else time_peer(name, Path(folder))
+                print(f"| {name} | {results[name]} |", flush=True)
             except subprocess.CalledProcessError:
-                print(f"{name} failed; its error is above.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {job.TIMED_STEPS} steps")
-    print("| | tokens/s | slowest to fastest step | TFLOP/s | peak GiB |\n|---|---|---|---|---|")
-    for name, figures in results.items():
-        print(
-            f"| {name} | {figures.rate:,.0f} | {min(figures.rates):,.0f} to {max(figures.rates):,.0f} "
-            f"| {figures.teraflops:.0f} | {figures.peak_bytes / 2**30:.1f} |"
-        )
+                print(f"| {name} | failed; see the standard error |", flush=True)
     targets_met = "shardline" not in results or check_targets(results)
     return 0 if targets_met and len(results) == len(names) else 1
 

@@ -1,5 +1,6 @@
 """Reads pieces straight from a Hugging Face folder's safetensors files."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,10 +27,13 @@ class HFWeights:
         self._embedding, head = (
             f"{module}.weight" for module in (architecture.names.embedding, architecture.names.head)
         )
+        self._expected, self._stored_as = expected, {name: name for name in expected}
         allowed = {head: expected[self._embedding], **expected}
         for path in _weight_files(folder):
             self._add_file(path, allowed)
-        if missing := [name for name in expected if name not in self._file_of]:
+        if architecture.tied and head in self._file_of and self._embedding not in self._file_of:
+            self._stored_as[self._embedding] = head
+        if missing := [name for name in expected if self._stored_as[name] not in self._file_of]:
             others = f" and {len(missing) - 1} more" if missing[1:] else ""
             tied = ", or set tie_word_embeddings in config.json if the model is tied" if missing == [head] else ""
             raise UserError(f"The weights in {folder} lack {missing[0]}{others}. Download the model again{tied}.")
@@ -37,7 +41,7 @@ class HFWeights:
         self.unused = [name for name in self._file_of if name not in allowed and not name.endswith(".inv_freq")]
 
     def read(self, piece: Piece) -> Tensor:
-        value = self._read(piece.name, piece.slices)
+        value = self._read(self._stored_as[piece.name], piece.slices)
         stored_head = self._stored_tied_head if piece.name == self._embedding else None
         if stored_head and not torch.equal(value.float(), self._read(stored_head, piece.slices).float()):
             raise UserError(
@@ -45,6 +49,14 @@ class HFWeights:
                 "from it. Set tie_word_embeddings to false."
             )
         return value
+
+    def fingerprint(self) -> str:
+        """Of one row of every tensor: quick, and enough to tell two trainings of a model apart."""
+        digest = hashlib.sha256()
+        for name, shape in self._expected.items():
+            middle = Piece.of(name, shape, range(shape[0] // 2, shape[0] // 2 + 1))
+            digest.update(self._read(self._stored_as[name], middle.slices).float().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def _read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
         # Mapped anew each time, so that the pages of earlier pieces leave this process's memory.

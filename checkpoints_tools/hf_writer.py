@@ -14,7 +14,11 @@ from .hf_folder import CONFIG, SINGLE_WEIGHTS, WEIGHTS_INDEX
 
 FILE_BYTES = 2 * 10**9  # one file is in memory at a time
 
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
+# What transformers would load from an earlier model, beside or in place of the new one's files.
+_LOADED_FILE = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors|merges\.txt|tokenizer\.model|chat_template\.jinja|(model\.safetensors\.index"
+    r"|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+)
 
 
 def holds_weights(folder: Path) -> bool:
@@ -25,6 +29,7 @@ def write_hf_folder(
     folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, companions: Mapping[str, bytes]
 ) -> None:
     """An earlier model in `folder` is replaced only once all of the new one is on disk."""
+    earlier = [path for path in folder.iterdir() if _LOADED_FILE.fullmatch(path.name)] if holds_weights(folder) else []
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
         staging = Path(temporary)
         for name, content in companions.items():
@@ -35,9 +40,9 @@ def write_hf_folder(
         for name in written:
             (staging / name).chmod(mode)
             (staging / name).replace(folder / name)
-    for path in folder.iterdir():
-        if _WEIGHT_FILE.fullmatch(path.name) and path.name not in written:  # it could be loaded in place of the new
-            path.unlink()
+    for path in earlier:
+        if path.name not in written:
+            path.unlink(missing_ok=True)
 
 
 def _with_dtype(config: bytes, dtype: torch.dtype) -> bytes:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from ..errors import UserError
-from ..planner.layout import choose_layout
 from ..planner.plan import Cluster
-from ..training.inputs import open_model, open_sources
+from ..training.display import Display
+from ..training.inputs import open_weights
 from ..training.keys import read_settings
 from ..training.loop import train
 from ..training.settings import Settings
-from ..training.start import wishes_of
+from ..training.start import check_job
 from ..training.world import is_launched
 from .arguments import read_job
 from .launcher import Placement, launch, read_placement
@@ -25,6 +25,8 @@ def run_train(arguments: Sequence[str], worker_command: Sequence[str]) -> None:
     # Micro-batches of changing sizes would otherwise fragment the GPU's memory.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # The kernels are few and small, and a pool of compilers for each rank takes longer to start than they to build.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if is_launched():
         _train_as_one_of_many(settings, notices)
     elif (placement := read_placement(settings)).nodes * placement.ranks_per_node == 1:
@@ -40,8 +42,8 @@ def _check_before_launch(settings: Settings, placement: Placement) -> None:
     Several nodes skip it: the others would wait for the one that never came, and not learn why.
     """
     if placement.nodes == 1:
-        open_sources(settings)
-        choose_layout(open_model(settings).architecture, Cluster((0,) * placement.ranks_per_node), wishes_of(settings))
+        model, _ = check_job(settings, Cluster((0,) * placement.ranks_per_node), writes_output=True)
+        open_weights(settings, model, Display(visible=False))
 
 
 def _train(settings: Settings, notices: Sequence[str]) -> None:

@@ -43,7 +43,7 @@ class TokenRows(Examples):
     def account(self) -> str:
         unlabelled = self.store.rows_without_labels
         remark = f"; {unlabelled:,} of them have no label to predict" if unlabelled else ""
-        return f"{_totals(self.store)}, one example a row{remark}"
+        return f"{_totals(self.store)}, one example a row and none cut (the longest has {self.longest:,}){remark}"
 
 
 class SeparateTexts(Examples):

@@ -12,7 +12,7 @@ from ..checkpoints_tools.hf_folder import refuse_lfs_pointer
 from ..errors import UserError
 
 # Bytes that do not decode arrive as lone surrogates, so that the error can name their line.
-_UNDECODABLE = re.compile("[\x00\ud800-\udfff]")
+_UNDECODABLE = re.compile("[\ud800-\udfff]")
 
 
 class Record(NamedTuple):
@@ -43,6 +43,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open(encoding="utf-16" if utf16 else "utf-8", errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
+                if "\x00" in line:
+                    raise UserError(f"{path}, line {number} has a NUL byte. Remove it; UTF-16 needs a BOM.")
                 if _UNDECODABLE.search(line):
                     raise UserError(f"{path}, line {number} is not UTF-8 text. {remedy}")
                 line = line.removeprefix("\ufeff")  # files joined with `cat` have a BOM on later lines too

@@ -1,5 +1,6 @@
 """Which pieces of the decoder each rank holds. This is the only code that knows how projections are fused."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -64,6 +65,10 @@ def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     return {
         piece.name: piece.whole_shape for piece in piece_holders(shard_model(architecture, [architecture.layers], 1))
     }
+
+
+def parameter_count(architecture: Architecture) -> int:
+    return sum(map(math.prod, tensor_shapes(architecture).values()))
 
 
 def _stage_shard(architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder) -> StageShard:

@@ -21,7 +21,7 @@ class Sender:
     def __init__(self, group: Group, peer: int, device: torch.device) -> None:
         self._group, self._peer = group, group.ranks[peer]
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1, initializer=self._use_device)
         self._sends: list[Future[None]] = []
 
     def send(self, tensor: Tensor) -> None:
@@ -40,6 +40,11 @@ class Sender:
         for send in self._sends:
             send.result()
         self._sends.clear()
+
+    def _use_device(self) -> None:
+        """A new thread starts on GPU 0, where every rank would open a context."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
 
     def _transmit(self, tensor: Tensor, copied: torch.cuda.Event | None) -> None:
         if copied is not None:

@@ -12,6 +12,8 @@ from torch import Tensor
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_fusing = False
+
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Moves a host tensor without waiting for the GPU's queue to empty."""
@@ -34,8 +36,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left.float(), right.float())
 
 
-@functools.cache
-def why_not_fused() -> str | None:
+def why_fusing_fails() -> str | None:
     """Why `torch.compile` cannot build GPU kernels on this machine, if it cannot."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # where Triton looks
     if not any(map(shutil.which, compilers)):
@@ -48,8 +49,14 @@ def why_not_fused() -> str | None:
     return None
 
 
+def start_fusing() -> None:
+    """On all ranks or on none: they must agree on chunk sizes, and round their copies of a weight alike."""
+    global _fusing
+    _fusing = True
+
+
 def fuses(tensor: Tensor) -> bool:
-    return tensor.is_cuda and why_not_fused() is None
+    return _fusing and tensor.is_cuda
 
 
 def fused(

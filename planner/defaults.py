@@ -11,6 +11,7 @@ from .stages import check_split, split_layers
 GPU_TOKENS = (8192, 4096)  # a micro-batch, best first; smaller ones are bound by kernel launches
 CPU_TOKENS = (1024,)
 MICRO_BATCHES_PER_STAGE = 4  # fewer leave a pipeline idle for over a fifth of the step
+EAGER_MEMORY = 1.5  # unfused norms keep their fp32 intermediates
 USABLE_MEMORY = 0.8  # the rest is for logits, temporaries, NCCL and fragmentation
 
 
@@ -31,7 +32,7 @@ def make_plan(architecture: Architecture, cluster: Cluster, workload: Workload, 
     for target in CPU_TOKENS if cluster.gpu_bytes is None else GPU_TOKENS:
         tokens = wishes.micro_batch_tokens or max(workload.longest_example, min(target, most_tokens))
         plan = Plan(layout, layers_per_stage, tokens, 0, warmup, defer_weight_gradients=False)
-        needed = state + activation_bytes(architecture, plan, workload)
+        needed = state + activation_bytes(architecture, plan, workload) * (EAGER_MEMORY if cluster.why_eager else 1)
         if cluster.gpu_bytes is None or needed <= USABLE_MEMORY * cluster.gpu_bytes:
             recompute_layers = 0
             break

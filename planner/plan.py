@@ -12,6 +12,7 @@ from ..parallel.schedule import Schedule, build_schedule
 class Cluster:
     node_of_rank: tuple[int, ...]  # as the launcher says; host names are not consulted
     gpu_bytes: int | None = None  # the memory of the smallest GPU; None on the CPU
+    why_eager: str | None = None  # why the GPUs cannot fuse operations, if they cannot
 
     @property
     def node_sizes(self) -> list[int]:

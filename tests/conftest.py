@@ -9,6 +9,7 @@ from support.plain import save_model
 def _isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SHARDLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the command sets it too late for forked ranks
     for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR", "MASTER_PORT"):
         monkeypatch.delenv(name, raising=False)
 

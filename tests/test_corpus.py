@@ -166,7 +166,7 @@ def test_rows_of_ids_need_no_tokenizer_and_are_not_cut(tmp_path):
         (b'{"text": "\\ud83d"}', "line 1 has half of"),
         (b'{"text": ' + b"[" * 100_000, "line 1 is not valid JSON"),
         ('{"text": "a"}\n{"text": "河水很宽"}'.encode("gbk"), "line 2 is not UTF-8.*iconv"),
-        ('{"text": "a"}'.encode("utf-16-le"), "line 1 is not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "line 1 has a NUL byte"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (b'{"input_ids": [1, 2]}\n{"text": "a"}', "line 2 has no `input_ids`"),
         (b'{"input_ids": [1, 640]}', "holds 640, but the model's ids are 0 to 639"),

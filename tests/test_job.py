@@ -95,7 +95,10 @@ def test_every_key_has_one_fate_and_is_documented():
         ("warmup_ratio=0.3", [0, 0.5, 1, 0.5]),
         ("warmup_steps=0.3", [0, 0.5, 1, 0.5]),
         ("warmup_steps=1 warmup_ratio=0.9 lr_scheduler_type=cosine", [0, 1, 0.75, 0.25]),
-        ('warmup_steps=1 lr_scheduler_type=cosine_with_min_lr lr_scheduler_kwargs={"min_lr":1}', [0, 1, 0.875, 0.625]),
+        (
+            'warmup_steps=1 lr_scheduler_type=cosine_with_min_lr lr_scheduler_kwargs={"min_lr":1e0}',
+            [0, 1, 0.875, 0.625],
+        ),
     ],
 )
 def test_learning_rates(arguments, factors):

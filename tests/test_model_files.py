@@ -102,6 +102,13 @@ def test_a_tied_model_may_store_its_head_only_if_that_is_the_embedding(folder):
     assert "lm_head.weight" not in read_all(folder)
 
 
+def test_a_tied_model_may_store_only_its_head(folder):
+    change_config(folder, tie_word_embeddings=True)
+    change_weights(folder, {"model.embed_tokens.weight": None})
+    head = load_file(folder / "model.safetensors")["lm_head.weight"]
+    assert torch.equal(read_all(folder)["model.embed_tokens.weight"], head)
+
+
 def test_extra_tensors_are_reported_but_old_frequency_buffers_are_not(folder):
     change_weights(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3), "score": torch.ones(3)})
     architecture = read_architecture(read_json_object(folder / "config.json"), "config.json")
@@ -142,12 +149,14 @@ def test_an_export_replaces_the_earlier_model_and_nothing_else(request, monkeypa
     monkeypatch.setattr(hf_writer, "FILE_BYTES", file_bytes)
     folder = request.getfixturevalue(earlier)
     (folder / "model-notes.safetensors").write_text("mine")
+    (folder / "chat_template.jinja").write_text("of the earlier model")
     before = {name: value.clone() for name, value in read_all(folder).items()}
     write_doubled(folder, before.items())
     after = dict(load_model(folder).named_parameters())
     torch.testing.assert_close(after, {name: 2 * value for name, value in before.items()}, rtol=0, atol=0)
     assert (folder / "model.safetensors").exists() == (file_bytes == 10**9)
     assert (folder / "model-notes.safetensors").read_text() == "mine"
+    assert not (folder / "chat_template.jinja").exists()
 
 
 def test_an_export_that_fails_leaves_the_earlier_model(folder, monkeypatch):

@@ -17,7 +17,7 @@ from shardline.corpus.rows import Example
 
 from support.engine import ADAM, LEARNING_RATE, MAX_GRAD_NORM, random_steps
 from support.jobs import REFERENCE, job_arguments, logged, read_state, run_job, train_own_job, write_examples
-from support.plain import load_model, plain_trace
+from support.plain import load_model, plain_trace, save_model
 from support.ranks import run_ranks
 
 STEPS = random_steps([[17, 40, 5, 23], [33, 9, 21, 14], [11, 25, 36, 8]], 250)  # nine embedding rows are never used
@@ -127,6 +127,19 @@ def test_a_run_that_is_not_finite_stops_and_saves_nothing(job):
     assert not (job["output_dir"] / "model.safetensors").exists()
 
 
+def test_a_run_that_diverges_at_its_end_is_saved_but_fails(job):
+    outcome = run_job(**job | {"learning_rate": 1e12}, max_steps=4, check=False)
+    assert outcome.exit_codes == [1]
+    assert "may have diverged" in outcome.output
+    assert (job["output_dir"] / "model.safetensors").exists()
+
+
+def test_a_disk_too_small_for_the_result_is_found_at_the_start(job):
+    config = json.loads((job["model_name_or_path"] / "config.json").read_text())
+    (job["model_name_or_path"] / "config.json").write_text(json.dumps(config | {"vocab_size": 10**14}))
+    assert "Make room" in run_job(**job, train_from_scratch=True, check=False).output
+
+
 def test_logs(job):
     outcome = run_job(**job, max_steps=5, logging_steps=2, logging_first_step=True)
     losses = plain_trace(job["model_name_or_path"], STEPS + STEPS[:2]).losses
@@ -190,3 +203,10 @@ def test_a_problem_on_one_node_stops_all_with_its_cause(job, difference, message
     outcome = run_ranks(2, train_own_job, jobs, nodes=[0, 1], check=False)
     assert outcome.exit_codes == [1, 1]
     assert all(re.search(message, output) for output in outcome.outputs), outcome.output
+
+
+def test_nodes_with_different_weights_are_refused(job, tmp_path):
+    other = save_model(tmp_path / "other", "llama", deviation=0.2)
+    jobs = [job_arguments(**job), job_arguments(**job | {"model_name_or_path": other})]
+    outcome = run_ranks(2, train_own_job, jobs, nodes=[0, 1], check=False)
+    assert all("weights on node 1 (rank 1) differs" in output for output in outcome.outputs)

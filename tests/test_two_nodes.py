@@ -1,4 +1,4 @@
-"""A real model on two nodes: network namespaces, each with its own torchrun agent, folder and cache."""
+"""Two nodes: network namespaces, each with its own torchrun agent, folder and cache."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.jobs import PUBLISHED, ROOT, job_arguments, logged, read_state
+from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state
 
 CORPUS = PUBLISHED / "real" / "data" / "c4_demo.jsonl"
 STEPS, ROWS, LENGTH, RATE, SEED = 5, 8, 128, 1e-4, 42
@@ -30,7 +30,7 @@ def namespaces():
             stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
         commands = [f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
         for node, name in enumerate(names):
-            commands += [f"-n {name} address add 10.91.0.{node + 1}/24 dev wire"]
+            commands += [f"-n {name} address add 192.168.92.{node + 1}/24 dev wire"]
             commands += [f"-n {name} link set {interface} up" for interface in ("lo", "wire")]
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)
@@ -43,6 +43,32 @@ def model():
         return snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except Exception as error:
         pytest.skip(f"needs SmolLM2-135M from the hub ({type(error).__name__})")
+
+
+def train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node, master_on_node_0="192.168.92.1"):
+    with contextlib.ExitStack() as stack:
+        agents = []
+        for node, name in enumerate(namespaces):
+            folder = tmp_path / f"node{node}"
+            folder.mkdir()
+            environment = {**os.environ, "SHARDLINE_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
+            del environment["GLOO_SOCKET_IFNAME"]
+            master = "192.168.92.1" if node else master_on_node_0
+            place = f"--nnodes 2 --node-rank {node} --nproc-per-node {ranks_per_node} --master-addr {master}"
+            torchrun = [sys.executable, "-m", "torch.distributed.run", *place.split(), ROOT / "scripts" / "train.py"]
+            agent = subprocess.Popen(["ip", "netns", "exec", name, *torchrun, *job], cwd=folder, env=environment)
+            agents.append(stack.enter_context(agent))
+            stack.callback(agent.terminate)
+        assert [agent.wait() for agent in agents] == [0, 0]
+    return tmp_path / "node0" / "out"
+
+
+def test_a_master_that_knows_its_own_name_as_loopback(namespaces, tmp_path):
+    paths = {"model_name_or_path": REFERENCE / "models" / "qwen2", "dataset_dir": REFERENCE / "data"}
+    keys = job_arguments(**paths, output_dir="out", global_batch_size=8, max_steps=1, ddp_timeout=60)
+    job = [REFERENCE / "cases" / "pt-full" / "job.yaml", *keys]
+    out = train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node=1, master_on_node_0="127.0.1.1")
+    assert logged(out, "loss") == pytest.approx([6.8332], abs=1e-4)
 
 
 def plain_losses(folder):
@@ -79,21 +105,7 @@ def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, model, tmp_path):
         lr_scheduler_type="constant",
         seed=SEED,
     )
-    with contextlib.ExitStack() as stack:
-        agents = []
-        for node, name in enumerate(namespaces):
-            folder = tmp_path / f"node{node}"
-            folder.mkdir()
-            environment = {**os.environ, "SHARDLINE_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
-            del environment["GLOO_SOCKET_IFNAME"]
-            place = f"--nnodes 2 --node-rank {node} --nproc-per-node 4 --master-addr 10.91.0.1 --master-port 29500"
-            torchrun = [sys.executable, "-m", "torch.distributed.run", *place.split(), ROOT / "scripts" / "train.py"]
-            agent = subprocess.Popen(["ip", "netns", "exec", name, *torchrun, *job], cwd=folder, env=environment)
-            agents.append(stack.enter_context(agent))
-            stack.callback(agent.terminate)
-        assert [agent.wait() for agent in agents] == [0, 0]
-
-    out = tmp_path / "node0" / "out"
+    out = train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node=4)
     layout = read_state(out)["plan"]["layout"]
     assert (layout["tp"], layout["pp"], layout["dp"]) == (2, 2, 2)
     assert (out / "model.safetensors").is_file()

@@ -1,15 +1,12 @@
 """Tells the user what is about to run."""
 
-import math
-
 import torch
 
 from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
 from ..corpus.regroup import regroup
 from ..models.architecture import Architecture
-from ..models.shards import tensor_shapes
-from ..parallel.kernels import why_not_fused
+from ..models.shards import parameter_count
 from ..planner.layout import tensor_groups_cross_nodes
 from ..planner.plan import Plan
 from ..planner.stages import predicted_busy_share
@@ -20,10 +17,9 @@ from .world import World
 def describe_job(
     settings: Settings, architecture: Architecture, examples: Examples, order: BatchOrder, steps: int
 ) -> list[str]:
-    parameters = sum(map(math.prod, tensor_shapes(architecture).values()))
     origin = ", random weights" if settings.train_from_scratch else ""
     lines = [
-        f"Model: {settings.model_name_or_path}, {parameters:,} parameters{origin}",
+        f"Model: {settings.model_name_or_path}, {parameter_count(architecture):,} parameters{origin}",
         f"Data: {examples.account()}",
         f"Steps: {steps:,} of {order.global_batch:,} examples, {order.steps_per_epoch:,} an epoch",
     ]
@@ -56,6 +52,6 @@ def describe_plan(
         )
     if world.ranks_per_device > 1:
         lines.append(f"Warning: {world.ranks_per_device} ranks share each GPU, which is only good for testing.")
-    if on_gpu and (reason := why_not_fused()):
+    if reason := world.cluster.why_eager:
         lines.append(f"Warning: {reason}. Falling back to eager operations, which are slower and need more memory.")
     return lines

@@ -1,6 +1,7 @@
 """Opens and checks what a job names: its model, its data and its output folder. No rank talks to another here."""
 
 import functools
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..corpus.sources import Source, find_sources
 from ..errors import UserError
 from ..models.architecture import Architecture, read_architecture
 from ..models.random_weights import random_piece
+from ..models.shards import parameter_count
 from ..parallel.shards import PieceReader
 from .display import Display
 from .settings import Settings
@@ -34,16 +36,17 @@ def open_model(settings: Settings) -> Model:
     return Model(folder, architecture, {path.name: path.read_bytes() for path in companion_files(folder)})
 
 
-def open_weights(settings: Settings, model: Model, display: Display) -> PieceReader:
+def open_weights(settings: Settings, model: Model, display: Display) -> tuple[PieceReader, str]:
+    """A reader, and a fingerprint for comparing nodes."""
     if settings.train_from_scratch:
-        return functools.partial(random_piece, model.architecture, settings.seed)
+        return functools.partial(random_piece, model.architecture, settings.seed), "random"
     weights = HFWeights(_locate(settings, weights=True), model.architecture)
     if weights.unused:
         display.say(
             f"Warning: {len(weights.unused)} stored tensors, such as {weights.unused[0]}, are not part of the model in "
             f"{CONFIG}. They are neither trained nor saved."
         )
-    return weights.read
+    return weights.read, weights.fingerprint()
 
 
 def open_sources(settings: Settings) -> list[Source]:
@@ -78,11 +81,19 @@ def check_output_folder(settings: Settings, model: Model) -> None:
         raise UserError(
             f"{folder} already holds a model. Choose another output_dir, or set `overwrite_output_dir: true`."
         )
+    if (folder / "adapter_config.json").exists():
+        raise UserError(f"{folder} holds an adapter, which transformers would load instead. Choose another output_dir.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}. Choose another.") from None
+    needed, free = parameter_count(model.architecture) * settings.dtype.itemsize, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The trained model will take {needed / 1e9:,.1f} GB, and the disk of output_dir {folder} has "
+            f"{free / 1e9:,.1f} GB free. Make room, or choose another."
+        )
 
 
 def _locate(settings: Settings, weights: bool) -> Path:

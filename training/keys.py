@@ -27,7 +27,7 @@ IGNORED = {
         dataloader_num_workers dataloader_pin_memory ddp_find_unused_parameters local_rank gradient_checkpointing
         use_reentrant_gc enable_liger_kernel use_unsloth_gc low_cpu_mem_usage save_safetensors
         ignore_pad_token_for_loss include_num_input_tokens_seen include_effective_tokens_per_second
-        sequence_parallel use_distributed_optimizer""",
+        sequence_parallel use_distributed_optimizer recompute_granularity log_level""",
 }
 
 # Features that would change the result and are not built, each with the values that leave it off.
@@ -38,11 +38,12 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
         evaluation_strategy load_best_model_at_end tokenized_path streaming interleave_probs neat_packing
         train_on_prompt mask_history resize_vocab add_tokens add_special_tokens new_special_tokens rope_scaling
         pure_bf16 quantization_bit use_dora pissa_init loraplus_lr_ratio ref_model ref_model_adapters
-        label_smoothing_factor neftune_noise_alpha freeze_language_model
+        label_smoothing_factor neftune_noise_alpha freeze_language_model tf32
         virtual_pipeline_model_parallel_size""".split(),  # noqa: SIM905
         _OFF,
     ),
     "do_train": ("true", "1", "yes"),
+    "logging_strategy": ("steps",),
     "mix_strategy": ("concat",),
     "context_parallel_size": ("1",),
 }

@@ -32,11 +32,16 @@ def train(settings: Settings, notices: Sequence[str]) -> None:
     _export(settings, world, run)
     display.say(f"Saved the model in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
     dist.destroy_process_group()
+    if run.engine.loss_scale.diverging or not run.engine.optimizer.updates:
+        raise UserError(
+            f"The run ended on steps that were skipped as not finite, so the saved model has only "
+            f"{run.engine.optimizer.updates} updates and may have diverged. Lower `learning_rate`, or prefer bf16."
+        )
 
 
 def _run_steps(settings: Settings, world: World, run: Run, display: Display) -> None:
     steps = len(run.learning_rates)
-    peak = sum(world.control.gather(peak_flops(world.device, run.dtype) / world.ranks_per_device))
+    peak = sum(world.control.gather(peak_flops(world.device, settings.dtype) / world.ranks_per_device))
     folder = settings.output_path if world.control.rank == 0 else None
     report = Report(settings, run.plan, steps, run.order.steps_per_epoch, peak, folder)
     clock = time.perf_counter()
@@ -60,8 +65,6 @@ def _run_steps(settings: Settings, world: World, run: Run, display: Display) -> 
             logged = report.add(record)
             show(step + 1, report.status(), logged or not result.finite or step + 1 == steps)
     report.finish()
-    if not run.engine.optimizer.updates:
-        display.say("Warning: every step was skipped as not finite, so the weights are unchanged.")
 
 
 def _export(settings: Settings, world: World, run: Run) -> None:
@@ -69,7 +72,7 @@ def _export(settings: Settings, world: World, run: Run) -> None:
     with world.control.together():
         try:
             if world.control.rank == 0:
-                write_hf_folder(settings.output_path, tensors, run.dtype, run.model.companions)
+                write_hf_folder(settings.output_path, tensors, settings.dtype, run.model.companions)
         except (OSError, SafetensorError) as error:
             raise UserError(f"Cannot save the model in {settings.output_dir}: {error}.") from None
         finally:

@@ -23,6 +23,11 @@ class LossScale:
     def __post_init__(self) -> None:
         self.value = INITIAL_SCALE if self.dynamic else 1.0
 
+    @property
+    def diverging(self) -> bool:
+        """The last step was not finite, and a smaller scale cannot help."""
+        return self._failures_at_minimum > 0
+
     def update(self, overflow: bool) -> None:
         self._clean_steps = 0 if overflow else self._clean_steps + 1
         self._failures_at_minimum = self._failures_at_minimum + 1 if overflow and self.value == 1 else 0

@@ -1,8 +1,9 @@
 """The keys that a job can set, with LLaMA-Factory's names and defaults. docs/job-keys.md explains each."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
+import torch
 import yaml
 from pydantic import (
     BaseModel,
@@ -35,6 +36,7 @@ def _mapping(value: object) -> object:
 
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+NumberOrText = Annotated[int | float | str | None, Field(union_mode="left_to_right")]  # YAML reads 1e-6 as text
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -77,7 +79,7 @@ class Settings(BaseModel):
 
     learning_rate: NonNegativeFloat = 5e-5
     lr_scheduler_type: str = "linear"
-    lr_scheduler_kwargs: Annotated[dict[str, Any], BeforeValidator(_mapping)] = {}
+    lr_scheduler_kwargs: Annotated[dict[str, NumberOrText], BeforeValidator(_mapping)] = {}
     warmup_steps: NonNegativeFloat = 0
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     optim: Literal["adamw_torch", "adamw_torch_fused"] = "adamw_torch"
@@ -129,6 +131,13 @@ class Settings(BaseModel):
     @property
     def output_path(self) -> Path:
         return Path(self.output_dir).expanduser()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
+
+    def global_batch(self, ranks: int) -> int:
+        return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks
 
     @property
     def stages(self) -> int | None:

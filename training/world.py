@@ -1,17 +1,17 @@
 """Joins the ranks that the launcher started, and gives this one its device."""
 
 import os
-import socket
 from dataclasses import dataclass
 from datetime import timedelta
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from ..errors import UserError
 from ..parallel.control import Control
+from ..parallel.kernels import start_fusing, why_fusing_fails
 from ..planner.plan import Cluster
+from .network import choose_interface
 
 
 @dataclass(frozen=True)
@@ -44,37 +44,24 @@ def join_world(use_cpu: bool, timeout_seconds: int) -> World:
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or a collective queues behind the product it overlaps
         if ranks_per_device > 1:  # NCCL refuses two ranks of one host on a GPU
             os.environ["NCCL_HOSTID"] = f"shardline-rank-{rank}"
-    if local_size == size and "lo" in psutil.net_if_addrs():
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo")
-    elif "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _interface_to_other_nodes()):
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
 
     timeout = timedelta(seconds=timeout_seconds)
-    dist.init_process_group(
-        "gloo", timeout=timeout, rank=rank, world_size=size, store=None if size > 1 else dist.HashStore()
-    )
+    store = next(dist.rendezvous("env://", timeout=timeout))[0] if size > 1 else dist.HashStore()
+    choose_interface(store, rank, size, one_node=local_size == size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     control = Control()
-    node = int(os.environ.get("GROUP_RANK", rank - local_rank))
-    nodes, memories = zip(*control.gather([node, gpu_bytes]), strict=True)
-    with control.together():
-        if len({memory is None for memory in memories}) > 1:
-            raise UserError(
-                f"Rank {memories.index(None)} sees no GPU, but others do. Check its driver and CUDA_VISIBLE_DEVICES."
-            )
-    cluster = Cluster(nodes, min(memories) if gpus else None)
+    cluster = _survey(control, int(os.environ.get("GROUP_RANK", rank - local_rank)), gpu_bytes)
+    if gpus and cluster.why_eager is None:
+        start_fusing()
     return World(control, cluster, device, local_rank, ranks_per_device, timeout)
 
 
-def _interface_to_other_nodes() -> str | None:
-    """Left to itself, gloo takes the address of the host's name, which is often loopback."""
-    interfaces = psutil.net_if_addrs()
-    if (for_nccl := os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")) in interfaces:
-        return for_nccl
-    try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((os.environ.get("MASTER_ADDR", "localhost"), 1))  # sends nothing; only looks up the route
-            address = probe.getsockname()[0]
-    except OSError:
-        return None
-    return next((name for name, found in interfaces.items() if any(own.address == address for own in found)), None)
+def _survey(control: Control, node: int, gpu_bytes: int | None) -> Cluster:
+    why_eager = why_fusing_fails() if gpu_bytes else None
+    nodes, memories, reasons = zip(*control.gather([node, gpu_bytes, why_eager]), strict=True)
+    if any(memories) and not all(memories):
+        raise UserError(
+            f"Rank {memories.index(None)} sees no GPU, but others do. Check its driver and CUDA_VISIBLE_DEVICES."
+        )
+    obstacles = (f"on node {node}, {reason}" for node, reason in zip(nodes, reasons, strict=True) if reason)
+    return Cluster(nodes, min(memories) if gpu_bytes else None, next(obstacles, None))

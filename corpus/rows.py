@@ -26,10 +26,12 @@ class Example(NamedTuple):
 
 def holds_token_ids(sources: Sequence[Source]) -> bool:
     """Decided by the first record. A later one of the other kind is refused when it is read."""
+    first_records = []
     for source in sources:
-        for record in _records(source):
-            return "input_ids" in record.fields
-    raise UserError(f"dataset `{', '.join(source.name for source in sources)}` has no rows. Check its files.")
+        if (record := next(_records(source), None)) is None:
+            raise UserError(f"dataset `{source.name}` has no rows. Check its files.")
+        first_records.append(record)
+    return "input_ids" in first_records[0].fields
 
 
 def read_sources(

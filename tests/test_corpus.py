@@ -143,6 +143,12 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     assert large - small < token_bytes / 10
 
 
+def test_an_empty_dataset_is_refused_beside_a_full_one(corpus, tmp_path):
+    (tmp_path / "empty.txt").write_text("\n")
+    with pytest.raises(UserError, match=r"empty\.txt` has no rows"):
+        prepare(corpus, tmp_path / "empty.txt")
+
+
 def test_rows_of_ids_need_no_tokenizer_and_are_not_cut(tmp_path):
     rows = [
         {"input_ids": [1, 2, 3, 4]},

@@ -42,7 +42,7 @@ def tuned(layout=(1, 1, 1), dtype=torch.bfloat16, **plan):
         pytest.param("llama", EQUAL_ROWS, tuned(), id="equal-rows"),
         pytest.param("qwen3", MIXED_ROWS, tuned(recompute_layers=2), id="mixed-rows-recomputed"),
         pytest.param("qwen2-window", MIXED_ROWS, tuned(), id="sliding-window"),
-        pytest.param("qwen2-tied", MIXED_ROWS, tuned((2, 2, 2), small_buffers=True), id="2x2x2"),
+        pytest.param("qwen2-tied", MIXED_ROWS, tuned((2, 2, 2), buffer_size=300_000), id="2x2x2"),
         pytest.param("llama", EQUAL_ROWS, tuned((1, 2, 1), defer=True), id="deferred"),
     ],
 )

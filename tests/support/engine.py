@@ -37,7 +37,7 @@ class Setup:
     defer: bool = False
     layers_per_stage: tuple | None = None
     rank_order: tuple | None = None
-    small_buffers: bool = False  # so that a tiny model has many buckets, and many chunks of logits
+    buffer_size: int | None = None  # so that a small model has many buckets, and many chunks of logits
     dtype: torch.dtype = torch.float32
     gpu: bool = False
 
@@ -70,9 +70,8 @@ def random_steps(lengths_by_step, vocabulary_size, seed=0):
 
 
 def build_engine(folder, setup, longest):
-    if setup.small_buffers:
-        buckets.BUCKET_ELEMENTS = 500
-        vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = 1000
+    if setup.buffer_size:
+        buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
     architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json")
     layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))

@@ -23,39 +23,39 @@ class HFWeights:
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._folder = folder
         self._file_of: dict[str, Path] = {}
-        expected = tensor_shapes(architecture)
-        self._embedding, head = (
-            f"{module}.weight" for module in (architecture.names.embedding, architecture.names.head)
-        )
-        self._expected, self._stored_as = expected, {name: name for name in expected}
-        allowed = {head: expected[self._embedding], **expected}
+        self._shapes = tensor_shapes(architecture)
+        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        allowed = {head: self._shapes[embedding], **self._shapes}
         for path in _weight_files(folder):
             self._add_file(path, allowed)
-        if architecture.tied and head in self._file_of and self._embedding not in self._file_of:
-            self._stored_as[self._embedding] = head
-        if missing := [name for name in expected if self._stored_as[name] not in self._file_of]:
+        # A tied matrix may be stored under either of its names, or under both.
+        aliases = {embedding: [embedding, head]} if architecture.tied else {}
+        self._stored_as = {
+            name: [alias for alias in aliases.get(name, [name]) if alias in self._file_of] for name in self._shapes
+        }
+        if missing := [name for name, stored in self._stored_as.items() if not stored]:
             others = f" and {len(missing) - 1} more" if missing[1:] else ""
             tied = ", or set tie_word_embeddings in config.json if the model is tied" if missing == [head] else ""
             raise UserError(f"The weights in {folder} lack {missing[0]}{others}. Download the model again{tied}.")
-        self._stored_tied_head = head if architecture.tied and head in self._file_of else None
         self.unused = [name for name in self._file_of if name not in allowed and not name.endswith(".inv_freq")]
 
     def read(self, piece: Piece) -> Tensor:
-        value = self._read(self._stored_as[piece.name], piece.slices)
-        stored_head = self._stored_tied_head if piece.name == self._embedding else None
-        if stored_head and not torch.equal(value.float(), self._read(stored_head, piece.slices).float()):
-            raise UserError(
-                f"config.json in {self._folder} ties the head to the embedding, but the stored {stored_head} differs "
-                "from it. Set tie_word_embeddings to false."
-            )
+        first, *copies = self._stored_as[piece.name]
+        value = self._read(first, piece.slices)
+        for copy in copies:
+            if not torch.equal(value.float(), self._read(copy, piece.slices).float()):
+                raise UserError(
+                    f"config.json in {self._folder} ties the head to the embedding, but the stored {copy} differs "
+                    "from it. Set tie_word_embeddings to false."
+                )
         return value
 
     def fingerprint(self) -> str:
         """Of one row of every tensor: quick, and enough to tell two trainings of a model apart."""
         digest = hashlib.sha256()
-        for name, shape in self._expected.items():
+        for name, shape in self._shapes.items():
             middle = Piece.of(name, shape, range(shape[0] // 2, shape[0] // 2 + 1))
-            digest.update(self._read(self._stored_as[name], middle.slices).float().numpy().tobytes())
+            digest.update(self._read(self._stored_as[name][0], middle.slices).float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def _read(self, name: str, slices: tuple[slice, ...]) -> Tensor:

@@ -34,24 +34,20 @@ def prepare_examples(
     on_bytes: Callable[[int], None],
 ) -> Examples:
     """`on_bytes` reports progress through the files, in the process that tokenises."""
-    tokenised = holds_token_ids(sources)
-    records = read_sources(sources, settings.max_samples, on_bytes)
 
     def build() -> TokenStream:
-        if tokenised:
+        records = read_sources(sources, settings.max_samples, on_bytes)
+        if holds_token_ids(sources):
             return TokenStream(example_of(record, vocabulary_size) for _, record in records)
         encoder = TextEncoder(model_folder, settings.template, vocabulary_size)
         texts = (text_of(source, record) for source, record in records)
         return TokenStream(((ids, None) for ids in encoder.encode(texts)), encoder.bos_id)
 
-    files = [file for source in sources for file in source.files]
-    options: list[object] = [repr(source) for source in sources]
-    options += [settings.max_samples, vocabulary_size]
-    if not tokenised:
-        files += companion_files(model_folder)
-        options += [settings.template, version("transformers"), version("tokenizers")]
+    files = [*(file for source in sources for file in source.files), *companion_files(model_folder)]
+    libraries = [version("transformers"), version("tokenizers")]
+    options = [repr(sources), settings.max_samples, settings.template, vocabulary_size, libraries]
     store = cached_tokens(files, options, build)
-    return _token_rows(store, settings) if tokenised else _text_examples(store, settings)
+    return _text_examples(store, settings) if store.labels is None else _token_rows(store, settings)
 
 
 def _token_rows(store: TokenStore, settings: CorpusSettings) -> Examples:

@@ -20,8 +20,8 @@ def make_plan(architecture: Architecture, cluster: Cluster, workload: Workload, 
     layout = choose_layout(architecture, cluster, wishes)
     layers_per_stage = wishes.layers_per_stage or split_layers(architecture, layout.pp, workload.longest_example)
     check_split(architecture, layout.pp, layers_per_stage)
-    check_state_fits(architecture, layout, layers_per_stage, cluster, workload.value_bytes)
     state = state_bytes(architecture, layout, layers_per_stage, workload.value_bytes)
+    check_state_fits(state, layout, cluster)
     crosses_nodes = layout.pp > 1 and len(cluster.node_sizes) > 1
     warmup = int(crosses_nodes) if wishes.pipeline_warmup is None else wishes.pipeline_warmup
 

@@ -27,10 +27,7 @@ def activation_bytes(architecture: Architecture, plan: Plan, workload: Workload)
     return held * per_token // plan.layout.tp
 
 
-def check_state_fits(
-    architecture: Architecture, layout: Layout, layers_per_stage: Sequence[int], cluster: Cluster, value_bytes: int
-) -> None:
-    needed = state_bytes(architecture, layout, layers_per_stage, value_bytes)
+def check_state_fits(needed: int, layout: Layout, cluster: Cluster) -> None:
     if cluster.gpu_bytes is not None and needed > cluster.gpu_bytes:
         raise UserError(
             f"At {layout}, weights, gradients and optimizer state need {needed / 2**30:.1f} GiB a GPU before any "

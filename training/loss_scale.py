@@ -1,6 +1,6 @@
 """Dynamic loss scaling, with DeepSpeed's rule and defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import UserError
 
@@ -15,7 +15,7 @@ class LossScale:
     """Without `dynamic` the scale stays 1, and this only watches for a run that has diverged."""
 
     dynamic: bool
-    value: float = 1.0
+    value: float = field(init=False)
     _clean_steps: int = 0
     _allowance: int = HYSTERESIS
     _failures_at_minimum: int = 0

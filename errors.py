@@ -1,6 +1,7 @@
 """Errors that are shown without a traceback."""
 
 import reprlib
+from collections.abc import Mapping
 
 from pydantic import ValidationError
 
@@ -9,11 +10,12 @@ class UserError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
 
 
-def describe_invalid(error: ValidationError) -> str:
-    """One indented line for each bad key."""
+def describe_invalid(error: ValidationError, spellings: Mapping[str, str] | None = None) -> str:
+    """One indented line for each bad key. `spellings` are the user's names of keys that were renamed for checking."""
     lines = []
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"]))
+        key = (spellings or {}).get(key, key)
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if problem["type"] == "missing":
             lines.append(f"  `{key}` is missing")

@@ -12,6 +12,7 @@ from .examples import Examples, PackedTexts, SeparateTexts, TokenRows
 from .rows import example_of, holds_token_ids, read_sources, text_of
 from .sources import Source
 from .tokenizer import TextEncoder
+from .tokenizer_kinds import LIBRARIES
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def prepare_examples(
         return TokenStream(((ids, None) for ids in encoder.encode(texts)), encoder.bos_id)
 
     files = [*(file for source in sources for file in source.files), *companion_files(model_folder)]
-    libraries = [version("transformers"), version("tokenizers")]
+    libraries = list(map(version, LIBRARIES))
     options = [repr(sources), settings.max_samples, settings.template, vocabulary_size, libraries]
     store = cached_tokens(files, options, build)
     return _text_examples(store, settings) if store.labels is None else _token_rows(store, settings)

@@ -7,12 +7,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from ..errors import UserError, describe_invalid
-from .families import FAMILIES, Switch, TensorNames
+from .families import FAMILIES, Family, Switch, TensorNames, identify_family
 from .rope import Rope
 
 
 @dataclass(frozen=True)
 class Architecture:
+    family: str
     layers: int
     hidden_size: int
     mlp_size: int
@@ -21,13 +22,15 @@ class Architecture:
     head_size: int
     vocabulary_size: int
     norm_epsilon: float
-    rope: Rope
+    rope: Rope | None  # None for ALiBi
     windows: tuple[int | None, ...]  # by layer: how many keys a query sees, itself included; None for all
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
     tied: bool
+    normalised_head: bool
+    z_loss_weight: float
     padding_id: int | None
     initial_deviation: float
     names: TensorNames
@@ -55,6 +58,8 @@ class _Config(BaseModel):
     initializer_range: NonNegativeFloat = 0.02
     attention_bias: bool = False
     mlp_bias: bool = False
+    no_bias: bool = True
+    z_loss_weight: NonNegativeFloat = 0.0
     use_sliding_window: bool = False
     sliding_window: int | None = None
     max_window_layers: int = 0
@@ -65,24 +70,26 @@ class _Config(BaseModel):
     partial_rotary_factor: Literal[1] = 1
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_dropout: Literal[0] = 0
+    emb_dropout_prob: Literal[0] = 0
     quantization_config: None = None
 
 
-def read_architecture(values: Mapping[str, Any], source: str) -> Architecture:
+def read_architecture(values: Mapping[str, Any], source: str, model_family: str | None = None) -> Architecture:
     """`source` names the file in errors."""
-    family = FAMILIES.get(str(values.get("model_type")))
-    if family is None:
-        raise UserError(
-            f"{source} has model_type {values.get('model_type')!r}. Shardline trains: {', '.join(FAMILIES)}."
-        )
+    family_name = identify_family(values, source, model_family)
+    family = FAMILIES[family_name]
     try:
-        config = _Config.model_validate(_without_nulls({**family.config_defaults, **values}))
-        rope = _read_rope(config)
+        config = _Config.model_validate(_in_llamas_spelling(values, family))
+        alibi = family.alibi_without is not None and family.alibi_without not in config.model_fields_set
+        rope = None if alibi else _read_rope(config)
     except ValidationError as error:
-        raise UserError(f"{source} describes a model that Shardline cannot train:\n{describe_invalid(error)}") from None
+        problems = describe_invalid(error, family.spellings)
+        raise UserError(f"{source} describes a model that Shardline cannot train:\n{problems}") from None
 
     def is_on(switch: Switch) -> bool:
-        return switch if isinstance(switch, bool) else bool(getattr(config, switch))
+        if isinstance(switch, bool):
+            return switch
+        return bool(getattr(config, switch.removeprefix("not "))) != switch.startswith("not ")
 
     key_value_heads = config.num_key_value_heads or config.num_attention_heads
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
@@ -91,15 +98,18 @@ def read_architecture(values: Mapping[str, Any], source: str) -> Architecture:
     for holds, rule in (
         (config.num_attention_heads % key_value_heads == 0, "num_key_value_heads must divide num_attention_heads"),
         (head_size > 0 and head_size % 2 == 0, "the size of a head must be even"),
+        (config.intermediate_size >= family.mlp_size_divisor, "intermediate_size is too small"),
+        (not (family.normalised_head and config.tie_word_embeddings), "a normalised head cannot be tied"),
         (padding_id is None or -1 <= padding_id < config.vocab_size, "pad_token_id must be below vocab_size"),
         (len(windows) == config.num_hidden_layers, "layer_types must have num_hidden_layers entries"),
     ):
         if not holds:
             raise UserError(f"{source}: {rule}. Correct the file.")
     return Architecture(
+        family=family_name,
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
+        mlp_size=config.intermediate_size // family.mlp_size_divisor,
         query_heads=config.num_attention_heads,
         key_value_heads=key_value_heads,
         head_size=head_size,
@@ -112,10 +122,18 @@ def read_architecture(values: Mapping[str, Any], source: str) -> Architecture:
         mlp_bias=is_on(family.mlp_bias),
         qk_norm=family.qk_norm,
         tied=config.tie_word_embeddings,
+        normalised_head=family.normalised_head,
+        z_loss_weight=config.z_loss_weight,
         padding_id=None if padding_id is None else padding_id % config.vocab_size,  # old Llama configs say -1
         initial_deviation=config.initializer_range,
         names=family.names,
     )
+
+
+def _in_llamas_spelling(values: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    read = {key: value for key, value in values.items() if key not in family.unread_keys}
+    respelled = {key: values[spelling] for key, spelling in family.spellings.items() if spelling in values}
+    return _without_nulls({**family.config_defaults, **read, **respelled})
 
 
 def _read_rope(config: _Config) -> Rope:

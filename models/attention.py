@@ -21,21 +21,24 @@ class Boundaries:
     full_length: bool  # every example is as long as the job's longest, so this shape will come again
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None) -> Tensor:
-    """Takes and gives `[tokens, heads, head size]`."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None, scale: float | None = None
+) -> Tensor:
+    """Takes and gives `[tokens, heads, head size]`. The default `scale` of the scores is 1 / sqrt(head size)."""
     if window is not None and window >= max(examples.lengths):
         window = None
     generation = gpu_generation(query.device)
     head_size = query.shape[-1]
     if generation < 8 or query.dtype == torch.float32 or head_size % 8 or head_size > 256:
-        return _one_by_one(query, key, value, examples, window)
+        return _one_by_one(query, key, value, examples, window, scale)
     # cuDNN is nearly twice as fast as flash attention from Hopper on, but builds a plan for every new shape.
-    if generation >= 9 and examples.full_length and window is None:
+    if generation >= 9 and examples.full_length and window is None and scale is None:
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-            return _equal_rows(query, key, value, len(examples.lengths), None)
+            return _equal_rows(query, key, value, len(examples.lengths), None, None)
     longest = max(examples.lengths)
     reach = (-1 if window is None else window - 1, 0)
-    return _flash()(query, key, value, examples.offsets, examples.offsets, longest, longest, window_size=reach)
+    offsets = examples.offsets
+    return _flash()(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=reach)
 
 
 @functools.cache
@@ -53,7 +56,9 @@ def _flash() -> Callable[..., Tensor]:
     return functools.partial(cast(Callable[..., Tensor], varlen_attn), **options)
 
 
-def _one_by_one(query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None) -> Tensor:
+def _one_by_one(
+    query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None, scale: float | None
+) -> Tensor:
     dtype = query.dtype
     if query.is_cuda:
         # Without this, the only kernel left for fp32 or an old card is the one that stores every score.
@@ -65,12 +70,16 @@ def _one_by_one(query: Tensor, key: Tensor, value: Tensor, examples: Boundaries,
         length, mask = len(example[0]), None
         if window is not None:
             mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-        outputs.append(_equal_rows(example[0], example[1], example[2], 1, mask))
+        outputs.append(_equal_rows(example[0], example[1], example[2], 1, mask, scale))
     return torch.cat(outputs).to(dtype)
 
 
-def _equal_rows(query: Tensor, key: Tensor, value: Tensor, rows: int, mask: Tensor | None) -> Tensor:
+def _equal_rows(
+    query: Tensor, key: Tensor, value: Tensor, rows: int, mask: Tensor | None, scale: float | None
+) -> Tensor:
     grouped = query.shape[1] != key.shape[1]
     query, key, value = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=grouped)
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )
     return output.transpose(1, 2).flatten(0, 1)

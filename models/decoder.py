@@ -3,19 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..parallel.group import Group
 from ..parallel.kernels import to_device
 from ..parallel.sequence import TokenSplit, share_length
 from ..parallel.vocabulary import VocabularyHead
+from .alibi import Alibi, alibi_slopes
 from .attention import Boundaries, attend
 from .pointwise import add_and_norm, rms_norm, split_and_rotate, swiglu
 from .shards import LayerShard, StageShard
 
 # Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient.
 Criterion = Callable[[VocabularyHead, Tensor, TokenSplit], Tensor]
+
+Positioning = tuple[Tensor, Tensor] | Alibi  # RoPE's cosine and sine, each `[tokens, 1, head size / 2]`, or the bias
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,15 @@ class Tokens:
     ids: Tensor
     positions: Tensor
     examples: Boundaries
+
+    @classmethod
+    def of(cls, examples: Sequence[NDArray[np.int32]], longest_in_job: int, device: torch.device) -> "Tokens":
+        lengths = tuple(map(len, examples))
+        ids = torch.from_numpy(np.concatenate(examples, dtype=np.int64))
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        offsets = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
+        boundaries = Boundaries(lengths, to_device(offsets, device), set(lengths) == {longest_in_job})
+        return cls(to_device(ids, device), to_device(positions, device), boundaries)
 
 
 class DecoderPass:
@@ -44,13 +58,13 @@ class DecoderPass:
         shard, split = self._shard, self._split
         x = shard.embedding.forward(self._tokens.ids, split) if shard.embedding else activation
         assert x is not None
-        rotation = self._rotation()
+        positioning = self._positioning(x.dtype)
         self._inputs = [x.requires_grad_()]
         for layer in self._recomputed:
             with torch.no_grad():
-                x = self._through([layer], x, rotation)
+                x = self._through([layer], x, positioning)
             self._inputs.append(x.requires_grad_())
-        x = self._through(self._kept, x, rotation)
+        x = self._through(self._kept, x, positioning)
         if shard.output:
             x = rms_norm(x, shard.output.norm.tracked(), shard.architecture.norm_epsilon)
             self._output_grad = self._criterion(shard.output.head, x.detach(), split)
@@ -64,10 +78,10 @@ class DecoderPass:
         gradient = _backward(self._output, gradient, self._inputs.pop())
         self._output = self._output_grad = None
         if self._recomputed:
-            rotation = self._rotation()
+            positioning = self._positioning(gradient.dtype)
             for layer in reversed(self._recomputed):
                 x = self._inputs.pop()
-                gradient = _backward(self._through([layer], x, rotation), gradient, x)
+                gradient = _backward(self._through([layer], x, positioning), gradient, x)
         if self._shard.embedding:
             self._shard.embedding.backward(self._tokens.ids, gradient, self._split)
         return gradient
@@ -75,7 +89,7 @@ class DecoderPass:
     def weight_gradients(self) -> None:
         self._split.compute_weight_gradients()
 
-    def _through(self, layers: Sequence[LayerShard], x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+    def _through(self, layers: Sequence[LayerShard], x: Tensor, positioning: Positioning) -> Tensor:
         """Each update joins the residual inside the next norm's kernel."""
         epsilon, split = self._shard.architecture.norm_epsilon, self._split
         update = None
@@ -84,25 +98,33 @@ class DecoderPass:
                 normed = rms_norm(x, layer.attention_norm.tracked(), epsilon)
             else:
                 x, normed = add_and_norm(x, update, layer.attention_norm.tracked(), epsilon)
-            x, normed = add_and_norm(x, self._attention(layer, normed, rotation), layer.mlp_norm.tracked(), epsilon)
+            x, normed = add_and_norm(x, self._attention(layer, normed, positioning), layer.mlp_norm.tracked(), epsilon)
             update = layer.down(swiglu(layer.gate_up(normed, split)), split)
         return x if update is None else x + update
 
-    def _attention(self, layer: LayerShard, normed: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-        architecture = self._shard.architecture
-        head_counts = [layer.query_heads, layer.key_value_heads, layer.key_value_heads]
-        qk_norms = [norm.tracked() for norm in layer.qk_norms]
+    def _attention(self, layer: LayerShard, normed: Tensor, positioning: Positioning) -> Tensor:
+        architecture, examples = self._shard.architecture, self._tokens.examples
+        heads = self._shard.heads
+        head_counts = [len(heads.query), len(heads.key_value), len(heads.key_value)]
         qkv = layer.qkv(normed, self._split)
-        query, key, value = split_and_rotate(qkv, head_counts, qk_norms, architecture.norm_epsilon, *rotation)
-        attended = attend(query, key, value, self._tokens.examples, architecture.windows[layer.index])
+        if isinstance(positioning, Alibi):
+            query, key, value = qkv.view(len(qkv), sum(head_counts), -1).split(head_counts, dim=1)
+            attended = positioning.attend(query, key, value, examples)
+        else:
+            qk_norms = [norm.tracked() for norm in layer.qk_norms]
+            query, key, value = split_and_rotate(qkv, head_counts, qk_norms, architecture.norm_epsilon, *positioning)
+            attended = attend(query, key, value, examples, architecture.windows[layer.index])
         return layer.attention_output(attended.flatten(1), self._split)
 
-    def _rotation(self) -> tuple[Tensor, Tensor]:
-        """Cosine and sine, `[tokens, 1, head size / 2]`."""
-        architecture, positions = self._shard.architecture, self._tokens.positions
-        frequencies = architecture.rope.token_frequencies(architecture.head_size, self._tokens.examples.lengths)
+    def _positioning(self, dtype: torch.dtype) -> Positioning:
+        architecture, positions, heads = self._shard.architecture, self._tokens.positions, self._shard.heads.query
+        rope = architecture.rope
+        if rope is None:
+            slopes = alibi_slopes(architecture.query_heads)[heads.start : heads.stop]
+            return Alibi(slopes, architecture.head_size, positions, dtype)
+        frequencies = rope.token_frequencies(architecture.head_size, self._tokens.examples.lengths)
         angles = (positions[:, None] * to_device(frequencies, positions.device))[:, None]
-        return angles.cos() * architecture.rope.amplitude, angles.sin() * architecture.rope.amplitude
+        return angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
 
 
 def _backward(output: Tensor, output_grad: Tensor | None, leaf: Tensor) -> Tensor:

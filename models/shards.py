@@ -1,21 +1,22 @@
 """Which pieces of the decoder each rank holds. This is the only code that knows how projections are fused."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..parallel.linear import ColumnLinear, RowLinear
 from ..parallel.shards import Holder, Holders, Parameter, Piece, find_holders
-from ..parallel.splits import deal_aligned, deal_heads, scaled
-from ..parallel.vocabulary import VocabularyEmbedding, VocabularyHead
+from ..parallel.splits import Heads, deal_aligned, deal_heads, scaled
+from ..parallel.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
 from .architecture import Architecture
+
+_Rows = tuple[str, int, range]  # a module, its number of rows, and those that a rank holds
 
 
 @dataclass(frozen=True)
 class LayerShard:
     index: int
-    query_heads: int
-    key_value_heads: int
     attention_norm: Parameter
     qkv: ColumnLinear
     qk_norms: tuple[Parameter, ...]  # the query's and the key's, or none
@@ -38,6 +39,7 @@ class OutputShard:
 @dataclass(frozen=True)
 class StageShard:
     architecture: Architecture
+    heads: Heads  # of every layer
     embedding: VocabularyEmbedding | None
     layers: tuple[LayerShard, ...]
     output: OutputShard | None
@@ -87,18 +89,22 @@ def _stage_shard(architecture: Architecture, layers_per_stage: Sequence[int], tp
             head.gradients_per_micro_batch = 2
         else:
             head = vocabulary_matrix(names.embedding if architecture.tied else names.head)
-        output = OutputShard(_vector(f"{names.final_norm}.weight", hidden), VocabularyHead(head))
+        head_class = NormalisedHead if architecture.normalised_head else VocabularyHead
+        output = OutputShard(_vector(f"{names.final_norm}.weight", hidden), head_class(head))
     first = sum(layers_per_stage[: holder.stage])
     indices = range(first, first + layers_per_stage[holder.stage])
-    layers = tuple(_layer_shard(architecture, index, tp, holder.tensor_index) for index in indices)
-    return StageShard(architecture, embedding, layers, output)
+    heads = deal_heads(architecture.query_heads, architecture.key_value_heads, tp, holder.tensor_index)
+    mlp_columns = deal_aligned(architecture.mlp_size, tp, holder.tensor_index)
+    layers = tuple(_layer_shard(architecture, index, heads, mlp_columns) for index in indices)
+    return StageShard(architecture, heads, embedding, layers, output)
 
 
-def _layer_shard(architecture: Architecture, index: int, tp: int, tensor_index: int) -> LayerShard:
+def _layer_shard(architecture: Architecture, index: int, heads: Heads, mlp_columns: range) -> LayerShard:
     names, hidden, head_size = architecture.names, architecture.hidden_size, architecture.head_size
     prefix = names.layer_prefix.format(index=index)
 
-    def column(parts: Sequence[tuple[str, int, range]], bias: bool) -> ColumnLinear:
+    def column(projections: Sequence[_Rows], bias: bool) -> ColumnLinear:
+        parts = _as_stored(projections)
         weights = tuple(Piece.of(f"{prefix}{module}.weight", (size, hidden), rows) for module, size, rows in parts)
         biases = tuple(Piece.of(f"{prefix}{module}.bias", (size,), rows) for module, size, rows in parts)
         return ColumnLinear(Parameter(weights), Parameter(biases) if bias else None)
@@ -110,14 +116,11 @@ def _layer_shard(architecture: Architecture, index: int, tp: int, tensor_index: 
     def norm(module: str, size: int) -> Parameter:
         return _vector(f"{prefix}{module}.weight", size)
 
-    heads = deal_heads(architecture.query_heads, architecture.key_value_heads, tp, tensor_index)
     queries = (architecture.query_heads * head_size, scaled(heads.query, head_size))
     keys = (architecture.key_value_heads * head_size, scaled(heads.key_value, head_size))
-    mlp = (architecture.mlp_size, deal_aligned(architecture.mlp_size, tp, tensor_index))
+    mlp = (architecture.mlp_size, mlp_columns)
     return LayerShard(
         index=index,
-        query_heads=len(heads.query),
-        key_value_heads=len(heads.key_value),
         attention_norm=norm(names.attention_norm, hidden),
         qkv=column([(names.query, *queries), (names.key, *keys), (names.value, *keys)], architecture.qkv_bias),
         qk_norms=(norm(names.query_norm, head_size), norm(names.key_norm, head_size)) if architecture.qk_norm else (),
@@ -126,6 +129,16 @@ def _layer_shard(architecture: Architecture, index: int, tp: int, tensor_index: 
         gate_up=column([(names.gate, *mlp), (names.up, *mlp)], architecture.mlp_bias),
         down=row(names.down, *mlp, architecture.mlp_bias),
     )
+
+
+def _as_stored(projections: Sequence[_Rows]) -> list[_Rows]:
+    """Projections of one name lie below each other in one tensor."""
+    heights: Counter[str] = Counter()
+    placed = []
+    for module, size, rows in projections:
+        placed.append((module, range(heights[module] + rows.start, heights[module] + rows.stop)))
+        heights[module] += size
+    return [(module, heights[module], rows) for module, rows in placed]
 
 
 def _vector(name: str, size: int) -> Parameter:

@@ -73,6 +73,8 @@ class GradientSync:
 
     def _on_gradient(self, parameter: Parameter) -> None:
         self._gradients_due[parameter] -= 1
+        if parameter.finish_gradient and not self._gradients_due[parameter]:
+            parameter.finish_gradient()
         self._launch_finished_buckets()
 
     def _launch_finished_buckets(self) -> None:

@@ -56,6 +56,7 @@ class Parameter:
 
     pieces: tuple[Piece, ...]
     gradients_per_micro_batch: int = 1
+    finish_gradient: Callable[[], None] | None = None  # changes `grad` in place, after the step's last micro-batch
     data: Tensor = field(init=False, repr=False)
     grad: Tensor = field(init=False, repr=False)
     on_gradient: Callable[["Parameter"], None] = field(init=False, repr=False, default=lambda *_: None)

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from .group import Group
 from .kernels import add_product, fused, fuses, product
 from .sequence import TokenSplit
 from .shards import Parameter
@@ -13,6 +15,9 @@ from .shards import Parameter
 # Logits that exist at once. Fused kernels need no fp32 copies, and every chunk rewrites the head's whole gradient.
 FUSED_CHUNK_LOGITS = 2**29
 EAGER_CHUNK_LOGITS = 2**25
+
+NORMALISED_ROWS = 8192  # of a head at once, which bounds the fp32 temporaries
+SMALLEST_NORM = 1e-12
 
 LOG2_E = math.log2(math.e)  # a GPU has an instruction for exp2, and none for exp
 
@@ -43,6 +48,15 @@ class Targets:
     tokens: Tensor  # distinct indices into the micro-batch
     ids: Tensor  # what each should predict
     gradient_weights: Tensor  # the derivative of the objective by each one's loss
+    z_weight: float = 0.0  # and by the square of its largest logit
+
+
+@dataclass(frozen=True)
+class Scores:
+    """By target."""
+
+    losses: Tensor
+    largest_logits: Tensor  # left at 0 without a `z_weight`
 
 
 @dataclass(frozen=True)
@@ -50,28 +64,42 @@ class VocabularyHead:
     weight: Parameter
 
     @torch.no_grad()
-    def cross_entropy(self, share: Tensor, targets: Targets, split: TokenSplit) -> tuple[Tensor, Tensor]:
-        """Each target's loss, and the gradient of `share`. Also adds the head's own gradient.
+    def logits(self, share: Tensor, split: TokenSplit) -> Tensor:
+        """Of all tokens, over this rank's rows. Training never asks for them."""
+        return product(split.gather(share).wait(), self._matrix().T)
+
+    @torch.no_grad()
+    def cross_entropy(self, share: Tensor, targets: Targets, split: TokenSplit) -> tuple[Scores, Tensor]:
+        """The targets' scores, and the gradient of `share`. Also adds the head's own gradient.
 
         Forward and backward run together, a chunk of tokens at a time, so the logits never exist whole.
         """
-        hidden = split.gather(share).wait()
+        hidden, matrix = split.gather(share).wait(), self._matrix()
         hidden_grad = torch.zeros_like(hidden)
         losses = torch.empty(len(targets.ids), dtype=torch.float32, device=share.device)
+        largest = torch.zeros_like(losses)
         rows, held = _local_rows(targets.ids, self.weight)
         for chunk in self._chunks(len(targets.ids), split):
             inputs = hidden[targets.tokens[chunk]]
-            logits = product(inputs, self.weight.data.T)
+            logits = product(inputs, matrix.T)
             local = _normaliser_and_target(logits, rows[chunk], held[chunk])
             normalisers, target_logits = split.group.all_gather(local[None]).wait().unbind(1)
             normaliser = normalisers.logsumexp(0)
             losses[chunk] = normaliser - target_logits.sum(0)
+            if targets.z_weight:
+                largest[chunk], places, here = _largest_logits(logits, split.group)
             _replace_by_gradient(logits, normaliser, rows[chunk], held[chunk], targets.gradient_weights[chunk])
-            hidden_grad[targets.tokens[chunk]] = product(logits, self.weight.data)
+            if targets.z_weight:
+                z_gradient = (2 * targets.z_weight * largest[chunk] * here)[:, None]
+                logits.scatter_(1, places, (logits.gather(1, places) + z_gradient).to(logits.dtype))
+            hidden_grad[targets.tokens[chunk]] = product(logits, matrix)
             add_product(self.weight.grad, logits.T, inputs)
             del logits  # or the next chunk's would be made beside these
         self.weight.on_gradient(self.weight)
-        return losses, split.sum_and_scatter(hidden_grad).wait()
+        return Scores(losses, largest), split.sum_and_scatter(hidden_grad).wait()
+
+    def _matrix(self) -> Tensor:
+        return self.weight.data
 
     def _chunks(self, count: int, split: TokenSplit) -> list[slice]:
         # Sized from the whole vocabulary, because ranks with unequal shares must agree on the chunks.
@@ -79,6 +107,35 @@ class VocabularyHead:
         budget = FUSED_CHUNK_LOGITS if fuses(self.weight.data) else EAGER_CHUNK_LOGITS
         length = 2 ** (max(1, budget // logits_per_token).bit_length() - 1)
         return [slice(start, start + length) for start in range(0, count, length)]
+
+
+class NormalisedHead(VocabularyHead):
+    """Scales each row to length 1 before the product. The stored rows stay as they are."""
+
+    def __init__(self, weight: Parameter) -> None:
+        super().__init__(weight)
+        weight.finish_gradient = self._back_through_scaling
+
+    def _matrix(self) -> Tensor:
+        matrix = torch.empty_like(self.weight.data)
+        for scaled, rows in zip(matrix.split(NORMALISED_ROWS), self.weight.data.split(NORMALISED_ROWS), strict=True):
+            scaled.copy_(F.normalize(rows.float(), eps=SMALLEST_NORM))
+        return matrix
+
+    def _back_through_scaling(self) -> None:
+        """`grad` has collected the gradient of the scaled rows. This is linear in it, so once a step is enough."""
+        weight = self.weight
+        for grad, rows in zip(weight.grad.split(NORMALISED_ROWS), weight.data.split(NORMALISED_ROWS), strict=True):
+            norms = rows.float().norm(dim=1, keepdim=True).clamp(min=SMALLEST_NORM)
+            scaled = rows / norms
+            grad.addcmul_(scaled, (grad * scaled).sum(1, keepdim=True), value=-1).div_(norms)
+
+
+def _largest_logits(logits: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's largest logit over all ranks, the column of this rank's largest, and whether that is the one."""
+    local, places = logits.max(1, keepdim=True)
+    largest, owners = group.all_gather(local.float().T).wait().max(0)
+    return largest, places, owners == group.index
 
 
 def _local_rows(ids: Tensor, weight: Parameter) -> tuple[Tensor, Tensor]:

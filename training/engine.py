@@ -5,14 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..corpus.regroup import regroup
 from ..corpus.rows import Example
 from ..models.architecture import Architecture
-from ..models.attention import Boundaries
 from ..models.costs import example_flops
 from ..models.decoder import DecoderPass, Tokens
 from ..models.shards import piece_holders, shard_model
@@ -20,7 +18,6 @@ from ..parallel.assembly import assemble_on_rank_zero
 from ..parallel.control import Control, sum_over_world
 from ..parallel.executor import Executor
 from ..parallel.gradients import GradientSync
-from ..parallel.kernels import to_device
 from ..parallel.mesh import Mesh
 from ..parallel.optimizer import AdamSettings, ShardedAdamW
 from ..planner.plan import Plan
@@ -75,7 +72,7 @@ class Engine:
         passes = [
             DecoderPass(
                 self._shard,
-                self._tokens(micro_batch),
+                Tokens.of([example.ids for example in micro_batch], self._longest_example, mesh.device),
                 mesh.tensor,
                 plan.recompute_layers,
                 objective.criterion(micro_batch, scale, loss),
@@ -98,12 +95,3 @@ class Engine:
 
     def whole_tensors(self, control: Control) -> Iterator[tuple[str, Tensor]]:
         return assemble_on_rank_zero(self.parameters, self._holders, self._mesh, control)
-
-    def _tokens(self, micro_batch: Sequence[Example]) -> Tokens:
-        device = self._mesh.device
-        lengths = tuple(len(example.ids) for example in micro_batch)
-        ids = torch.from_numpy(np.concatenate([example.ids for example in micro_batch], dtype=np.int64))
-        positions = torch.cat([torch.arange(length) for length in lengths])
-        offsets = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
-        boundaries = Boundaries(lengths, to_device(offsets, device), set(lengths) == {self._longest_example})
-        return Tokens(to_device(ids, device), to_device(positions, device), boundaries)

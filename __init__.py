@@ -1,6 +1,6 @@
-"""Shardline: tensor-, pipeline- and data-parallel training of Hugging Face Llama and Qwen models.
+"""Shardline: tensor-, pipeline- and data-parallel training of Hugging Face Llama, Qwen and Baichuan models.
 
 The commands, job keys and output files in docs/ are the public interface. Every Python name is internal.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -76,6 +76,7 @@ def time_shardline(folder: Path) -> Figures:
         "lr_scheduler_type": "constant",
         "bf16": True,
         "logging_steps": 1,
+        "save_strategy": "no",
     }
     run([str(HERE.parent / "scripts" / "train.py"), *(f"{key}={value}" for key, value in keys.items())], folder)
     steps = json.loads((folder / "out" / "trainer_state.json").read_text())["log_history"][:-1]

@@ -1,5 +1,6 @@
 """Finds a Hugging Face model, on disk or on the hub, and reads the files that go with its weights."""
 
+import functools
 import json
 from fnmatch import fnmatch
 from pathlib import Path
@@ -10,6 +11,9 @@ from ..errors import UserError
 CONFIG = "config.json"
 SINGLE_WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+# A model's weights are the first of these that its folder has.
+WEIGHT_ENTRIES = (SINGLE_WEIGHTS, WEIGHTS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+MODEL_CARD = "README.md"
 
 # What describes the model or its tokenizer. A model card or an earlier run's logs would be untrue of new weights.
 COMPANION_PATTERNS = (
@@ -23,31 +27,54 @@ COMPANION_PATTERNS = (
     "*.model",
     "*.tiktoken",
     "*.py",
-    "LICENSE*",
+    "*.cpp",
+    "*.cu",
+    "configuration.json",
+    "*LICENSE*",
+    "*License*",
+    "USE_POLICY*",
     "NOTICE*",
 )
 
 
 def locate_model(
-    name_or_path: str, *, weights: bool, revision: str | None = None, cache_dir: str | None = None
+    name_or_path: str,
+    *,
+    weights: bool,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    called: str = "model_name_or_path",
 ) -> Path:
-    """The model's folder. A hub name is downloaded first, with or without its weights."""
+    """The model's folder. A hub name is downloaded first, with or without its weights. Errors say `called` for it."""
     folder = Path(name_or_path).expanduser()
     if folder.is_file():
-        raise UserError(f"model_name_or_path is the file {folder}. Give the folder that holds {CONFIG}.")
+        raise UserError(f"{called} is the file {folder}. Give the folder that holds {CONFIG}.")
     if not folder.is_dir():
-        folder = _download(name_or_path, weights, revision, cache_dir)
+        download = functools.partial(_download, name_or_path, called, revision, cache_dir)
+        folder = download(["model*.safetensors", WEIGHTS_INDEX] if weights else [])
+        if weights and weight_entry(folder) is None:  # many repositories have both kinds, and one is enough
+            folder = download(["pytorch_model*.bin", "pytorch_model.bin.index.json"])
     if not (folder / CONFIG).is_file():
-        raise UserError(f"{folder} has no {CONFIG}. Set model_name_or_path to a Hugging Face model's folder.")
+        raise UserError(f"{folder} has no {CONFIG}. Give the folder of a Hugging Face model, shards or a checkpoint.")
     return folder
 
 
-def _download(name: str, weights: bool, revision: str | None, cache_dir: str | None) -> Path:
+def weight_entry(folder: Path) -> Path | None:
+    """The file of the weights, or their index."""
+    return next((folder / name for name in WEIGHT_ENTRIES if (folder / name).exists()), None)
+
+
+def is_file_name(name: str) -> bool:
+    """Whether a name from an index or a manifest stays in its folder."""
+    return name not in ("", ".", "..") and not set(name) & set("/\\\0")
+
+
+def _download(name: str, called: str, revision: str | None, cache_dir: str | None, weight_patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError
 
-    patterns = [*COMPANION_PATTERNS, *(["model*.safetensors", WEIGHTS_INDEX] if weights else [])]
-    missing = f"model_name_or_path `{name}` is not a folder (the working directory is {Path.cwd()})"
+    patterns = [*COMPANION_PATTERNS, MODEL_CARD, *weight_patterns]
+    missing = f"{called} `{name}` is not a folder (the working directory is {Path.cwd()})"
     try:
         found = snapshot_download(
             name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns, ignore_patterns="*/*"

@@ -1,104 +1,90 @@
-"""Reads pieces straight from a Hugging Face folder's safetensors files."""
+"""Reads pieces straight from a Hugging Face folder's safetensors or .bin files."""
 
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import UserError
 from ..models.architecture import Architecture
 from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece
-from .hf_folder import SINGLE_WEIGHTS, WEIGHTS_INDEX, read_json_object, refuse_lfs_pointer
-
-_FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
+from .hf_folder import WEIGHT_ENTRIES, is_file_name, read_json_object, weight_entry
+from .tensor_files import TYPE_CODES, MappedFiles, list_tensors
+from .weights import SourceTensor, check_holds_model, dtype_named
 
 
 class HFWeights:
     """Opening reads only the files' headers, and refuses a folder that does not hold the config's model."""
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self._folder = folder
+        self._folder, self._architecture = folder, architecture
+        self._files = MappedFiles()
         self._file_of: dict[str, Path] = {}
-        self._shapes = tensor_shapes(architecture)
-        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
-        allowed = {head: self._shapes[embedding], **self._shapes}
+        self.tensors: dict[str, SourceTensor] = {}
         for path in _weight_files(folder):
-            self._add_file(path, allowed)
-        # A tied matrix may be stored under either of its names, or under both.
-        aliases = {embedding: [embedding, head]} if architecture.tied else {}
-        self._stored_as = {
-            name: [alias for alias in aliases.get(name, [name]) if alias in self._file_of] for name in self._shapes
-        }
-        if missing := [name for name, stored in self._stored_as.items() if not stored]:
-            others = f" and {len(missing) - 1} more" if missing[1:] else ""
-            tied = ", or set tie_word_embeddings in config.json if the model is tied" if missing == [head] else ""
-            raise UserError(f"The weights in {folder} lack {missing[0]}{others}. Download the model again{tied}.")
-        self.unused = [name for name in self._file_of if name not in allowed and not name.endswith(".inv_freq")]
+            self._add_file(path)
+        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        if architecture.tied and (as_head := self.tensors.pop(head, None)):
+            tied = self.tensors.get(embedding, as_head)
+            if tied.shape != as_head.shape:
+                raise self._not_tied(head)
+            self.tensors[embedding] = SourceTensor(tied.shape, tied.dtype, tuple(dict.fromkeys([*tied.names, head])))
+        check_holds_model(folder, self.tensors, architecture)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return dtype_named(self.tensors[name].dtype)
 
     def read(self, piece: Piece) -> Tensor:
-        first, *copies = self._stored_as[piece.name]
-        value = self._read(first, piece.slices)
+        first, *copies = self.tensors[piece.name].names
+        value = self._read(first, piece)
         for copy in copies:
-            if not torch.equal(value.float(), self._read(copy, piece.slices).float()):
-                raise UserError(
-                    f"config.json in {self._folder} ties the head to the embedding, but the stored {copy} differs "
-                    "from it. Set tie_word_embeddings to false."
-                )
+            if not torch.equal(value.float(), self._read(copy, piece).float()):
+                raise self._not_tied(copy)
         return value
 
     def fingerprint(self) -> str:
         """Of one row of every tensor: quick, and enough to tell two trainings of a model apart."""
         digest = hashlib.sha256()
-        for name, shape in self._shapes.items():
+        for name, shape in tensor_shapes(self._architecture).items():
             middle = Piece.of(name, shape, range(shape[0] // 2, shape[0] // 2 + 1))
-            digest.update(self._read(self._stored_as[name][0], middle.slices).float().numpy().tobytes())
+            digest.update(self._read(self.tensors[name].names[0], middle).float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def _read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
-        # Mapped anew each time, so that the pages of earlier pieces leave this process's memory.
-        with safe_open(self._file_of[name], framework="pt") as file:
-            value: Tensor = file.get_slice(name)[slices]
-        return value
+    def _read(self, stored_name: str, piece: Piece) -> Tensor:
+        return self._files.view(self._file_of[stored_name], stored_name, piece.slices)
 
-    def _add_file(self, path: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        if not path.is_file():
-            raise UserError(f"{path} is listed in {WEIGHTS_INDEX} but is missing. Download it again.")
-        try:
-            refuse_lfs_pointer(path)
-            with safe_open(path, framework="pt") as file:
-                names = file.keys()
-                found = {name: (file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()) for name in names}
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{path} is cut off, damaged or unreadable ({error}). Download it again.") from None
-        for name, (shape, dtype) in found.items():
+    def _add_file(self, path: Path) -> None:
+        for name, (shape, dtype) in list_tensors(path).items():
             if name in self._file_of:
                 raise UserError(f"{name} is in both {self._file_of[name]} and {path}. Download the model again.")
-            if name in shapes and tuple(shape) != shapes[name]:
-                raise UserError(
-                    f"{name} in {path} has shape {shape}, but config.json implies {list(shapes[name])}. "
-                    "Use the config that belongs to these weights."
-                )
-            if name in shapes and dtype not in _FLOAT_TYPES:
+            if dtype not in TYPE_CODES:
                 raise UserError(f"{name} in {path} is quantised ({dtype}). Use the unquantised model.")
             self._file_of[name] = path
+            self.tensors[name] = SourceTensor(shape, dtype, (name,))
+
+    def _not_tied(self, head: str) -> UserError:
+        return UserError(
+            f"config.json in {self._folder} ties the head to the embedding, but the stored {head} differs from it. "
+            "Set tie_word_embeddings to false."
+        )
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_WEIGHTS).exists():
-        return [folder / SINGLE_WEIGHTS]
-    if not (folder / WEIGHTS_INDEX).exists():
-        if any(folder.glob("pytorch_model*.bin")):
-            raise UserError(f"{folder} has only .bin weights. Save it again as safetensors, with `save_pretrained`.")
+    entry = weight_entry(folder)
+    if entry is None:
         raise UserError(
-            f"{folder} has no {SINGLE_WEIGHTS} and no {WEIGHTS_INDEX}. Download the weights, or set "
-            "`train_from_scratch: true` for random ones."
+            f"{folder} has none of {', '.join(WEIGHT_ENTRIES)}. Download the weights or, to train from random ones, "
+            "set `train_from_scratch: true`."
         )
-    weight_map = read_json_object(folder / WEIGHTS_INDEX).get("weight_map")
+    if entry.suffix != ".json":
+        return [entry]
+    weight_map = read_json_object(entry).get("weight_map")
     names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-    if not names or any(Path(name).name != name for name in names):
-        raise UserError(f"{folder / WEIGHTS_INDEX} must have a weight_map that names files in its own folder.")
+    if not names or not all(map(is_file_name, names)):
+        raise UserError(f"{entry} must have a weight_map that names files in its own folder.")
+    for name in names:
+        if not (folder / name).is_file():
+            raise UserError(f"{folder / name} is listed in {entry.name} but is missing. Download it again.")
     return [folder / name for name in names]

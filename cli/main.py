@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
+from .checkpoint_arguments import COMMANDS, read_arguments
 
 USAGE = """\
 usage: shardline train [JOB.yaml] [key=value | --key value | --flag]...
+       shardline convert MODEL OUT --tp N --pp N     a model to shards
+       shardline merge SHARDS... OUT                 shards or a checkpoint to a Hugging Face model
+       shardline verify A B                          compare two models
        shardline --version
 
-Trains a Hugging Face Llama or Qwen model with tensor, pipeline and data parallelism.
+Trains a Hugging Face Llama, Qwen or Baichuan model with tensor, pipeline and data parallelism.
 A job has LLaMA-Factory's keys; docs/job-keys.md lists them. The least that it needs:
 
   shardline train model_name_or_path=MODEL dataset=corpus.jsonl output_dir=out stage=pt finetuning_type=full
@@ -22,18 +26,28 @@ The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTE
 def main(arguments: Sequence[str] | None = None, worker_command: Sequence[str] = ("-m", "shardline", "train")) -> None:
     """`worker_command` is what torchrun runs for each rank, before the job's arguments."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
-    if {"-h", "--help"} & {command, *rest}:
+    try:
+        _run(command, rest, worker_command)
+    except UserError as error:
+        sys.exit(f"shardline: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) -> None:
+    """The imports are late, as torch takes seconds."""
+    if command in COMMANDS:
+        options = read_arguments(command, arguments)
+        from .checkpoints import run_convert, run_merge, run_verify
+
+        {"convert": run_convert, "merge": run_merge, "verify": run_verify}[command](options)
+    elif {"-h", "--help"} & {command, *arguments}:
         print(USAGE)
     elif command == "--version":
         print(f"shardline {__version__}")
-    elif command != "train" or not rest:
+    elif command != "train" or not arguments:
         sys.exit(USAGE if command in ("", "train") else f"shardline: unknown command `{command}`\n\n{USAGE}")
     else:
-        from .train import run_train  # torch takes seconds to import
+        from .train import run_train
 
-        try:
-            run_train(rest, worker_command)
-        except UserError as error:
-            sys.exit(f"shardline: error: {error}")
-        except KeyboardInterrupt:
-            sys.exit(130)
+        run_train(arguments, worker_command)

@@ -8,13 +8,10 @@ from collections.abc import Sequence
 import torch
 
 from ..errors import UserError
-from ..planner.plan import Cluster
-from ..training.display import Display
-from ..training.inputs import open_weights
 from ..training.keys import read_settings
 from ..training.loop import train
 from ..training.settings import Settings
-from ..training.start import check_job
+from ..training.start import check_on_one_node
 from ..training.world import is_launched
 from .arguments import read_job
 from .launcher import Placement, launch, read_placement
@@ -42,8 +39,7 @@ def _check_before_launch(settings: Settings, placement: Placement) -> None:
     Several nodes skip it: the others would wait for the one that never came, and not learn why.
     """
     if placement.nodes == 1:
-        model, _ = check_job(settings, Cluster((0,) * placement.ranks_per_node), writes_output=True)
-        open_weights(settings, model, Display(visible=False))
+        check_on_one_node(settings, placement.ranks_per_node)
 
 
 def _train(settings: Settings, notices: Sequence[str]) -> None:

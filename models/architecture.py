@@ -41,6 +41,16 @@ class Architecture:
         return min(self.query_heads, self.mlp_size, self.vocabulary_size)
 
 
+def differences(a: Architecture, b: Architecture) -> list[str]:
+    """In what the two compute."""
+    theirs = vars(b)
+    return [
+        f"{name}: {value} against {theirs[name]}"
+        for name, value in vars(a).items()
+        if name not in ("names", "initial_deviation") and value != theirs[name]
+    ]
+
+
 class _Config(BaseModel):
     """The keys that bear on training. A `Literal` marks a feature that the decoder does not have."""
 

@@ -118,10 +118,17 @@ FAMILIES = {
 _BAICHUAN_VOCABULARIES = {"baichuan1": 64000, "baichuan2": 125696}
 
 
+def possible_families(config: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name in FAMILIES
+        if config.get("model_type") == ("baichuan" if name in _BAICHUAN_VOCABULARIES else name)
+    ]
+
+
 def identify_family(config: Mapping[str, Any], source: str, chosen: str | None) -> str:
     """The key in `FAMILIES`. `chosen` is the user's `model_family`, and `source` names the config in errors."""
-    model_type = config.get("model_type")
-    candidates = [name for name in FAMILIES if model_type == ("baichuan" if name in _BAICHUAN_VOCABULARIES else name)]
+    model_type, candidates = config.get("model_type"), possible_families(config)
     if not candidates:
         raise UserError(f"{source} has model_type {model_type!r}. Shardline trains: {', '.join(FAMILIES)}.")
     if chosen is not None:

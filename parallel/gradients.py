@@ -16,6 +16,7 @@ class GradientSync:
     """Reduces buckets over DP as their last gradients arrive, and then sums the copies of shared pieces.
 
     Afterwards `owned` holds the gradient. The other rows of `Parameter.grad` mean nothing.
+    Over all ranks, `first_copies` has each element of the model once.
     """
 
     def __init__(self, parameters: Sequence[Parameter], holders: Holders, mesh: Mesh) -> None:
@@ -24,7 +25,7 @@ class GradientSync:
         slabs = list(cut_into_slabs(reversed(parameters)))
         self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
         self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
-        self._counted = [slab for slab in self.owned if holders[slab.source][0] == mesh.holder]
+        self.first_copies = [slab for slab in self.owned if holders[slab.source][0] == mesh.holder]
 
         by_place = sorted(self.owned, key=lambda slab: (slab.piece.name, slab.piece.rows.start))
         sharing = sorted({sharers for sharers in holders.values() if len(sharers) > 1})
@@ -68,7 +69,7 @@ class GradientSync:
         device = self._mesh.device
         # The CPU adds in sequence, which loses digits in fp32. The GPU adds as a tree.
         dtype = torch.float64 if device.type == "cpu" else torch.float32
-        norms = [torch.linalg.vector_norm(slab.grad, dtype=dtype) for slab in self._counted]
+        norms = [torch.linalg.vector_norm(slab.grad, dtype=dtype) for slab in self.first_copies]
         return torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]).double().square().sum()
 
     def _on_gradient(self, parameter: Parameter) -> None:

@@ -47,10 +47,15 @@ class ShardedAdamW:
         self.updates = 0
 
     def load(self, read: PieceReader) -> None:
-        """Reads only the rows that this rank owns. `share_weights` must follow."""
+        """Reads only the rows that this rank owns. `publish_masters` must follow."""
         for state in self.states:
             state.master.copy_(read(state.slab.piece))
+
+    def publish_masters(self) -> None:
+        """Makes the weights of all replicas from masters that were just loaded."""
+        for state in self.states:
             state.round()
+        self._share_weights()
 
     def step(self, learning_rate: float, gradient_divisor: float) -> None:
         """The divisor undoes the loss scale and clips, inside the update's own pass."""
@@ -60,9 +65,9 @@ class ShardedAdamW:
                 update = _update_in_one_pass if fuses(states[0].master) else _update_with_torch
                 settings = replace(self._settings, weight_decay=weight_decay)
                 update(states, settings, self.updates, learning_rate, gradient_divisor)
-        self.share_weights()
+        self._share_weights()
 
-    def share_weights(self) -> None:
+    def _share_weights(self) -> None:
         for bucket in self._buckets:
             gather_weights(bucket, self._replicas)
 

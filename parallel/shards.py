@@ -1,5 +1,6 @@
 """The one description of a shard. Loading, export, the sum of copies and the gradient norm all derive from it."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ class Piece:
         cls, name: str, whole_shape: tuple[int, ...], rows: range | None = None, columns: range | None = None
     ) -> "Piece":
         """An axis that is not given is held whole."""
-        chosen = zip(whole_shape, (rows, columns), strict=False)
+        chosen = zip(whole_shape, itertools.chain((rows, columns), itertools.repeat(None)), strict=False)
         return cls(name, whole_shape, tuple(range(size) if part is None else part for size, part in chosen))
 
     @property
@@ -45,6 +46,26 @@ class Piece:
     def cut(self, rows: slice) -> "Piece":
         """The part at `rows`, counted from this piece's first row."""
         return replace(self, box=(self.rows[rows], *self.box[1:]))
+
+    def bands(self, elements: int) -> list["Piece"]:
+        """Cut by rows into parts of at most so many elements, or of one row."""
+        if self.size <= elements:
+            return [self]
+        height = max(1, elements // math.prod(self.shape[1:]))
+        return [self.cut(slice(start, start + height)) for start in range(0, len(self.rows), height)]
+
+    def overlap(self, other: "Piece") -> "Piece":
+        """With another piece of the same tensor. It may be empty."""
+        axes = zip(self.box, other.box, strict=True)
+        return replace(self, box=tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in axes))
+
+    def slices_in(self, outer: "Piece") -> tuple[slice, ...]:
+        """This piece's place in the values of one that contains it."""
+        axes = zip(self.box, outer.box, strict=True)
+        return tuple(slice(axis.start - origin.start, axis.stop - origin.start) for axis, origin in axes)
+
+    def __str__(self) -> str:
+        return f"{self.name}[{','.join(f'{axis.start}:{axis.stop}' for axis in self.box)}]"
 
 
 PieceReader = Callable[[Piece], Tensor]

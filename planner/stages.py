@@ -20,6 +20,11 @@ def split_layers(architecture: Architecture, stages: int, length: int) -> tuple[
     return tuple(counts)
 
 
+def stages_of_node(stages: int, nodes: int, node: int) -> range:
+    """Those that have ranks on the node, as `choose_layout` places them on nodes of one size."""
+    return range(node * stages // nodes, -(-(node + 1) * stages // nodes))
+
+
 def check_split(architecture: Architecture, stages: int, counts: Sequence[int]) -> None:
     if len(counts) != stages or sum(counts) != architecture.layers or not all(counts[:-1]):
         raise UserError(

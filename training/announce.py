@@ -15,15 +15,15 @@ from .world import World
 
 
 def describe_job(
-    settings: Settings, architecture: Architecture, examples: Examples, order: BatchOrder, steps: int
+    settings: Settings, architecture: Architecture, examples: Examples, order: BatchOrder, steps: int, resumed: bool
 ) -> list[str]:
-    origin = ", random weights" if settings.train_from_scratch else ""
+    origin = ", random weights" if settings.train_from_scratch and not resumed else ""
     lines = [
         f"Model: {settings.model_name_or_path}, {parameter_count(architecture):,} parameters{origin}",
         f"Data: {examples.account()}",
         f"Steps: {steps:,} of {order.global_batch:,} examples, {order.steps_per_epoch:,} an epoch",
     ]
-    if settings.global_batch_size is None:
+    if settings.global_batch_size is None and not resumed:
         lines.append(
             "The batch is per_device_train_batch_size x gradient_accumulation_steps x all ranks, so it grows with "
             "every node. Set global_batch_size for the same result on any number of ranks."

@@ -22,17 +22,17 @@ class Display:
                 print(line, flush=True)
 
     @contextmanager
-    def progress(self, title: str, total: int) -> Iterator[Callable[[int, str, bool], None]]:
+    def progress(self, title: str, total: int) -> Iterator[Callable[[float, str, bool], None]]:
         """Gives `update(done, status, keep)`. A line to keep is always printed; any other only now and then.
 
         Nothing shows before the first update.
         """
-        columns = (TextColumn(title), BarColumn(20), TextColumn("{task.fields[status]}", markup=False))
+        columns = (TextColumn(title, markup=False), BarColumn(20), TextColumn("{task.fields[status]}", markup=False))
         bar = Progress(*columns, console=Console(), transient=True)
         task = bar.add_task(title, total=total, status="")
         last_line = -float("inf")
 
-        def update(done: int, status: str, keep: bool) -> None:
+        def update(done: float, status: str, keep: bool) -> None:
             nonlocal last_line
             if self._live:
                 bar.update(task, completed=done, status=status)

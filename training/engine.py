@@ -4,10 +4,12 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..checkpoints_tools.weights import KINDS, Kind
 from ..corpus.regroup import regroup
 from ..corpus.rows import Example
 from ..models.architecture import Architecture
@@ -20,6 +22,7 @@ from ..parallel.executor import Executor
 from ..parallel.gradients import GradientSync
 from ..parallel.mesh import Mesh
 from ..parallel.optimizer import AdamSettings, ShardedAdamW
+from ..parallel.shards import Piece
 from ..planner.plan import Plan
 from .loss_scale import LossScale
 from .objective import Objective
@@ -36,6 +39,12 @@ class StepResult:
     @property
     def finite(self) -> bool:
         return math.isfinite(self.grad_norm) and math.isfinite(self.loss)
+
+
+class Held(NamedTuple):
+    kind: Kind
+    piece: Piece
+    value: Tensor  # a view of the engine's own
 
 
 class Engine:
@@ -92,6 +101,20 @@ class Engine:
             excess = max(1.0, (result.grad_norm + 1e-6) / max_grad_norm) if max_grad_norm else 1.0
             self.optimizer.step(learning_rate, result.loss_scale * excess)
         self.loss_scale.update(overflow=not result.finite)
+
+    def state(self, kinds: Sequence[Kind], each_once: bool = False) -> list[Held]:
+        """This rank's rows of the masters and moments. `each_once` leaves out copies of what another rank holds."""
+        slabs = set(self.gradients.first_copies if each_once else self.gradients.owned)
+        return [
+            Held(kind, state.slab.piece, value)
+            for state in self.optimizer.states
+            for kind, value in zip(KINDS, (state.master, state.mean, state.mean_square), strict=True)
+            if kind in kinds and state.slab in slabs
+        ]
+
+    def rounded_weights(self) -> list[Held]:
+        """In the run's precision. Over all ranks, each element once."""
+        return [Held("weights", slab.piece, slab.data) for slab in self.gradients.first_copies]
 
     def whole_tensors(self, control: Control) -> Iterator[tuple[str, Tensor]]:
         return assemble_on_rank_zero(self.parameters, self._holders, self._mesh, control)

@@ -1,24 +1,22 @@
-"""Opens and checks what a job names: its model, its data and its output folder. No rank talks to another here."""
+"""Opens and checks what a job names: its model and its data. No rank talks to another here."""
 
-import functools
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..checkpoints_tools.hf_folder import CONFIG, companion_files, locate_model, read_json_object
-from ..checkpoints_tools.hf_reader import HFWeights
-from ..checkpoints_tools.hf_writer import holds_weights
+import torch
+
+from ..checkpoints_tools import stored_model
+from ..checkpoints_tools.hf_folder import CONFIG, companion_files, locate_model
+from ..checkpoints_tools.weights import SourceTensor, Weights, dtype_name, unused_tensors
 from ..corpus.examples import Examples
 from ..corpus.prepare import CorpusSettings, prepare_examples
 from ..corpus.rows import holds_token_ids
 from ..corpus.sources import Source, find_sources
 from ..errors import UserError
-from ..models.architecture import Architecture, read_architecture
-from ..models.random_weights import random_piece
-from ..models.shards import parameter_count
-from ..parallel.shards import PieceReader
+from ..models.architecture import Architecture
+from ..models.shards import tensor_shapes
 from .display import Display
+from .resume_choice import Checkpoint
 from .settings import Settings
 
 
@@ -26,27 +24,41 @@ from .settings import Settings
 class Model:
     folder: Path
     architecture: Architecture
-    companions: dict[str, bytes]  # read at the start, so that the export does not need the folder
+    companions: dict[str, bytes]  # read at the start, so that checkpoints and the export do not need the folder
 
 
-def open_model(settings: Settings) -> Model:
-    """Everything but the weights, which may take an hour to download."""
-    folder = _locate(settings, weights=False)
-    architecture = read_architecture(read_json_object(folder / CONFIG), str(folder / CONFIG))
+def open_model(settings: Settings, resumed: Checkpoint | None, node: int, display: Display) -> Model:
+    """All but the weights, which may take an hour to download. A checkpoint stands in for a model that is gone."""
+    try:
+        folder = _locate(settings, weights=False)
+    except UserError:
+        here = (Path(found.path) for found in (resumed.sightings if resumed else ()) if found.node == node)
+        if (stand_in := next((path for path in here if (path / CONFIG).is_file()), None)) is None:
+            raise
+        folder = stand_in
+        display.say(f"{settings.model_name_or_path} was not found, so the config and tokenizer are {folder}'s.")
+    likely_family = resumed.first.family if resumed else None
+    architecture = stored_model.open_architecture(folder, settings.model_family, likely_family)
     return Model(folder, architecture, {path.name: path.read_bytes() for path in companion_files(folder)})
 
 
-def open_weights(settings: Settings, model: Model, display: Display) -> tuple[PieceReader, str]:
-    """A reader, and a fingerprint for comparing nodes."""
+def open_weights(settings: Settings, model: Model, display: Display) -> Weights | None:
+    """None for random ones."""
     if settings.train_from_scratch:
-        return functools.partial(random_piece, model.architecture, settings.seed), "random"
-    weights = HFWeights(_locate(settings, weights=True), model.architecture)
-    if weights.unused:
+        return None
+    weights = stored_model.open_weights([_locate(settings, weights=True)], model.architecture)
+    if unused := unused_tensors(weights, model.architecture):
         display.say(
-            f"Warning: {len(weights.unused)} stored tensors, such as {weights.unused[0]}, are not part of the model in "
-            f"{CONFIG}. They are neither trained nor saved."
+            f"Warning: {len(unused)} stored tensors, such as {unused[0]}, are not part of the model in {CONFIG}. "
+            "They are neither trained nor saved."
         )
-    return weights.read, weights.fingerprint()
+    return weights
+
+
+def plain_tensors(model: Model, dtype: torch.dtype) -> dict[str, SourceTensor]:
+    """The model's tensors in one type, and a tied matrix once."""
+    shapes = tensor_shapes(model.architecture)
+    return {name: SourceTensor(shape, dtype_name(dtype), (name,)) for name, shape in shapes.items()}
 
 
 def open_sources(settings: Settings) -> list[Source]:
@@ -70,30 +82,6 @@ def open_examples(settings: Settings, sources: list[Source], model: Model, displ
                 update(done, f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB", False)
 
         return prepare_examples(sources, corpus, model.folder, model.architecture.vocabulary_size, on_bytes)
-
-
-def check_output_folder(settings: Settings, model: Model) -> None:
-    """Makes the folder and writes to it now, and not for the first time after a week of training."""
-    folder = settings.output_path
-    if folder.resolve() == model.folder.resolve():
-        raise UserError(f"output_dir is the model's own folder, {folder}. Choose another, to keep the original.")
-    if not settings.overwrite_output_dir and holds_weights(folder):
-        raise UserError(
-            f"{folder} already holds a model. Choose another output_dir, or set `overwrite_output_dir: true`."
-        )
-    if (folder / "adapter_config.json").exists():
-        raise UserError(f"{folder} holds an adapter, which transformers would load instead. Choose another output_dir.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}. Choose another.") from None
-    needed, free = parameter_count(model.architecture) * settings.dtype.itemsize, shutil.disk_usage(folder).free
-    if needed > free:
-        raise UserError(
-            f"The trained model will take {needed / 1e9:,.1f} GB, and the disk of output_dir {folder} has "
-            f"{free / 1e9:,.1f} GB free. Make room, or choose another."
-        )
 
 
 def _locate(settings: Settings, weights: bool) -> Path:

@@ -10,8 +10,7 @@ from .settings import Settings
 
 # They cannot change the trained weights. Each group is reported in one line, with its reason.
 IGNORED = {
-    "this version writes no checkpoints and cannot resume, so training starts at step 0 and saves once, at the end": """
-        save_steps save_strategy save_total_limit save_only_model save_on_each_node resume_from_checkpoint""",
+    "every node saves its own part of a checkpoint, and none needs a shared disk": "save_on_each_node",
     "this version reports only to the terminal, trainer_log.jsonl and trainer_state.json": """
         plot_loss report_to run_name logging_dir""",
     "they apply to another stage or finetuning_type, or to evaluation": """

@@ -2,18 +2,17 @@
 
 import os
 import time
-from collections import deque
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 
-from ..checkpoints_tools.hf_writer import write_hf_folder
 from ..errors import UserError
 from ..models.costs import example_flops
+from .checkpointing import Checkpointing
 from .display import Display
 from .objective import NextTokenLoss
+from .output import export, writing
 from .peak import peak_flops
 from .report import Report, StepRecord
 from .settings import Settings
@@ -28,9 +27,15 @@ def train(settings: Settings, notices: Sequence[str]) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     display.say(*notices)
     run = start(settings, world, display)
-    _run_steps(settings, world, run, display)
-    _export(settings, world, run)
-    display.say(f"Saved the model in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
+    checkpointing = Checkpointing(settings, world, run, display)
+    report = _open_report(settings, world, run)
+    _run_steps(settings, world, run, display, checkpointing, report)
+    try:
+        checkpointing.wait()
+    except UserError:
+        _write_results(settings, world, run, display, report)  # the model may fit where its checkpoint did not
+        raise
+    _write_results(settings, world, run, display, report)
     dist.destroy_process_group()
     if run.engine.loss_scale.diverging or not run.engine.optimizer.updates:
         raise UserError(
@@ -39,18 +44,41 @@ def train(settings: Settings, notices: Sequence[str]) -> None:
         )
 
 
-def _run_steps(settings: Settings, world: World, run: Run, display: Display) -> None:
-    steps = len(run.learning_rates)
+def _open_report(settings: Settings, world: World, run: Run) -> Report:
     peak = sum(world.control.gather(peak_flops(world.device, settings.dtype) / world.ranks_per_device))
-    folder = settings.output_path if world.control.rank == 0 else None
-    report = Report(settings, run.plan, steps, run.order.steps_per_epoch, peak, folder)
-    clock = time.perf_counter()
+    folder = run.output.kept if world.control.rank == 0 else None
+    steps, steps_per_epoch = len(run.learning_rates), run.order.steps_per_epoch
+    with world.control.together(), writing(f"the logs in {run.output.path}"):
+        return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, run.history)
+
+
+def _write_results(settings: Settings, world: World, run: Run, display: Display, report: Report) -> None:
+    with world.control.together(), writing(f"the logs in {run.output.path}"):
+        report.finish()
+    export(run.output, run.model, run.engine, settings.dtype, world.control)
+    display.say(f"Saved the model in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
+    if kept := run.output.kept:
+        kept.close()
+        if kept.aside:
+            display.say(f"Files that Shardline cannot tell for its own were in the way, and are now in {kept.aside}")
+
+
+def _run_steps(
+    settings: Settings, world: World, run: Run, display: Display, checkpointing: Checkpointing, report: Report
+) -> None:
+    steps, clock = len(run.learning_rates), time.perf_counter()
     with display.progress("Step", steps) as show:
-        for step in range(steps):
+        for step in range(report.step, steps):
             examples = [run.examples[index] for index in run.order.step_examples(step)]
             learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
-            result = run.engine.compute_gradients(examples, NextTokenLoss(examples))
-            run.engine.update(result, learning_rate, settings.max_grad_norm)
+            result = run.engine.compute_gradients(
+                examples, NextTokenLoss(examples, run.model.architecture.z_loss_weight)
+            )
+            try:
+                run.engine.update(result, learning_rate, settings.max_grad_norm)
+            except UserError:  # all ranks stop here, and a save that is under way is worth having
+                checkpointing.wait()
+                raise
 
             previous, clock = clock, time.perf_counter()
             record = StepRecord(
@@ -62,18 +90,7 @@ def _run_steps(settings: Settings, world: World, run: Run, display: Display) -> 
                 seconds=clock - previous,
                 peak_gpu_bytes=torch.cuda.max_memory_allocated() if world.device.type == "cuda" else None,
             )
-            logged = report.add(record)
+            with writing(f"the logs in {run.output.path}"):
+                logged = report.add(record)
             show(step + 1, report.status(), logged or not result.finite or step + 1 == steps)
-    report.finish()
-
-
-def _export(settings: Settings, world: World, run: Run) -> None:
-    tensors = run.engine.whole_tensors(world.control)
-    with world.control.together():
-        try:
-            if world.control.rank == 0:
-                write_hf_folder(settings.output_path, tensors, settings.dtype, run.model.companions)
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot save the model in {settings.output_dir}: {error}.") from None
-        finally:
-            deque(tensors, maxlen=0)  # the other ranks send here, and after a failure must still be heard out
+            checkpointing.after_step(report)

@@ -3,20 +3,24 @@
 import json
 import math
 import statistics
-import time
 from collections import deque
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
+from ..checkpoints_tools.owned_folder import OwnedFolder
 from ..planner.plan import Plan
 from .engine import StepResult
 from .learning_rate import count_of
+from .saved_state import History, Sums
 from .settings import Settings
 
 LOG_FILE = "trainer_log.jsonl"
 STATE_FILE = "trainer_state.json"
+
+# An entry of `log_history` is a line of the log without these, and with two keys under other names.
+_ONLY_IN_LINES = ("total_steps", "percentage", "elapsed_time", "remaining_time", "total_tokens")
+_NAMES_IN_HISTORY = {"current_steps": "step", "lr": "learning_rate"}
 
 
 @dataclass(frozen=True)
@@ -31,35 +35,38 @@ class StepRecord:
 
 
 class Report:
-    """Every rank may keep one. Only the one given a `folder` writes."""
+    """Every rank may keep one. Only the one given a `folder` writes. It carries `history` on."""
 
     def __init__(
-        self, settings: Settings, plan: Plan, steps: int, steps_per_epoch: int, peak_flops: float, folder: Path | None
+        self,
+        settings: Settings,
+        plan: Plan,
+        steps: int,
+        steps_per_epoch: int,
+        peak_flops: float,
+        folder: OwnedFolder | None,
+        history: History,
     ) -> None:
-        self._settings, self._plan, self._folder = settings, plan, folder
+        self._settings, self._plan, self._folder, self.history = settings, plan, folder, history
         self._total_steps, self._steps_per_epoch, self._peak_flops = steps, steps_per_epoch, peak_flops
         self._interval = count_of(settings.logging_steps, steps)
-        self._started = time.monotonic()
-        self._step = self._examples = self._tokens = self._flops = 0
-        self._losses: list[float] = []
-        self._unlogged: list[StepRecord] = []
         self._recent: deque[StepRecord] = deque(maxlen=21)
-        self._history: list[dict[str, Any]] = []
         if folder:
-            (folder / LOG_FILE).write_bytes(b"")
+            folder.start_log(LOG_FILE, "".join(json.dumps(line) + "\n" for line in history.log_lines).encode())
+
+    @property
+    def step(self) -> int:
+        return self.history.whole_run.steps
 
     def add(self, record: StepRecord) -> bool:
         """Says whether the step was logged."""
-        self._step += 1
-        self._examples += record.examples
-        self._tokens += record.tokens
-        self._flops += record.flops
-        self._losses.append(record.result.loss)
-        self._unlogged.append(record)
+        for sums in (self.history.whole_run, self.history.unlogged):
+            _add(sums, record)
         self._recent.append(record)
-        due = self._step % self._interval == 0 or (self._step == 1 and self._settings.logging_first_step)
+        due = self.step % self._interval == 0 or (self.step == 1 and self._settings.logging_first_step)
         if due:
-            self._log()
+            self.history.log_lines.append(self._append_line(self._figures(self.history.unlogged, record)))
+            self.history.unlogged = Sums()
         return due
 
     def status(self) -> str:
@@ -67,88 +74,110 @@ class Report:
         record = self._recent[-1]
         result = record.result
         return (
-            f"{self._step}/{self._total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
-            f"{record.tokens / record.seconds:,.0f} tokens/s  MFU {self._mfu([record]):.1%}  {self._time_left()} left"
+            f"{self.step}/{self._total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
+            f"{record.tokens / record.seconds:,.0f} tokens/s  MFU {self._mfu(record):.1%}  {self._time_left()} left"
             + ("" if result.finite else f"  SKIPPED: not finite at loss scale {result.loss_scale:g}")
         )
 
     def finish(self) -> None:
-        runtime = time.monotonic() - self._started
+        run = self.history.whole_run
         self._append_line({})
         results = {
-            "total_flos": self._flops,
-            "train_loss": _mean_loss(self._losses),
-            "train_runtime": runtime,
-            "train_samples_per_second": self._examples / runtime,
-            "train_steps_per_second": self._step / runtime,
+            "step": self.step,
+            "epoch": self._epoch,
+            "total_flos": run.flops,
+            "train_loss": _mean_loss(run),
+            "train_runtime": run.seconds,
+            "train_samples_per_second": run.examples / run.seconds,
+            "train_steps_per_second": run.steps / run.seconds,
         }
+        if self._folder:
+            with self._folder.staging() as staging:
+                (staging / STATE_FILE).write_bytes(self.state_file(results))
+
+    def state_file(self, *last_entries: dict[str, Any]) -> bytes:
+        entries = [
+            {_NAMES_IN_HISTORY.get(key, key): value for key, value in line.items() if key not in _ONLY_IN_LINES}
+            for line in self.history.log_lines
+        ]
         state = {
-            "global_step": self._step,
+            "global_step": self.step,
             "max_steps": self._total_steps,
             "epoch": self._epoch,
             "num_train_epochs": math.ceil(self._total_steps / self._steps_per_epoch),
             "logging_steps": self._interval,
+            "save_steps": count_of(self._settings.save_steps, self._total_steps),
             "train_batch_size": self._settings.per_device_train_batch_size,
-            "total_flos": self._flops,
-            "num_input_tokens_seen": self._tokens,
+            "total_flos": self.history.whole_run.flops,
+            "num_input_tokens_seen": self.history.whole_run.tokens,
             "best_metric": None,
             "best_model_checkpoint": None,
-            "log_history": [*self._history, {"step": self._step, "epoch": self._epoch, **results}],
+            "log_history": [*entries, *last_entries],
             "plan": asdict(self._plan),
         }
-        if self._folder:
-            (self._folder / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
+        return (json.dumps(state, indent=2) + "\n").encode()
 
     @property
     def _epoch(self) -> float:
-        return self._step / self._steps_per_epoch
+        return self.step / self._steps_per_epoch
 
-    def _log(self) -> None:
-        records, self._unlogged = self._unlogged, []
-        last, seconds = records[-1], sum(record.seconds for record in records)
+    def _figures(self, steps: Sums, last: StepRecord) -> dict[str, Any]:
         figures: dict[str, Any] = {
-            "loss": _mean_loss([record.result.loss for record in records]),
+            "lr": last.learning_rate,
+            "loss": _mean_loss(steps),
             "grad_norm": last.result.grad_norm if math.isfinite(last.result.grad_norm) else None,
-            "throughput": sum(record.tokens for record in records) / seconds,
-            "mfu": self._mfu(records),
-            "step_seconds": seconds / len(records),
+            "throughput": steps.tokens / steps.seconds,
+            "mfu": self._mfu(steps),
+            "step_seconds": steps.seconds / steps.steps,
         }
-        if skipped := sum(not record.result.finite for record in records):
-            figures["skipped_steps"] = skipped
+        if steps.skipped_steps:
+            figures["skipped_steps"] = steps.skipped_steps
         if self._settings.fp16:
             figures["loss_scale"] = last.result.loss_scale
         if last.peak_gpu_bytes is not None:
             figures["peak_gpu_bytes"] = last.peak_gpu_bytes
-        self._history.append({"step": self._step, "epoch": self._epoch, "learning_rate": last.learning_rate, **figures})
-        self._append_line({"lr": last.learning_rate, **figures})
+        return figures
 
-    def _append_line(self, figures: dict[str, Any]) -> None:
+    def _append_line(self, figures: dict[str, Any]) -> dict[str, Any]:
         line = {
-            "current_steps": self._step,
+            "current_steps": self.step,
             "total_steps": self._total_steps,
             **figures,
             "epoch": self._epoch,
-            "percentage": round(100 * self._step / self._total_steps, 2),
-            "elapsed_time": _clock(time.monotonic() - self._started),
+            "percentage": round(100 * self.step / self._total_steps, 2),
+            "elapsed_time": _clock(self.history.whole_run.seconds),
             "remaining_time": self._time_left(),
-            "total_tokens": self._tokens,
+            "total_tokens": self.history.whole_run.tokens,
         }
         if self._folder:
-            with (self._folder / LOG_FILE).open("a", encoding="utf-8") as file:
+            with (self._folder.path / LOG_FILE).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
+        return line
 
-    def _mfu(self, records: list[StepRecord]) -> float:
-        return sum(record.flops for record in records) / sum(record.seconds for record in records) / self._peak_flops
+    def _mfu(self, steps: Sums | StepRecord) -> float:
+        return steps.flops / steps.seconds / self._peak_flops
 
     def _time_left(self) -> str:
         """By the median, which a step that compiles does not move."""
-        return _clock((self._total_steps - self._step) * statistics.median_low(step.seconds for step in self._recent))
+        seconds = statistics.median_low([step.seconds for step in self._recent] or [0.0])
+        return _clock((self._total_steps - self.step) * seconds)
 
 
-def _mean_loss(losses: list[float]) -> float | None:
+def _add(sums: Sums, record: StepRecord) -> None:
+    sums.steps += 1
+    sums.skipped_steps += not record.result.finite
+    sums.examples += record.examples
+    sums.tokens += record.tokens
+    sums.flops += record.flops
+    sums.seconds += record.seconds
+    if math.isfinite(record.result.loss):
+        sums.finite_losses += 1
+        sums.loss += record.result.loss
+
+
+def _mean_loss(steps: Sums) -> float | None:
     """Of the finite ones. JSON has no NaN, so with none it is null."""
-    finite = list(filter(math.isfinite, losses))
-    return statistics.fmean(finite) if finite else None
+    return steps.loss / steps.finite_losses if steps.finite_losses else None
 
 
 def _clock(seconds: float) -> str:

@@ -14,6 +14,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     field_validator,
     model_validator,
 )
@@ -34,6 +35,15 @@ def _mapping(value: object) -> object:
         return value
 
 
+def _no_for_false(value: object) -> object:
+    return "no" if value is False else value  # YAML reads an unquoted `no` as false
+
+
+def _true_or_false(value: object) -> object:
+    """Only these two words: a folder may be called `1` or `on`."""
+    return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 NumberOrText = Annotated[int | float | str | None, Field(union_mode="left_to_right")]  # YAML reads 1e-6 as text
@@ -48,6 +58,7 @@ class Settings(BaseModel):
     model_name_or_path: Text
     model_revision: str | None = None
     cache_dir: str | None = None
+    model_family: str | None = None
     train_from_scratch: bool = False
     stage: Literal["pt", "sft"] = "sft"
     finetuning_type: str = "lora"
@@ -63,6 +74,11 @@ class Settings(BaseModel):
 
     output_dir: Text
     overwrite_output_dir: bool = False
+    save_strategy: Annotated[Literal["no", "steps", "epoch"], BeforeValidator(_no_for_false)] = "steps"
+    save_steps: float = 500
+    save_total_limit: int | None = None
+    save_only_model: bool = False
+    resume_from_checkpoint: Annotated[StrictBool | str, BeforeValidator(_true_or_false)] = False
     logging_steps: PositiveFloat = 500
     logging_first_step: bool = False
     disable_tqdm: bool = False
@@ -108,7 +124,7 @@ class Settings(BaseModel):
             raise ValueError(f"it should be one of {', '.join(TEXT_ENDINGS)}, or be left out")
         return template
 
-    @field_validator("logging_steps", "warmup_steps")
+    @field_validator("logging_steps", "warmup_steps", "save_steps")
     @classmethod
     def _share_or_count(cls, value: float) -> float:
         if value > 1 and value != int(value):
@@ -131,6 +147,20 @@ class Settings(BaseModel):
     @property
     def output_path(self) -> Path:
         return Path(self.output_dir).expanduser()
+
+    @property
+    def resume_path(self) -> Path | None:
+        named = self.resume_from_checkpoint
+        return Path(named).expanduser() if named and isinstance(named, str) else None
+
+    @property
+    def checkpoints_kept(self) -> int | None:
+        """As in transformers, a limit below 1 is none."""
+        return self.save_total_limit if (self.save_total_limit or 0) > 0 else None
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
 
     @property
     def dtype(self) -> torch.dtype:

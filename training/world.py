@@ -23,6 +23,14 @@ class World:
     ranks_per_device: int
     timeout: timedelta
 
+    @property
+    def node(self) -> int:
+        return self.cluster.node_of_rank[self.control.rank]
+
+    @property
+    def local_size(self) -> int:
+        return self.cluster.node_of_rank.count(self.node)
+
 
 def is_launched() -> bool:
     """Whether a launcher such as torchrun started this process as one rank."""

@@ -79,7 +79,7 @@ def build_engine(folder, setup, longest):
     plan = Plan(layout, split, setup.micro_batch_tokens, setup.recompute_layers, setup.warmup, setup.defer)
     engine = Engine(architecture, plan, Mesh(layout, world.device, world.timeout), setup.dtype, ADAM, longest)
     engine.optimizer.load(HFWeights(Path(folder), architecture).read)
-    engine.optimizer.share_weights()
+    engine.optimizer.publish_masters()
     return engine
 
 

@@ -1,0 +1,82 @@
+"""From a model in any form to shards in a given layout, and back to Hugging Face files."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..models.shards import piece_holders, shard_model, tensor_shapes
+from ..parallel.shards import Holder, Piece
+from .hf_writer import HFWriter, with_dtype
+from .manifest import Manifest, write_manifest
+from .owned_folder import new_folder
+from .shard_writer import PlannedFile, write_shard_files
+from .stored_model import StoredModel
+from .weights import Kind, Progress, dtype_name, dtype_named, in_bands, in_threads
+
+
+def convert(
+    model: StoredModel,
+    out: Path,
+    tp: int,
+    layers_per_stage: Sequence[int],
+    stages: Collection[int],
+    on_progress: Progress,
+) -> None:
+    """Writes only the files of `stages`, but reads everything: every node's share then has the same manifest."""
+    weights, shards, companions = model.weights, model.shards, model.companions()
+    kinds: list[Kind] = shards.manifest.kinds if shards else ["weights"]
+    model.require(kinds)
+    files = [
+        PlannedFile(f"{kind}-pp{stage}-tp{index}.safetensors", kind, pieces, wanted=stage in stages)
+        for (stage, index), pieces in _pieces_by_holder(model, tp, layers_per_stage).items()
+        for kind in kinds
+    ]
+
+    def read(piece: Piece, kind: Kind) -> Tensor:
+        return shards.read(piece, kind) if shards else weights.read(piece)
+
+    size = sum(
+        piece.size * weights.dtype_of(piece.name).itemsize for file in files if file.wanted for piece in file.pieces
+    )
+    with new_folder(out, size) as staging:
+        for name, content in companions.items():
+            (staging / name).write_bytes(content)
+        manifest = Manifest(
+            model_family=model.architecture.family,
+            tensors=dict(weights.tensors),
+            piece_dtype=shards.manifest.piece_dtype if shards else None,
+            files=write_shard_files(staging, files, read, weights.dtype_of, on_progress),
+            other_files=(),  # only a run deletes checkpoints, and only its own
+            training=shards.manifest.training if shards else None,
+        )
+        write_manifest(staging, manifest)
+
+
+def merge(model: StoredModel, out: Path, dtype: torch.dtype | None, on_progress: Progress) -> None:
+    """Without a `dtype`, each tensor gets the source's."""
+    tensors, companions = dict(model.weights.tensors), model.companions()
+    if dtype is not None:
+        tensors |= {name: replace(tensors[name], dtype=dtype_name(dtype)) for name in tensor_shapes(model.architecture)}
+        companions = with_dtype(companions, dtype)
+    bands = in_bands(Piece.of(name, tensor.shape) for name, tensor in tensors.items())
+    item_bytes = {name: dtype_named(tensor.dtype).itemsize * len(tensor.names) for name, tensor in tensors.items()}
+    sizes = {band: band.size * item_bytes[band.name] for band in bands}
+    with new_folder(out, sum(sizes.values())) as staging:
+        writer = HFWriter(staging, tensors, companions)
+        in_threads(lambda band: writer.write(band, model.weights.read(band)), sizes, on_progress)
+
+
+def _pieces_by_holder(model: StoredModel, tp: int, layers_per_stage: Sequence[int]) -> dict[Holder, list[Piece]]:
+    """A piece that several ranks hold is stored once, with the first. So are tensors that the model does not use."""
+    by_holder: defaultdict[Holder, list[Piece]] = defaultdict(list)
+    for piece, holders in piece_holders(shard_model(model.architecture, layers_per_stage, tp)).items():
+        by_holder[holders[0]].append(piece)
+    used = tensor_shapes(model.architecture)
+    by_holder[Holder(0, 0)] += [
+        Piece.of(name, tensor.shape) for name, tensor in sorted(model.weights.tensors.items()) if name not in used
+    ]
+    return by_holder

@@ -1,0 +1,79 @@
+"""Opens a model wherever it is: Hugging Face files, shards or a checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import UserError
+from ..models.architecture import Architecture, read_architecture
+from ..models.families import possible_families
+from .hf_folder import CONFIG, MODEL_CARD, companion_files, locate_model, read_json_object
+from .hf_reader import HFWeights
+from .manifest import holds_shards, read_manifest
+from .shard_reader import ShardReader, describe_lacking
+from .weights import Kind, Weights, check_holds_model
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    folders: Sequence[Path]
+    architecture: Architecture
+    weights: Weights
+
+    @property
+    def shards(self) -> ShardReader | None:
+        return self.weights if isinstance(self.weights, ShardReader) else None
+
+    def companions(self) -> dict[str, bytes]:
+        """With the model card, for copies that have the same weights."""
+        paths = (path for folder in reversed(self.folders) for path in [*companion_files(folder), folder / MODEL_CARD])
+        return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+    def require(self, kinds: Sequence[Kind]) -> None:
+        if self.shards and (lacking := self.shards.lacking(kinds)):
+            raise UserError(
+                f"The shards in {', '.join(map(str, self.folders))} are not whole: {describe_lacking(lacking)} is "
+                "missing or cut off. Nodes that share no disk each hold a part: bring the folders of all of them."
+            )
+
+
+def locate_models(names: Sequence[str]) -> list[Path]:
+    return [locate_model(name, weights=True, called="The model") for name in names]
+
+
+def open_stored_model(
+    folders: Sequence[Path], model_family: str | None, likely_family: str | None = None
+) -> StoredModel:
+    """Several folders are the nodes' parts of one set of shards."""
+    if folders[1:] and (whole := [folder for folder in folders if not holds_shards(folder)]):
+        raise UserError(f"{whole[0]} holds no shards. Only the parts of one set of shards can be given together.")
+    architecture = open_architecture(folders[0], model_family, likely_family)
+    model = StoredModel(folders, architecture, open_weights(folders, architecture))
+    model.require(["weights"])
+    return model
+
+
+def recorded_family(folder: Path) -> str | None:
+    return read_manifest(folder).model_family if holds_shards(folder) else None
+
+
+def open_architecture(folder: Path, model_family: str | None, likely_family: str | None = None) -> Architecture:
+    """`likely_family` is that of a related model, and is taken if the config allows it."""
+    recorded = recorded_family(folder)
+    if recorded and model_family not in (None, recorded):
+        raise UserError(
+            f"model_family is {model_family}, but the shards in {folder} were written as {recorded}. Leave it out, or "
+            "convert the model again."
+        )
+    config = read_json_object(folder / CONFIG)
+    likely_family = likely_family if likely_family in possible_families(config) else None
+    return read_architecture(config, str(folder / CONFIG), model_family or recorded or likely_family)
+
+
+def open_weights(folders: Sequence[Path], architecture: Architecture) -> Weights:
+    """Shards may lack files, which other nodes have."""
+    if not holds_shards(folders[0]):
+        return HFWeights(folders[0], architecture)
+    shards = ShardReader.open(folders)
+    check_holds_model(folders[0], shards.tensors, architecture)
+    return shards

@@ -1,0 +1,79 @@
+"""Compares two stored models: their configs, every tensor, and their logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.architecture import differences
+from ..models.inference import stream_logits
+from ..models.shards import tensor_shapes
+from ..parallel.shards import Piece, PieceReader
+from .stored_model import StoredModel
+from .weights import Progress, in_bands, in_threads
+
+PROBE_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Comparison:
+    mismatches: list[str]  # in the configs, and in the tensors' names and shapes
+    tensors: dict[str, float]  # the largest absolute difference in each that both have
+    logits: float | None  # None if the vocabularies differ
+
+    def within(self, tolerance: float) -> bool:
+        gaps = [*self.tensors.values(), self.logits]
+        return not self.mismatches and all(gap is not None and gap <= tolerance for gap in gaps)
+
+
+def compare(a: StoredModel, b: StoredModel, progress: Callable[[str], Progress]) -> Comparison:
+    """`progress` is given the title of each phase."""
+    for model in (a, b):
+        if model.shards:
+            model.require(model.shards.manifest.kinds)
+            model.shards.check_all(progress(f"Checking {model.folders[0]}"))
+    read_a, read_b = _reader(a, b), _reader(b, a)
+    shapes_a, shapes_b = tensor_shapes(a.architecture), tensor_shapes(b.architecture)
+    mismatches = differences(a.architecture, b.architecture)
+    shared = []
+    for name in shapes_a | shapes_b:
+        if shapes_a.get(name) == shapes_b.get(name):
+            shared.append(Piece.of(name, shapes_a[name]))
+        else:
+            mismatches.append(f"{name}: {shapes_a.get(name, 'absent')} against {shapes_b.get(name, 'absent')}")
+
+    sizes = {band: band.size * a.weights.dtype_of(band.name).itemsize for band in in_bands(shared)}
+    tensors = dict.fromkeys((piece.name for piece in shared), 0.0)
+    for band, gap in in_threads(lambda band: _gap(read_a(band), read_b(band)), sizes, progress("Comparing")).items():
+        tensors[band.name] = max(tensors[band.name], gap)
+
+    vocabulary = a.architecture.vocabulary_size
+    if vocabulary != b.architecture.vocabulary_size:
+        return Comparison(mismatches, tensors, None)
+    ids = np.random.default_rng(0).integers(vocabulary, size=PROBE_TOKENS, dtype=np.int32)
+    logits_a = stream_logits(a.architecture, read_a, ids, progress(f"Running {a.folders[0]}"))
+    logits_b = stream_logits(b.architecture, read_b, ids, progress(f"Running {b.folders[0]}"))
+    return Comparison(mismatches, tensors, _gap(logits_a, logits_b))
+
+
+def _reader(model: StoredModel, other: StoredModel) -> PieceReader:
+    """A checkpoint has master weights. Beside a model that is none, they are rounded as an export rounds them."""
+
+    def read(piece: Piece) -> Tensor:
+        value = model.weights.read(piece)
+        rounds = _is_checkpoint(model) and not _is_checkpoint(other) and piece.name in other.weights.tensors
+        return value.to(other.weights.dtype_of(piece.name)) if rounds else value
+
+    return read
+
+
+def _is_checkpoint(model: StoredModel) -> bool:
+    return model.shards is not None and model.shards.manifest.training is not None
+
+
+def _gap(a: Tensor, b: Tensor) -> float:
+    """Infinite if either has a value that is not finite: such a model is never confirmed."""
+    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    return float((a.to(dtype) - b.to(dtype)).abs().nan_to_num(torch.inf, torch.inf).max())

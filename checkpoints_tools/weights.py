@@ -1,0 +1,99 @@
+"""What Hugging Face files and shards have in common: named whole tensors that are read piece by piece."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from ..models.architecture import Architecture
+from ..models.shards import tensor_shapes
+from ..parallel.shards import Piece
+
+BAND_ELEMENTS = 2**23  # what is read, checked or written at once. Larger blocks would each get fresh pages from malloc
+THREADS = 4  # reading, checksums and writing all let go of the GIL
+
+Kind = Literal["weights", "adam-mean", "adam-mean-square"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Progress = Callable[[int, int], None]  # done, and the total, in bytes
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    """A whole tensor as the Hugging Face model has it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    names: tuple[str, ...]  # a tied matrix may be stored as the embedding, as the head, or as both
+
+
+class Weights(Protocol):
+    @property
+    def tensors(self) -> Mapping[str, SourceTensor]: ...
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """The type that `read` gives, which in a checkpoint need not be the source's."""
+
+    def read(self, piece: Piece) -> Tensor:
+        """The value may be a view of a mapped file."""
+
+    def fingerprint(self) -> str:
+        """For comparing nodes."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def check_holds_model(folder: Path, tensors: Mapping[str, SourceTensor], architecture: Architecture) -> None:
+    shapes = tensor_shapes(architecture)
+    if missing := [name for name in shapes if name not in tensors]:
+        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+        only_the_head = missing == [f"{architecture.names.head}.weight"]
+        tied = ", or set tie_word_embeddings in config.json if the model is tied" if only_the_head else ""
+        raise UserError(f"The weights in {folder} lack {missing[0]}{others}. Download the model again{tied}.")
+    for name, shape in shapes.items():
+        if tensors[name].shape != shape:
+            raise UserError(
+                f"{name} in {folder} has shape {list(tensors[name].shape)}, but config.json implies {list(shape)}. "
+                "Use the config that belongs to these weights."
+            )
+        if tensors[name].dtype not in ("float64", "float32", "float16", "bfloat16"):
+            raise UserError(f"{name} in {folder} is quantised ({tensors[name].dtype}). Use the unquantised model.")
+
+
+def unused_tensors(weights: Weights, architecture: Architecture) -> list[str]:
+    """Those that the model does not have, but for the RoPE buffers of old conversions."""
+    shapes = tensor_shapes(architecture)
+    return [name for name in weights.tensors if name not in shapes and not name.endswith(".inv_freq")]
+
+
+def in_threads(work: Callable[[Item], Result], sizes: Mapping[Item, int], on_progress: Progress) -> dict[Item, Result]:
+    """Does `work` on every item of `sizes`, about in order. The first error cancels the rest."""
+    total, results = sum(sizes.values()), {}
+    threads = ThreadPoolExecutor(THREADS)
+    try:
+        for item, result, done in zip(
+            sizes, threads.map(work, sizes), itertools.accumulate(sizes.values()), strict=True
+        ):
+            results[item] = result
+            on_progress(done, total)
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return results
+
+
+def in_bands(pieces: Iterable[Piece]) -> list[Piece]:
+    return [band for piece in pieces if piece.size for band in piece.bands(BAND_ELEMENTS)]

@@ -1,0 +1,92 @@
+"""`shardline convert`, `merge` and `verify`."""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ..checkpoints_tools.convert import convert, merge
+from ..checkpoints_tools.stored_model import StoredModel, locate_models, open_stored_model, recorded_family
+from ..checkpoints_tools.verify import Comparison, compare
+from ..checkpoints_tools.weights import Progress, dtype_name, dtype_named
+from ..errors import UserError
+from ..models.shards import parameter_count
+from ..planner.stages import split_layers, stages_of_node
+from ..training.display import Display
+
+TYPICAL_EXAMPLE_TOKENS = 2048  # for dealing layers out as a job would
+LISTED_DIFFERENCES = 10
+
+
+def run_convert(options: argparse.Namespace) -> None:
+    if (options.nodes is None) != (options.node_rank is None) or (options.node_rank or 0) >= (options.nodes or 1):
+        raise UserError("For one node's share, give both --nodes N and a --node-rank from 0 to N - 1.")
+    model = open_stored_model(locate_models(options.source), options.model_family)
+    architecture, out = model.architecture, Path(options.out).expanduser()
+    if options.tp > architecture.max_tensor_ranks or options.pp > architecture.layers:
+        raise UserError(
+            f"This model splits up to --tp {architecture.max_tensor_ranks} and --pp {architecture.layers}. Use less."
+        )
+    layers = split_layers(architecture, options.pp, TYPICAL_EXAMPLE_TOKENS)
+    stages = stages_of_node(options.pp, options.nodes or 1, options.node_rank or 0)
+    with _phases() as phase:
+        convert(model, out, options.tp, layers, stages, phase("Converting"))
+    share = f"stages {list(stages)} of " if len(stages) < options.pp else ""
+    print(f"Wrote {share}{_describe(model)} at TP {options.tp} x PP {options.pp}, layers {list(layers)}, to {out}")
+
+
+def run_merge(options: argparse.Namespace) -> None:
+    model = open_stored_model(locate_models(options.shards), options.model_family)
+    out, weights = Path(options.out).expanduser(), model.weights
+    with _phases() as phase:
+        merge(model, out, options.dtype and dtype_named(options.dtype), phase("Merging"))
+    print(f"Wrote {_describe(model)} to {out}")
+    embedding = f"{model.architecture.names.embedding}.weight"
+    held, source = dtype_name(weights.dtype_of(embedding)), weights.tensors[embedding].dtype
+    if held != source and not options.dtype:
+        print(f"Its weights are {source}, as the source model's were. --dtype {held} would keep the checkpoint's own.")
+
+
+def run_verify(options: argparse.Namespace) -> None:
+    folders = locate_models([options.a, options.b])
+    likely = next(filter(None, map(recorded_family, folders)), None)
+    a, b = (open_stored_model([folder], options.model_family, likely) for folder in folders)
+    with _phases() as phase:
+        comparison = compare(a, b, phase)
+    print(*_findings(comparison), sep="\n")
+    if not comparison.within(options.tolerance):
+        raise SystemExit("The models differ" + (f" by more than {options.tolerance:g}." if options.tolerance else "."))
+    print("The models are the same" + (f" within {options.tolerance:g}." if options.tolerance else "."))
+
+
+def _findings(comparison: Comparison) -> list[str]:
+    unequal = sorted((item for item in comparison.tensors.items() if item[1]), key=lambda item: -item[1])
+    logits = "not comparable" if comparison.logits is None else f"largest difference {comparison.logits:.3g}"
+    return [
+        *_some([f"Mismatch in {mismatch}" for mismatch in comparison.mismatches]),
+        f"Tensors: {len(comparison.tensors) - len(unequal)} of {len(comparison.tensors)} are identical",
+        *_some([f"  {name}: largest difference {gap:.3g}" for name, gap in unequal]),
+        f"Logits: {logits}",
+    ]
+
+
+def _some(lines: Sequence[str]) -> list[str]:
+    more = len(lines) - LISTED_DIFFERENCES
+    return [*lines[:LISTED_DIFFERENCES], *([f"  and {more} more"] if more > 0 else [])]
+
+
+def _describe(model: StoredModel) -> str:
+    return f"a {model.architecture.family} model of {parameter_count(model.architecture):,} parameters"
+
+
+@contextmanager
+def _phases() -> Iterator[Callable[[str], Progress]]:
+    """Gives a function that starts the progress of the next phase, by its title."""
+    with ExitStack() as current:
+
+        def start(title: str) -> Progress:
+            current.close()
+            show = current.enter_context(Display(visible=True).progress(title, 1))
+            return lambda done, total: show(done / total, f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB", done == total)
+
+        yield start

@@ -1,0 +1,44 @@
+"""The logits of a model of any size on one CPU, through the decoder that trains."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..parallel.group import Group
+from ..parallel.sequence import TokenSplit
+from ..parallel.shards import PieceReader
+from ..parallel.vocabulary import VocabularyHead
+from .architecture import Architecture
+from .decoder import DecoderPass, Tokens
+from .shards import shard_model
+
+
+@torch.no_grad()
+def stream_logits(
+    architecture: Architecture, read: PieceReader, ids: NDArray[np.int32], on_progress: Callable[[int, int], None]
+) -> Tensor:
+    """In fp32. The embedding, each layer and the head are a stage of their own, and one is in memory at a time."""
+    stages = shard_model(architecture, [0, *[1] * architecture.layers, 0], tp=1).values()
+    tokens, alone = Tokens.of([ids], len(ids), torch.device("cpu")), Group((0,), 0, None)
+    done, total = 0, 4 * sum(parameter.size for stage in stages for parameter in stage.parameters())
+    logits: list[Tensor] = []
+
+    def keep_logits(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
+        logits.append(head.logits(hidden, split))
+        return torch.zeros_like(hidden)
+
+    activation = None
+    for stage in stages:
+        for parameter in stage.parameters():
+            parameter.data = torch.empty(parameter.shape)
+            for piece, rows in parameter.placed_pieces():
+                parameter.data[rows] = read(piece)
+        activation = DecoderPass(stage, tokens, alone, 0, keep_logits).forward(activation)
+        for parameter in stage.parameters():
+            done += parameter.data.nbytes
+            del parameter.data
+        on_progress(done, total)
+    return logits[0]

@@ -1,0 +1,118 @@
+"""output_dir on all nodes: who looks after each folder, whether it has room, and the export into it."""
+
+import shutil
+import tempfile
+import uuid
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..checkpoints_tools.hf_writer import HFWriter, earlier_model_files, with_dtype
+from ..checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
+from ..errors import UserError
+from ..models.shards import parameter_count
+from ..parallel.control import Control
+from ..parallel.shards import Piece
+from .checkpoint_folders import recover
+from .engine import Engine
+from .inputs import Model, plain_tensors
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Output:
+    """Ranks that see the same folder have one keeper, which alone renames and deletes there. Rank 0 keeps its own."""
+
+    path: Path
+    kept: OwnedFolder | None  # on a keeper
+    keepers: list[int | None]  # by rank; None where nothing is written
+    obstacle: str | None  # why some rank cannot write to its folder
+
+
+@contextmanager
+def writing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        raise UserError(f"Cannot write {what}: {error.strerror}{place}. Make room, or choose another folder.") from None
+
+
+def check_output_folder(settings: Settings, model: Model) -> None:
+    """On node 0. Makes the folder and writes to it now, and not for the first time after a week of training."""
+    folder = settings.output_path
+    if folder.resolve() == model.folder.resolve():
+        raise UserError(f"output_dir is the model's own folder, {folder}. Choose another, to keep the original.")
+    named = Path(settings.model_name_or_path).expanduser().resolve()
+    if named.parent == folder.resolve() and named.name.startswith("checkpoint-"):
+        raise UserError(
+            f"model_name_or_path is a checkpoint in output_dir {folder}, which this run could replace. Choose another "
+            "output_dir or, to continue that run, give the model that it started from."
+        )
+    if (folder / "adapter_config.json").exists():
+        raise UserError(f"{folder} holds an adapter, which transformers would load instead. Choose another output_dir.")
+    with writing(f"to output_dir {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    needed, free = export_bytes(settings, model), shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The trained model will take {needed / 1e9:,.1f} GB, and the disk of output_dir {folder} has "
+            f"{free / 1e9:,.1f} GB free. Make room, or choose another."
+        )
+
+
+def export_bytes(settings: Settings, model: Model) -> int:
+    return parameter_count(model.architecture) * settings.dtype.itemsize
+
+
+def open_output(settings: Settings, control: Control, counted_saves: Collection[str]) -> Output:
+    """Ranks race to create one file in their folder. That finds shared folders whatever their paths and hosts."""
+    path, work = settings.output_path, settings.output_path / WORK_FOLDER
+    claim = work / f"keeper-{control.share(uuid.uuid4().hex)}"
+    takes_part = control.rank == 0 or settings.save_strategy != "no" or work.is_dir()
+    kept = obstacle = None
+    for first_turn in (True, False):
+        with control.together():
+            if takes_part and first_turn == (control.rank == 0):
+                try:
+                    kept = _try_to_keep(path, claim, control.rank)
+                except OSError as error:
+                    obstacle = f"rank {control.rank} cannot write to output_dir {path} ({error.strerror})"
+                    if control.rank == 0:
+                        raise UserError(f"{obstacle}. Choose another.") from None
+    keeper = int(claim.read_text()) if takes_part and not obstacle else None
+    keepers, obstacles = zip(*control.gather([keeper, obstacle]), strict=True)
+    with control.together(), writing(f"to output_dir {path}"):
+        if kept:
+            for old_claim in work.glob("keeper-*"):
+                old_claim.unlink()
+            recover(kept, counted_saves)
+    return Output(path, kept, list(keepers), next(filter(None, obstacles), None))
+
+
+def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
+    claim.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=claim.parent).close()
+    with suppress(FileExistsError):
+        with claim.open("x") as file:
+            file.write(str(rank))
+        return OwnedFolder(path)
+    return None
+
+
+def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, control: Control) -> None:
+    tensors = engine.whole_tensors(control)
+    with control.together(), writing(f"the model in {output.path}"):
+        try:
+            if control.rank == 0 and output.kept:
+                with output.kept.staging(replacing=earlier_model_files(output.path)) as staging:
+                    writer = HFWriter(staging, plain_tensors(model, dtype), with_dtype(model.companions, dtype))
+                    for name, tensor in tensors:
+                        writer.write(Piece.of(name, tuple(tensor.shape)), tensor)
+        finally:
+            deque(tensors, maxlen=0)  # the other ranks send here, and after a failure must still be heard out

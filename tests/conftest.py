@@ -1,8 +1,16 @@
 import functools
+from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
-from support.plain import save_model
+from support.engine import random_steps
+from support.jobs import write_examples
+from support.plain import VOCABULARY, save_model
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="how often test_saving.py kills a run at a random moment")
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +26,28 @@ def _isolated(tmp_path_factory, monkeypatch):
 def tiny_model(tmp_path_factory):
     """The folder of a model in `support.plain.MODELS`. Tests share it, so they copy it before they change it."""
     return functools.cache(lambda kind: save_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=patterns))
+    except Exception as error:
+        pytest.skip(f"needs SmolLM2-135M from the hub ({type(error).__name__})")
+
+
+@pytest.fixture(scope="session")
+def long_job(tiny_model, tmp_path_factory):
+    """Eight steps, of which an epoch has four and its last is short. Logs fall between saves."""
+    (examples,) = random_steps([[17, 40, 5, 23, 33, 9, 21, 14, 11, 25, 36, 8, 19, 30]], VOCABULARY)
+    return {
+        "model_name_or_path": tiny_model("qwen2-tied"),
+        "dataset": write_examples(tmp_path_factory.mktemp("rows") / "rows.jsonl", examples),
+        "global_batch_size": 4,
+        "max_steps": 8,
+        "learning_rate": 1e-3,
+        "warmup_steps": 2,
+        "weight_decay": 0.1,
+        "logging_steps": 2,
+    }

@@ -1,11 +1,15 @@
 """The CUDA path. One GPU is enough: real NCCL ranks take turns on it."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from support.baichuan import PlainBaichuan13B, stored_tensors
 from support.engine import Setup, random_steps, shardline_trace, trace_rank_as_on_ampere
-from support.jobs import logged, run_job, write_rows
+from support.jobs import GOLDEN, change_config, logged, run_job, write_rows
 from support.plain import VOCABULARY, assert_same_training, load_model, plain_trace, save_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -18,13 +22,27 @@ def relative_errors(gradients, exact):
     return {name: float((gradients[name] - value).norm() / value.norm()) for name, value in exact.items()}
 
 
-def check_gradient_error(tmp_path, kind, lengths, setup, **options):
+def wide_model(tmp_path, kind):
+    load_model(save_model(tmp_path / "fp32", kind, **WIDE), torch.bfloat16).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def wide_baichuan(tmp_path):
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0}
+    tensors = stored_tensors(save_model(tmp_path / "llama", "llama", **WIDE, **shape))
+    for prefix in (f"model.layers.{index}.self_attn." for index in range(4)):
+        tensors[f"{prefix}W_pack.weight"] = torch.cat([tensors.pop(f"{prefix}{x}_proj.weight") for x in "qkv"])
+    save_file({name: value.bfloat16() for name, value in tensors.items()}, tmp_path / "model.safetensors")
+    shutil.copy(GOLDEN / "baichuan2-13b" / "config.json", tmp_path)
+    change_config(tmp_path, **WIDE, **shape, z_loss_weight=2e-4)
+    return tmp_path
+
+
+def check_gradient_error(folder, lengths, setup, load=load_model, **options):
     """Against fp32 transformers: each tensor's error is at most twice that of transformers in bf16."""
-    folder = tmp_path / "model"
-    load_model(save_model(tmp_path / "fp32", kind, **WIDE), torch.bfloat16).save_pretrained(folder)
     steps = random_steps([lengths], WIDE["vocab_size"])
-    exact = plain_trace(folder, steps, "cuda").gradients[0]
-    theirs = relative_errors(plain_trace(folder, steps, "cuda", torch.bfloat16).gradients[0], exact)
+    exact = plain_trace(folder, steps, "cuda", load=load).gradients[0]
+    theirs = relative_errors(plain_trace(folder, steps, "cuda", torch.bfloat16, load).gradients[0], exact)
     ours = relative_errors(shardline_trace(folder, steps, setup, **options).gradients[0], exact)
     ratios = {name: ours[name] / theirs[name] for name in exact}
     print(f"mean error {np.mean([*ours.values()]):.4f} against {np.mean([*theirs.values()]):.4f}", end="; ")
@@ -47,11 +65,16 @@ def tuned(layout=(1, 1, 1), dtype=torch.bfloat16, **plan):
     ],
 )
 def test_gradient_error_of_the_tuned_path(tmp_path, kind, lengths, setup):
-    check_gradient_error(tmp_path, kind, lengths, setup)
+    check_gradient_error(wide_model(tmp_path, kind), lengths, setup)
 
 
 def test_gradient_error_with_the_kernels_chosen_for_ampere(tmp_path):
-    check_gradient_error(tmp_path, "llama", EQUAL_ROWS, tuned(), rank_function=trace_rank_as_on_ampere)
+    check_gradient_error(wide_model(tmp_path, "llama"), EQUAL_ROWS, tuned(), rank_function=trace_rank_as_on_ampere)
+
+
+def test_gradient_error_with_alibi_a_normalised_head_and_z_loss(tmp_path):
+    setup = tuned((2, 1, 1), family="baichuan2")
+    check_gradient_error(wide_baichuan(tmp_path), [1500, *MIXED_ROWS], setup, load=PlainBaichuan13B)
 
 
 def test_fp32_is_exact_on_the_gpu_too(tiny_model):
@@ -94,6 +117,13 @@ def test_eight_nccl_ranks_follow_one(learnable_job, tmp_path, precision):
     assert len(one) == 50
     assert one[-1] < 0.6 * one[0]
     assert eight == pytest.approx(one, rel=0.01)
+
+
+def test_a_run_on_the_gpu_resumes_in_another_layout(learnable_job, tmp_path):
+    job = learnable_job | {"max_steps": 20, "save_steps": 10, "fp16": True}
+    run_job(output_dir=tmp_path / "whole", **job)
+    run_job((1, 2, 1), output_dir=tmp_path / "rest", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-10", **job)
+    assert logged(tmp_path / "rest", "loss") == pytest.approx(logged(tmp_path / "whole", "loss"), rel=0.01)
 
 
 def test_without_a_c_compiler_it_says_so_and_trains(learnable_job, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from shardline.errors import UserError
 from shardline.training.keys import IGNORED, UNSUPPORTED, read_settings
 from shardline.training.learning_rate import learning_rates
 from shardline.training.loss_scale import LossScale
+from shardline.training.save_points import save_steps
 from shardline.training.settings import Settings
 
 from support.jobs import ROOT
@@ -59,6 +60,7 @@ def test_a_file_and_every_form_of_argument(tmp_path, encoding):
         ("tensor_model_parallel_size=0", "greater than 0"),
         ("template=chatglm", "one of default"),
         ("logging_steps=2.5", "whole number"),
+        ("save_strategy=best", "'no', 'steps' or 'epoch'"),
         ("absent.yaml", "Cannot read the job file absent.yaml"),
     ],
 )
@@ -77,9 +79,32 @@ def test_bad_job_files(tmp_path, text, message):
         read_job([str(tmp_path / "job.yaml")])
 
 
-def test_checkpoint_keys_get_one_notice():
-    _, (notice,) = read_settings(read_job([*LEAST, "save_steps=5", "resume_from_checkpoint=x", "report_to=none"]))
-    assert re.match("Ignoring save_steps, resume_from_checkpoint: .*no checkpoints", notice)
+def test_ignored_keys_get_one_notice():
+    _, (notice,) = read_settings(read_job([*LEAST, "lora_rank=5", "pref_beta=1", "report_to=none"]))
+    assert re.match("Ignoring lora_rank, pref_beta: .*another stage", notice)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", [25]),
+        ("save_steps: 10", [10, 20, 25]),
+        ("save_steps: 5", [5, 10, 15, 20, 25]),
+        ("save_steps: 0.3", [8, 16, 24, 25]),
+        ("save_steps: 0", [25]),
+        ("save_strategy: epoch\nsave_steps: 2", [9, 18, 25]),
+        ("save_strategy: no", []),
+        ("save_strategy: 'no'", []),
+    ],
+)
+def test_when_a_run_saves(tmp_path, text, expected):
+    (tmp_path / "job.yaml").write_text(f"seed: 1\n{text}")
+    assert save_steps(settings_of(str(tmp_path / "job.yaml")), steps=25, steps_per_epoch=9) == expected
+
+
+@pytest.mark.parametrize(("text", "expected"), [("True", True), ("false", False), ("null", False), ("1", "1")])
+def test_resume_from_checkpoint_is_a_path_or_a_switch(text, expected):
+    assert settings_of(f"resume_from_checkpoint={text}").resume_from_checkpoint == expected
 
 
 def test_every_key_has_one_fate_and_is_documented():

@@ -1,20 +1,23 @@
-"""A folder that does not hold the config's model is refused before step 1, and an export replaces a model whole."""
+"""A folder that does not hold the config's model is refused before step 1."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardline.checkpoints_tools import hf_writer
 from shardline.checkpoints_tools.hf_folder import locate_model, read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
+from shardline.checkpoints_tools.weights import unused_tensors
 from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
 from shardline.models.shards import tensor_shapes
 from shardline.parallel.shards import Piece
 
+from support.jobs import change_config
 from support.plain import load_model
 
 
@@ -34,10 +37,6 @@ def read_all(folder):
     architecture = read_architecture(read_json_object(folder / "config.json"), "config.json")
     weights = HFWeights(folder, architecture)
     return {name: weights.read(Piece.of(name, shape)) for name, shape in tensor_shapes(architecture).items()}
-
-
-def change_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(read_json_object(folder / "config.json") | changes))
 
 
 def change_weights(folder, changes):
@@ -81,9 +80,11 @@ def test_random_weights_must_be_asked_for(folder):
         read_all(folder)
 
 
-def test_an_index_cannot_point_outside_its_folder(in_several_files):
-    index = {"weight_map": {"lm_head.weight": "../model/model.safetensors"}}
-    (in_several_files / "model.safetensors.index.json").write_text(json.dumps(index))
+@pytest.mark.parametrize("index", ["model.safetensors.index.json", "pytorch_model.bin.index.json"])
+@pytest.mark.parametrize("target", ["../model/model.safetensors", "{folder}/model.safetensors", "..", ""])
+def test_an_index_cannot_point_outside_its_folder(folder, in_several_files, index, target):
+    (in_several_files / "model.safetensors.index.json").unlink()
+    (in_several_files / index).write_text(json.dumps({"weight_map": {"lm_head.weight": target.format(folder=folder)}}))
     with pytest.raises(UserError, match="in its own folder"):
         read_all(in_several_files)
 
@@ -112,7 +113,7 @@ def test_a_tied_model_may_store_only_its_head(folder):
 def test_extra_tensors_are_reported_but_old_frequency_buffers_are_not(folder):
     change_weights(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3), "score": torch.ones(3)})
     architecture = read_architecture(read_json_object(folder / "config.json"), "config.json")
-    assert HFWeights(folder, architecture).unused == ["score"]
+    assert unused_tensors(HFWeights(folder, architecture), architecture) == ["score"]
 
 
 @pytest.mark.parametrize(
@@ -138,35 +139,52 @@ def test_a_config_that_would_train_another_model_is_refused(folder, changes, mes
         read_all(folder)
 
 
-def write_doubled(folder, tensors):
-    doubled = ((name, 2 * value) for name, value in tensors)
-    hf_writer.write_hf_folder(folder, doubled, torch.float32, {"config.json": (folder / "config.json").read_bytes()})
+@pytest.fixture
+def tensors_for_bin(folder):
+    tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return tensors
 
 
-@pytest.mark.parametrize("file_bytes", [60_000, 10**9])
-@pytest.mark.parametrize("earlier", ["folder", "in_several_files"])
-def test_an_export_replaces_the_earlier_model_and_nothing_else(request, monkeypatch, earlier, file_bytes):
-    monkeypatch.setattr(hf_writer, "FILE_BYTES", file_bytes)
-    folder = request.getfixturevalue(earlier)
-    (folder / "model-notes.safetensors").write_text("mine")
-    (folder / "chat_template.jinja").write_text("of the earlier model")
-    before = {name: value.clone() for name, value in read_all(folder).items()}
-    write_doubled(folder, before.items())
-    after = dict(load_model(folder).named_parameters())
-    torch.testing.assert_close(after, {name: 2 * value for name, value in before.items()}, rtol=0, atol=0)
-    assert (folder / "model.safetensors").exists() == (file_bytes == 10**9)
-    assert (folder / "model-notes.safetensors").read_text() == "mine"
-    assert not (folder / "chat_template.jinja").exists()
+def test_bin_weights_may_be_views_with_any_strides(folder, tensors_for_bin):
+    transposed = {name: value.t().contiguous().t() for name, value in tensors_for_bin.items()}
+    shifted = torch.nn.Parameter(torch.cat([torch.ones(5), tensors_for_bin["model.norm.weight"]])[5:])
+    torch.save(transposed | {"model.norm.weight": shifted}, folder / "pytorch_model.bin")
+    torch.testing.assert_close(read_all(folder), tensors_for_bin, rtol=0, atol=0)
 
 
-def test_an_export_that_fails_leaves_the_earlier_model(folder, monkeypatch):
-    monkeypatch.setattr(hf_writer, "FILE_BYTES", 60_000)
-    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+def test_a_bin_file_is_mapped_and_not_read_in(folder, tensors_for_bin):
+    torch.save(tensors_for_bin, folder / "pytorch_model.bin")
+    views = read_all(folder)
+    assert str(folder / "pytorch_model.bin") in Path("/proc/self/maps").read_text(), len(views)
 
-    def failing():
-        yield from read_all(folder).items()
-        raise OSError("disk full")
 
-    with pytest.raises(OSError, match="disk full"):
-        write_doubled(folder, failing())
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_bin_file_runs_no_code(folder, tensors_for_bin):
+    torch.save(tensors_for_bin | {"extra": MakesAFolder(folder / "ran")}, folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match="objects other than tensors"):
+        read_all(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path, tensors: path.write_bytes(path.read_bytes()[:-100]), "is cut off"),
+        (lambda path, tensors: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+        (lambda path, tensors: torch.save({"module": tensors}, path), "only tensors by name"),
+        (lambda path, tensors: torch.save(tensors, path, _use_new_zipfile_serialization=False), "before 1.6"),
+    ],
+)
+def test_an_unusable_bin_file_is_named(folder, tensors_for_bin, damage, message):
+    torch.save(tensors_for_bin, folder / "pytorch_model.bin")
+    damage(folder / "pytorch_model.bin", tensors_for_bin)
+    with pytest.raises(UserError, match=f"pytorch_model.bin .*{message}"):
+        read_all(folder)

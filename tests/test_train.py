@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from shardline.corpus.rows import Example
 
 from support.engine import ADAM, LEARNING_RATE, MAX_GRAD_NORM, random_steps
-from support.jobs import REFERENCE, job_arguments, logged, read_state, run_job, train_own_job, write_examples
+from support.jobs import REFERENCE, files_in, job_arguments, logged, read_state, run_job, train_own_job, write_examples
 from support.plain import load_model, plain_trace, save_model
 from support.ranks import run_ranks
 
@@ -171,11 +171,11 @@ def test_a_terminal_gets_a_bar(job):
 
 
 def test_an_earlier_model_is_not_overwritten_unasked(job):
-    run_job(**job)
-    before = {path.name: path.read_bytes() for path in job["output_dir"].iterdir()}
+    run_job(**job, save_strategy="no")
+    before = files_in(job["output_dir"])
     outcome = run_job((1, 2, 1), **job, check=False)
     assert all("overwrite_output_dir: true" in output for output in outcome.outputs)
-    assert {path.name: path.read_bytes() for path in job["output_dir"].iterdir()} == before
+    assert files_in(job["output_dir"]) == before
     outcome = run_job(**job | {"output_dir": job["model_name_or_path"]}, overwrite_output_dir=True, check=False)
     assert "the model's own folder" in outcome.output
 

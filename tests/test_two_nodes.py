@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state
@@ -37,20 +37,12 @@ def namespaces():
         yield names
 
 
-@pytest.fixture
-def model():
-    try:
-        return snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except Exception as error:
-        pytest.skip(f"needs SmolLM2-135M from the hub ({type(error).__name__})")
-
-
 def train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node, master_on_node_0="192.168.92.1"):
     with contextlib.ExitStack() as stack:
         agents = []
         for node, name in enumerate(namespaces):
             folder = tmp_path / f"node{node}"
-            folder.mkdir()
+            folder.mkdir(exist_ok=True)
             environment = {**os.environ, "SHARDLINE_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
             del environment["GLOO_SOCKET_IFNAME"]
             master = "192.168.92.1" if node else master_on_node_0
@@ -63,12 +55,19 @@ def train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node, master_on_node
     return tmp_path / "node0" / "out"
 
 
-def test_a_master_that_knows_its_own_name_as_loopback(namespaces, tmp_path):
+def test_resuming_on_swapped_nodes_whose_master_knows_its_own_name_as_loopback(namespaces, tmp_path):
     paths = {"model_name_or_path": REFERENCE / "models" / "qwen2", "dataset_dir": REFERENCE / "data"}
-    keys = job_arguments(**paths, output_dir="out", global_batch_size=8, max_steps=1, ddp_timeout=60)
+    keys = job_arguments(**paths, output_dir="out", global_batch_size=8, save_strategy="steps", ddp_timeout=60)
     job = [REFERENCE / "cases" / "pt-full" / "job.yaml", *keys]
+    train_on_two_nodes(namespaces, tmp_path, [*job, "max_steps=1"], ranks_per_node=1)
+    for old, new in (("node0", "spare"), ("node1", "node0"), ("spare", "node1")):
+        (tmp_path / old).rename(tmp_path / new)
+    job += ["resume_from_checkpoint=true"]
     out = train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node=1, master_on_node_0="127.0.1.1")
-    assert logged(out, "loss") == pytest.approx([6.8332], abs=1e-4)
+    assert not (out / "checkpoint-8" / "weights-rank1.safetensors").exists()
+    expected = load_file(REFERENCE / "cases" / "pt-full" / "final.safetensors")
+    torch.testing.assert_close(load_file(out / "model.safetensors"), expected, atol=2e-4, rtol=0)
+    assert len(logged(out, "loss")) == 8
 
 
 def plain_losses(folder):
@@ -91,9 +90,9 @@ def plain_losses(folder):
 
 
 @pytest.mark.skipif(not CORPUS.is_file(), reason="needs the C4 sample")
-def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, model, tmp_path):
+def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, smollm2, tmp_path):
     job = job_arguments(
-        model_name_or_path=model,
+        model_name_or_path=smollm2,
         dataset=CORPUS,
         output_dir="out",
         tensor_model_parallel_size=2,
@@ -104,11 +103,12 @@ def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, model, tmp_path):
         learning_rate=RATE,
         lr_scheduler_type="constant",
         seed=SEED,
+        save_strategy="no",
     )
     out = train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node=4)
     layout = read_state(out)["plan"]["layout"]
     assert (layout["tp"], layout["pp"], layout["dp"]) == (2, 2, 2)
     assert (out / "model.safetensors").is_file()
-    ours, plain = logged(out, "loss"), plain_losses(model)
+    ours, plain = logged(out, "loss"), plain_losses(smollm2)
     print(f"losses {ours}; largest difference {max(abs(a - b) for a, b in zip(ours, plain, strict=True)):.1e}")
     assert ours == pytest.approx(plain, abs=1e-4, rel=0)

@@ -1,7 +1,7 @@
 """Drives the engine on real ranks, and puts their shards together again. Ranks import this, so it stays light."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from shardline.models.architecture import read_architecture
 from shardline.parallel import buckets, vocabulary
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.optimizer import AdamSettings
+from shardline.parallel.shards import Piece
 from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
 from shardline.training.engine import Engine
@@ -40,6 +41,7 @@ class Setup:
     buffer_size: int | None = None  # so that a small model has many buckets, and many chunks of logits
     dtype: torch.dtype = torch.float32
     gpu: bool = False
+    family: str | None = None
 
     @property
     def ranks(self):
@@ -73,21 +75,21 @@ def build_engine(folder, setup, longest):
     if setup.buffer_size:
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
-    architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json")
+    architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json", setup.family)
     layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))
     split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
     plan = Plan(layout, split, setup.micro_batch_tokens, setup.recompute_layers, setup.warmup, setup.defer)
     engine = Engine(architecture, plan, Mesh(layout, world.device, world.timeout), setup.dtype, ADAM, longest)
     engine.optimizer.load(HFWeights(Path(folder), architecture).read)
     engine.optimizer.publish_masters()
-    return engine
+    return engine, architecture
 
 
 def trace_rank(folder, steps, setup):
-    engine = build_engine(folder, setup, max(len(example.ids) for step in steps for example in step))
+    engine, architecture = build_engine(folder, setup, max(len(example.ids) for step in steps for example in step))
     trace = Trace()
     for examples in steps:
-        result = engine.compute_gradients(examples, NextTokenLoss(examples))
+        result = engine.compute_gradients(examples, NextTokenLoss(examples, architecture.z_loss_weight))
         trace.losses.append(result.loss)
         trace.grad_norms.append(result.grad_norm)
         trace.gradients.append([(slab.piece, slab.grad.cpu() / result.loss_scale) for slab in engine.gradients.owned])
@@ -98,6 +100,38 @@ def trace_rank(folder, steps, setup):
         for piece, rows in parameter.placed_pieces()
     ]
     return trace
+
+
+class _KeepingLogits(NextTokenLoss):
+    def __init__(self, examples):
+        super().__init__(examples)
+        self.examples, self.pieces = examples, []
+
+    def criterion(self, micro_batch, loss_scale, loss):
+        (example,) = micro_batch
+        index = next(index for index, other in enumerate(self.examples) if other is example)
+
+        def score(head, hidden, split):
+            (rows,) = head.weight.pieces
+            piece = Piece.of(str(index), (len(example.ids), rows.whole_shape[0]), columns=rows.rows)
+            self.pieces.append((piece, head.logits(hidden, split)))
+            return NextTokenLoss.criterion(self, micro_batch, loss_scale, loss)(head, hidden, split)
+
+        return score
+
+
+def _logits_rank(folder, examples, setup):
+    objective = _KeepingLogits(examples)
+    build_engine(folder, setup, max(len(example.ids) for example in examples))[0].compute_gradients(examples, objective)
+    return objective.pieces
+
+
+def shardline_logits(folder, examples, setup):
+    """Of examples of one length, from a training step."""
+    logits = _assembled(
+        run_ranks(setup.ranks, _logits_rank, folder, examples, replace(setup, micro_batch_tokens=1)).values
+    )
+    return torch.stack([logits[str(index)] for index in range(len(examples))])
 
 
 def trace_rank_as_on_ampere(*arguments):

@@ -10,6 +10,7 @@ from .ranks import run_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
 REFERENCE = ROOT / "tests" / "reference"
+GOLDEN = REFERENCE / "golden"
 # Files under their publishers' own terms, which the repository does not carry.
 PUBLISHED = ROOT.parent / "shared" / "reference"
 
@@ -33,6 +34,37 @@ def job_arguments(layout=None, **keys):
 def run_job(layout=(1, 1, 1), job_file=None, cwd=None, check=True, **keys):
     arguments = ["train", *([str(job_file)] if job_file else []), *job_arguments(layout, **keys)]
     return run_ranks(layout[0] * layout[1] * layout[2], main, arguments, cwd=cwd, check=check)
+
+
+def run_on_nodes(folders, layout, function=None, check=True, **keys):
+    """Each node works in its own folder, so relative paths are on its own disk. `function` replaces `main`."""
+    ranks = layout[0] * layout[1] * layout[2]
+    nodes = [rank * len(folders) // ranks for rank in range(ranks)]
+    arguments = ["train", *job_arguments(layout, **keys)]
+    return run_ranks(ranks, _in_own_folder, folders, function or main, arguments, nodes=nodes, check=check)
+
+
+def _in_own_folder(folders, function, arguments):
+    folder = folders[int(os.environ["GROUP_RANK"])]
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    function(arguments)
+
+
+def command(*arguments):
+    main(list(map(str, arguments)))
+
+
+def golden_family(name):
+    return "qwen" if name == "qwen1" else name.partition("-")[0]
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def read_state(output_dir):

@@ -56,9 +56,10 @@ def load_model(folder, dtype=torch.float32):
     return model
 
 
-def plain_trace(folder, steps, device="cpu", dtype=torch.float32):
+def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_model):
     """One example at a time, with torch's AdamW and clipping."""
-    model = load_model(folder, dtype).to(device).train()
+    model = load(folder, dtype).to(device).train()
+    z_loss_weight = getattr(model.config, "z_loss_weight", 0)
     named = dict(model.named_parameters())
     undecayed = [name for name in named if "norm" in name or name.endswith("bias")]
     groups = [
@@ -69,12 +70,15 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32):
     trace = Trace()
     for examples in steps:
         labels_in_step = sum(int((example.labels != -100).sum()) for example in examples)
+        predictions_in_step = sum(len(example.ids) - 1 for example in examples)
         optimizer.zero_grad()
         trace.losses.append(0.0)
         for example in examples:
             ids, labels = (torch.tensor(values, device=device).long() for values in example)
             logits = model(ids[None], use_cache=False).logits[0].float()
             loss = F.cross_entropy(logits[:-1], labels[1:], reduction="sum") / labels_in_step
+            if z_loss_weight:
+                loss += z_loss_weight * logits[:-1].max(-1).values.square().sum() / predictions_in_step
             loss.backward()
             trace.losses[-1] += loss.item()
         trace.gradients.append({name: value.grad.float().cpu().clone() for name, value in named.items()})

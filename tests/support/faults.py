@@ -1,0 +1,65 @@
+"""Runs a job while something goes wrong on one node. An audit hook sees each file operation before it happens."""
+
+import errno
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from shardline.cli.main import main
+from shardline.training import saver
+
+
+def _before(operation, path_pattern, action, node):
+    def hook(event, arguments):
+        writes = event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if event == operation and writes and re.search(path_pattern, str(arguments[0])):
+            action()
+
+    if node in (None, int(os.environ["GROUP_RANK"])):
+        sys.addaudithook(hook)
+
+
+def _die(delay):
+    time.sleep(delay)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed_before(operation, path_pattern, node, arguments):
+    _before(operation, path_pattern, lambda: _die(0.1), node)  # the other node gets as far as it can
+    main(arguments)
+
+
+def killed_after(seconds, node, arguments):
+    """Counted from the end of the start-up, when the run first claims its folder."""
+    timer = threading.Thread(target=_die, args=[seconds], daemon=True)
+    _before("open", "keeper-", timer.start, node)
+    main(arguments)
+
+
+def disk_full_at(path_pattern, node, arguments):
+    def fail():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    _before("open", path_pattern, fail, node)
+    main(arguments)
+
+
+def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments):
+    """Holds up a write until the log has so many lines, or for so many seconds, and says how many it had."""
+
+    def count():
+        return len(Path("out/trainer_log.jsonl").read_bytes().splitlines())
+
+    def wait():
+        deadline = time.monotonic() + seconds
+        while count() < log_lines and time.monotonic() < deadline:
+            time.sleep(0.01)
+        print(f"written after step {count()}", flush=True)
+
+    saver.spare_bytes = lambda ranks: spare_bytes
+    _before("os.mkdir", path_pattern, wait, None)
+    main(arguments)

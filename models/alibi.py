@@ -1,6 +1,6 @@
 """ALiBi through the ordinary attention kernels, which take no bias.
 
-The bias `slope * (j - i)` of query i and key j is itself a dot product, so each head gets eight more channels that
+The bias `slope * (j - i)` of query i and key j is itself a dot product, so each head gets further channels that
 give it. No matrix of scores or biases is ever stored.
 """
 
@@ -14,6 +14,14 @@ from ..parallel.kernels import to_device
 from .attention import Boundaries, attend
 
 POSITION_UNIT = 16  # keeps late positions within the range of fp16. A power of two, so nothing is rounded
+
+
+def widened_head_size(head_size: int) -> int:
+    """Eight channels for the bias, and zeros up to a size that flash attention has a kernel of its own for.
+
+    It runs 136 channels on its kernel for 192 anyway, and some builds of torch then write past a buffer.
+    """
+    return -(-(head_size + 8) // 64) * 64
 
 
 def alibi_slopes(heads: int) -> list[float]:
@@ -33,8 +41,9 @@ class Alibi:
         slope_terms, position_terms = _two_terms(factors)[None], _two_terms(positions / POSITION_UNIT)[:, None]
         slope, position = torch.broadcast_tensors(slope_terms[..., [0, 0, 1, 1]], position_terms[..., [0, 1, 0, 1]])
         # Each product with j lies next to its partner with -i, so that the large ones cancel before more is added.
-        self._query = torch.stack([slope, -position], -1).flatten(-2).to(dtype)
-        self._key = torch.stack([position, slope], -1).flatten(-2).to(dtype)
+        query, key = torch.stack([slope, -position], -1).flatten(-2), torch.stack([position, slope], -1).flatten(-2)
+        zeros = widened_head_size(head_size) - head_size - query.shape[-1]
+        self._query, self._key = (F.pad(channels.to(dtype), (0, zeros)) for channels in (query, key))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, examples: Boundaries) -> Tensor:
         added = self._query.shape[-1]

@@ -1,5 +1,6 @@
 """What the decoder costs. FLOPs count 6 a matrix weight a token, causal attention at half, and no recomputation."""
 
+from .alibi import widened_head_size
 from .architecture import Architecture
 
 
@@ -21,5 +22,8 @@ def example_flops(architecture: Architecture, length: int) -> int:
 
 def saved_values_per_token(architecture: Architecture) -> int:
     """What one layer keeps for its backward pass, summed over TP ranks, with fused kernels."""
-    attention = (2 * architecture.query_heads + 2 * architecture.key_value_heads) * architecture.head_size
+    heads, head_size = 2 * architecture.query_heads + 2 * architecture.key_value_heads, architecture.head_size
+    attention = heads * head_size
+    if architecture.rope is None:  # the output is kept twice: widened, and cut back
+        attention = heads * widened_head_size(head_size) + architecture.query_heads * head_size
     return 4 * architecture.hidden_size + attention + 3 * architecture.mlp_size

@@ -155,8 +155,10 @@ def test_bin_weights_may_be_views_with_any_strides(folder, tensors_for_bin):
 
 def test_a_bin_file_is_mapped_and_not_read_in(folder, tensors_for_bin):
     torch.save(tensors_for_bin, folder / "pytorch_model.bin")
-    views = read_all(folder)
-    assert str(folder / "pytorch_model.bin") in Path("/proc/self/maps").read_text(), len(views)
+    head = read_all(folder)["lm_head.weight"]
+    mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith("pytorch_model.bin")]
+    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in mappings]
+    assert any(head.data_ptr() in span for span in spans)
 
 
 class MakesAFolder:

@@ -1,5 +1,6 @@
 """From a model in any form to shards in a given layout, and back to Hugging Face files."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from ..models.shards import piece_holders, shard_model, tensor_shapes
 from ..parallel.shards import Holder, Piece
+from .hf_folder import MODEL_CARD
 from .hf_writer import HFWriter, with_dtype
 from .manifest import Manifest, write_manifest
 from .owned_folder import new_folder
-from .shard_writer import PlannedFile, write_shard_files
+from .shard_writer import Share, write_shard_files
 from .stored_model import StoredModel
 from .weights import Kind, Progress, dtype_name, dtype_named, in_bands, in_threads
 
@@ -30,8 +32,8 @@ def convert(
     weights, shards, companions = model.weights, model.shards, model.companions()
     kinds: list[Kind] = shards.manifest.kinds if shards else ["weights"]
     model.require(kinds)
-    files = [
-        PlannedFile(f"{kind}-pp{stage}-tp{index}.safetensors", kind, pieces, wanted=stage in stages)
+    shares = [
+        Share(f"pp{stage}-tp{index}", kind, pieces, wanted=stage in stages)
         for (stage, index), pieces in _pieces_by_holder(model, tp, layers_per_stage).items()
         for kind in kinds
     ]
@@ -40,7 +42,7 @@ def convert(
         return shards.read(piece, kind) if shards else weights.read(piece)
 
     size = sum(
-        piece.size * weights.dtype_of(piece.name).itemsize for file in files if file.wanted for piece in file.pieces
+        piece.size * weights.dtype_of(piece.name).itemsize for share in shares if share.wanted for piece in share.pieces
     )
     with new_folder(out, size) as staging:
         for name, content in companions.items():
@@ -49,8 +51,9 @@ def convert(
             model_family=model.architecture.family,
             tensors=dict(weights.tensors),
             piece_dtype=shards.manifest.piece_dtype if shards else None,
-            files=write_shard_files(staging, files, read, weights.dtype_of, on_progress),
-            other_files=(),  # only a run deletes checkpoints, and only its own
+            files=write_shard_files(staging, shares, read, weights.dtype_of, on_progress),
+            model_files={name: zlib.crc32(content) for name, content in companions.items() if name != MODEL_CARD},
+            removable_files=None,
             training=shards.manifest.training if shards else None,
         )
         write_manifest(staging, manifest)

@@ -11,10 +11,8 @@ from torch import Tensor
 
 from ..parallel.shards import Piece
 from .hf_folder import CONFIG, SINGLE_WEIGHTS, WEIGHTS_INDEX
-from .tensor_files import FileLayout, TensorFileWriter
+from .tensor_files import FileLayout, TensorFileWriter, fill_files
 from .weights import SourceTensor, dtype_name, dtype_named
-
-FILE_BYTES = 2 * 10**9
 
 # What transformers would load from an earlier model, beside or in place of the new one's files.
 _LOADED_FILE = re.compile(
@@ -69,15 +67,6 @@ class HFWriter:
 
 
 def _in_files(tensors: Mapping[str, SourceTensor]) -> list[FileLayout]:
-    layouts: list[dict[str, tuple[tuple[int, ...], torch.dtype]]] = []
-    room = 0
-    for tensor in tensors.values():
-        dtype = dtype_named(tensor.dtype)
-        size = math.prod(tensor.shape) * dtype.itemsize
-        for name in tensor.names:
-            if not layouts or size > room:
-                layouts.append({})
-                room = FILE_BYTES
-            layouts[-1][name] = (tensor.shape, dtype)
-            room -= size
-    return list(layouts)
+    layout = {name: (tensor.shape, dtype_named(tensor.dtype)) for tensor in tensors.values() for name in tensor.names}
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in layout.items()}
+    return [{name: layout[name] for name in names} for names in fill_files(sizes)]

@@ -54,7 +54,8 @@ class Manifest(Record):
     tensors: dict[str, SourceTensor]
     piece_dtype: Literal["float32", "float16", "bfloat16"] | None  # None: each tensor's own
     files: dict[FileName, ShardFile]
-    other_files: tuple[FileName, ...]
+    model_files: dict[FileName, int]  # the config, tokenizer and code, each with its CRC-32
+    removable_files: tuple[FileName, ...] | None  # what a run wrote beside `files`; None if no run may delete this
     training: dict[str, Any] | None  # a checkpoint's; training/saved_state.py describes it
     sha256: str = ""  # of all the rest. So it also names one conversion, or one save
 
@@ -72,14 +73,15 @@ class Manifest(Record):
 
 
 def holds_shards(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() and weight_entry(folder) is None
+    return (folder / MANIFEST).is_file() and weight_entry(folder) is None and any(folder.glob("*.safetensors"))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_text(json.dumps(manifest.to_json(), separators=(",", ":")) + "\n", encoding="utf-8")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, outline: bool = False) -> Manifest:
+    """An `outline` has only each file's first piece. That spares seconds where there are hundreds of ranks."""
     path, remedy = folder / MANIFEST, "Copy it again from its origin, or from another node."
     values = read_json_object(path)
     if values.get("format") != "shardline":
@@ -89,13 +91,16 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} has format version {values.get('version')}, and this Shardline reads up to {FORMAT_VERSION}. "
             "Upgrade Shardline."
         )
+    intact = values.get("sha256") == _digest(values)
+    if outline := outline and intact:
+        values["files"] = {name: file | {"pieces": file["pieces"][:1]} for name, file in values["files"].items()}
     try:
         manifest = Manifest.model_validate(values)
     except ValidationError as error:
         raise UserError(f"{path} is damaged. {remedy}\n{describe_invalid(error)}") from None
-    if problem := _first_problem(manifest):
+    if not outline and (problem := _first_problem(manifest)):
         raise UserError(f"{path} is damaged: {problem}. {remedy}")
-    if manifest.sha256 != _digest(values):
+    if not intact:
         raise UserError(f"{path} is damaged: it does not match its own checksum. {remedy}")
     return manifest
 

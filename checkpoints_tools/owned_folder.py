@@ -6,7 +6,8 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -15,17 +16,16 @@ from .hf_folder import WEIGHT_ENTRIES
 from .manifest import MANIFEST
 
 WORK_FOLDER = ".shardline"
+READY_FOLDER = "finished-files"  # in it
 _ENTRIES = (*WEIGHT_ENTRIES, MANIFEST)  # what a reader opens first
-
-Stamp = list[int] | None  # a file's size and time of change; None for one that keeps growing
 
 
 class OwnedFolder:
     """One process at a time has it open. It remembers what Shardline wrote, and moves anything else out of the way."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.work = path, path / WORK_FOLDER
-        self.aside: Path | None = None  # where files were moved to, if any
+    def __init__(self, path: Path, say: Callable[[str], None] = print) -> None:
+        self.path, self.work, self._say = path, path / WORK_FOLDER, say
+        self._aside: Path | None = None
         self.work.mkdir(parents=True, exist_ok=True)
         self._lock = (self.work / "lock").open("ab")
         try:
@@ -36,9 +36,11 @@ class OwnedFolder:
                 raise UserError(
                     f"Another Shardline command is writing to {path}. Stop it, or choose another folder."
                 ) from None
-        self._written: dict[str, Stamp] = {}
+        self._written: dict[str, list[int]] = {}  # each file's size and time of change
         with suppress(FileNotFoundError, ValueError):
             self._written = dict(json.loads((self.work / "written.json").read_bytes()))
+        shutil.rmtree(self.work / "staging", ignore_errors=True)
+        self.empty_bin()
 
     def close(self) -> None:
         self._lock.close()
@@ -46,50 +48,54 @@ class OwnedFolder:
     @contextmanager
     def staging(self, replacing: Iterable[str] = ()) -> Iterator[Path]:
         """An empty folder, whose files are moved here once all are on disk. Those in `replacing` go then too."""
-        staging = self.work / "staging"
-        shutil.rmtree(staging, ignore_errors=True)
+        staging, ready = self.work / "staging", self.work / READY_FOLDER
         staging.mkdir()
         try:
             yield staging
             sync_folder(staging)
-            names = sorted((path.name for path in staging.iterdir()), key=_ENTRIES.__contains__)
-            # The old entry goes first and the new one comes last, so a kill never leaves a mixture that loads.
-            for name in sorted({*names, *replacing}, key=_ENTRIES.__contains__, reverse=True):
-                self._clear(name)
-            self._remember({name: _stamp(staging / name) for name in names})
-            for name in names:
-                (staging / name).rename(self.path / name)
-            sync(self.path)
+            staging.rename(ready)  # from here on, no failure deletes them
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+        names = sorted((path.name for path in ready.iterdir()), key=_ENTRIES.__contains__)
+        # The old entry goes first and the new one comes last, so a kill never leaves a mixture that loads.
+        for name in sorted({*names, *replacing}, key=_ENTRIES.__contains__, reverse=True):
+            self.clear(name, lambda path: self._written.get(path.name) == _stamp(path))
+        self._written |= {name: _stamp(ready / name) for name in names}
+        self.note("written.json", self._written)
+        for name in names:
+            (ready / name).rename(self.path / name)
+        ready.rmdir()
+        sync(self.path)
+        self.empty_bin()
 
-    def start_log(self, name: str, content: bytes) -> None:
-        """A file that will be appended to."""
-        self._clear(name)
-        self._remember({name: None})
-        (self.path / name).write_bytes(content)
+    def note(self, name: str, value: object) -> None:
+        """Replaces a JSON file in the work folder."""
+        (self.work / "note").write_text(json.dumps(value), encoding="utf-8")
+        (self.work / "note").replace(self.work / name)
 
-    def set_aside(self, name: str) -> None:
-        if self.aside is None or os.path.lexists(self.aside / name):
-            candidates = (self.path / f"replaced-{number}" for number in itertools.count(1))
-            self.aside = next(path for path in candidates if not os.path.lexists(path))
-            self.aside.mkdir()
-        (self.path / name).rename(self.aside / name)
-
-    def _clear(self, name: str) -> None:
+    def clear(self, name: str, is_own: Callable[[Path], bool]) -> None:
+        """Frees a name."""
         path = self.path / name
-        if not os.path.lexists(path):
-            return
-        plain_file = path.is_file() and not path.is_symlink()
-        if plain_file and name in self._written and self._written[name] in (None, _stamp(path)):
-            path.unlink()
-        else:
-            self.set_aside(name)
+        if path.is_file() and not path.is_symlink() and is_own(path):
+            self.discard(path)
+        elif os.path.lexists(path):
+            self.set_aside(path, "Shardline cannot tell that it wrote it")
 
-    def _remember(self, stamps: dict[str, Stamp]) -> None:
-        self._written |= stamps
-        (self.work / "written.new").write_text(json.dumps(self._written), encoding="utf-8")
-        (self.work / "written.new").replace(self.work / "written.json")
+    def set_aside(self, path: Path, reason: str) -> None:
+        if self._aside is None or os.path.lexists(self._aside / path.name):
+            candidates = (self.path / f"replaced-{number}" for number in itertools.count(1))
+            self._aside = next(candidate for candidate in candidates if not os.path.lexists(candidate))
+            self._aside.mkdir()
+        path.rename(self._aside / path.name)
+        self._say(f"Moved {path} to {self._aside}: it is in the way, and {reason}.")
+
+    def discard(self, path: Path) -> None:
+        """At once and whole. The slow part is `empty_bin`."""
+        (self.work / "bin").mkdir(exist_ok=True)
+        path.rename(self.work / "bin" / uuid.uuid4().hex)
+
+    def empty_bin(self) -> None:
+        shutil.rmtree(self.work / "bin", ignore_errors=True)  # NFS keeps a file that someone has open: next time, then
 
 
 @contextmanager
@@ -105,6 +111,7 @@ def new_folder(path: Path, needed_bytes: int) -> Iterator[Path]:
             folder = OwnedFolder(path)
             cleanup.callback(folder.close)
             cleanup.callback(shutil.rmtree, folder.work, ignore_errors=True)
+            shutil.rmtree(folder.work / READY_FOLDER, ignore_errors=True)
             with folder.staging() as staging:
                 if needed_bytes > (free := shutil.disk_usage(path).free):
                     raise UserError(
@@ -135,7 +142,7 @@ def sync_folder(folder: Path) -> None:
         sync(path)
 
 
-def _stamp(path: Path) -> Stamp:
+def _stamp(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]
 

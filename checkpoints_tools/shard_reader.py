@@ -1,6 +1,7 @@
 """Reads any piece from shards in any layout. No value is given out before its checksum is checked."""
 
 import threading
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from .weights import Kind, Progress, SourceTensor, dtype_named, in_threads
 class Block:
     """A piece as it is stored."""
 
-    number: int  # in the manifest
+    number: int
     file: str
     piece: Piece
     crc32: int
@@ -32,7 +33,7 @@ class ShardReader:
     """`folders` have some of the manifest's files, or all, or none."""
 
     def __init__(self, manifest: Manifest, folders: Sequence[Path]) -> None:
-        self.manifest = manifest
+        self.manifest, self._folders = manifest, folders
         self.paths = {
             name: folder / name
             for folder in reversed(folders)
@@ -41,7 +42,7 @@ class ShardReader:
         }
         self.blocks: list[Block] = []
         self._blocks_of: defaultdict[tuple[Kind, str], list[Block]] = defaultdict(list)
-        for name, file in manifest.files.items():
+        for name, file in sorted(manifest.files.items()):  # ranks name blocks to each other by number
             for stored in file.pieces:
                 self.blocks.append(Block(len(self.blocks), name, manifest.piece(stored), stored.crc32))
                 self._blocks_of[file.kind, stored.tensor].append(self.blocks[-1])
@@ -76,6 +77,15 @@ class ShardReader:
             for name, file in self.manifest.files.items()
             if file.kind in kinds and file.pieces and name not in self.paths
         }
+
+    def changed_model_files(self) -> dict[str, str]:
+        """Each as "missing" or "changed", since the manifest was written."""
+        changes = {}
+        for name, crc32 in self.manifest.model_files.items():
+            path = next((folder / name for folder in self._folders if (folder / name).is_file()), None)
+            if path is None or zlib.crc32(path.read_bytes()) != crc32:
+                changes[name] = "changed" if path else "missing"
+        return changes
 
     def parts(self, piece: Piece, kind: Kind) -> list[tuple[Block, Piece]]:
         """The blocks that hold `piece`, each with its part of it."""

@@ -50,11 +50,20 @@ def open_stored_model(
     architecture = open_architecture(folders[0], model_family, likely_family)
     model = StoredModel(folders, architecture, open_weights(folders, architecture))
     model.require(["weights"])
+    for name, change in model.shards.changed_model_files().items() if model.shards else ():
+        if change == "missing":
+            raise UserError(f"{folders[0]} lacks {name}, which its manifest lists. Copy it from the source model.")
     return model
 
 
+def warnings_about(weights: Weights, folder: Path) -> list[str]:
+    """A config or tokenizer may be edited on purpose, so a change is no error."""
+    changes = weights.changed_model_files() if isinstance(weights, ShardReader) else {}
+    return [f"Warning: {folder / name} is {change} since its manifest was written." for name, change in changes.items()]
+
+
 def recorded_family(folder: Path) -> str | None:
-    return read_manifest(folder).model_family if holds_shards(folder) else None
+    return read_manifest(folder, outline=True).model_family if holds_shards(folder) else None
 
 
 def open_architecture(folder: Path, model_family: str | None, likely_family: str | None = None) -> Architecture:

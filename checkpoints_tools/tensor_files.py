@@ -1,5 +1,6 @@
 """Single files of tensors: mapped for reading, and written piece by piece."""
 
+import errno
 import json
 import math
 import os
@@ -17,8 +18,9 @@ from torch import Tensor
 
 from ..errors import UserError
 from .hf_folder import refuse_lfs_pointer
-from .weights import dtype_name
+from .weights import Item, dtype_name
 
+FILE_BYTES = 2 * 10**9  # Linux refuses to map a file that is larger than the machine's memory
 # Pages that were read count as this process's memory until their mapping ends.
 MAPPED_BYTES = 2**28
 
@@ -100,6 +102,19 @@ class TensorFileWriter:
             file.write(_bytes_of(value.to(dtype)))
 
 
+def fill_files(sizes: Mapping[Item, int]) -> list[list[Item]]:
+    """Deals items out, in order, to files of `FILE_BYTES`. A larger item is a file by itself."""
+    files: list[list[Item]] = []
+    room = 0
+    for item, size in sizes.items():
+        if not files or size > room:
+            files.append([])
+            room = FILE_BYTES
+        files[-1].append(item)
+        room -= size
+    return files
+
+
 def checksum(value: Tensor) -> int:
     return zlib.crc32(_bytes_of(value))
 
@@ -137,4 +152,9 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, OSError, RuntimeError, ValueError, EOFError) as error:
+        if os.strerror(errno.ENOMEM) in str(error):
+            raise UserError(
+                f"{path} is too large to map in this machine's memory. Use a larger machine, add swap (which will not "
+                "be used), or set vm.overcommit_memory to 1."
+            ) from None
         raise UserError(f"{path} is cut off, damaged or unreadable ({error}). Download or copy it again.") from None

@@ -1,9 +1,9 @@
 """Opens a model's tokenizer. Qwen-1's and Baichuan's come as code, which is never run: their files are read instead."""
 
 import base64
-import os
 import re
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ LIBRARIES = ("transformers", "tokenizers", "tiktoken", "sentencepiece")
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN_TOKENS = 151643
 _QWEN_SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205))]
 _SENTENCEPIECE_TOKENS: dict[str, Any] = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
@@ -80,6 +81,8 @@ class Qwen1Tokenizer:
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
         if not all(bytes([byte]) in ranks for byte in range(256)):
             raise ValueError("qwen.tiktoken lacks single bytes")
+        if len(ranks) < _QWEN_TOKENS <= _optional_json(folder / CONFIG).get("vocab_size", 0):
+            raise ValueError(f"qwen.tiktoken is cut off: it has {len(ranks):,} of {_QWEN_TOKENS:,} lines")
         self._special = {token: len(ranks) + index for index, token in enumerate(_QWEN_SPECIAL_TOKENS)}
         self._encoding = tiktoken.Encoding(
             "qwen", pat_str=_QWEN_PATTERN, mergeable_ranks=ranks, special_tokens=self._special
@@ -92,7 +95,17 @@ class Qwen1Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         composed = [unicodedata.normalize("NFC", text) for text in texts]
-        return self._encoding.encode_batch(composed, num_threads=os.cpu_count() or 1, allowed_special="all")
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(self._encode_one, composed))
+
+    def _encode_one(self, text: str) -> list[int]:
+        try:
+            return self._encoding.encode(text, allowed_special="all")
+        except ValueError as error:
+            raise UserError(
+                f"Qwen's tokenizer fails on the text of {len(text):,} characters that starts {text.strip()[:60]!r} "
+                f"({error}). A very long run of spaces does that: remove it."
+            ) from None
 
 
 class BaichuanTokenizer:

@@ -16,3 +16,4 @@ adam_beta2: 0.95
 weight_decay: 0.1
 
 logging_steps: 1
+save_total_limit: 2  # of 0.87 TB each, over all nodes

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shardline.checkpoints_tools import hf_writer, tensor_files, weights
+from shardline.checkpoints_tools import tensor_files, weights
 from shardline.checkpoints_tools.owned_folder import OwnedFolder
 
 from support.baichuan import stored_tensors
@@ -105,7 +105,7 @@ def test_any_chain_of_layouts_with_pieces_and_files_of_any_size(tiny_model, tmp_
     chance = random.Random(seed)
     source = folder = tiny_model(chance.choice(["llama", "llama-biases", "qwen2-tied", "qwen3"]))
     monkeypatch.setattr(tensor_files, "MAPPED_BYTES", 50_000)
-    monkeypatch.setattr(hf_writer, "FILE_BYTES", chance.choice([1, 60_000, 10**9]))
+    monkeypatch.setattr(tensor_files, "FILE_BYTES", chance.choice([1, 60_000, 10**9]))
     for link in range(3):
         monkeypatch.setattr(weights, "BAND_ELEMENTS", chance.choice([300, 1000, 10**6]))
         command("convert", folder, tmp_path / str(link), "--tp", chance.randint(1, 4), "--pp", chance.randint(1, 4))
@@ -193,6 +193,21 @@ def test_a_flipped_bit_stops_training_before_step_1(shards, job, tmp_path):
     assert "Step" not in outcome.output.replace("Steps:", "")
 
 
+def test_a_missing_model_file_is_refused_and_an_edited_one_is_reported(shards, tmp_path, capsys):
+    change_config(shards, rms_norm_eps=0.1)
+    command("merge", shards, tmp_path / "edited")
+    assert "config.json is changed since" in capsys.readouterr().out
+    (shards / "generation_config.json").unlink()
+    assert "lacks generation_config.json" in refusal("merge", shards, tmp_path / "out")
+
+
+def test_no_file_is_larger_than_a_small_machine_can_map(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_files, "FILE_BYTES", 60_000)
+    command("convert", model, tmp_path / "shards")
+    assert max(path.stat().st_size for path in (tmp_path / "shards").iterdir()) < 63_000
+    assert_same_bits(assemble(tmp_path / "shards"), stored_tensors(model))
+
+
 def renamed(manifest, target):
     manifest["files"][target] = manifest["files"].pop("weights-pp0-tp0.safetensors")
 
@@ -206,7 +221,8 @@ def first_pieces(manifest):
     [
         (lambda manifest: renamed(manifest, "../model/model.safetensors"), "points outside"),
         (lambda manifest: renamed(manifest, "/weights.safetensors"), "points outside"),
-        (lambda manifest: manifest.update(other_files=[".."]), "points outside"),
+        (lambda manifest: manifest.update(removable_files=[".."]), "points outside"),
+        (lambda manifest: manifest.update(model_files={"../model/config.json": 0}), "points outside"),
         (lambda manifest: first_pieces(manifest).pop(0), "every element of model.embed_tokens.weight"),
         (lambda manifest: first_pieces(manifest)[0].update(start=[1, 0]), "every element of model.embed_tokens.weight"),
         (lambda manifest: first_pieces(manifest)[0].update(tensor="x"), "fits none of its tensors"),

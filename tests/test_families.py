@@ -242,6 +242,11 @@ def test_texts_of_qwen1(tmp_path):
     (tmp_path / "qwen.tiktoken").write_bytes(b"".join(lines))
     assert encoded(tmp_path, "abe\u0301") == (None, [256, 257, 258])
     assert encoded(tmp_path, "ab", "qwen") == (None, [256, 260])
+    with pytest.raises(UserError, match="run of spaces"):
+        encoded(tmp_path, " " * 1_100_000 + "ab")
+    (tmp_path / "config.json").write_text(json.dumps(config_of("qwen1", vocab_size=151936)))
+    with pytest.raises(UserError, match="cut off"):
+        encoded(tmp_path, "ab")
     (tmp_path / "qwen.tiktoken").write_text("not base64")
     with pytest.raises(UserError, match="does not load"):
         encoded(tmp_path, "ab")

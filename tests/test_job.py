@@ -60,7 +60,7 @@ def test_a_file_and_every_form_of_argument(tmp_path, encoding):
         ("tensor_model_parallel_size=0", "greater than 0"),
         ("template=chatglm", "one of default"),
         ("logging_steps=2.5", "whole number"),
-        ("save_strategy=best", "'no', 'steps' or 'epoch'"),
+        ("save_strategy=often", "'no', 'steps', 'epoch'"),
         ("absent.yaml", "Cannot read the job file absent.yaml"),
     ],
 )
@@ -93,6 +93,7 @@ def test_ignored_keys_get_one_notice():
         ("save_steps: 0.3", [8, 16, 24, 25]),
         ("save_steps: 0", [25]),
         ("save_strategy: epoch\nsave_steps: 2", [9, 18, 25]),
+        ("save_strategy: best", [25]),
         ("save_strategy: no", []),
         ("save_strategy: 'no'", []),
     ],

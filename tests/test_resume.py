@@ -23,7 +23,9 @@ from support.jobs import (
     run_job,
     run_on_nodes,
     write_examples,
+    write_rows,
 )
+from support.plain import save_model
 from support.shard_files import assemble, flip_byte
 
 STOP = 5  # in the second epoch, and between two lines of the log
@@ -274,6 +276,40 @@ def test_overwriting_starts_at_step_0_and_its_checkpoints_win_over_older_ones(lo
     assert "checkpoint-5 is from an earlier run" in output
     assert "checkpoint-2, at step 2" in output
     assert "`max_steps` (2 to 4)" in output
+
+
+@pytest.mark.parametrize("later_run", [{"save_strategy": "no"}, {"save_only_model": True}], ids=str)
+def test_an_earlier_run_does_not_come_back_over_a_later_one(long_job, checkpoint, later_run):
+    out = checkpoint.parent
+    run_job(**long_job | later_run, output_dir=out, overwrite_output_dir=True)
+    before = files_in(out)
+    assert run_job(**long_job | later_run, output_dir=out, check=False).exit_codes == [1]
+    assert files_in(out) == before
+
+
+def test_a_checkpoint_is_newer_than_the_one_that_it_continues_wherever_it_was_written(long_job, checkpoint, tmp_path):
+    out = checkpoint.parent
+    run_job(**long_job | {"max_steps": 6}, output_dir=out)
+    run_job(**long_job | {"max_steps": 7}, output_dir=tmp_path / "other", resume_from_checkpoint=out / "checkpoint-6")
+    shutil.move(tmp_path / "other" / "checkpoint-7", out)
+    assert "at step 7" in run_job(**long_job, output_dir=out).output
+
+
+def test_other_weights_of_the_same_shape_do_not_resume_unasked(long_job, checkpoint, tmp_path):
+    job = long_job | {"output_dir": checkpoint.parent, "max_steps": 6}
+    other = {"model_name_or_path": save_model(tmp_path / "chat", "qwen2-tied", deviation=0.2)}
+    for changes in (other, {"train_from_scratch": True}):
+        assert "starts from other weights" in run_job(**job | changes, check=False).output
+    moved = {"model_name_or_path": shutil.copytree(job["model_name_or_path"], tmp_path / "moved")}
+    assert "at step 5" in run_job(**job | moved).output
+    assert "at step 6" in run_job(**job | other, resume_from_checkpoint=True).output
+
+
+def test_a_cutoff_that_changes_one_example_is_refused(tmp_path):
+    texts = write_rows(tmp_path / "texts.jsonl", ({"text": "a b " * (20 if row == 1 else 1)} for row in range(640)))
+    job = {"model_name_or_path": REFERENCE / "models" / "qwen2", "dataset": texts, "output_dir": tmp_path / "out"}
+    run_job(**job, packing=False, max_steps=1)
+    assert "change in `cutoff_len`" in run_job(**job, packing=False, cutoff_len=16, check=False).output
 
 
 def test_a_checkpoint_of_only_the_model_merges_and_starts_a_run_but_does_not_resume(long_job, tmp_path):

@@ -1,22 +1,26 @@
 """The checkpoints in one output folder: finding, committing and removing them. No rank talks to another here."""
 
-import os
+import json
 import re
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from ..checkpoints_tools.manifest import MANIFEST, Manifest, read_manifest
-from ..checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder, sync
+from ..checkpoints_tools.owned_folder import READY_FOLDER, WORK_FOLDER, OwnedFolder, sync
 from ..checkpoints_tools.shard_reader import ShardReader
 from ..errors import UserError, describe_invalid
 from .saved_state import SavedState
 
-_NAME = re.compile(r"checkpoint-(\d+)")
+CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
+EXPORT_NOTE = "exported.json"  # in the work folder: the `Origin` of the model in the output folder
+
+_STAGED_NAME = re.compile(r"saving-\d+-checkpoint-(\d+)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Sighting:
     staged: bool = False  # written in full, and not yet renamed to `path`
     problem: str | None = None  # why it cannot be read. The fields below then mean nothing
     sha256: str = ""
+    run: str = ""
     attempt: int = 0
     family: str = ""
     has_optimizer: bool = False
@@ -39,51 +44,48 @@ def checkpoint_name(step: int) -> str:
     return f"checkpoint-{step}"
 
 
-def staging_folder(output: Path, step: int) -> Path:
-    return output / WORK_FOLDER / checkpoint_name(step)
+def staging_folder(output: Path, attempt: int, step: int) -> Path:
+    return output / WORK_FOLDER / f"saving-{attempt}-{checkpoint_name(step)}"
 
 
 def survey(output: Path, node: int) -> list[Sighting]:
     """Changes nothing."""
     # A folder without tensors is what remains of a checkpoint that the user put files into.
-    committed = {
-        folder: step
-        for folder, step in _numbered_folders(output).items()
+    committed = [
+        sight(folder, node, step)
+        for folder, step in _numbered_folders(output, CHECKPOINT_NAME).items()
         if any(any(folder.glob(pattern)) for pattern in (MANIFEST, "*.safetensors", "*.bin", "*.pt", "global_step*"))
-    }
-    staged = (sight(folder, node, step, output) for folder, step in _numbered_folders(output / WORK_FOLDER).items())
-    return [
-        *(sight(folder, node, step) for folder, step in committed.items()),
-        *(found for found in staged if not found.problem),
     ]
+    staged = (sight(folder, node, step, output) for folder, step in _staged_folders(output).items())
+    return [*committed, *(found for found in staged if not found.problem)]
 
 
 def sight(folder: Path, node: int, step: int = 0, staged_for: Path | None = None) -> Sighting:
-    path, staged = str(staged_for / folder.name if staged_for else folder), staged_for is not None
+    path, staged = str(staged_for / checkpoint_name(step) if staged_for else folder), staged_for is not None
     try:
-        manifest, state = read_checkpoint(folder)
+        manifest, state = read_checkpoint(folder, outline=True)
     except UserError as error:
         return Sighting(node, path, step, staged, problem=str(error))
-    lacking, has_optimizer = ShardReader(manifest, [folder]).lacking(manifest.kinds), len(manifest.kinds) > 1
     return Sighting(
         node,
         path,
         state.step,
         staged,
-        None,
-        manifest.sha256,
-        state.attempt,
-        manifest.model_family,
-        has_optimizer,
-        lacking,
+        sha256=manifest.sha256,
+        run=state.origin.run,
+        attempt=state.origin.attempt,
+        family=manifest.model_family,
+        has_optimizer=len(manifest.kinds) > 1,
+        lacking=ShardReader(manifest, [folder]).lacking(manifest.kinds),
     )
 
 
-def read_checkpoint(folder: Path) -> tuple[Manifest, SavedState]:
+def read_checkpoint(folder: Path, outline: bool) -> tuple[Manifest, SavedState]:
     as_model = "To train its weights from step 0, give it as model_name_or_path."
     if not (folder / MANIFEST).is_file():
-        raise UserError(f"{folder} has no {MANIFEST}, so it is not a checkpoint of Shardline's. {as_model}")
-    manifest = read_manifest(folder)
+        remedy = "If it was one, copy that file from another node." if any(folder.glob("weights-*")) else as_model
+        raise UserError(f"{folder} has no {MANIFEST}, so it is not a checkpoint of Shardline's. {remedy}")
+    manifest = read_manifest(folder, outline)
     if manifest.training is None:
         raise UserError(f"{folder} holds a converted model, and no run to resume. {as_model}")
     try:
@@ -92,52 +94,74 @@ def read_checkpoint(folder: Path) -> tuple[Manifest, SavedState]:
         raise UserError(f"{folder / MANIFEST} is damaged:\n{describe_invalid(error)}") from None
 
 
-def commit(output: OwnedFolder, step: int) -> None:
+def read_export_note(output: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return dict(json.loads((output / WORK_FOLDER / EXPORT_NOTE).read_bytes()))
+    return None
+
+
+def commit(output: OwnedFolder, staged: Path, step: int) -> None:
     """Gives a staged checkpoint its name. If this is cut short, `recover` does it again."""
     target = output.path / checkpoint_name(step)
     _remove(output, target)
-    if os.path.lexists(target):
-        output.set_aside(target.name)
-    staging_folder(output.path, step).rename(target)
+    output.clear(target.name, is_own=lambda path: False)
+    staged.rename(target)
     sync(output.path)
+    output.empty_bin()
 
 
 def recover(output: OwnedFolder, counted: Collection[str]) -> None:
-    """After a kill: commits the staged checkpoints that count, by their checksums, and deletes what else was left."""
-    for folder, step in _numbered_folders(output.work).items():
-        if sight(folder, node=0).sha256 in counted:
-            commit(output, step)
-        else:
-            shutil.rmtree(folder)
-    shutil.rmtree(output.work / "removing", ignore_errors=True)
+    """After a kill: commits the staged checkpoints that count, by their checksums, and deletes those half written.
 
-
-def remove_older(output: OwnedFolder, attempt: int, step: int) -> None:
-    for folder in _numbered_folders(output.path):
+    One with a manifest that does not count stays until the next save: an absent node may have committed the rest.
+    """
+    for folder, step in _staged_folders(output.path).items():
         found = sight(folder, node=0)
-        if folder.name == checkpoint_name(found.step) and (found.attempt, found.step) < (attempt, step):
-            _remove(output, folder)
+        if found.problem:
+            shutil.rmtree(folder)
+        elif found.sha256 in counted:
+            commit(output, folder, step)
+    if (output.work / READY_FOLDER).exists():
+        output.set_aside(output.work / READY_FOLDER, "it has results that a stopped run had not moved into place")
 
 
-def _remove(output: OwnedFolder, folder: Path) -> None:
+def discard_staged(output: OwnedFolder, but: Path) -> None:
+    for folder in _staged_folders(output.path).keys() - {but}:
+        output.discard(folder)
+
+
+def remove_older(output: OwnedFolder, kept: Collection[tuple[int, int]]) -> None:
+    """`kept` are attempts and steps. What is not whole goes too, once it is older than all of them."""
+    for folder, step in _numbered_folders(output.path, CHECKPOINT_NAME).items():
+        if step not in (kept_step for _, kept_step in kept):
+            _remove(output, folder, older_than=min(kept))
+    output.empty_bin()
+
+
+def _remove(output: OwnedFolder, folder: Path, older_than: tuple[int, int] | None = None) -> None:
     """Only the files that a run wrote there, by its manifest. A link, or anything else in the folder, stays."""
     try:
-        manifest, _ = read_checkpoint(folder)
+        manifest, state = read_checkpoint(folder, outline=True)
     except UserError:
         return
-    if folder.is_symlink() or not manifest.other_files:
+    placed_by_user = folder.is_symlink() or folder.name != checkpoint_name(state.step)
+    if placed_by_user or manifest.removable_files is None:
         return
-    own = [MANIFEST, *manifest.files, *manifest.other_files]
-    removing = output.work / "removing"
+    if older_than and (state.origin.attempt, state.step) >= older_than:
+        return
+    own = [MANIFEST, *manifest.files, *manifest.removable_files]
     if {path.name for path in folder.iterdir()} <= set(own):
-        folder.rename(removing)  # so that a kill leaves no half of it under its name
-        shutil.rmtree(removing)
+        output.discard(folder)
         return
     for name in own:
         with suppress(FileNotFoundError):
-            (folder / name).unlink()
+            output.discard(folder / name)
 
 
-def _numbered_folders(parent: Path) -> dict[Path, int]:
-    matches = ((path, _NAME.fullmatch(path.name)) for path in sorted(parent.glob("checkpoint-*")))
+def _staged_folders(output: Path) -> dict[Path, int]:
+    return _numbered_folders(output / WORK_FOLDER, _STAGED_NAME)
+
+
+def _numbered_folders(parent: Path, name: re.Pattern[str]) -> dict[Path, int]:
+    matches = ((path, name.fullmatch(path.name)) for path in sorted(parent.glob("*checkpoint-*")))
     return {path: int(match[1]) for path, match in matches if match and path.is_dir()}

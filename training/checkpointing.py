@@ -1,18 +1,27 @@
-"""A run's side of checkpoints: when one is due, and what goes into it."""
+"""A run's side of checkpoints: when one is due, what goes into it, and what a failure means."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from ..checkpoints_tools.hf_writer import with_dtype
 from ..checkpoints_tools.weights import KINDS
+from ..errors import UserError
 from .display import Display
 from .output import export_bytes
 from .report import STATE_FILE, Report
-from .save_points import check_room, save_steps
-from .saved_state import DataIdentity, SavedState
+from .save_points import save_steps, why_no_room
+from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
 from .saver import Contents, Saver
 from .settings import Settings
 from .start import Run
 from .world import World
+
+
+class SaveFailed(UserError):
+    """Raised on all ranks at the same step."""
 
 
 class Checkpointing:
@@ -20,45 +29,65 @@ class Checkpointing:
 
     def __init__(self, settings: Settings, world: World, run: Run, display: Display) -> None:
         self._settings, self._run, self._display = settings, run, display
-        self._attempt = 1 + max((save.first.attempt for save in run.earlier_saves), default=0)
-        # The config of a model that is trained from scratch describes no weights yet.
-        companions = run.model.companions
-        self._companions = with_dtype(companions, settings.dtype) if settings.train_from_scratch else companions
-
         only_model = settings.save_only_model
         held = run.engine.rounded_weights() if only_model else run.engine.state(KINDS, each_once=True)
-        dtype = settings.dtype if only_model else torch.float32
+        contents = Contents(
+            run.model.architecture.family,
+            run.source_tensors,
+            # The config of a model that is trained from scratch describes no weights yet.
+            with_dtype(run.model.companions, settings.dtype) if settings.train_from_scratch else run.model.companions,
+            settings.dtype if only_model else torch.float32,
+            held,
+        )
         whole = [save.age for save in run.earlier_saves if not save.lacking]
-        contents = Contents(run.model.architecture.family, run.source_tensors, dtype, held)
         self._saver = Saver(world, run.output, contents, whole, settings.checkpoints_kept)
+        sizes = sum(value.nbytes for _, _, value in held), export_bytes(settings, run.model)
+        self._why_no_room = functools.partial(why_no_room, run.output, world.control, *sizes)
 
         steps = save_steps(settings, len(run.learning_rates), run.order.steps_per_epoch)
         self._due = {step for step in steps if step > run.history.whole_run.steps}
-        if self._due:
-            sizes = sum(value.nbytes for _, _, value in held), export_bytes(settings, run.model)
-            possible, warnings = check_room(settings, run.output, world.control, *sizes, len(self._due), len(whole))
-            display.say(*warnings)
-            self._due = self._due if possible else set()
+        limit = settings.checkpoints_kept
+        most = len(self._due) if limit is None else min(len(self._due), max(1, limit + 1 - len(whole)))
+        if self._due and self._has_room() and (reason := self._why_no_room(most)):
+            display.say(f"Warning: {reason}, and the run will hold {most} more. Make room, or lower save_total_limit.")
 
     def after_step(self, report: Report) -> None:
-        step, engine = report.step, self._run.engine
-        self._display.say(*self._saver.finish(wait=step in self._due))
-        if step not in self._due:
+        step, run = report.step, self._run
+        self.finish(wait=step in self._due)
+        if step not in self._due or not self._has_room():
             return
-        if engine.loss_scale.diverging:
+        if run.engine.loss_scale.diverging:
             self._display.say(f"Step {step} is not finite, so it is not saved: it could displace a sound checkpoint.")
             return
         state = SavedState(
-            attempt=self._attempt,
+            origin=run.origin,
             step=step,
-            updates=engine.optimizer.updates,
-            loss_scale=engine.loss_scale,
-            order=self._run.order,
-            data=DataIdentity.of(self._run.examples),
+            updates=run.engine.optimizer.updates,
+            loss_scale=run.engine.loss_scale,
+            order=run.order,
+            next_examples=run.order.step_examples(step)[:NEXT_EXAMPLES],
+            data=DataIdentity.of(run.examples),
             history=report.history,
             job=self._settings.model_dump(mode="json"),
         )
-        self._saver.save(state, {**self._companions, STATE_FILE: report.state_file()})
+        self._saver.save(state, {STATE_FILE: report.state_file()})
 
-    def wait(self) -> None:
-        self._display.say(*self._saver.finish(wait=True))
+    def finish(self, wait: bool = True) -> None:
+        with self._fatal_if_demanded():
+            self._display.say(*self._saver.finish(wait))
+
+    def _has_room(self) -> bool:
+        reason = self._why_no_room(1)
+        with self._fatal_if_demanded():
+            if reason:
+                raise UserError(f"No checkpoint can be saved: {reason}. Put that right, or set `save_strategy: no`.")
+        return reason is None
+
+    @contextmanager
+    def _fatal_if_demanded(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if self._settings.demands_checkpoints:
+                raise SaveFailed(str(error)) from None
+            self._display.say(f"Warning: training goes on WITHOUT A CHECKPOINT. {error}")

@@ -19,7 +19,7 @@ class Display:
     def say(self, *lines: str) -> None:
         if self._visible:
             for line in lines:
-                print(line, flush=True)
+                print(f"{line}\n", end="", flush=True)  # in one piece, as the saving thread may speak too
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[float, str, bool], None]]:

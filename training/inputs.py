@@ -47,6 +47,7 @@ def open_weights(settings: Settings, model: Model, display: Display) -> Weights 
     if settings.train_from_scratch:
         return None
     weights = stored_model.open_weights([_locate(settings, weights=True)], model.architecture)
+    display.say(*stored_model.warnings_about(weights, model.folder))
     if unused := unused_tensors(weights, model.architecture):
         display.say(
             f"Warning: {len(unused)} stored tensors, such as {unused[0]}, are not part of the model in {CONFIG}. "

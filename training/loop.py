@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ..errors import UserError
 from ..models.costs import example_flops
-from .checkpointing import Checkpointing
+from .checkpointing import Checkpointing, SaveFailed
 from .display import Display
 from .objective import NextTokenLoss
 from .output import export, writing
@@ -29,11 +29,12 @@ def train(settings: Settings, notices: Sequence[str]) -> None:
     run = start(settings, world, display)
     checkpointing = Checkpointing(settings, world, run, display)
     report = _open_report(settings, world, run)
-    _run_steps(settings, world, run, display, checkpointing, report)
     try:
-        checkpointing.wait()
-    except UserError:
-        _write_results(settings, world, run, display, report)  # the model may fit where its checkpoint did not
+        _run_steps(settings, world, run, display, checkpointing, report)
+        checkpointing.finish()
+    except SaveFailed:
+        if report.step == len(run.learning_rates):  # the model may fit where its checkpoint did not
+            _write_results(settings, world, run, display, report)
         raise
     _write_results(settings, world, run, display, report)
     dist.destroy_process_group()
@@ -55,12 +56,10 @@ def _open_report(settings: Settings, world: World, run: Run) -> Report:
 def _write_results(settings: Settings, world: World, run: Run, display: Display, report: Report) -> None:
     with world.control.together(), writing(f"the logs in {run.output.path}"):
         report.finish()
-    export(run.output, run.model, run.engine, settings.dtype, world.control)
+    export(run.output, run.model, run.engine, settings.dtype, run.origin, world.control)
     display.say(f"Saved the model in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
-    if kept := run.output.kept:
-        kept.close()
-        if kept.aside:
-            display.say(f"Files that Shardline cannot tell for its own were in the way, and are now in {kept.aside}")
+    if run.output.kept:
+        run.output.kept.close()
 
 
 def _run_steps(
@@ -77,7 +76,7 @@ def _run_steps(
             try:
                 run.engine.update(result, learning_rate, settings.max_grad_norm)
             except UserError:  # all ranks stop here, and a save that is under way is worth having
-                checkpointing.wait()
+                checkpointing.finish()
                 raise
 
             previous, clock = clock, time.perf_counter()

@@ -12,14 +12,17 @@ from pathlib import Path
 import torch
 
 from ..checkpoints_tools.hf_writer import HFWriter, earlier_model_files, with_dtype
+from ..checkpoints_tools.manifest import holds_shards
 from ..checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
 from ..errors import UserError
 from ..models.shards import parameter_count
 from ..parallel.control import Control
 from ..parallel.shards import Piece
-from .checkpoint_folders import recover
+from .checkpoint_folders import CHECKPOINT_NAME, EXPORT_NOTE, recover
+from .display import Display
 from .engine import Engine
 from .inputs import Model, plain_tensors
+from .saved_state import Origin
 from .settings import Settings
 
 
@@ -48,17 +51,20 @@ def check_output_folder(settings: Settings, model: Model) -> None:
     if folder.resolve() == model.folder.resolve():
         raise UserError(f"output_dir is the model's own folder, {folder}. Choose another, to keep the original.")
     named = Path(settings.model_name_or_path).expanduser().resolve()
-    if named.parent == folder.resolve() and named.name.startswith("checkpoint-"):
+    if named.parent == folder.resolve() and CHECKPOINT_NAME.fullmatch(named.name) and holds_shards(named):
         raise UserError(
             f"model_name_or_path is a checkpoint in output_dir {folder}, which this run could replace. Choose another "
             "output_dir or, to continue that run, give the model that it started from."
         )
+    if holds_shards(folder):
+        raise UserError(f"output_dir {folder} is itself a checkpoint, or holds shards. Choose another.")
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{folder} holds an adapter, which transformers would load instead. Choose another output_dir.")
     with writing(f"to output_dir {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    needed, free = export_bytes(settings, model), shutil.disk_usage(folder).free
+    left_by_a_kill = sum(path.lstat().st_size for path in (folder / WORK_FOLDER).glob("*/**/*"))  # cleared away later
+    needed, free = export_bytes(settings, model), shutil.disk_usage(folder).free + left_by_a_kill
     if needed > free:
         raise UserError(
             f"The trained model will take {needed / 1e9:,.1f} GB, and the disk of output_dir {folder} has "
@@ -101,11 +107,11 @@ def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
     with suppress(FileExistsError):
         with claim.open("x") as file:
             file.write(str(rank))
-        return OwnedFolder(path)
+        return OwnedFolder(path, Display(visible=True).say)
     return None
 
 
-def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, control: Control) -> None:
+def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, origin: Origin, control: Control) -> None:
     tensors = engine.whole_tensors(control)
     with control.together(), writing(f"the model in {output.path}"):
         try:
@@ -114,5 +120,6 @@ def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, con
                     writer = HFWriter(staging, plain_tensors(model, dtype), with_dtype(model.companions, dtype))
                     for name, tensor in tensors:
                         writer.write(Piece.of(name, tuple(tensor.shape)), tensor)
+                    output.kept.note(EXPORT_NOTE, origin.model_dump())
         finally:
             deque(tensors, maxlen=0)  # the other ranks send here, and after a failure must still be heard out

@@ -6,6 +6,7 @@ import statistics
 from collections import deque
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from ..checkpoints_tools.owned_folder import OwnedFolder
@@ -52,7 +53,8 @@ class Report:
         self._interval = count_of(settings.logging_steps, steps)
         self._recent: deque[StepRecord] = deque(maxlen=21)
         if folder:
-            folder.start_log(LOG_FILE, "".join(json.dumps(line) + "\n" for line in history.log_lines).encode())
+            folder.clear(LOG_FILE, _is_own_log)
+            (folder.path / LOG_FILE).write_text("".join(json.dumps(line) + "\n" for line in history.log_lines))
 
     @property
     def step(self) -> int:
@@ -161,6 +163,14 @@ class Report:
         """By the median, which a step that compiles does not move."""
         seconds = statistics.median_low([step.seconds for step in self._recent] or [0.0])
         return _clock((self._total_steps - self.step) * seconds)
+
+
+def _is_own_log(path: Path) -> bool:
+    """A log keeps growing, so it is known by its lines. A kill may have cut off the last."""
+    *lines, rest = path.read_bytes().split(b"\n")
+    closing = b'"total_tokens"'  # and no loss
+    own = all(b'"step_seconds"' in line or (closing in line and b'"loss"' not in line) for line in lines)
+    return own and b'{"current_steps"'.startswith(rest[:16])
 
 
 def _add(sums: Sums, record: StepRecord) -> None:

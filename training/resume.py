@@ -12,8 +12,10 @@ from ..errors import UserError
 from ..models.architecture import Architecture, differences
 from ..parallel.control import Control
 from .checkpoint_folders import read_checkpoint
+from .display import Display
+from .inputs import Model, open_weights
 from .resume_choice import Checkpoint
-from .saved_state import DataIdentity, SavedState
+from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
 from .settings import Settings
 
 _NEW_RUN = "To train its weights in a new run, give it as model_name_or_path, with another output_dir."
@@ -35,14 +37,35 @@ def open_checkpoint(checkpoint: Checkpoint, architecture: Architecture, node: in
     source, values = control.gather(bool(folders)).index(True), None
     with control.together():
         if control.rank == source:
-            values = read_checkpoint(folders[0])[0].to_json()
-            if changes := differences(architecture, open_architecture(folders[0], None)):
+            values = read_checkpoint(folders[0], outline=False)[0].to_json()
+            if changes := differences(architecture, open_architecture(folders[0], checkpoint.first.family)):
                 raise UserError(
                     f"model_name_or_path is not the model of {name}: they have {changes[0]}. Give the model that the "
                     f"run started from. {_NEW_RUN}"
                 )
     manifest = Manifest.model_validate(control.share(values, source))
     return Resumed(name, ShardReader(manifest, folders), SavedState.model_validate(manifest.training))
+
+
+def check_same_source(resumed: Resumed, settings: Settings, model: Model) -> None:
+    """A job that resumes without asking may mean another model, such as the chat version of the same shape.
+
+    Resuming needs no weights of the source, so they are compared only if they are at hand, or under a new name.
+    """
+    renamed = settings.model_name_or_path != resumed.state.job.get("model_name_or_path")
+    named_folder = Path(settings.model_name_or_path).expanduser() == model.folder
+    if settings.resume_from_checkpoint or not (renamed or named_folder or settings.train_from_scratch):
+        return
+    try:
+        weights = open_weights(settings, model, Display(visible=False))
+    except UserError:
+        return
+    if (weights.fingerprint() if weights else None) != resumed.state.origin.source:
+        raise UserError(
+            f"The job starts from other weights ({'random ones' if weights is None else settings.model_name_or_path}) "
+            f"than the run of {resumed.name} did. For a new run, choose another output_dir. To continue that one all "
+            "the same, set `resume_from_checkpoint: true`."
+        )
 
 
 def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples) -> None:
@@ -78,6 +101,10 @@ def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[st
     lines = [f"Resuming from {resumed.name}, at step {state.step:,}, with its batch of {state.order.global_batch:,}"]
     if changes := [change for key, change in _changed_keys(resumed, settings).items() if key not in _UNREMARKABLE_KEYS]:
         lines.append(f"Changed since then: {', '.join(changes)}")
+    if state.order.step_examples(state.step)[:NEXT_EXAMPLES] != state.next_examples:
+        lines.append(
+            "Warning: this torch shuffles differently, so this epoch will repeat some examples and skip others."
+        )
     if state.step == steps:
         lines.append(
             "That is the last step, so nothing is trained. `overwrite_output_dir: true` would start at step 0."

@@ -9,7 +9,8 @@ from typing import Any
 from ..checkpoints_tools.hf_writer import holds_weights
 from ..checkpoints_tools.shard_reader import describe_lacking
 from ..errors import UserError
-from .checkpoint_folders import Sighting, sight, survey
+from .checkpoint_folders import Sighting, read_export_note, sight, survey
+from .saved_state import Origin
 from .settings import Settings
 
 _START_OVER = "choose another output_dir, or set `overwrite_output_dir: true` to start at step 0"
@@ -36,13 +37,18 @@ class Checkpoint:
         return {file: piece for file, piece in self.first.lacking.items() if all(file in s.lacking for s in everywhere)}
 
     @property
+    def counts(self) -> bool:
+        """One that no node has committed counts only if it is whole."""
+        return not self.lacking or not all(found.staged for found in self.sightings)
+
+    @property
     def obstacle(self) -> str | None:
         """Why it cannot be resumed from."""
         if self.lacking:
             nodes = ", ".join(map(str, sorted({sighting.node for sighting in self.sightings})))
             return (
                 f"{self.first.path}, seen on node {nodes}, is not whole: {describe_lacking(self.lacking)} is missing "
-                "or cut off on every node. Copy it, from the node that wrote it, into that folder on any node."
+                "or cut off there. Copy it, from the node that wrote it, into that folder."
             )
         if not self.first.has_optimizer:
             return (
@@ -56,6 +62,7 @@ class Checkpoint:
 class Choice:
     in_output: list[Checkpoint]  # the newest first
     resumed: Checkpoint | None
+    attempt: int  # of this start
     notices: list[str]
 
 
@@ -67,6 +74,7 @@ def look_around(settings: Settings, node: int) -> dict[str, Any]:
             "in_output": [asdict(sighting) for sighting in survey(settings.output_path, node)],
             "named": [asdict(sight(named, node))] if named and named.exists() else [],
             "holds_model": holds_weights(settings.output_path),
+            "export": read_export_note(settings.output_path) if holds_weights(settings.output_path) else None,
         }
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Put that right, or choose another.") from None
@@ -79,22 +87,41 @@ def choose_checkpoint(settings: Settings, views: Sequence[dict[str, Any]]) -> Ch
     for sighting in seen:
         if not sighting.problem:
             by_save[sighting.sha256].append(sighting)
-    # One that no node has committed counts if it is whole. Otherwise it is a save that a kill cut short.
-    saves = map(Checkpoint, by_save.values())
-    counted = [save for save in saves if not save.lacking or not all(found.staged for found in save.sightings)]
-    in_output = sorted(counted, key=lambda save: save.age, reverse=True)
+    saves = sorted(map(Checkpoint, by_save.values()), key=lambda save: save.age, reverse=True)
+    in_output = [save for save in saves if save.counts]
+    exports = [Origin(**view["export"]) for view in views if view["export"]]
+    attempts = [*(found.attempt for found in [*seen, *named]), *(export.attempt for export in exports)]
 
+    resumed = None
     if settings.resume_path:
-        return Choice(in_output, _named(settings.resume_path, named, seen), [])
-    if settings.overwrite_output_dir and not settings.resume_from_checkpoint:
+        resumed, notices = _named(settings.resume_path, named, seen), []
+    elif settings.overwrite_output_dir and not settings.resume_from_checkpoint:
         hint = "`overwrite_output_dir` starts at step 0. `resume_from_checkpoint: true` would continue from"
-        return Choice(in_output, None, [f"{hint} {save.first.path}." for save in in_output if not save.obstacle][:1])
-    resumed, notices = _newest_usable(in_output, [sighting for sighting in seen if sighting.problem])
-    if resumed is None and settings.resume_from_checkpoint:
-        raise UserError(f"resume_from_checkpoint is true, but {settings.output_dir} has no checkpoint. Remove the key.")
-    if resumed is None and views[0]["holds_model"]:
-        raise UserError(f"{settings.output_path} already holds a model, and no checkpoint to resume: {_START_OVER}.")
-    return Choice(in_output, resumed, notices)
+        notices = [f"{hint} {save.first.path}." for save in in_output if not save.obstacle][:1]
+    else:
+        resumed, notices = _newest_usable(in_output, [sighting for sighting in seen if sighting.problem])
+        _check_nothing_is_lost(settings, resumed, exports, views[0]["holds_model"])
+    notices += [
+        f"A save of {save.first.path} was cut short, unless a node that is not in this job has the rest of it."
+        for save in saves
+        if not save.counts
+    ]
+    return Choice(in_output, resumed, 1 + max(attempts, default=0), notices)
+
+
+def _check_nothing_is_lost(
+    settings: Settings, resumed: Checkpoint | None, exports: Sequence[Origin], holds_model: bool
+) -> None:
+    if resumed is None:
+        if settings.resume_from_checkpoint:
+            raise UserError(f"resume_from_checkpoint is true, but {settings.output_dir} has no checkpoint. Remove it.")
+        if holds_model:
+            raise UserError(f"{settings.output_path} already holds a model, and no checkpoint: {_START_OVER}.")
+    elif any(export.run != resumed.first.run and export.attempt > resumed.first.attempt for export in exports):
+        raise UserError(
+            f"{settings.output_path} holds the model of a later run than that of {resumed.first.path}. To replace it, "
+            f"name that checkpoint in resume_from_checkpoint. Otherwise {_START_OVER}."
+        )
 
 
 def _named(path: Path, named: Sequence[Sighting], in_output: Sequence[Sighting]) -> Checkpoint:
@@ -115,12 +142,12 @@ def _named(path: Path, named: Sequence[Sighting], in_output: Sequence[Sighting])
 
 
 def _newest_usable(saves: Sequence[Checkpoint], unreadable: Sequence[Sighting]) -> tuple[Checkpoint | None, list[str]]:
-    """Also says why each that seems later was passed over."""
-    chosen = next((save for save in saves if not save.obstacle), None)
+    """Of the latest run. Also says why each that seems later was passed over."""
+    chosen = next((save for save in saves if not save.obstacle and save.first.run == saves[0].first.run), None)
     reasons = []
     for save in saves:
         if chosen is None or save.age > chosen.age:
-            reasons.append(str(save.obstacle))
+            reasons += [save.obstacle] if save.obstacle else []
         elif save.first.step > chosen.first.step:
             reasons.append(f"{save.first.path} is from an earlier run in this folder.")
     later = (found for found in unreadable if chosen is None or found.step > chosen.first.step)

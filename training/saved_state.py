@@ -12,6 +12,7 @@ from ..corpus.order import BatchOrder
 from .loss_scale import LossScale
 
 SAMPLED_EXAMPLES = 64
+NEXT_EXAMPLES = 8
 
 
 class Sums(BaseModel):
@@ -40,29 +41,38 @@ class DataIdentity(Record):
     rows: int
     tokens: int
     examples: int
+    longest_example: int
     sample_sha256: str
 
     @classmethod
     def of(cls, examples: Examples) -> "DataIdentity":
         store, sample = examples.store, hashlib.sha256()
         for place in range(SAMPLED_EXAMPLES):
-            example = examples[place * len(examples) // SAMPLED_EXAMPLES]
+            example = examples[place * (len(examples) - 1) // (SAMPLED_EXAMPLES - 1)]
             sample.update(np.concatenate([[len(example.ids)], *example], dtype="<i8").tobytes())
         return cls(
             tokens_sha256=store.digest,
             rows=len(store.offsets) - 1,
             tokens=len(store.ids),
             examples=len(examples),
+            longest_example=examples.longest,
             sample_sha256=sample.hexdigest(),
         )
 
 
+class Origin(Record):
+    run: str  # random; made at step 0, and kept on resuming
+    attempt: int  # counts starts and resumptions: one more than any in output_dir, or in the checkpoint resumed from
+    source: str | None  # the fingerprint of the weights at step 0; None for random ones
+
+
 class SavedState(Record):
-    attempt: int  # one more than that of any checkpoint in output_dir when the run started or resumed
+    origin: Origin
     step: NonNegativeInt
     updates: NonNegativeInt  # the steps that were not skipped
     loss_scale: LossScale
     order: BatchOrder
+    next_examples: list[int]  # the first few of the next step, in case another torch shuffles differently
     data: DataIdentity
     history: History
     job: dict[str, Any]

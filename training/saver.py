@@ -4,11 +4,12 @@ Ranks write into a hidden folder. Once all have, each keeper adds the manifest; 
 folder; and only then are older checkpoints removed. So a kill at any moment leaves a whole checkpoint.
 """
 
-import functools
 import shutil
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +17,12 @@ from torch import Tensor
 
 from ..checkpoints_tools.manifest import MANIFEST, Manifest, write_manifest
 from ..checkpoints_tools.owned_folder import sync, sync_folder
-from ..checkpoints_tools.shard_writer import PlannedFile, write_shard_files
-from ..checkpoints_tools.weights import Kind, SourceTensor, dtype_name, in_bands
+from ..checkpoints_tools.shard_writer import Share, write_shard_files
+from ..checkpoints_tools.weights import KINDS, Kind, SourceTensor, dtype_name, in_bands
 from ..errors import UserError
 from ..parallel.control import Control
 from ..parallel.shards import Piece
-from .checkpoint_folders import checkpoint_name, commit, remove_older, staging_folder
+from .checkpoint_folders import checkpoint_name, commit, discard_staged, remove_older, staging_folder
 from .engine import Held
 from .host_memory import spare_bytes
 from .output import Output, writing
@@ -37,6 +38,7 @@ class Contents:
 
     family: str
     tensors: Mapping[str, SourceTensor]
+    model_files: Mapping[str, bytes]
     dtype: torch.dtype  # of the pieces
     held: Sequence[Held]  # this rank's pieces, as views of the engine's tensors
 
@@ -52,24 +54,27 @@ class Saver:
         self._whole, self._limit = sorted(earlier), limit
         self._background = Control()  # a group of its own, as its messages cross those of the steps
         self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[str] | None = None
+        self._pending: Future[list[str]] | None = None
 
-    def save(self, state: SavedState, files: Mapping[str, bytes]) -> None:
+    def save(self, state: SavedState, reports: Mapping[str, bytes]) -> None:
         """Returns once the engine's tensors may change again. The last save must be finished."""
         assert self._pending is None
-        held = self._contents.held
+        folder, held = staging_folder(self._output.path, state.origin.attempt, state.step), self._contents.held
         in_background = sum(value.nbytes for _, _, value in held) <= SNAPSHOT_SHARE * spare_bytes(
             self._world.local_size
         )
         if in_background:
             held = [Held(kind, piece, value.to("cpu", copy=True)) for kind, piece, value in held]
-        written = self._thread.submit(self._write_pieces, state.step, held)
-        self._pending = self._thread.submit(self._commit, written.result, state.model_dump(mode="json"), files)
+        written = self._thread.submit(self._write_pieces, folder, held)
+        self._pending = self._thread.submit(
+            self._commit, folder, written.result, state.model_dump(mode="json"), reports
+        )
         if not in_background:
             written.exception()
+        self._world.control.gather(None)  # or the others would wait for a slow disk within the next step's timeout
 
     def finish(self, wait: bool) -> list[str]:
-        """Says which save has ended, if one has. A failure on any rank is raised on all, at the same step."""
+        """Says how a save has ended, if one has. A failure on any rank is raised on all, at the same step."""
         pending = self._pending
         if pending is None:
             return []
@@ -77,17 +82,14 @@ class Saver:
         if not wait and not crashed and not all(self._world.control.gather(pending.done())):
             return []
         self._pending = None
-        return [f"Saved {pending.result()}"]
+        return pending.result()
 
-    def _write_pieces(self, step: int, held: Sequence[Held]) -> dict[str, Any]:
-        folder, rank = staging_folder(self._output.path, step), self._background.rank
+    def _write_pieces(self, folder: Path, held: Sequence[Held]) -> dict[str, Any]:
         values = {
             (band, kind): value[band.slices_in(piece)] for kind, piece, value in held for band in in_bands([piece])
         }
-        files = [
-            PlannedFile(f"{kind}-rank{rank}.safetensors", kind, [band for band, its in values if its == kind])
-            for kind in dict.fromkeys(kind for _, kind in values)
-        ]
+        owner = f"rank{self._background.rank}"
+        shares = [Share(owner, kind, [band for band, its in values if its == kind]) for kind in KINDS]
 
         def read(band: Piece, kind: Kind) -> Tensor:
             if values[band, kind].is_cuda:  # a new thread starts on GPU 0, where every rank would open a context
@@ -95,26 +97,27 @@ class Saver:
             return values[band, kind]
 
         folder.mkdir(exist_ok=True)
-        described = write_shard_files(folder, files, read, lambda name: self._contents.dtype)
+        described = write_shard_files(folder, shares, read, lambda name: self._contents.dtype)
         for name in described:
             sync(folder / name)
         return {name: file.model_dump(mode="json") for name, file in described.items()}
 
-    def _commit(self, written: Callable[[], dict[str, Any]], state: dict[str, Any], files: Mapping[str, bytes]) -> str:
+    def _commit(
+        self, folder: Path, written: Callable[[], dict[str, Any]], state: dict[str, Any], reports: Mapping[str, bytes]
+    ) -> list[str]:
         control, kept, step = self._background, self._output.kept, state["step"]
-        name, folder = str(self._output.path / checkpoint_name(step)), staging_folder(self._output.path, step)
-        failing = functools.partial(writing, name)
+        name = str(self._output.path / checkpoint_name(step))
         try:
-            with control.together(), failing():
+            with control.together(), writing(name):
                 own = written()
-            shard_files, other_files = zip(*control.gather([own, list(files) if kept else []]), strict=True)
-            state = control.share(state)  # the ranks' clocks differ
-            with control.together(), failing():
-                if kept:
-                    for file_name, content in files.items():
+            manifest = self._agree_on_manifest(own, state, reports)
+            with control.together(), writing(name):
+                if kept and manifest:
+                    for file_name, content in {**self._contents.model_files, **reports}.items():
                         (folder / file_name).write_bytes(content)
                     sync_folder(folder)
-                    write_manifest(folder, self._manifest(shard_files, other_files, state))
+                    discard_staged(kept, but=folder)
+                    write_manifest(folder, manifest)
                     for path in (folder / MANIFEST, folder, folder.parent):
                         sync(path)
         except UserError as error:
@@ -122,26 +125,39 @@ class Saver:
                 shutil.rmtree(folder, ignore_errors=True)
             last = f" The checkpoint of step {self._whole[-1][1]} is intact." if self._whole else ""
             raise UserError(f"{error}{last}") from None
-        with control.together(), failing():
+        with control.together(), writing(name):
             if kept:
-                commit(kept, step)
-        self._whole = [*(age for age in self._whole if age[1] != step), (state["attempt"], step)]
-        with control.together(), failing():
-            if kept and self._limit and len(self._whole) >= self._limit:
-                remove_older(kept, *self._whole[-self._limit])
-        return name
+                commit(kept, folder, step)
+        self._whole = [*(age for age in self._whole if age[1] != step), (state["origin"]["attempt"], step)]
+        return [f"Saved {name}", *self._keep_to_the_limit()]
 
-    def _manifest(
-        self, shard_files: Sequence[dict[str, Any]], other_files: Sequence[list[str]], state: dict[str, Any]
-    ) -> Manifest:
-        contents = self._contents
-        return Manifest.model_validate(
-            {
-                "model_family": contents.family,
-                "tensors": contents.tensors,
-                "piece_dtype": dtype_name(contents.dtype),
-                "files": {name: file for files in shard_files for name, file in files.items()},
-                "other_files": sorted({name for names in other_files for name in names}),
-                "training": state,
-            }
-        )
+    def _agree_on_manifest(
+        self, own: dict[str, Any], state: dict[str, Any], reports: Mapping[str, bytes]
+    ) -> Manifest | None:
+        """On keepers. It vouches only for the model files that all nodes have alike."""
+        contents, control = self._contents, self._background
+        checksums = {name: zlib.crc32(content) for name, content in contents.model_files.items()}
+        shard_files, model_files = zip(*control.gather([own, checksums]), strict=True)
+        state = control.share(state)  # the ranks' clocks differ
+        if not self._output.kept:
+            return None
+        values = {
+            "model_family": contents.family,
+            "tensors": contents.tensors,
+            "piece_dtype": dtype_name(contents.dtype),
+            "files": {name: file for files in shard_files for name, file in files.items()},
+            "model_files": dict(sorted(set.intersection(*(set(files.items()) for files in model_files)))),
+            "removable_files": sorted({*reports, *(name for files in model_files for name in files)}),
+            "training": state,
+        }
+        return Manifest.model_validate(values)
+
+    def _keep_to_the_limit(self) -> list[str]:
+        """A failure here costs only room."""
+        warning = None
+        if self._output.kept and self._limit and len(self._whole) >= self._limit:
+            try:
+                remove_older(self._output.kept, self._whole[-self._limit :])
+            except OSError as error:
+                warning = f"Warning: an old checkpoint stays, as {error.filename} cannot be removed ({error.strerror})."
+        return list(filter(None, self._background.gather(warning)))

@@ -74,7 +74,7 @@ class Settings(BaseModel):
 
     output_dir: Text
     overwrite_output_dir: bool = False
-    save_strategy: Annotated[Literal["no", "steps", "epoch"], BeforeValidator(_no_for_false)] = "steps"
+    save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], BeforeValidator(_no_for_false)] = "steps"
     save_steps: float = 500
     save_total_limit: int | None = None
     save_only_model: bool = False
@@ -152,6 +152,11 @@ class Settings(BaseModel):
     def resume_path(self) -> Path | None:
         named = self.resume_from_checkpoint
         return Path(named).expanduser() if named and isinstance(named, str) else None
+
+    @property
+    def demands_checkpoints(self) -> bool:
+        """Or only has them by default, and would rather train without than stop."""
+        return bool({"save_strategy", "save_steps"} & self.model_fields_set)
 
     @property
     def checkpoints_kept(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import uuid
 from dataclasses import asdict, dataclass
 
 import torch
@@ -25,9 +26,9 @@ from .engine import Engine
 from .inputs import Model, open_examples, open_model, open_sources, open_weights, plain_tensors
 from .learning_rate import learning_rates
 from .output import Output, check_output_folder, open_output
-from .resume import Resumed, check_same_examples, describe_resume, open_checkpoint
+from .resume import Resumed, check_same_examples, check_same_source, describe_resume, open_checkpoint
 from .resume_choice import Checkpoint, Choice, choose_checkpoint, look_around
-from .saved_state import History
+from .saved_state import History, Origin
 from .settings import Settings
 from .world import World
 
@@ -46,6 +47,7 @@ class Run:
     output: Output
     source_tensors: dict[str, SourceTensor]  # as merging a checkpoint will restore them
     earlier_saves: list[Checkpoint]  # in output_dir
+    origin: Origin
     history: History  # of the steps before this start
 
 
@@ -70,11 +72,13 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             raise UserError(f"The {torch.cuda.get_device_name()} has no bf16. Set `fp16: true` instead.")
         model, sources = _check_job(settings, world.cluster, control.rank, choice.resumed, display)
     _check_ranks_agree(world, {"The model's config": repr(model.architecture)})
-    output = open_output(settings, control, {save.first.sha256 for save in choice.in_output})
+    output = open_output(settings, control, {save.first.sha256 for save in [*choice.in_output, choice.resumed] if save})
     resumed = open_checkpoint(choice.resumed, model.architecture, world.node, control) if choice.resumed else None
 
     decided = None
     with control.together():
+        if resumed and control.rank == 0:
+            check_same_source(resumed, settings, model)
         weights = resumed.shards if resumed else open_weights(settings, model, display)
         # Whichever rank of a node comes first tokenises, so any rank may show this.
         examples = open_examples(settings, sources, model, Display(True, live=not settings.disable_tqdm))
@@ -86,7 +90,8 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             rates = learning_rates(settings, settings.max_steps if settings.max_steps > 0 else by_epochs)
             decided = [asdict(_plan(settings, world.cluster, model, order.global_batch, examples.longest)), rates]
     data = f"{examples.account()} (SHA-256 {examples.store.digest})"
-    _check_ranks_agree(world, {"The data": data, "The fingerprint of the weights": weights and weights.fingerprint()})
+    fingerprint = weights.fingerprint() if weights else None
+    _check_ranks_agree(world, {"The data": data, "The fingerprint of the weights": fingerprint})
     plan_values, rates = control.share(decided)
     plan = Plan.from_json(plan_values)
     display.say(*describe_job(settings, model.architecture, examples, order, len(rates), bool(resumed)))
@@ -100,8 +105,10 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     tensors = plain_tensors(model, settings.dtype)
     if weights and not settings.train_from_scratch:
         tensors = {name: weights.tensors[name] for name in tensors}
-    history = resumed.state.history if resumed else History()
-    return Run(model, examples, order, rates, plan, engine, output, tensors, choice.in_output, history)
+    origin, history = Origin(run=control.share(uuid.uuid4().hex), attempt=choice.attempt, source=fingerprint), History()
+    if resumed:
+        origin, history = resumed.state.origin.model_copy(update={"attempt": choice.attempt}), resumed.state.history
+    return Run(model, examples, order, rates, plan, engine, output, tensors, choice.in_output, origin, history)
 
 
 def _choose_checkpoint(settings: Settings, world: World) -> Choice:

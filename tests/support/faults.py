@@ -1,6 +1,7 @@
 """Runs a job while something goes wrong on one node. An audit hook sees each file operation before it happens."""
 
 import errno
+import functools
 import os
 import re
 import signal
@@ -40,16 +41,19 @@ def killed_after(seconds, node, arguments):
     main(arguments)
 
 
-def disk_full_at(path_pattern, node, arguments):
+def failing(number, operation, path_pattern, node, arguments):
     def fail():
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        raise OSError(number, os.strerror(number))
 
-    _before("open", path_pattern, fail, node)
+    _before(operation, path_pattern, fail, node)
     main(arguments)
 
 
+disk_full_at = functools.partial(failing, errno.ENOSPC, "open")
+
+
 def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments):
-    """Holds up a write until the log has so many lines, or for so many seconds, and says how many it had."""
+    """Holds up a write on node 0 until the log has so many lines, or for so many seconds, and says how many it had."""
 
     def count():
         return len(Path("out/trainer_log.jsonl").read_bytes().splitlines())
@@ -61,5 +65,5 @@ def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments):
         print(f"written after step {count()}", flush=True)
 
     saver.spare_bytes = lambda ranks: spare_bytes
-    _before("os.mkdir", path_pattern, wait, None)
+    _before("os.mkdir", path_pattern, wait, 0)
     main(arguments)

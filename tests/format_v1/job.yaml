@@ -1,0 +1,15 @@
+model_name_or_path: model
+stage: pt
+finetuning_type: full
+dataset: rows.jsonl
+output_dir: out
+global_batch_size: 2
+max_steps: 6
+learning_rate: 1.0e-3
+lr_scheduler_type: constant
+adam_beta2: 0.95
+weight_decay: 0.1
+max_grad_norm: 0.1
+logging_steps: 2
+save_steps: 3
+use_cpu: true

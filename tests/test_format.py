@@ -1,0 +1,79 @@
+"""What a release wrote opens in every later one."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from shardline.corpus.prepare import CorpusSettings, prepare_examples
+from shardline.corpus.rows import Example
+from shardline.corpus.sources import find_sources
+from shardline.training.saved_state import DataIdentity
+
+from support.baichuan import stored_tensors
+from support.jobs import REFERENCE, ROOT, command, files_in, logged, run_job
+from support.plain import plain_trace
+
+MANIFESTS = {
+    "shards": "668b52b8b420ae57abf09d254d419257b38f4a7453c602c6d0c627dfa7d694b6",
+    "out/checkpoint-3": "91270df35dc05320a5fb87ef0f07a53a20183af453f4600a9cb64dca8780a2f2",
+}
+
+
+@pytest.fixture
+def version_1(tmp_path):
+    return shutil.copytree(ROOT / "tests" / "format_v1", tmp_path / "v1")
+
+
+def plain_run(folder, steps):
+    rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
+    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+    epochs = (torch.randperm(8, generator=torch.Generator().manual_seed(seed)) for seed in (42, 43))
+    batches = torch.cat(list(epochs)).split(2)[:steps]
+    return plain_trace(folder / "model", [[examples[index] for index in batch] for batch in batches])
+
+
+@pytest.mark.parametrize("name", MANIFESTS)
+def test_the_fixture_is_the_one_that_was_released(version_1, name):
+    manifest = json.loads((version_1 / name / "manifest.json").read_text())
+    stated, canonical = manifest.pop("sha256"), json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    assert stated == hashlib.sha256(canonical.encode()).hexdigest() == MANIFESTS[name]
+    assert manifest["version"] == 1
+
+
+def test_shards_of_version_1_merge(version_1, tmp_path):
+    command("merge", version_1 / "shards", tmp_path / "merged")
+    torch.testing.assert_close(stored_tensors(tmp_path / "merged"), stored_tensors(version_1 / "model"), atol=0, rtol=0)
+    assert files_in(tmp_path / "merged").keys() == files_in(version_1 / "model").keys()
+
+
+def test_a_checkpoint_of_version_1_merges(version_1, tmp_path):
+    command("merge", version_1 / "out" / "checkpoint-3", tmp_path / "merged", "--dtype", "float32")
+    torch.testing.assert_close(stored_tensors(tmp_path / "merged"), plain_run(version_1, 3).weights, atol=2e-4, rtol=0)
+
+
+def test_a_checkpoint_of_version_1_resumes(version_1):
+    outcome = run_job((1, 2, 1), "job.yaml", cwd=version_1, logging_steps=2)
+    assert "at step 3" in outcome.output
+    assert "Warning" not in outcome.output
+    plain = plain_run(version_1, 6)
+    assert logged(version_1 / "out", "loss") == pytest.approx(np.reshape(plain.losses, (3, 2)).mean(1), abs=1e-5)
+    torch.testing.assert_close(stored_tensors(version_1 / "out"), plain.weights, atol=2e-4, rtol=0)
+
+
+def test_text_keeps_the_identity_that_checkpoints_have_of_it():
+    """If this changed, every run on text would be refused as having other data."""
+    sources = find_sources([str(REFERENCE / "data" / "text.jsonl")], Path("data"))
+    examples = prepare_examples(sources, CorpusSettings(128), REFERENCE / "models" / "qwen2", 640, lambda _: None)
+    assert DataIdentity.of(examples).model_dump() == {
+        "tokens_sha256": "308afa6d8dec0fa3790a994129e161ff3f9e411f7bd9899f0668a4244b382afd",
+        "rows": 93,
+        "tokens": 8244,
+        "examples": 64,
+        "longest_example": 128,
+        "sample_sha256": "3f7a5b0e7676c26b26665eefd94dcd07999b6eca307e2cf4304a22e8c1360854",
+    }

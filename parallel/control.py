@@ -17,10 +17,12 @@ PATIENCE = timedelta(days=7)
 
 
 class Control:
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta) -> None:
+        """`timeout` is for connecting: gloo notices a dead peer at once when connected, but not before."""
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._group.set_timeout(PATIENCE)
 
     def share(self, value: object, source: int = 0) -> Any:
         """The `source` rank's value, on every rank."""
@@ -56,11 +58,11 @@ class Control:
                 raise UserError(found if all(other == found for other in messages) else f"on rank {rank}: {found}")
 
     def send(self, tensor: Tensor, destination: int) -> None:
-        dist.send(tensor.cpu().contiguous(), destination, self._group)
+        _wait(dist.isend(tensor.cpu().contiguous(), destination, self._group))
 
     def receive(self, shape: tuple[int, ...], dtype: torch.dtype, source: int) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype)
-        dist.recv(tensor, source, self._group)
+        _wait(dist.irecv(tensor, source, self._group))
         return tensor
 
 
@@ -69,6 +71,12 @@ def sum_over_world(values: Tensor) -> list[float]:
     total = values.to("cpu", torch.float64)
     dist.all_reduce(total)
     return total.tolist()
+
+
+def _wait(transfer: dist.Work | None) -> None:
+    """Unlike a collective, a transfer would keep the timeout that its group connected with."""
+    assert transfer is not None
+    transfer.wait(PATIENCE)
 
 
 def _encode(value: object) -> Tensor:

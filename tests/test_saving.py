@@ -83,9 +83,15 @@ def test_training_goes_on_during_a_save_if_a_snapshot_fits(job, nodes, undisturb
 
 
 def test_a_blocking_save_may_outlast_the_timeout_of_a_step(job, nodes):
-    slow = functools.partial(faults.slow_disk, "checkpoint-3$", 6, 4, 0)
-    run_on_nodes(nodes, PIPELINE, slow, **job, save_steps=3, ddp_timeout=3)
+    slow = functools.partial(faults.slow_disk, "checkpoint-3$", 6, 5, 0)
+    run_on_nodes(nodes, PIPELINE, slow, **job, save_steps=3, ddp_timeout=4)
     assert saved_steps(*nodes) == [3, 6, 8]
+
+
+def test_an_export_may_outlast_the_timeout_of_a_step(job, nodes):
+    slow = functools.partial(faults.slow_disk, r"staging/model\.safetensors$", 99, 5, 0, operation="open")
+    assert "written after" in run_on_nodes(nodes, PIPELINE, slow, **job, save_strategy="no", ddp_timeout=4).output
+    assert (nodes[0] / "out" / "model.safetensors").is_file()
 
 
 def test_a_snapshot_must_fit_under_the_limit_of_a_container(tmp_path, monkeypatch):
@@ -134,10 +140,15 @@ def test_a_node_alone_keeps_its_part_of_what_another_has_committed(job, nodes):
     assert resumed_step(run_on_nodes(nodes, PIPELINE, **job)) == 2
 
 
+def test_a_kill_while_ranks_connect_leaves_no_rank_waiting(job, nodes):
+    kill = functools.partial(faults.killed_before_the_saver_connects, 1)
+    assert run_on_nodes(nodes, PIPELINE, kill, **job, ddp_timeout=4, check=False).exit_codes == [1, -signal.SIGKILL]
+
+
 def test_kills_at_random_moments_lose_no_committed_checkpoint(job, nodes, undisturbed, request):
     """One node or both die. A checkpoint is committed once any node shows it, or has said so."""
     chance, kills, committed, cut_short = random.Random(0), request.config.getoption("--kills"), 0, 0
-    job |= {"save_steps": 1, "save_total_limit": 1}
+    job |= {"save_steps": 1, "save_total_limit": 1, "ddp_timeout": 10}
     for _ in range(kills):
         kill = functools.partial(faults.killed_after, chance.uniform(0, 1), chance.choice([0, 1, None]))
         outcome = run_on_nodes(chance.sample(nodes, 2), PIPELINE, kill, **job | {"max_steps": 10_000}, check=False)

@@ -52,7 +52,7 @@ class Saver:
         """`earlier` are the whole checkpoints in the folders, as attempts and steps."""
         self._world, self._output, self._contents = world, output, contents
         self._whole, self._limit = sorted(earlier), limit
-        self._background = Control()  # a group of its own, as its messages cross those of the steps
+        self._background = Control(world.timeout)  # a group of its own, as its messages cross those of the steps
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[list[str]] | None = None
 

@@ -57,7 +57,7 @@ def join_world(use_cpu: bool, timeout_seconds: int) -> World:
     store = next(dist.rendezvous("env://", timeout=timeout))[0] if size > 1 else dist.HashStore()
     choose_interface(store, rank, size, one_node=local_size == size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-    control = Control()
+    control = Control(timeout)
     cluster = _survey(control, int(os.environ.get("GROUP_RANK", rank - local_rank)), gpu_bytes)
     if gpus and cluster.why_eager is None:
         start_fusing()

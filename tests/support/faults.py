@@ -41,6 +41,12 @@ def killed_after(seconds, node, arguments):
     main(arguments)
 
 
+def killed_before_the_saver_connects(node, arguments):
+    if int(os.environ["GROUP_RANK"]) == node:
+        saver.Control = lambda timeout: _die(0)
+    main(arguments)
+
+
 def failing(number, operation, path_pattern, node, arguments):
     def fail():
         raise OSError(number, os.strerror(number))
@@ -52,12 +58,13 @@ def failing(number, operation, path_pattern, node, arguments):
 disk_full_at = functools.partial(failing, errno.ENOSPC, "open")
 
 
-def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments):
-    """Holds up a write on node 0 until the log has so many lines, or for so many seconds, and says how many it had."""
+def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments, operation="os.mkdir"):
+    """Holds up one write on node 0 until the log has so many lines, or for so many seconds, and says how many it had."""
 
     def count():
         return len(Path("out/trainer_log.jsonl").read_bytes().splitlines())
 
+    @functools.cache
     def wait():
         deadline = time.monotonic() + seconds
         while count() < log_lines and time.monotonic() < deadline:
@@ -65,5 +72,5 @@ def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments):
         print(f"written after step {count()}", flush=True)
 
     saver.spare_bytes = lambda ranks: spare_bytes
-    _before("os.mkdir", path_pattern, wait, 0)
+    _before(operation, path_pattern, wait, 0)
     main(arguments)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from ..errors import UserError
 from .hf_folder import WEIGHT_ENTRIES
 from .manifest import MANIFEST
@@ -115,8 +117,8 @@ def new_folder(path: Path, needed_bytes: int) -> Iterator[Path]:
             with folder.staging() as staging:
                 if needed_bytes > (free := shutil.disk_usage(path).free):
                     raise UserError(
-                        f"The result will take {needed_bytes / 1e9:,.1f} GB, and the disk of {path} has "
-                        f"{free / 1e9:,.1f} GB free. Make room, or choose another folder."
+                        f"The result will take {decimal(needed_bytes)}, and the disk of {path} has "
+                        f"{decimal(free)} free. Make room, or choose another folder."
                     )
                 yield staging
     except OSError as error:

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,7 +35,8 @@ STOP = 5  # in the second epoch, and between two lines of the log
 def assert_same_run(ours, whole, tolerance=0.0):
     torch.testing.assert_close(stored_tensors(ours), stored_tensors(whole), atol=tolerance, rtol=0)
     for key in ("step", "epoch", "learning_rate", "loss", "grad_norm"):
-        assert logged(ours, key) == pytest.approx(logged(whole, key), abs=tolerance, rel=0)
+        figures = (np.array(logged(folder, key), float) for folder in (ours, whole))  # a skipped step's None is NaN
+        torch.testing.assert_close(*figures, atol=tolerance, rtol=0, equal_nan=True)
     results = [read_state(folder) for folder in (ours, whole)]
     assert len({state["num_input_tokens_seen"] for state in results}) == 1
     assert results[0]["log_history"][-1]["train_loss"] == pytest.approx(results[1]["log_history"][-1]["train_loss"])

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from rich.filesize import decimal
 
 from ..checkpoints_tools.hf_writer import HFWriter, earlier_model_files, with_dtype
 from ..checkpoints_tools.manifest import holds_shards
@@ -67,8 +68,8 @@ def check_output_folder(settings: Settings, model: Model) -> None:
     needed, free = export_bytes(settings, model), shutil.disk_usage(folder).free + left_by_a_kill
     if needed > free:
         raise UserError(
-            f"The trained model will take {needed / 1e9:,.1f} GB, and the disk of output_dir {folder} has "
-            f"{free / 1e9:,.1f} GB free. Make room, or choose another."
+            f"The trained model will take {decimal(needed)}, and the disk of output_dir {folder} has "
+            f"{decimal(free)} free. Make room, or choose another."
         )
 
 

@@ -2,6 +2,8 @@
 
 import shutil
 
+from rich.filesize import decimal
+
 from ..parallel.control import Control
 from .learning_rate import count_of
 from .output import Output
@@ -25,7 +27,7 @@ def why_no_room(output: Output, control: Control, own_bytes: int, export_bytes: 
         spare = shutil.disk_usage(output.path).free - (export_bytes if control.rank == 0 else 0)
         if one * checkpoints > spare:
             reason = (
-                f"a checkpoint takes {one / 1e9:,.1f} GB of {output.path} on the node of rank {control.rank}, which "
-                f"has {max(0, spare) / 1e9:,.1f} GB to spare"
+                f"a checkpoint takes {decimal(one)} of {output.path} on the node of rank {control.rank}, which "
+                f"has {decimal(max(0, spare))} to spare"
             )
     return next(filter(None, control.gather(reason)), None)

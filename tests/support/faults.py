@@ -59,7 +59,7 @@ disk_full_at = functools.partial(failing, errno.ENOSPC, "open")
 
 
 def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments, operation="os.mkdir"):
-    """Holds up one write on node 0 until the log has so many lines, or for so many seconds, and says how many it had."""
+    """Holds up one write on node 0 until the log has so many lines, or for so many seconds, and counts them."""
 
     def count():
         return len(Path("out/trainer_log.jsonl").read_bytes().splitlines())

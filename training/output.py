@@ -64,7 +64,7 @@ def check_output_folder(settings: Settings, model: Model) -> None:
     with writing(f"to output_dir {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    left_by_a_kill = sum(path.lstat().st_size for path in (folder / WORK_FOLDER).glob("*/**/*"))  # cleared away later
+        left_by_a_kill = sum(path.lstat().st_size for path in (folder / WORK_FOLDER).glob("*/**/*"))  # cleared later
     needed, free = export_bytes(settings, model), shutil.disk_usage(folder).free + left_by_a_kill
     if needed > free:
         raise UserError(

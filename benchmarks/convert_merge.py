@@ -60,7 +60,7 @@ def write_model(folder: Path, file_format: str) -> None:
     shapes |= {"model.norm": (HIDDEN,), "lm_head": (VOCABULARY, HIDDEN)}
     stem = "model" if file_format == "safetensors" else "pytorch_model"
     folder.mkdir()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number in range(FILES):
         modules = list(shapes)[number * len(shapes) // FILES : (number + 1) * len(shapes) // FILES]
         tensors = {f"{name}.weight": torch.rand(shapes[name]).sub_(0.5).div_(16).bfloat16() for name in modules}

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import UserError
+from ..parallel.splits import fill_in_order
 from .hf_folder import refuse_lfs_pointer
 from .weights import Item, dtype_name
 
@@ -103,16 +104,7 @@ class TensorFileWriter:
 
 
 def fill_files(sizes: Mapping[Item, int]) -> list[list[Item]]:
-    """Deals items out, in order, to files of `FILE_BYTES`. A larger item is a file by itself."""
-    files: list[list[Item]] = []
-    room = 0
-    for item, size in sizes.items():
-        if not files or size > room:
-            files.append([])
-            room = FILE_BYTES
-        files[-1].append(item)
-        room -= size
-    return files
+    return fill_in_order(sizes.items(), FILE_BYTES)
 
 
 def checksum(value: Tensor) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor
 from .group import Group
 from .sequence import share_length
 from .shards import Parameter, Piece
+from .splits import fill_in_order
 
 BUCKET_ELEMENTS = 2**25
 
@@ -61,15 +62,7 @@ def cut_into_slabs(parameters: Iterable[Parameter]) -> Iterator[Slab]:
 
 
 def fill_buckets(slabs: Iterable[Slab]) -> list[Bucket]:
-    buckets: list[Bucket] = []
-    room = 0
-    for slab in slabs:
-        if not buckets or slab.piece.size > room:
-            buckets.append([])
-            room = BUCKET_ELEMENTS
-        buckets[-1].append(slab)
-        room -= slab.piece.size
-    return buckets
+    return fill_in_order(((slab, slab.piece.size) for slab in slabs), BUCKET_ELEMENTS)
 
 
 def reduce_gradients(bucket: Bucket, replicas: Group) -> None:

@@ -1,6 +1,10 @@
 """How heads, MLP columns and vocabulary rows are dealt out over ranks. Nothing needs to divide evenly."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 ALIGNMENT = 64  # suits the GPU's matrix units and 4-bit blocks
 MIN_ALIGNED_UNITS_PER_RANK = 8  # below this, whole units would leave the ranks too unequal
@@ -19,6 +23,19 @@ def deal_aligned(count: int, parts: int, index: int) -> range:
         return deal(count, parts, index)
     units = scaled(deal(-(-count // ALIGNMENT), parts, index), ALIGNMENT)
     return range(units.start, min(units.stop, count))
+
+
+def fill_in_order(sized: Iterable[tuple[Item, int]], capacity: int) -> list[list[Item]]:
+    """Consecutive items, as many to a group as fit. One that exceeds the capacity is a group by itself."""
+    groups: list[list[Item]] = []
+    room = 0
+    for item, size in sized:
+        if not groups or size > room:
+            groups.append([])
+            room = capacity
+        groups[-1].append(item)
+        room -= size
+    return groups
 
 
 def scaled(units: range, unit: int) -> range:

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..checkpoints_tools.weights import dtype_name
 from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
 from ..corpus.regroup import regroup
@@ -37,7 +38,7 @@ def describe_plan(
     layout, on_gpu = plan.layout, world.device.type == "cuda"
     device = torch.cuda.get_device_name() if on_gpu else "CPU"
     lines = [
-        f"Plan: {layout} on {len(world.cluster.node_sizes)} node(s), {device}, {str(dtype).removeprefix('torch.')}; "
+        f"Plan: {layout} on {len(world.cluster.node_sizes)} node(s), {device}, {dtype_name(dtype)}; "
         f"layers_per_stage {list(plan.layers_per_stage)}, micro_batch_tokens {plan.micro_batch_tokens}, "
         f"recompute_layers {plan.recompute_layers}, pipeline_warmup {plan.pipeline_warmup}"
     ]

@@ -32,7 +32,7 @@ def open_model(settings: Settings, resumed: Checkpoint | None, node: int, displa
     try:
         folder = _locate(settings, weights=False)
     except UserError:
-        here = (Path(found.path) for found in (resumed.sightings if resumed else ()) if found.node == node)
+        here = resumed.folders_on(node) if resumed else []
         if (stand_in := next((path for path in here if (path / CONFIG).is_file()), None)) is None:
             raise
         folder = stand_in

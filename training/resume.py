@@ -33,7 +33,7 @@ class Resumed:
 def open_checkpoint(checkpoint: Checkpoint, architecture: Architecture, node: int, control: Control) -> Resumed:
     """A node may have none of it, not even the manifest."""
     name = checkpoint.first.path
-    folders = [Path(found.path) for found in checkpoint.sightings if found.node == node and Path(found.path).is_dir()]
+    folders = checkpoint.folders_on(node)
     source, values = control.gather(bool(folders)).index(True), None
     with control.together():
         if control.rank == source:

@@ -26,6 +26,9 @@ class Checkpoint:
     def first(self) -> Sighting:
         return self.sightings[0]
 
+    def folders_on(self, node: int) -> list[Path]:
+        return [Path(found.path) for found in self.sightings if found.node == node and Path(found.path).is_dir()]
+
     @property
     def age(self) -> tuple[int, int]:
         """Larger for one that was written later."""

@@ -41,12 +41,14 @@ def launch(placement: Placement, worker: Sequence[str]) -> NoReturn:
     """Replaces this process with torchrun, so that signals and the exit status are torchrun's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // placement.ranks_per_node)))
+    reservation = reserve_port()
+    reservation.set_inheritable(True)  # torchrun takes seconds to start listening
     options = {
         "nnodes": placement.nodes,
         "node-rank": placement.node_rank,
         "nproc-per-node": placement.ranks_per_node,
         "master-addr": placement.master_address,
-        "master-port": placement.master_port or _free_port(),
+        "master-port": placement.master_port or reservation.getsockname()[1],
     }
     flags = [f"--{name}={value}" for name, value in options.items()]
     os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *flags, *worker])
@@ -59,7 +61,9 @@ def _number(name: str, minimum: int) -> int | None:
     return int(text) if text else None
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def reserve_port() -> socket.socket:
+    """While the socket is open, the kernel picks its port for nothing else, but torch's store may listen on it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation

@@ -3,13 +3,14 @@
 import multiprocessing
 import multiprocessing.connection
 import os
-import socket
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from shardline.cli.launcher import reserve_port
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -28,17 +29,12 @@ class Outcome:
         return "".join(self.outputs)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def run_ranks(count, function, *arguments, nodes=None, cwd=None, check=True):
     """`nodes` gives each rank's node. With `check`, the first failure stops the rest and fails the test."""
     nodes = nodes or [0] * count
-    shared = {**os.environ, "WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, reserve_port() as reservation:
+        address, port = reservation.getsockname()
+        shared = {**os.environ, "WORLD_SIZE": str(count), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
         files = [Path(folder, str(rank)) for rank in range(count)]
         processes = []
         for rank, node in enumerate(nodes):

@@ -1,5 +1,6 @@
 """The `shardline` command."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -48,6 +49,10 @@ def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) 
     elif command != "train" or not arguments:
         sys.exit(USAGE if command in ("", "train") else f"shardline: unknown command `{command}`\n\n{USAGE}")
     else:
+        # torch's objects live to the end, and searching them for garbage takes a quarter of a rank's start and exit.
+        gc.disable()
         from .train import run_train
 
+        gc.freeze()
+        gc.enable()
         run_train(arguments, worker_command)

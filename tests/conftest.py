@@ -1,4 +1,6 @@
+import contextlib
 import functools
+import os
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,17 @@ from support.plain import VOCABULARY, save_model
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="how often test_saving.py kills a run at a random moment")
+
+
+def pytest_configure():
+    """Ranks inherit this. They outnumber the cores, and lose less time if a thread that wakes does not push in."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker ends alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_two_nodes.py", "test_scripts.py"))
 
 
 @pytest.fixture(autouse=True)

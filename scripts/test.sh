@@ -7,4 +7,4 @@ find_python "$ROOT/tests/requirements.txt"
 link_package
 cd "$ROOT"
 # A test starts up to 8 ranks of its own, so two tests at a time are enough, and more threads would only spin.
-OMP_NUM_THREADS=1 "$PYTHON" -m pytest --numprocesses 2 --dist worksteal "$@"
+OMP_NUM_THREADS=1 "$PYTHON" -m pytest --numprocesses logical --maxprocesses 2 --dist worksteal "$@"

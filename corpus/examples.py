@@ -14,11 +14,23 @@ class Examples(ABC):
     store: TokenStore
     longest: int  # in tokens
 
+    @property
+    def digest(self) -> str:
+        return self.store.digest
+
+    @property
+    def rows(self) -> int:
+        return len(self.store.offsets) - 1
+
+    @property
+    def tokens(self) -> int:
+        return len(self.store.ids)
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def __getitem__(self, index: int) -> Example: ...
+    def __getitem__(self, index: int) -> tuple[Example, ...]: ...
 
     @abstractmethod
     def account(self) -> str:
@@ -36,9 +48,9 @@ class TokenRows(Examples):
     def __len__(self) -> int:
         return len(self.store.offsets) - 1
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> tuple[Example, ...]:
         span = slice(self.store.offsets[index], self.store.offsets[index + 1])
-        return Example(self.store.ids[span], self._labels[span])
+        return (Example(self.store.ids[span], self._labels[span]),)
 
     def account(self) -> str:
         unlabelled = self.store.rows_without_labels
@@ -59,10 +71,10 @@ class SeparateTexts(Examples):
     def __len__(self) -> int:
         return len(self.store.offsets) - 1
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> tuple[Example, ...]:
         text = self.store.ids[self.store.offsets[index] : self.store.offsets[index + 1]]
         ids = np.concatenate([self._prefix, text[: self._limit - len(self._prefix)]])
-        return Example(ids, ids)
+        return (Example(ids, ids),)
 
     def account(self) -> str:
         return f"{_totals(self.store)}, one example a row; {self._cut:,} are cut at {self._limit:,} tokens"
@@ -84,13 +96,13 @@ class PackedTexts(Examples):
     def __len__(self) -> int:
         return int(self._blocks_before[-1])
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> tuple[Example, ...]:
         batch = np.searchsorted(self._blocks_before, index, side="right") - 1
         start = self._batch_offsets[batch] + (index - self._blocks_before[batch]) * self.longest
         ids = np.array(self.store.ids[start : start + self.longest])
         if self.store.bos_id is not None:
             ids[0] = self.store.bos_id
-        return Example(ids, ids)
+        return (Example(ids, ids),)
 
     def account(self) -> str:
         dropped = len(self.store.ids) - len(self) * self.longest

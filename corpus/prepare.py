@@ -10,21 +10,39 @@ from ..errors import UserError
 from .cache import TokenStore, TokenStream, cached_tokens
 from .examples import Examples, PackedTexts, SeparateTexts, TokenRows
 from .rows import example_of, holds_token_ids, read_sources, text_of
-from .sources import Source
+from .settings import CorpusSettings
+from .sources import Source, find_sources
 from .tokenizer import TextEncoder
 from .tokenizer_kinds import LIBRARIES
 
 
 @dataclass(frozen=True)
-class CorpusSettings:
-    """The keys of a job, by their names there."""
+class Corpus:
+    train: Examples
+    validation: Examples | None
+    notices: list[str]
+    stop_token: tuple[str, int] | None
+    tokenizer_changes: dict[str, bytes]
 
-    cutoff_len: int
-    packing: bool | None = None
-    max_samples: int | None = None
-    template: str | None = None
-    preprocessing_batch_size: int = 1000
-    preprocessing_num_workers: int | None = None
+
+def check_datasets(settings: CorpusSettings) -> None:
+    sources = find_sources(settings.dataset, Path(settings.dataset_dir).expanduser())
+    if not holds_token_ids(sources) and settings.stage != "pt":
+        raise UserError("`stage` is sft (the default), which takes only rows of input_ids. For text, set `stage: pt`.")
+
+
+def prepare_corpus(
+    settings: CorpusSettings, model_folder: Path, vocabulary_size: int, on_progress: Callable[[int, int], None]
+) -> Corpus:
+    sources = find_sources(settings.dataset, Path(settings.dataset_dir).expanduser())
+    total, done = sum(file.stat().st_size for source in sources for file in source.files), 0
+
+    def on_bytes(count: int) -> None:
+        nonlocal done
+        done += count
+        on_progress(done, total)
+
+    return Corpus(prepare_examples(sources, settings, model_folder, vocabulary_size, on_bytes), None, [], None, {})
 
 
 def prepare_examples(

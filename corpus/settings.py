@@ -1,0 +1,137 @@
+"""The keys of a job that decide its tokens, with LLaMA-Factory's names and defaults."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from .templates import TEMPLATES, template_named
+
+
+def comma_separated(value: object) -> object:
+    if isinstance(value, str | int | float):
+        return [part.strip() for part in str(value).strip("[]").split(",") if part.strip()]
+    return value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Names = Annotated[tuple[str, ...], BeforeValidator(comma_separated)]
+
+
+class Keys(BaseModel):
+    """A group of a job's keys. A field's docstring is its row in docs/job-keys.md."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        use_attribute_docstrings=True,
+    )
+
+
+class CorpusSettings(Keys):
+    stage: Literal["pt", "sft", "dpo"] = "sft"
+    """`pt` trains on text, `sft` on conversations and `dpo` on preference pairs"""
+    dataset: Names = ()
+    """Paths, or names in `dataset_info.json`. Required unless `tokenized_path` holds data"""
+    eval_dataset: Names = ()
+    """The same, for validation"""
+    dataset_dir: Text = "data"
+    """The folder of `dataset_info.json`"""
+    template: str | None = None
+    """A [template](templates.md). Left out: the model's own chat template, or else `empty`"""
+    cutoff_len: Annotated[int, Field(ge=2)] = 2048
+    """The most tokens in an example. Rows of ids are never cut"""
+    max_samples: PositiveInt | None = None
+    """Only the first so many rows of each dataset"""
+    val_size: NonNegativeFloat = 0
+    """Rows set aside for validation: a share below 1, and from 1 on a count"""
+    mix_strategy: Literal["concat", "interleave_under", "interleave_over", "interleave_once"] = "concat"
+    """How several datasets are [mixed](data.md#mixing-and-validation)"""
+    interleave_probs: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(comma_separated)] = ()
+    """For interleaving: one weight a dataset"""
+    packing: bool | None = None
+    """Several rows in one example. Left out: on for [text](data.md#text), off for [conversations](data.md#packing)"""
+    neat_packing: bool = False
+    """For `sft`, the same as `packing`: packed examples never see each other"""
+    train_on_prompt: bool = False
+    """For `sft`: learn the prompts too"""
+    mask_history: bool = False
+    """For `sft`: learn only the last answer, and cut the oldest turns first"""
+    default_system: str | None = None
+    """The system prompt of rows that have none, in place of the template's"""
+    enable_thinking: bool | None = True
+    """For `qwen3`: false removes [thinking](templates.md#thinking) from the answers"""
+    preserve_thinking: bool = False
+    """For `qwen3`: earlier answers keep their thinking under `mask_history` and in `dpo`"""
+    tokenized_path: Text | None = None
+    """A folder of [tokenised data](data.md#tokenized_path): loaded if it holds any, and otherwise written"""
+    preprocessing_batch_size: PositiveInt = 1000
+    """How many rows are packed together"""
+    preprocessing_num_workers: NonNegativeInt | None = None
+    """Into how many shares packing deals the rows. Tokenising uses all cores anyway"""
+    seed: Seed = 42
+    """For the validation split, mixing, the order of examples and random weights"""
+    cache_dir: str | None = None
+    """Where downloads from the hub are kept"""
+
+    @field_validator("template")
+    @classmethod
+    def _known_template(cls, name: str | None) -> str | None:
+        if name is not None and name not in TEMPLATES:
+            media = any(mark in name for mark in ("_vl", "llava", "_omni", "_audio", "mllama"))
+            cause = "it is for images, video or audio, which are not supported. " if media else ""
+            raise ValueError(
+                f"{cause}{'It' if media else 'it'} should be one of {', '.join(TEMPLATES)}, or be left out"
+            )
+        return name
+
+    @field_validator("val_size")
+    @classmethod
+    def _share_or_rows(cls, size: float) -> float:
+        if size > 1 and size != int(size):
+            raise ValueError("it should be a whole number of rows, or below 1 for a share")
+        return size
+
+    @model_validator(mode="after")
+    def _data_keys_agree(self) -> "CorpusSettings":
+        weights = self.interleave_probs
+        faults = {
+            "`dataset` is missing": not self.dataset and not self.tokenized_path,
+            "`val_size` and `eval_dataset` are both set: choose one": self.val_size and self.eval_dataset,
+            "`train_on_prompt` contradicts `mask_history`: choose one": self.train_on_prompt and self.mask_history,
+            **{
+                f"`{key}` applies only to `stage: sft`: remove it": getattr(self, key) and self.stage != "sft"
+                for key in ("neat_packing", "train_on_prompt", "mask_history")
+            },
+            "`packing` does not apply to `stage: dpo`: remove it": self.packing and self.stage == "dpo",
+            f"`train_on_prompt` would hide the EOS that template {self.template} learns between turns: remove it": (
+                self.train_on_prompt and self.template and template_named(self.template).efficient_eos
+            ),
+            "`interleave_probs` has no effect with `mix_strategy: concat`: choose interleave_under, _over or _once": (
+                weights and self.mix_strategy == "concat"
+            ),
+            "`interleave_probs` needs one weight for each item of `dataset`, and of `eval_dataset` if it has several": (
+                weights and any(1 < len(names) != len(weights) for names in (self.dataset, self.eval_dataset))
+            ),
+            "`interleave_probs` must all be above 0: remove a dataset that is not wanted": 0 in weights,
+        }
+        if found := [message for message, present in faults.items() if present]:
+            raise ValueError("\n  ".join(found))
+        return self
+
+    @property
+    def packs_conversations(self) -> bool:
+        return self.stage == "sft" and bool(self.packing or self.neat_packing)

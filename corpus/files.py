@@ -1,82 +1,55 @@
 """Reads the records of a data file, one at a time."""
 
-import codecs
-import itertools
-import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from ..checkpoints_tools.hf_folder import refuse_lfs_pointer
 from ..errors import UserError
+from .csv_rows import csv_rows, tsv_rows
+from .json_rows import json_rows
+from .record import Record
+from .tables import arrow_records, parquet_records
+from .text_lines import COMPRESSIONS, open_text, plain_rows
 
-# Bytes that do not decode arrive as lone surrogates, so that the error can name their line.
-_UNDECODABLE = re.compile("[\ud800-\udfff]")
+__all__ = ["SUFFIXES", "Record", "file_kind", "is_data_file", "read_records"]
+
+_TEXT_READERS = {".jsonl": json_rows, ".json": json_rows, ".csv": csv_rows, ".tsv": tsv_rows, ".txt": plain_rows}
+_TABLE_READERS = {".parquet": parquet_records, ".arrow": arrow_records}
+
+SUFFIXES = (*_TEXT_READERS, *_TABLE_READERS)
 
 
-class Record(NamedTuple):
-    where: str  # for errors
-    fields: dict[str, Any]
-    size: int  # about how many bytes of the file it took
+def file_kind(path: Path) -> str:
+    """The suffix, in lower case and without that of a compression."""
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def is_data_file(path: Path) -> bool:
+    return _has_known_suffix(path) and path.is_file()
 
 
 def read_records(path: Path) -> Iterator[Record]:
     """A text file has one record a line, with the field `text`. Blank lines are no records."""
+    if not _has_known_suffix(path):
+        raise UserError(
+            f"{path} is not a {', '.join(SUFFIXES)} file, or one of the text kinds as {' or '.join(COMPRESSIONS)}. "
+            "Convert or rename it."
+        )
+    kind = file_kind(path)
     try:
         refuse_lfs_pointer(path)
-        lines = _lines(path)
-        if path.suffix.lower() == ".txt":
-            for number, line in lines:
-                yield Record(f"{path}, line {number}", {"text": line.rstrip("\n")}, len(line.encode()))
-        elif first := next(lines, None):
-            read = _json_array if first[1].lstrip().startswith("[") else _json_lines
-            yield from read(path, itertools.chain([first], lines))
+        yield from _TABLE_READERS[kind](path) if kind in _TABLE_READERS else _text_records(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with path.open("rb") as raw:
-        utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    remedy = "Convert it to UTF-8, for example with `iconv -f GB18030 -t UTF-8`."
-    try:
-        with path.open(encoding="utf-16" if utf16 else "utf-8", errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
-                if "\x00" in line:
-                    raise UserError(f"{path}, line {number} has a NUL byte. Remove it; UTF-16 needs a BOM.")
-                if _UNDECODABLE.search(line):
-                    raise UserError(f"{path}, line {number} is not UTF-8 text. {remedy}")
-                line = line.removeprefix("\ufeff")  # files joined with `cat` have a BOM on later lines too
-                if line.strip():
-                    yield number, line
-    except UnicodeError:
-        raise UserError(f"{path} is damaged UTF-16. {remedy}") from None
+def _has_known_suffix(path: Path) -> bool:
+    return file_kind(path) in _TEXT_READERS or path.suffix.lower() in _TABLE_READERS
 
 
-def _json_lines(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
-    for number, line in lines:
-        where = f"{path}, line {number}"
-        yield _record(where, _parse(line, where), len(line.encode()))
-
-
-def _json_array(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
-    rows = _parse("".join(line for _, line in lines), str(path))
-    size = path.stat().st_size // max(1, len(rows))
-    for number, row in enumerate(rows, 1):
-        yield _record(f"{path}, row {number}", row, size)
-
-
-def _parse(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"{where} is not valid JSON ({error}). Write one JSON object a line, or one array of objects."
-        ) from None
-
-
-def _record(where: str, value: Any, size: int) -> Record:
-    if not isinstance(value, dict):
-        raise UserError(f'{where} is not a JSON object. Write rows such as {{"text": "..."}}.')
-    return Record(where, value, size)
+def _text_records(path: Path) -> Iterator[Record]:
+    with path.open("rb") as raw, open_text(path, raw) as pieces:
+        end = 0
+        for where, fields in _TEXT_READERS[file_kind(path)](path, pieces):
+            start, end = end, raw.tell()
+            yield Record(where, fields, end - start)

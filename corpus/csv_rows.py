@@ -12,6 +12,7 @@ from ..errors import UserError
 from .record import MAX_ROW_SIZE, Row, check_row_size
 from .text_lines import Piece, whole_lines
 
+_EXCEL_HINT = re.compile(r"sep=.\s*")
 _QUOTED = re.compile('"[^"]*"')
 _QUOTING = 'Put quotes around a cell that holds a separator, a line break or a quote, and write its quotes as "".'
 
@@ -26,11 +27,14 @@ def tsv_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
 
 def _rows(path: Path, lines: Iterator[Piece], separators: str) -> Iterator[Row]:
     """The header's most frequent separator counts, and in a tie the first of `separators`."""
-    if (header := next((line for line in lines if line[1].strip(f"{separators} \n")), None)) is None:
+    filled = (line for line in lines if line[1].strip(f"{separators} \n") and not _EXCEL_HINT.fullmatch(line[1]))
+    if (header := next(filled, None)) is None:
         return
-    separator = max(separators, key=_QUOTED.sub("", header[1]).count)
+    unquoted = _QUOTED.sub("", header[1])
+    separator = max(separators, key=unquoted.count)
+    spaced = unquoted.count(f"{separator} ") == unquoted.count(separator) > 0
     names: list[str] = []
-    for where, cells, has_line_break in _cells(path, itertools.chain([header], lines), separator):
+    for where, cells, has_line_break in _cells(path, itertools.chain([header], lines), separator, spaced):
         if not names:
             names = _column_names(where, cells)
             named = max(index for index, name in enumerate(names, 1) if name)
@@ -41,11 +45,11 @@ def _rows(path: Path, lines: Iterator[Piece], separators: str) -> Iterator[Row]:
             )
         elif len(cells) < named and not has_line_break:
             raise UserError(f"{where} ends after {len(cells)} of {named} cells. The file is cut off: copy it again.")
-        else:
+        elif cells != names or named == 1:  # files joined with `cat` repeat their header
             yield where, {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
 
 
-def _cells(path: Path, lines: Iterable[Piece], separator: str) -> Iterator[tuple[str, list[str], bool]]:
+def _cells(path: Path, lines: Iterable[Piece], separator: str, spaced: bool) -> Iterator[tuple[str, list[str], bool]]:
     """Each row that is not blank: where it starts, its cells, and whether a line break ends it."""
     where, size, line = "", 0, ""
 
@@ -61,7 +65,7 @@ def _cells(path: Path, lines: Iterable[Piece], separator: str) -> Iterator[tuple
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     try:
         # Unless it is strict, a quote that is never closed swallows the rest of the file.
-        for cells in csv.reader(measured_lines(), delimiter=separator, strict=True):
+        for cells in csv.reader(measured_lines(), delimiter=separator, skipinitialspace=spaced, strict=True):
             size = 0
             if any(map(str.strip, cells)):
                 yield where, cells, line.endswith("\n")

@@ -23,7 +23,7 @@ def hub_files(name: str, subset: str | None, split: str, folder: str | None, cac
             with FileLock(Path(rows.cache_files[0]["filename"]).with_name("slices.lock")):
                 rows = rows.flatten_indices()
     except Exception as error:  # the network, the hub and each file format have their own kinds
-        cause = " ".join(str(part) for part in (error, error.__cause__) if part is not None)
+        cause = " ".join(f"{error} {error.__cause__ or ''}".split())
         raise UserError(
             f"Cannot load split `{split}` of the hub dataset `{name}` ({cause}). Check `hf_hub_url`, `subset`, `split` "
             "and `folder`. A private or gated dataset needs HF_TOKEN, and a mirror HF_ENDPOINT. "

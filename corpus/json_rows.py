@@ -1,4 +1,4 @@
-"""The rows of a JSON file: one object a line, or the items of one array."""
+"""The rows of a JSON file: objects one after another, or the items of one array."""
 
 import itertools
 import json
@@ -20,7 +20,8 @@ _LONGEST_WORD = len("-Infinity")
 
 def json_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
     if first := next((piece for piece in pieces if piece[1].strip()), None):
-        read = _array_rows if first[1].lstrip().startswith("[") else _line_rows
+        start = first[1].strip()
+        read = _array_rows if start.startswith("[") else _indented_rows if start == "{" else _line_rows
         yield from read(path, itertools.chain([first], pieces))
 
 
@@ -33,6 +34,16 @@ def _line_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
             except (ValueError, RecursionError) as error:
                 raise _invalid(where, error) from None
             yield where, _checked(value, line, where)
+
+
+def _indented_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
+    """Objects of several lines each, one after another, as `jq` writes them."""
+    window = _Window(pieces)
+    for number in itertools.count(1):
+        if not window.peek():
+            return
+        where = f"{path}, row {number}"
+        yield where, _checked(*window.value(where), where)
 
 
 def _array_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:

@@ -91,7 +91,7 @@ def _write_splits(folder: Path, splits: Mapping[str, Iterable[Columns]]) -> None
     for name, rows in splits.items():
         (folder / name).mkdir(parents=True)
         _write_rows(folder / name / _DATA_FILE, iter(rows))
-        state = {
+        state: dict[str, object] = {
             "_data_files": [{"filename": _DATA_FILE}],
             "_fingerprint": uuid.uuid4().hex[:16],
             "_format_columns": None,

@@ -1,8 +1,9 @@
 """The records of Parquet and Arrow files, a few rows at a time."""
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
 from .record import Record, check_row_size
@@ -33,12 +34,13 @@ def _records(path: Path, kind: str, read: Callable[[Path, "pyarrow.NativeFile"],
         with pyarrow.OSFile(bytes(path)) as file:
             for batch, size in read(path, file):
                 batch.validate(full=True)  # damaged offsets would crash the process
+                decode = _json_decoder(pyarrow.struct(batch.schema))
                 for part in _small_parts(batch):
                     check_row_size(part.nbytes, f"{path}, row {number + 1}")
                     for fields in part.to_pylist():
                         number += 1
-                        yield Record(f"{path}, row {number}", fields, size)
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+                        yield Record(f"{path}, row {number}", decode(fields) if decode else fields, size)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
         place = f" after row {number}" if number else ""
         raise UserError(
             f"{path} is cut off, damaged or not {kind}{place} ({str(error).strip()}). Copy or write it again."
@@ -94,3 +96,18 @@ def _small_parts(batch: "pyarrow.RecordBatch") -> Iterator["pyarrow.RecordBatch"
     else:
         yield from _small_parts(batch.slice(0, len(batch) // 2))
         yield from _small_parts(batch.slice(len(batch) // 2))
+
+
+def _json_decoder(kind: "pyarrow.DataType") -> Callable[[Any], Any] | None:
+    """`datasets` stores objects whose keys vary, such as messages with tool calls, as text of Arrow's JSON type."""
+    import pyarrow
+
+    if isinstance(kind, pyarrow.JsonType):
+        return lambda text: text and json.loads(text)
+    if isinstance(kind, pyarrow.StructType):
+        inner = {field.name: decode for field in kind if (decode := _json_decoder(field.type))}
+        if inner:
+            return lambda fields: fields and fields | {name: decode(fields[name]) for name, decode in inner.items()}
+    elif hasattr(kind, "value_field") and (decode_item := _json_decoder(kind.value_type)):  # every kind of list
+        return lambda items: items and list(map(decode_item, items))
+    return None

@@ -95,6 +95,11 @@ def test_records_know_their_place_and_size(tmp_path, name):
     assert sum(each.size for each in records) == pytest.approx(path.stat().st_size, rel=0.1)
 
 
+def test_indented_objects_may_follow_each_other(tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(row, indent=2) for row in ROWS))
+    assert fields_of(tmp_path / "a.jsonl") == ROWS
+
+
 def test_kinds_of_files(tmp_path):
     names = {"a.v2.TXT.GZ": True, "a.jsonl.zst": True, "a.arrow": True, "a.parquet.gz": False, "a.gz": False}
     for name in names:
@@ -139,9 +144,11 @@ def test_an_array_is_read_as_python_reads_it_wherever_a_piece_ends(tmp_path, mon
         ('"a;b;c",d\n1;2,3\n', [{"a;b;c": "1;2", "d": "3"}]),
         (", a ,b,\n0,1\n,,,\n1,2,3,\n", [{"a": "1", "b": None}, {"a": "2", "b": "3"}]),
         ('text\n5" nails; tacks\n', [{"text": '5" nails; tacks'}]),
+        ('a, b\n1, "2, 3"\n4, \n', [{"a": "1", "b": "2, 3"}, {"a": "4", "b": None}]),
+        ("sep=;\na;b\n1; 2\na;b\n3;4\n", [{"a": "1", "b": " 2"}, {"a": "3", "b": "4"}]),
         ("text\n" + "a" * 200_000, [{"text": "a" * 200_000}]),
     ],
-    ids=["quoted-header", "unnamed-columns", "one-column", "long-cell"],
+    ids=["quoted-header", "unnamed-columns", "one-column", "spaced", "excel-hint-and-joined", "long-cell"],
 )
 def test_forms_of_csv(tmp_path, content, rows):
     (tmp_path / "a.csv").write_text(content)
@@ -155,6 +162,7 @@ def test_forms_of_csv(tmp_path, content, rows):
         ("a.json", b"[{}\n{}]", "after row 1, .*line 2 needs `,`"),
         ("a.json", b"[{},]", "row 2 is not valid JSON"),
         ("a.json", b"[{}]\n[{}]", "line 2 .*more follows"),
+        ("a.json", b'{\n"a": 1\n}\n{\n"a":', "row 2 is not valid JSON"),
         ("a.json", b"[{}, 5]", "row 2 is not a JSON object"),
         ("a.json", b"[" * 100_000, "row 1 .*500 levels"),
         ("a.jsonl", b'{"a":' * 501 + b"1" + b"}" * 501, "line 1 .*500 levels"),
@@ -227,7 +235,7 @@ def test_a_table_has_the_same_limit(tmp_path, monkeypatch, name):
     monkeypatch.setattr(record, "MAX_ROW_SIZE", 1000)
     monkeypatch.setattr(tables, "BATCH_BYTES", 100)
     assert len(fields_of(write(tmp_path / name, [{"text": "a" * 600}] * 2))) == 2
-    with pytest.raises(UserError, match="row (2|1 or a later one) is larger than the limit"):
+    with pytest.raises(UserError, match=r"row (2|1 or a later one) is larger than the limit"):
         fields_of(write(tmp_path / name, [{"text": "a"}, {"text": "a" * 1100}]))
 
 
@@ -259,6 +267,20 @@ def test_hub_datasets_keep_their_order_splits_and_slices(datasets, tmp_path):
     assert first == second  # or the token cache would miss
     with pytest.raises(UserError, match=r"split `dev`.*'train', 'test'"):
         files("dev")
+
+
+def test_objects_that_datasets_stores_as_json_text_are_objects_again(datasets, tmp_path):
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this version of datasets stores no JSON text")
+    rows = [
+        {"messages": [{"role": "user", "content": "[1]"}, {"role": "assistant", "tool_calls": []}], "answer": 4},
+        {"messages": None, "answer": "four"},
+    ]
+    (folder := tmp_path / "repository").mkdir()
+    (folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (file,) = hub_files(str(folder), None, "train", None, str(tmp_path / "cache"))
+    datasets.Dataset.from_file(str(file)).to_parquet(tmp_path / "a.parquet")
+    assert fields_of(file) == fields_of(tmp_path / "a.parquet") == rows
 
 
 def test_a_hub_dataset_never_runs_its_script(datasets, tmp_path):

@@ -8,33 +8,46 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TextIO
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
 from ..errors import UserError
-from .rows import IGNORED_LABEL, Ids
+from .rows import Ids
+from .tally import Facts
 
-CACHE_VERSION = 1  # raise it whenever the same input would give other files
+CACHE_VERSION = 2  # raise it whenever the same input would give other files
 
+_ARRAYS = ("ids", "labels", "offsets", "row_starts")
+_DROPPED = "dropped-rows.txt"
 
-@dataclass(frozen=True)
-class TokenStream:
-    """What goes into the cache: for each row its ids and, in every row or in none, its labels."""
-
-    rows: Iterable[tuple[Ids, Ids | None]]
-    bos_id: int | None = None
+Indices = NDArray[np.int64]
+# The ids of each sequence and, in every sequence or in none, its labels. A dropped row has no sequence.
+Row = Sequence[tuple[Ids, Ids | None]]
+# Yields the rows. On the way it fills in the facts, and writes a line for each dropped row.
+Build = Callable[[Facts, TextIO], Iterable[Row]]
 
 
 @dataclass(frozen=True)
 class TokenStore:
-    ids: Ids  # all rows, end to end
+    ids: NDArray[np.integer[Any]]  # all sequences, end to end
     labels: Ids | None
-    offsets: NDArray[np.int64]  # where each row starts, and then the end
-    bos_id: int | None
-    rows_without_labels: int
+    offsets: Indices  # where each sequence starts, and then the end
+    row_starts: Indices | None  # each row's first sequence, and then the end; None if every row is one sequence
     digest: str  # of the contents, for comparing nodes
+    facts: Facts
+    dropped_rows: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets if self.row_starts is None else self.row_starts) - 1
+
+    def sequences_of(self, row: int) -> range:
+        return range(row, row + 1) if self.row_starts is None else range(*self.row_starts[row : row + 2])
+
+    def row_offsets(self) -> Indices:
+        return self.offsets if self.row_starts is None else self.offsets[self.row_starts]
 
 
 def cache_root() -> Path:
@@ -42,8 +55,32 @@ def cache_root() -> Path:
     return Path(os.environ.get("SHARDLINE_CACHE") or user_cache / "shardline")
 
 
-def cached_tokens(files: Sequence[Path], options: object, build: Callable[[], TokenStream]) -> TokenStore:
-    """The tokens of these files and JSON options. The first process to ask builds them, and the others wait."""
+def cached_tokens(files: Sequence[Path], options: object, build: Build) -> TokenStore:
+    folder, summary = cached_folder(files, options, lambda partial: _write(partial, build))
+    sizes = summary["sizes"]
+
+    def mapped(name: str, dtype: type[np.integer[Any]]) -> NDArray[Any]:
+        # A plain array over the map is several times quicker to index.
+        return np.asarray(np.memmap(folder / name, dtype, "r")) if sizes[name] else np.empty(0, dtype)
+
+    return TokenStore(
+        ids=mapped("ids", np.int32),
+        labels=mapped("labels", np.int32) if sizes["labels"] else None,
+        offsets=mapped("offsets", np.int64),
+        row_starts=None if summary["one_sequence_a_row"] else mapped("row_starts", np.int64),
+        digest=summary["digest"],
+        facts=Facts.model_validate(summary["facts"]),
+        dropped_rows=folder / _DROPPED,
+    )
+
+
+def cached_folder(
+    files: Sequence[Path], options: object, fill: Callable[[Path], dict[str, Any]]
+) -> tuple[Path, dict[str, Any]]:
+    """A folder made from these files and JSON options, and the summary that `fill` gave of it.
+
+    The first process to ask fills it, and the others wait.
+    """
     # Hashing a large corpus would cost minutes a start. Any write changes ctime, which no tool can set back.
     stats = {str(file.resolve()): file.stat() for file in files}
     identities = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()]
@@ -51,62 +88,59 @@ def cached_tokens(files: Sequence[Path], options: object, build: Callable[[], To
     folder = cache_root() / "tokens" / key
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with FileLock(folder.with_suffix(".lock")), ExitStack() as stack:
             if not folder.exists():
-                _write(folder, build())
+                partial = folder.with_suffix(".partial")
+                partial.mkdir(exist_ok=True)
+                stack.callback(shutil.rmtree, partial, ignore_errors=True)
+                (partial / "summary.json").write_text(json.dumps(fill(partial)), encoding="utf-8")
+                partial.rename(folder)
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {folder.parent} ({error}). Set SHARDLINE_CACHE to a folder with room."
         ) from None
-    return _open(folder)
-
-
-def _write(folder: Path, stream: TokenStream) -> None:
-    partial = folder.with_suffix(".partial")
-    partial.mkdir(exist_ok=True)
-    digest = hashlib.sha256()
-    total = rows_without_labels = 0
-    with ExitStack() as stack:
-        stack.callback(shutil.rmtree, partial, ignore_errors=True)
-        files = {name: stack.enter_context((partial / name).open("wb")) for name in ("ids", "labels", "offsets")}
-
-        def append(name: str, values: NDArray[np.int32] | np.int64) -> None:
-            content = values.tobytes()
-            files[name].write(content)
-            digest.update(content)
-
-        append("offsets", np.int64(0))
-        for ids, labels in stream.rows:
-            total += len(ids)
-            append("ids", ids)
-            append("offsets", np.int64(total))
-            if labels is not None:
-                append("labels", labels)
-                rows_without_labels += bool((labels[1:] == IGNORED_LABEL).all())
-        for file in files.values():
-            file.close()
-        summary = {
-            "bos_id": stream.bos_id,
-            "rows_without_labels": rows_without_labels,
-            "digest": digest.hexdigest(),
-            "sizes": {name: (partial / name).stat().st_size for name in files},
-        }
-        (partial / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
-        partial.rename(folder)
-
-
-def _open(folder: Path) -> TokenStore:
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
-        if any((folder / name).stat().st_size != size for name, size in summary["sizes"].items()):
+        if any((folder / name).stat().st_size != size for name, size in summary.get("sizes", {}).items()):
             raise ValueError("a file has the wrong size")
     except (OSError, ValueError) as error:
         raise UserError(f"The token cache {folder} is damaged ({error}). Delete that folder.") from None
-    return TokenStore(
-        ids=np.memmap(folder / "ids", np.int32, "r"),
-        labels=np.memmap(folder / "labels", np.int32, "r") if summary["sizes"]["labels"] else None,
-        offsets=np.memmap(folder / "offsets", np.int64, "r"),
-        bos_id=summary["bos_id"],
-        rows_without_labels=summary["rows_without_labels"],
-        digest=summary["digest"],
-    )
+    return folder, summary
+
+
+def _write(folder: Path, build: Build) -> dict[str, Any]:
+    digest, facts = hashlib.sha256(), Facts()
+    tokens = sequences = 0
+    one_sequence_a_row = True
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+        dropped = stack.enter_context((folder / _DROPPED).open("w", encoding="utf-8", errors="backslashreplace"))
+
+        def append(name: str, content: bytes, hashed: bool = True) -> None:
+            files[name].write(content)
+            if hashed:
+                digest.update(content)
+
+        append("offsets", _int64(0))
+        append("row_starts", _int64(0), hashed=False)
+        for row in build(facts, dropped):
+            for ids, labels in row:
+                tokens += len(ids)
+                append("ids", ids.tobytes())
+                append("offsets", _int64(tokens))
+                if labels is not None:
+                    append("labels", labels.tobytes())
+            sequences += len(row)
+            one_sequence_a_row &= len(row) == 1
+            # Checkpoints hold digests of rows of one sequence, in which this has no part.
+            append("row_starts", _int64(sequences), hashed=not one_sequence_a_row)
+    return {
+        "digest": digest.hexdigest(),
+        "one_sequence_a_row": one_sequence_a_row,
+        "facts": facts.model_dump(),
+        "sizes": {name: (folder / name).stat().st_size for name in _ARRAYS},
+    }
+
+
+def _int64(value: int) -> bytes:
+    return value.to_bytes(8, "little")

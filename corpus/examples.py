@@ -1,96 +1,114 @@
-"""Cuts cached tokens into training examples. Nothing is copied, so another `cutoff_len` needs no new cache."""
+"""Groups and cuts rows of tokens into the items that batches are made of. Nothing is copied."""
 
+import bisect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import numpy as np
 
 from ..parallel.splits import deal
-from .cache import TokenStore
+from .cache import Indices
 from .rows import Example
+from .selection import Rows
 
 
 class Examples(ABC):
-    store: TokenStore
-    longest: int  # in tokens
+    longest: int  # the tokens of the longest single sequence
 
-    @property
-    def digest(self) -> str:
-        return self.store.digest
-
-    @property
-    def rows(self) -> int:
-        return len(self.store.offsets) - 1
-
-    @property
-    def tokens(self) -> int:
-        return len(self.store.ids)
+    def __init__(self, rows: Rows, *grouping: object) -> None:
+        self._rows = rows
+        # For checkpoints. Those of a whole store from the cache know it by its own digest.
+        self.rows, self.tokens = len(rows), int(rows.offsets[-1])
+        whole = rows.are_one_store and rows.stores[0].dropped_rows is not None
+        self.digest = rows.stores[0].digest if whole else rows.digest(type(self).__name__, *grouping)
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def __getitem__(self, index: int) -> tuple[Example, ...]: ...
+    def __getitem__(self, index: int) -> tuple[Example, ...]:
+        """One sequence, or a chosen and a rejected one, or those of a pack. They never see each other."""
+
+    def __iter__(self) -> Iterator[tuple[Example, ...]]:
+        return map(self.__getitem__, range(len(self)))
 
     @abstractmethod
     def account(self) -> str:
         """What became of every row and token."""
 
+    def _totals(self) -> str:
+        return f"{self.rows:,} rows, {self.tokens:,} tokens"
 
-class TokenRows(Examples):
-    """Rows that came as ids, taken as they are."""
 
-    def __init__(self, store: TokenStore) -> None:
-        assert store.labels is not None
-        self.store, self._labels = store, store.labels
-        self.longest = int(np.diff(store.offsets).max())
+class WholeRows(Examples):
+    """Rows that have their labels: one item each."""
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows.without_empty())
+        self.longest = self._rows.longest_sequence()
 
     def __len__(self) -> int:
-        return len(self.store.offsets) - 1
+        return self.rows
 
     def __getitem__(self, index: int) -> tuple[Example, ...]:
-        span = slice(self.store.offsets[index], self.store.offsets[index + 1])
-        return (Example(self.store.ids[span], self._labels[span]),)
+        return tuple(self._rows[index])
 
     def account(self) -> str:
-        unlabelled = self.store.rows_without_labels
-        remark = f"; {unlabelled:,} of them have no label to predict" if unlabelled else ""
-        return f"{_totals(self.store)}, one example a row and none cut (the longest has {self.longest:,}){remark}"
+        return f"{self._totals()}, one example a row (the longest sequence has {self.longest:,})"
+
+
+class PackedRows(Examples):
+    """Conversations in packs, as LLaMA-Factory groups them: within a batch of rows, the longest that fits goes next."""
+
+    def __init__(self, rows: Rows, capacity: int, rows_per_batch: int, workers: int) -> None:
+        members, sizes = [], []
+        for first, end in itertools.pairwise(_batch_bounds(len(rows), rows_per_batch, workers)):
+            packs = list(_packs(np.diff(rows.offsets[first : end + 1]).tolist(), capacity))
+            members.append(first + np.fromiter(itertools.chain.from_iterable(packs), np.int64))
+            sizes.append(np.fromiter(map(len, packs), np.int64))
+        self._bounds, self._capacity = np.append(0, np.cumsum(np.concatenate(sizes))), capacity
+        super().__init__(rows.select(np.concatenate(members)), self._bounds.astype("<i8").tobytes())
+        self.longest = self._rows.longest_sequence()
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> tuple[Example, ...]:
+        return tuple(self._rows[row][0] for row in range(*self._bounds[index : index + 2]))
+
+    def account(self) -> str:
+        return f"{self._totals()}, in {len(self):,} packs of up to {self._capacity:,}"
 
 
 class SeparateTexts(Examples):
     """One example a text, after a BOS if the tokenizer adds one, and cut at `limit`."""
 
-    def __init__(self, store: TokenStore, limit: int) -> None:
-        self.store, self._limit = store, limit
-        self._prefix = np.array([] if store.bos_id is None else [store.bos_id], dtype=np.int32)
-        lengths = np.diff(store.offsets) + len(self._prefix)
-        self.longest = min(limit, int(lengths.max()))
+    def __init__(self, rows: Rows, bos_id: int | None, limit: int) -> None:
+        super().__init__(rows.without_empty(), bos_id, limit)
+        self._limit, self._prefix = limit, np.array([] if bos_id is None else [bos_id], dtype=np.int32)
+        lengths = np.diff(self._rows.offsets) + len(self._prefix)
+        self.longest = min(limit, int(lengths.max(initial=0)))
         self._cut = int((lengths > limit).sum())
 
     def __len__(self) -> int:
-        return len(self.store.offsets) - 1
+        return self.rows
 
     def __getitem__(self, index: int) -> tuple[Example, ...]:
-        text = self.store.ids[self.store.offsets[index] : self.store.offsets[index + 1]]
-        ids = np.concatenate([self._prefix, text[: self._limit - len(self._prefix)]])
+        ids = np.concatenate([self._prefix, self._rows.text(index)[: self._limit - len(self._prefix)]], dtype=np.int32)
         return (Example(ids, ids),)
 
     def account(self) -> str:
-        return f"{_totals(self.store)}, one example a row; {self._cut:,} are cut at {self._limit:,} tokens"
+        return f"{self._totals()}, one example a row; {self._cut:,} are cut at {self._limit:,} tokens"
 
 
 class PackedTexts(Examples):
-    """Blocks of equal length, as LLaMA-Factory cuts them.
+    """Blocks of equal length, as LLaMA-Factory cuts them: it joins each batch of rows, and drops what is left of it."""
 
-    It deals the rows out to its workers, which join `rows_per_batch` at a time and drop what is left of each batch.
-    """
-
-    def __init__(self, store: TokenStore, block_length: int, rows_per_batch: int, workers: int) -> None:
-        self.store, self.longest = store, block_length
-        rows = len(store.offsets) - 1
-        first_rows = np.fromiter(_batch_starts(rows, rows_per_batch, min(workers, rows)), np.int64)
-        self._batch_offsets = store.offsets[np.append(first_rows, rows)]
+    def __init__(self, rows: Rows, bos_id: int | None, block_length: int, rows_per_batch: int, workers: int) -> None:
+        super().__init__(rows, bos_id, block_length, rows_per_batch, workers)
+        self.longest, self._bos_id = block_length, bos_id
+        self._batch_offsets = rows.offsets[_batch_bounds(len(rows), rows_per_batch, workers)]
         self._blocks_before = np.append(0, np.cumsum(np.diff(self._batch_offsets) // block_length))
 
     def __len__(self) -> int:
@@ -99,22 +117,30 @@ class PackedTexts(Examples):
     def __getitem__(self, index: int) -> tuple[Example, ...]:
         batch = np.searchsorted(self._blocks_before, index, side="right") - 1
         start = self._batch_offsets[batch] + (index - self._blocks_before[batch]) * self.longest
-        ids = np.array(self.store.ids[start : start + self.longest])
-        if self.store.bos_id is not None:
-            ids[0] = self.store.bos_id
+        ids = self._rows.joined(start, start + self.longest)
+        if self._bos_id is not None:
+            ids[0] = self._bos_id
         return (Example(ids, ids),)
 
     def account(self) -> str:
-        dropped = len(self.store.ids) - len(self) * self.longest
-        return (
-            f"{_totals(self.store)}, packed into {len(self):,} blocks of {self.longest:,}; {dropped:,} tokens left over"
-        )
+        dropped = self.tokens - len(self) * self.longest
+        return f"{self._totals()}, packed into {len(self):,} blocks of {self.longest:,}; {dropped:,} tokens left over"
 
 
-def _batch_starts(rows: int, rows_per_batch: int, workers: int) -> Iterator[int]:
-    for worker in range(workers):
-        yield from deal(rows, workers, worker)[::rows_per_batch]
+def _batch_bounds(rows: int, rows_per_batch: int, workers: int) -> Indices:
+    """LLaMA-Factory deals the rows out to its workers, which take `rows_per_batch` at a time."""
+    workers = min(workers, rows)
+    starts = (deal(rows, workers, worker)[::rows_per_batch] for worker in range(workers))
+    return np.fromiter(itertools.chain(*starts, [rows]), np.int64)
 
 
-def _totals(store: TokenStore) -> str:
-    return f"{len(store.offsets) - 1:,} rows, {len(store.ids):,} tokens"
+def _packs(lengths: list[int], capacity: int) -> Iterator[list[int]]:
+    """Indices into `lengths`. Among equals the latest goes first. A dropped row has length 0, and is in none."""
+    waiting = sorted((length, index) for index, length in enumerate(lengths) if length)
+    while waiting:
+        pack, room = [], capacity
+        while fitting := bisect.bisect_left(waiting, (room + 1,)):
+            length, index = waiting.pop(fitting - 1)
+            pack.append(index)
+            room -= length
+        yield pack

@@ -1,19 +1,28 @@
 """From a job's datasets to its examples."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ..checkpoints_tools.hf_folder import companion_files
 from ..errors import UserError
-from .cache import TokenStore, TokenStream, cached_tokens
-from .examples import Examples, PackedTexts, SeparateTexts, TokenRows
-from .rows import example_of, holds_token_ids, read_sources, text_of
+from . import tokenized_path
+from .cache import cached_folder
+from .chat_encoder import ChatEncoder
+from .examples import Examples, PackedRows, PackedTexts, SeparateTexts, WholeRows
+from .layouts import Kind
+from .own_format import own_template
+from .rows import has_label
+from .selection import Rows, mixed, split
 from .settings import CorpusSettings
 from .sources import Source, find_sources
-from .tokenizer import TextEncoder
-from .tokenizer_kinds import LIBRARIES
+from .stores import StoreMaker
+from .tally import Facts
+from .tokenizer_kinds import tokenizer_files
 
 
 @dataclass(frozen=True)
@@ -21,74 +30,138 @@ class Corpus:
     train: Examples
     validation: Examples | None
     notices: list[str]
-    stop_token: tuple[str, int] | None
-    tokenizer_changes: dict[str, bytes]
+    stop_token: tuple[str, int] | None  # the text and the id that end an answer
+    tokenizer_changes: dict[str, bytes]  # files that go over or beside the model's own in the output
 
 
 def check_datasets(settings: CorpusSettings) -> None:
-    sources = find_sources(settings.dataset, Path(settings.dataset_dir).expanduser())
-    if not holds_token_ids(sources) and settings.stage != "pt":
-        raise UserError("`stage` is sft (the default), which takes only rows of input_ids. For text, set `stage: pt`.")
+    """Names, files and first rows. It needs no tokenizer, and downloads nothing."""
+    if tokenized_path.saved_sources(settings) is None:
+        for names in (settings.dataset, settings.eval_dataset):
+            _sources(names, settings, download=False)
 
 
 def prepare_corpus(
     settings: CorpusSettings, model_folder: Path, vocabulary_size: int, on_progress: Callable[[int, int], None]
 ) -> Corpus:
-    sources = find_sources(settings.dataset, Path(settings.dataset_dir).expanduser())
-    total, done = sum(file.stat().st_size for source in sources for file in source.files), 0
+    """`on_progress` gets the bytes done and their total, in the process that tokenises."""
 
-    def on_bytes(count: int) -> None:
-        nonlocal done
-        done += count
-        on_progress(done, total)
+    def prepared(keys: CorpusSettings, train: list[Source], validation: list[Source], saved: bool) -> Corpus:
+        total, done = sum(file.stat().st_size for source in train + validation for file in source.files), 0
 
-    return Corpus(prepare_examples(sources, settings, model_folder, vocabulary_size, on_bytes), None, [], None, {})
+        def on_bytes(count: int) -> None:
+            nonlocal done
+            done += count
+            on_progress(min(done, total), total)
 
+        return _corpus(StoreMaker(keys, model_folder, vocabulary_size, on_bytes, saved), train, validation)
 
-def prepare_examples(
-    sources: Sequence[Source],
-    settings: CorpusSettings,
-    model_folder: Path,
-    vocabulary_size: int,
-    on_bytes: Callable[[int], None],
-) -> Examples:
-    """`on_bytes` reports progress through the files, in the process that tokenises."""
-
-    def build() -> TokenStream:
-        records = read_sources(sources, settings.max_samples, on_bytes)
-        if holds_token_ids(sources):
-            return TokenStream(example_of(record, vocabulary_size) for _, record in records)
-        encoder = TextEncoder(model_folder, settings.template, vocabulary_size)
-        texts = (text_of(source, record) for source, record in records)
-        return TokenStream(((ids, None) for ids in encoder.encode(texts)), encoder.bos_id)
-
-    files = [*(file for source in sources for file in source.files), *companion_files(model_folder)]
-    libraries = list(map(version, LIBRARIES))
-    options = [repr(sources), settings.max_samples, settings.template, vocabulary_size, libraries]
-    store = cached_tokens(files, options, build)
-    return _text_examples(store, settings) if store.labels is None else _token_rows(store, settings)
+    if (sources := tokenized_path.saved_sources(settings)) is None:
+        sources = _sources(settings.dataset, settings), _sources(settings.eval_dataset, settings)
+        corpus = prepared(settings, *sources, saved=False)
+        if (folder := tokenized_path.saved_folder(settings)) is None:
+            return corpus
+        splits = {"train": corpus.train} | ({"validation": corpus.validation} if corpus.validation else {})
+        tokenized_path.save(folder, splits, settings.stage == "dpo", corpus.notices)
+        # Read back, so that the ranks that saved, those that came later and a resumed run all have the same identity.
+        sources = tokenized_path.saved_sources(settings)
+        assert sources is not None
+    corpus = prepared(
+        CorpusSettings(stage=settings.stage, tokenized_path=settings.tokenized_path), *sources, saved=True
+    )
+    facts = _template_of_saved(settings, model_folder, vocabulary_size)
+    return _with_template(corpus, facts, [*tokenized_path.about_saved(settings), *corpus.notices])
 
 
-def _token_rows(store: TokenStore, settings: CorpusSettings) -> Examples:
-    examples = TokenRows(store)
-    if settings.packing:
-        raise UserError("Rows of input_ids are taken as they are, one example a row. Remove `packing`.")
-    if store.rows_without_labels == len(examples):
-        raise UserError("No row has a label to predict: after the first token, every label is -100. Check `labels`.")
-    return examples
+def _sources(names: Sequence[str], settings: CorpusSettings, download: bool = True) -> list[Source]:
+    sources = find_sources(names, settings, download)
+    if sources and sources[0].layout.kind == "token ids":
+        for key in ("packing", "neat_packing", "train_on_prompt", "mask_history"):
+            if getattr(settings, key):
+                raise UserError(f"Rows of input_ids are taken as they are, one example a row. Remove `{key}`.")
+    return sources
 
 
-def _text_examples(store: TokenStore, settings: CorpusSettings) -> Examples:
-    if settings.packing is False:
-        examples: Examples = SeparateTexts(store, settings.cutoff_len)
-    else:
+def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source]) -> Corpus:
+    settings = maker.settings
+    notices: list[str] = []
+    random = np.random.RandomState(settings.seed % 2**32)  # LLaMA-Factory samples from numpy's global generator
+
+    def rows_of(sources: list[Source]) -> Rows:
+        stores = maker.stores(sources)
+        tallies = [(tally, store.dropped_rows) for store in stores for tally in store.facts.tallies]
+        for source, (tally, dropped_rows) in zip(sources, tallies, strict=True):
+            notices.extend(tally.lines(source, dropped_rows))
+        rows = mixed(stores, [source.num_samples for source in sources], settings, random)
+        if settings.mix_strategy != "concat" and sources[1:]:
+            assert rows.order is not None
+            bounds = np.cumsum([0, *(tally.rows for tally, _ in tallies)])
+            counts = zip(np.histogram(rows.order, bounds)[0], sources, strict=True)
+            notices.append(f"Interleaved: {', '.join(f'{count:,} rows of {source.name}' for count, source in counts)}.")
+        return rows
+
+    rows, held_out = rows_of(train), rows_of(validation) if validation else None
+    if settings.max_samples:
+        notices.append(f"`max_samples` keeps only the first {settings.max_samples:,} rows of each dataset.")
+    if settings.val_size:
+        rows, held_out = split(rows, settings.val_size, settings.seed)
+    examples, evaluated = _examples(rows, train[0].layout.kind, settings), None
+    _require_labels(examples, "train on", "Check `labels`.")
+    if held_out is not None:
+        kind = (validation or train)[0].layout.kind
+        evaluated = _examples(held_out, kind, settings)
+        if isinstance(evaluated, PackedTexts) and not len(evaluated):
+            notices.append("The validation rows fill no block, so each is an example by itself.")
+            evaluated = _examples(held_out, kind, settings.model_copy(update={"packing": False}))
+        _require_labels(evaluated, "evaluate", "Raise `val_size`, or check `eval_dataset`.")
+    return _with_template(Corpus(examples, evaluated, [], None, {}), rows.stores[0].facts, notices)
+
+
+def _with_template(corpus: Corpus, facts: Facts, notices: list[str]) -> Corpus:
+    changes = {name: text.encode() for name, text in facts.tokenizer_changes.items()}
+    return dataclasses.replace(
+        corpus, notices=notices + facts.notices, stop_token=facts.stop_token, tokenizer_changes=changes
+    )
+
+
+def _examples(rows: Rows, kind: Kind, settings: CorpusSettings) -> Examples:
+    batches = settings.preprocessing_batch_size, settings.preprocessing_num_workers or 1
+    if kind in ("text", "a Megatron corpus"):
+        bos_id = rows.stores[0].facts.bos_id
+        if settings.packing is False:
+            return SeparateTexts(rows, bos_id, settings.cutoff_len)
         # LLaMA-Factory takes one token off only where `packing: true` is written out.
-        length = settings.cutoff_len - 1 if settings.packing else settings.cutoff_len
-        workers = settings.preprocessing_num_workers or 1
-        examples = PackedTexts(store, length, settings.preprocessing_batch_size, workers)
-    if not len(examples) or examples.longest < 2:
+        return PackedTexts(rows, bos_id, settings.cutoff_len - bool(settings.packing), *batches)
+    return PackedRows(rows, settings.cutoff_len - 1, *batches) if settings.packs_conversations else WholeRows(rows)
+
+
+def _require_labels(examples: Examples, purpose: str, remedy: str) -> None:
+    if examples.longest > 1 and any(has_label(example) for item in examples for example in item):
+        return
+    if isinstance(examples, PackedTexts | SeparateTexts):
         raise UserError(
-            f"The data gives nothing to train on: {examples.account()}. Add text, lower `cutoff_len`, raise "
+            f"The data gives nothing to {purpose}: {examples.account()}. Add text, lower `cutoff_len`, raise "
             "`preprocessing_batch_size`, or set `packing: false`."
         )
-    return examples
+    raise UserError(
+        f"No row has a label to {purpose}: each is dropped, or has only -100 after its first token. {remedy}"
+    )
+
+
+def _template_of_saved(settings: CorpusSettings, model_folder: Path, vocabulary_size: int) -> Facts:
+    """Saved ids do not say how they were made, so the job's template is taken at its word."""
+    if settings.stage == "pt" or not tokenizer_files(model_folder):
+        return Facts()
+    if not settings.template and not own_template(model_folder):
+        return Facts()
+
+    def describe(_: Path) -> dict[str, Any]:
+        facts = Facts()
+        try:
+            ChatEncoder(settings, model_folder, vocabulary_size).describe(facts)
+        except UserError as error:
+            facts.notices.append(f"Warning: the output keeps the model's tokenizer files as they are. {error}")
+        return facts.model_dump()
+
+    options = ["template", settings.template, settings.default_system, vocabulary_size]
+    return Facts.model_validate(cached_folder(companion_files(model_folder), options, describe)[1])

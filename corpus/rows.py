@@ -1,16 +1,16 @@
-"""What a record means: a text to tokenise, or an example that is tokenised already."""
+"""What a record means if it is a text to tokenise, or is tokenised already. A bad one stops the run."""
 
-import itertools
+import contextlib
+import json
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UserError
-from .files import Record, read_records
-from .sources import Source
+from .files import Record
+from .layouts import MEDIA, Layout
 
 IGNORED_LABEL = -100
 
@@ -24,34 +24,21 @@ class Example(NamedTuple):
     labels: Ids
 
 
-def holds_token_ids(sources: Sequence[Source]) -> bool:
-    """Decided by the first record. A later one of the other kind is refused when it is read."""
-    first_records = []
-    for source in sources:
-        if (record := next(_records(source), None)) is None:
-            raise UserError(f"dataset `{source.name}` has no rows. Check its files.")
-        first_records.append(record)
-    return "input_ids" in first_records[0].fields
+def has_label(example: Example) -> bool:
+    return bool((example.labels[1:] != IGNORED_LABEL).any())
 
 
-def read_sources(
-    sources: Sequence[Source], max_samples: int | None, on_bytes: Callable[[int], None]
-) -> Iterator[tuple[Source, Record]]:
-    for source in sources:
-        for record in itertools.islice(_records(source), max_samples):
-            on_bytes(record.size)
-            yield source, record
-
-
-def text_of(source: Source, record: Record) -> str:
-    text = record.fields.get(source.text_column)
-    query = record.fields.get(source.query_column) if source.query_column else None
-    if source.text_column not in record.fields:
+def text_of(record: Record, layout: Layout) -> str:
+    text_column, query_column = layout.columns["prompt"], layout.columns.get("query")
+    text = record.fields.get(text_column)
+    query = record.fields.get(query_column) if query_column else None
+    if text_column not in record.fields:
         raise UserError(
-            f"{record.where} has no column `{source.text_column}`, only {reprlib.repr(list(record.fields))}. "
-            'Rename the column, or map it in dataset_info.json: "columns": {"prompt": "NAME"}.'
+            f"{record.where} has no column `{text_column}`, only {reprlib.repr(list(record.fields))}. "
+            'Rename the column, or map it in dataset_info.json: "columns": {"prompt": "NAME"}. '
+            "For conversations, set `stage: sft`."
         )
-    for column, value in ((source.text_column, text), (source.query_column, query or "")):
+    for column, value in ((text_column, text), (query_column, query or "")):
         if not isinstance(value, str):
             raise UserError(f"{record.where}: `{column}` is {reprlib.repr(value)}. Make it a string, or drop the row.")
     joined = "\n".join(part for part in (text, query) if part)
@@ -62,35 +49,52 @@ def text_of(source: Source, record: Record) -> str:
     return joined
 
 
-def example_of(record: Record, vocabulary_size: int) -> Example:
-    if "input_ids" not in record.fields:
+def sequences_of(record: Record, layout: Layout, vocabulary_size: int, saved: bool) -> tuple[Example, ...]:
+    """One, or a chosen and a rejected one. A row that was `saved` under `tokenized_path` may be a pack of several."""
+    if saved and (media := next((column for column in MEDIA if record.fields.get(column)), None)):
+        raise UserError(f"{record.where} has `{media}`, but only text is supported. Use data without media.")
+    packs = saved and len(layout.columns) == 1
+    prefixes = (column.removesuffix("input_ids") for column in layout.columns)
+    return tuple(example for prefix in prefixes for example in _sequences(record, prefix, vocabulary_size, packs))
+
+
+def _sequences(record: Record, prefix: str, vocabulary_size: int, packs: bool) -> list[Example]:
+    def column(name: str, default: NDArray[np.int64]) -> NDArray[np.int64]:
+        value = record.fields.get(prefix + name)
+        return default if value is None else _integers(record, prefix + name, value)
+
+    if f"{prefix}input_ids" not in record.fields:
         raise UserError(
-            f"{record.where} has no `input_ids`, but the first row has. Keep text and ids in separate jobs."
+            f"{record.where} has no `{prefix}input_ids`, but the first row has. Keep text and ids in separate jobs."
         )
-    ids = _integers(record, "input_ids", record.fields["input_ids"])
-    labels, mask = (
-        default if record.fields.get(column) is None else _integers(record, column, record.fields[column])
-        for column, default in (("labels", ids), ("attention_mask", np.ones_like(ids)))
-    )
-    if not len(ids) == len(labels) == len(mask):
-        raise UserError(f"{record.where}: input_ids, labels and attention_mask differ in length. Line them up.")
-    if not np.isin(mask, (0, 1)).all() or not mask.any():
+    ids = _integers(record, f"{prefix}input_ids", record.fields[f"{prefix}input_ids"])
+    labels, mask = column("labels", ids), column("attention_mask", np.ones_like(ids))
+    positions = column("position_ids", np.arange(len(ids))) if packs else ids
+    if not len(ids) == len(labels) == len(mask) == len(positions):
+        raise UserError(f"{record.where}: input_ids and the columns that go with it differ in length. Line them up.")
+    if mask.min() < 0 or mask.max() < 1 or (mask.max() > 1 and not packs):
         raise UserError(f"{record.where}: attention_mask must hold only 0 and 1, and some 1. Give one example a row.")
-    ids, labels = ids[mask == 1], labels[mask == 1]
-    for column, values in (("input_ids", ids), ("labels", labels[labels != IGNORED_LABEL])):
+    kept = mask > 0
+    if packs:  # without `neat_packing`, LLaMA-Factory's padding is a run of position 0 that is not masked
+        kept &= (positions > 0) | (np.append(positions[1:], 0) > 0) | (labels != IGNORED_LABEL) | (len(ids) == 1)
+    ids, labels = ids[kept], labels[kept]
+    for name, values in (("input_ids", ids), ("labels", labels[labels != IGNORED_LABEL])):
         if len(outside := values[(values < 0) | (values >= vocabulary_size)]):
             raise UserError(
-                f"{record.where}: `{column}` holds {outside[0]}, but the model's ids are 0 to {vocabulary_size - 1}. "
-                f"Tokenise with this model's tokenizer; a label of {IGNORED_LABEL} is ignored."
+                f"{record.where}: `{prefix}{name}` holds {outside[0]}, but the model's ids are 0 to "
+                f"{vocabulary_size - 1}. Tokenise with this model's tokenizer; a label of {IGNORED_LABEL} is ignored."
             )
-    return Example(ids.astype(np.int32), labels.astype(np.int32))
+    whole = Example(ids.astype(np.int32), labels.astype(np.int32))
+    if not packs:
+        return [whole]
+    starts = 1 + np.flatnonzero((np.diff(mask[kept]) != 0) | (positions[kept][1:] == 0))
+    return list(map(Example, np.split(whole.ids, starts), np.split(whole.labels, starts))) if len(ids) else []
 
 
 def _integers(record: Record, column: str, value: Any) -> NDArray[np.int64]:
+    if isinstance(value, str):  # as in a cell of a CSV file
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
     if not isinstance(value, list) or set(map(type, value)) != {int} or max(map(abs, value)) >= 2**63:
         raise UserError(f"{record.where}: `{column}` is {reprlib.repr(value)}. Give a non-empty list of integers.")
     return np.array(value, dtype=np.int64)
-
-
-def _records(source: Source) -> Iterator[Record]:
-    return itertools.chain.from_iterable(map(read_records, source.files))

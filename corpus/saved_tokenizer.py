@@ -1,7 +1,119 @@
 """The files that make a saved model chat and stop as it was trained."""
 
+import json
 from pathlib import Path
+from typing import Any
+
+from ..checkpoints_tools.hf_folder import CONFIG
+from .chat_format import BETWEEN_TOOL_REPLIES, EMPTY_THOUGHT, ChatFormat, ChatOptions, NamedFormat
+from .jinja import RenderError, literal, render
+from .own_format import TEMPLATE_FILE, choose_format, own_template
+from .templates import Part, X
+from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, token_text, tokenizer_files
+
+_CHAT = """\
+{{%- set has_system = messages[0].role == 'system' %}}
+{{%- set system %}}
+    {{{{- (messages[0].content if has_system else '') or {default_system} }}}}
+    {{%- if tools %}}{listing}{{% endif %}}
+{{%- endset %}}
+{{%- set opening = ({system}) if system else '' %}}
+{{{{- {prefix} ~ {opening_alone} }}}}
+{{%- set turns = messages[1:] if has_system else messages %}}
+{{%- for message in turns %}}
+    {{%- if message.role == 'assistant' %}}
+        {{%- set calls = message.tool_calls %}}
+        {{%- set text %}}
+            {{{{- message.content or '' }}}}
+            {{%- if calls %}}{{{{ '\\n' if message.content else '' }}}}{calls}{{% endif %}}
+        {{%- endset %}}
+        {{{{- {answer} }}}}
+    {{%- elif message.role == 'user' %}}
+        {{%- set text = {opening_in_prompt} ~ message.content %}}
+        {{{{- {user} }}}}
+    {{%- else %}}
+        {{{{- ({between} if not loop.first and loop.previtem.role == message.role else {before}) ~ message.content }}}}
+        {{{{- {after} if loop.last or loop.nextitem.role != message.role else '' }}}}
+    {{%- endif %}}
+{{%- endfor %}}
+"""
+_NO_THINKING = (
+    "{%- if add_generation_prompt and enable_thinking is false %}{{ " + literal(EMPTY_THOUGHT) + " }}{% endif %}\n"
+)
 
 
-def template_files(model_folder: Path, template: str | None) -> dict[str, bytes]:
-    return {}
+def template_files(model_folder: Path, template: str | None, default_system: str | None = None) -> dict[str, bytes]:
+    """Nothing for a model without a tokenizer, or where neither the job nor the model has a template."""
+    if not tokenizer_files(model_folder) or not (template or own_template(model_folder)):
+        return {}
+    tokenizer = open_tokenizer(model_folder)
+    chat = choose_format(model_folder, tokenizer, template, ChatOptions(default_system))
+    return {name: text.encode() for name, text in changed_files(model_folder, tokenizer, chat).items()}
+
+
+def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat) -> dict[str, str]:
+    stop, stop_id = chat.stop_token
+    tokens = {"eos_token": stop, "pad_token": tokenizer.named_tokens.get("pad_token", stop)}
+    names = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+    before = {name: optional_json(folder / name) for name in names}
+    config, token_map, generation = after = [dict(before[name]) for name in names]
+    for values in (config, token_map) if token_map else (config,):
+        values |= {name: token for name, token in tokens.items() if token_text(values.get(name)) != token}
+    generation |= _stopping_at(stop_id, generation, optional_json(folder / CONFIG))
+    files = {}
+    if isinstance(chat, NamedFormat) and not _prompts_alike(own_template(folder), source := _jinja(chat), tokenizer):
+        files[TEMPLATE_FILE] = source
+        if "chat_template" in config:  # older readers look only there
+            config["chat_template"] = source
+    changed = ((name, values) for name, values in zip(names, after, strict=True) if values != before[name])
+    return files | {name: json.dumps(values, indent=2, ensure_ascii=False) + "\n" for name, values in changed}
+
+
+def _stopping_at(stop_id: int, generation: dict[str, Any], model_config: dict[str, Any]) -> dict[str, Any]:
+    """transformers takes the ids from config.json only while there is no generation_config.json."""
+    names = ("eos_token_id",) if generation else ("bos_token_id", "eos_token_id", "pad_token_id")
+    ids = {name: value for name in names if (value := generation.get(name, model_config.get(name))) is not None}
+    stops = ids.get("eos_token_id", [])
+    stops = stops if isinstance(stops, list) else [stops]
+    return ids if stop_id in stops else ids | {"eos_token_id": [stop_id, *stops]}
+
+
+def _prompts_alike(own: str | None, ours: str, tokenizer: Tokenizer) -> bool:
+    """The model's own template is kept if it asks for an answer in the words that the model was trained on."""
+    system, user, answer = ({"role": role, "content": role.title()} for role in ("system", "user", "assistant"))
+    try:
+        return own is not None and all(
+            render(own, messages=messages, tools=None, add_generation_prompt=True, **tokenizer.named_tokens)
+            == render(ours, messages=messages, add_generation_prompt=True)
+            for messages in ([user], [system, user, answer, user])
+        )
+    except RenderError:
+        return False
+
+
+def _jinja(chat: NamedFormat) -> str:
+    template = chat.template
+
+    def around(part: Part) -> tuple[str, str]:
+        before, _, after = "".join(chat.spelled(part)).partition(X)
+        return literal(before), literal(after)
+
+    def filled(part: Part, variable: str) -> str:
+        return f" ~ {variable} ~ ".join(around(part))
+
+    before, after = around(template.observation or template.user)
+    source = _CHAT.format(
+        default_system=literal(chat.default_system),
+        listing=template.tools.listing,
+        calls=template.tools.calls,
+        prefix=around(template.prefix)[0],
+        system=filled(template.system, "system"),
+        opening_alone="''" if template.system_in_first_prompt else "opening",
+        opening_in_prompt="(opening if loop.first else '')" if template.system_in_first_prompt else "''",
+        user=filled(template.user, "text"),
+        answer=filled(template.answer, "text"),
+        before=before,
+        between=literal(BETWEEN_TOOL_REPLIES),
+        after=after,
+    )
+    return source + (_NO_THINKING if template.thinks else "")

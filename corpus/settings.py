@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from .templates import TEMPLATES, template_named
+from .templates import TEMPLATES
 
 
 def comma_separated(value: object) -> object:
@@ -72,7 +72,7 @@ class CorpusSettings(Keys):
     """For `sft`: learn only the last answer, and cut the oldest turns first"""
     default_system: str | None = None
     """The system prompt of rows that have none, in place of the template's"""
-    enable_thinking: bool | None = True
+    enable_thinking: bool = True
     """For `qwen3`: false removes [thinking](templates.md#thinking) from the answers"""
     preserve_thinking: bool = False
     """For `qwen3`: earlier answers keep their thinking under `mask_history` and in `dpo`"""
@@ -118,7 +118,7 @@ class CorpusSettings(Keys):
             },
             "`packing` does not apply to `stage: dpo`: remove it": self.packing and self.stage == "dpo",
             f"`train_on_prompt` would hide the EOS that template {self.template} learns between turns: remove it": (
-                self.train_on_prompt and self.template and template_named(self.template).efficient_eos
+                self.train_on_prompt and self.template and TEMPLATES[self.template].efficient_eos
             ),
             "`interleave_probs` has no effect with `mix_strategy: concat`: choose interleave_under, _over or _once": (
                 weights and self.mix_strategy == "concat"

@@ -1,39 +1,58 @@
-"""From the names in a job's `dataset` to files and the columns to read."""
+"""From the names in a job's `dataset` to files and the meaning of their columns."""
 
 import difflib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..checkpoints_tools.hf_folder import read_json_object
 from ..errors import UserError
+from .dataset_info import INFO_FILE, Entry, entry_layout, read_entry, remarks_on
+from .files import SUFFIXES, Record, file_kind, is_data_file, read_records
+from .hub import hub_files
+from .layouts import Layout, holds_token_ids, recognise, require_stage
+from .megatron import megatron_files, megatron_prefix
+from .saved_dataset import saved_splits
+from .settings import CorpusSettings
 
-INFO_FILE = "dataset_info.json"
-SUFFIXES = (".jsonl", ".json", ".txt")
-
-_REMOTE_FIELDS = ("hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
+ROWS_TO_RECOGNISE = 100
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     files: tuple[Path, ...]
-    text_column: str = "text"
-    query_column: str | None = None  # where not empty, it follows the text on a new line
+    layout: Layout
+    recognised: bool = False  # from its rows, and not from dataset_info.json
+    num_samples: int | None = None
+    remarks: tuple[str, ...] = ()
 
 
-def find_sources(names: Sequence[str], dataset_dir: Path) -> list[Source]:
-    """A name in dataset_info.json wins over a path. A path may be relative to `dataset_dir` too."""
-    info_path = dataset_dir / INFO_FILE
-    info = read_json_object(info_path) if info_path.is_file() else {}
+def find_sources(names: Sequence[str], settings: CorpusSettings, download: bool = True) -> list[Source]:
+    """A name in dataset_info.json wins over a path, which may be relative to `dataset_dir` too.
+
+    Without `download`, the hub's datasets are left out once their entries are checked.
+    """
+    folder = Path(settings.dataset_dir).expanduser()
+    info_path = folder / INFO_FILE
+    info = read_json_object(info_path) if names and info_path.is_file() else {}
     sources = []
     for name in names:
-        path = next((path for path in (Path(name).expanduser(), dataset_dir / name) if path.exists()), None)
-        if name in info:
-            sources.append(_from_entry(name, info[name], info_path))
-        elif path is not None:
-            sources.append(Source(name, _data_files(path)))
+        where = f"`{name}` in {info_path}"
+        entry = read_entry(name, where, info[name], settings.stage) if name in info else None
+        path = next(filter(_exists, (Path(name).expanduser(), folder / name)), None)
+        if entry and not entry.hf_hub_url:
+            if not _exists(path := folder / Path(entry.file_name or "").expanduser()):
+                raise UserError(f"{where} names {path}, which does not exist. Correct its `file_name`.")
+            files = _local_files(path, entry.split)
+        elif not entry and path:
+            files = _local_files(path, "train")
+        elif entry or settings.dataset_dir == "ONLINE":  # LLaMA-Factory's word for: names are the hub's
+            if not download:
+                continue
+            hub = entry or Entry()
+            files = hub_files(hub.hf_hub_url or name, hub.subset, hub.split, hub.folder, settings.cache_dir)
         else:
             absent = "" if info_path.is_file() else ", which does not exist"
             hint = "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(name, info, n=1))
@@ -41,39 +60,89 @@ def find_sources(names: Sequence[str], dataset_dir: Path) -> list[Source]:
                 f"dataset `{name}` is neither a path nor a name in {info_path}{absent}.{hint} "
                 f"Check `dataset` and `dataset_dir`; paths are relative to {Path.cwd()}."
             )
+        layout = _layout(name, where, files, entry, settings)
+        extras = (False, entry.num_samples, tuple(remarks_on(entry))) if entry else (True, None, ())
+        sources.append(Source(name, files, layout, *extras))
+    if other := next((source for source in sources if source.layout.kind != sources[0].layout.kind), None):
+        raise UserError(
+            f"dataset `{sources[0].name}` holds {sources[0].layout.kind}, but `{other.name}` holds "
+            f"{other.layout.kind}. Keep them in separate jobs."
+        )
     return sources
 
 
-def _from_entry(name: str, entry: Any, info_path: Path) -> Source:
-    where = f"`{name}` in {info_path}"
-    if not isinstance(entry, dict) or not isinstance(entry.get("columns", {}), dict):
-        raise UserError(f'{where} must look like {{"file_name": "corpus.jsonl", "columns": {{"prompt": "text"}}}}.')
-    if any(entry.get(field) for field in _REMOTE_FIELDS) or not isinstance(entry.get("file_name"), str):
-        raise UserError(f"{where} is not a local dataset. Save it as JSONL, and give only its `file_name`.")
-    if entry.get("formatting", "alpaca") != "alpaca" or entry.get("ranking"):
-        raise UserError(f"{where} holds conversations or preferences. Give plain text, or rows of input_ids.")
-    if entry.get("num_samples") is not None:
-        raise UserError(f"{where} sets `num_samples`, which is not supported. Remove it; `max_samples` limits rows.")
-    path = info_path.parent / entry["file_name"]
-    if not path.exists():
-        raise UserError(f"{where} names {path}, which does not exist. Correct its `file_name`.")
-    files = _data_files(path)
-    if "columns" not in entry and all(file.suffix.lower() == ".txt" for file in files):
-        return Source(name, files)
-    columns = entry.get("columns", {"prompt": "instruction", "query": "input"})
-    if not isinstance(columns.get("prompt", ""), str) or not isinstance(columns.get("query") or "", str):
-        raise UserError(f"{where}: the values in `columns` must be the names of columns.")
-    return Source(name, files, columns.get("prompt", "text"), columns.get("query"))
+def records_of(files: Sequence[Path]) -> Iterator[Record]:
+    return itertools.chain.from_iterable(map(read_records, files))
 
 
-def _data_files(path: Path) -> tuple[Path, ...]:
-    """Sorted, so that every node reads a folder in the same order."""
+def _layout(name: str, where: str, files: Sequence[Path], entry: Entry | None, settings: CorpusSettings) -> Layout:
+    if files and files[0].suffix == ".bin":
+        require_stage(name, "a Megatron corpus", settings.stage)
+        return Layout("a Megatron corpus")
+    records = records_of(files)
+    if (first := next(records, None)) is None:
+        raise UserError(f"dataset `{name}` has no rows. Check its files.")
+    if holds_token_ids(first.fields):
+        return id_layout(name, first, settings.stage)
+    if settings.stage == "pt":
+        return _text_layout(entry, files)
+    present: set[str] = set()
+    filled: set[str] = set()
+    later = itertools.islice(records, min(ROWS_TO_RECOGNISE, settings.max_samples or ROWS_TO_RECOGNISE) - 1)
+    for record in itertools.chain([first], later):
+        present |= record.fields.keys()
+        filled |= {column for column, value in record.fields.items() if value not in (None, "", [])}
+    if entry:
+        return entry_layout(entry, where, present, settings.stage)
+    if any(isinstance(first.fields.get(column), bool) for column in ("label", "kto_tag")):
+        raise UserError(
+            f"dataset `{name}` marks answers as good or bad, for KTO. Keep the good ones, without the mark."
+        )
+    return recognise(name, present, filled, settings.stage)
+
+
+def id_layout(name: str, first: Record, stage: str) -> Layout:
+    paired = "chosen_input_ids" in first.fields
+    if stage == "dpo" and not paired:
+        raise UserError(f"`stage: dpo` needs chosen_input_ids and rejected_input_ids, but `{name}` has only input_ids.")
+    if "input_ids" not in first.fields:
+        require_stage(name, "preference pairs", stage)
+    prefixes = ("chosen_", "rejected_") if stage == "dpo" else ("",)
+    return Layout("token ids", {f"{prefix}input_ids": f"{prefix}input_ids" for prefix in prefixes})
+
+
+def _text_layout(entry: Entry | None, files: Sequence[Path]) -> Layout:
+    if entry is None or (entry.columns is None and all(file_kind(file) == ".txt" for file in files)):
+        return Layout("text", {"prompt": "text"})
+    if entry.columns is None:
+        return Layout("text", {"prompt": "instruction", "query": "input"})
+    return Layout(
+        "text", {"prompt": "text"} | {key: entry.mapped[key] for key in ("prompt", "query") if key in entry.mapped}
+    )
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists() or megatron_prefix(path) is not None
+    except (OSError, ValueError):  # too long for a path, or with a NUL
+        return False
+
+
+def _local_files(path: Path, split: str) -> tuple[Path, ...]:
+    if path.is_dir() and any((path / name).is_file() for name in ("dataset_dict.json", "state.json")):
+        if split not in (splits := saved_splits(path)):
+            raise UserError(f"The saved dataset {path} has no split `{split}`. Set `split` to one of {list(splits)}.")
+        return splits[split]
+    if split != "train":
+        raise UserError(f"{path} is plain files, which have no split `{split}`. Remove `split` from {INFO_FILE}.")
+    if prefix := megatron_prefix(path):
+        return megatron_files(prefix)
     files = [path]
-    if path.is_dir():
+    if path.is_dir():  # sorted, so that every node reads it in the same order
         files = sorted(file for file in path.iterdir() if not file.name.startswith(".") and file.name != INFO_FILE)
     if not files:
         raise UserError(f"The folder {path} is empty. Put the data files into it.")
     for file in files:
-        if not file.is_file() or file.suffix.lower() not in SUFFIXES:
-            raise UserError(f"{file} is not a {' or '.join(SUFFIXES)} file. Convert it, or move it out of the dataset.")
+        if not is_data_file(file):
+            raise UserError(f"{file} is not a {', '.join(SUFFIXES)} file. Convert it, or move it out of the dataset.")
     return tuple(files)

@@ -1,6 +1,7 @@
 """Opens a model's tokenizer. Qwen-1's and Baichuan's come as code, which is never run: their files are read instead."""
 
 import base64
+import itertools
 import re
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 from ..checkpoints_tools.hf_folder import CONFIG, read_json_object, refuse_lfs_pointer
 from ..errors import UserError
 
-LIBRARIES = ("transformers", "tokenizers", "tiktoken", "sentencepiece")
+LIBRARIES = ("transformers", "tokenizers", "tiktoken", "sentencepiece", "jinja2")
 
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -23,19 +24,27 @@ _SENTENCEPIECE_TOKENS: dict[str, Any] = {"unk_token": "<unk>", "bos_token": "<s>
 class Tokenizer(Protocol):
     eos_token: str | None
     added_bos_id: int | None  # None if the tokenizer puts no BOS before a text
+    named_tokens: dict[str, str]  # such as bos_token and pad_token, where it has them
+    special_ids: dict[str, int]  # of the tokens that are never split or merged
 
-    def has_token(self, token: str) -> bool: ...
+    def id_of(self, token: str) -> int | None: ...
+
+    def decode(self, ids: list[int]) -> str: ...
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Adds nothing. The text of a special token becomes its id."""
 
 
+def tokenizer_files(folder: Path) -> list[str]:
+    names = ("tokenizer.json", "qwen.tiktoken", "tokenizer.model", "vocab.json")
+    return [name for name in names if (folder / name).is_file()]
+
+
 def open_tokenizer(folder: Path) -> Tokenizer:
     remedy = "Put the model's tokenizer files there, or train on rows of input_ids."
-    config = _optional_json(folder / "tokenizer_config.json")
-    named = str(config.get("tokenizer_class") or _optional_json(folder / CONFIG).get("model_type"))
-    files = ("tokenizer.json", "qwen.tiktoken", "tokenizer.model", "vocab.json")
-    present = [name for name in files if (folder / name).is_file()]
+    config = optional_json(folder / "tokenizer_config.json")
+    named = str(config.get("tokenizer_class") or optional_json(folder / CONFIG).get("model_type"))
+    present = tokenizer_files(folder)
     if not present:  # transformers would make an empty tokenizer and say nothing
         raise UserError(f"{folder} has no tokenizer. {remedy}")
     refuse_lfs_pointer(folder / present[0])
@@ -63,9 +72,16 @@ class TransformersTokenizer:
         # Read from the file, because transformers 5 drops `add_bos_token` while loading.
         adds_bos = config.get("add_bos_token", named.lower().startswith("llamatokenizer"))
         self.added_bos_id: int | None = self._tokenizer.bos_token_id if adds_bos else None
+        named_tokens = self._tokenizer.special_tokens_map.items()
+        self.named_tokens = {name: token for name, token in named_tokens if token and isinstance(token, str)}
+        self.special_ids: dict[str, int] = self._tokenizer.get_added_vocab()
 
-    def has_token(self, token: str) -> bool:
-        return token in self._tokenizer.get_vocab()
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.convert_tokens_to_ids(token)
+        return found if found is not None and self._tokenizer.convert_ids_to_tokens(found) == token else None
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
@@ -81,17 +97,21 @@ class Qwen1Tokenizer:
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
         if not all(bytes([byte]) in ranks for byte in range(256)):
             raise ValueError("qwen.tiktoken lacks single bytes")
-        if len(ranks) < _QWEN_TOKENS <= _optional_json(folder / CONFIG).get("vocab_size", 0):
+        if len(ranks) < _QWEN_TOKENS <= optional_json(folder / CONFIG).get("vocab_size", 0):
             raise ValueError(f"qwen.tiktoken is cut off: it has {len(ranks):,} of {_QWEN_TOKENS:,} lines")
-        self._special = {token: len(ranks) + index for index, token in enumerate(_QWEN_SPECIAL_TOKENS)}
+        self.special_ids = {token: len(ranks) + index for index, token in enumerate(_QWEN_SPECIAL_TOKENS)}
         self._encoding = tiktoken.Encoding(
-            "qwen", pat_str=_QWEN_PATTERN, mergeable_ranks=ranks, special_tokens=self._special
+            "qwen", pat_str=_QWEN_PATTERN, mergeable_ranks=ranks, special_tokens=self.special_ids
         )
-        self.eos_token: str | None = _token_text(config.get("eos_token")) or _QWEN_SPECIAL_TOKENS[0]
+        self.eos_token: str | None = token_text(config.get("eos_token")) or _QWEN_SPECIAL_TOKENS[0]
         self.added_bos_id: int | None = None
+        self.named_tokens = _named_tokens(config)
 
-    def has_token(self, token: str) -> bool:
-        return token in self._special
+    def id_of(self, token: str) -> int | None:
+        return self.special_ids.get(token)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._encoding.decode(ids)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         composed = [unicodedata.normalize("NFC", text) for text in texts]
@@ -115,18 +135,27 @@ class BaichuanTokenizer:
         from sentencepiece import SentencePieceProcessor
 
         self._model = SentencePieceProcessor(model_proto=(folder / "tokenizer.model").read_bytes())
-        self._special: dict[str, int] = {
+        self.special_ids: dict[str, int] = {
             **{token: self._model.piece_to_id(token) for token in _SENTENCEPIECE_TOKENS.values()},
-            **_optional_json(folder / "added_tokens.json"),
+            **optional_json(folder / "added_tokens.json"),
             **{token["content"]: int(index) for index, token in config.get("added_tokens_decoder", {}).items()},
         }
-        longest_first = sorted(self._special, key=len, reverse=True)
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
-        self.eos_token: str | None = _token_text(config.get("eos_token")) or "</s>"
-        self.added_bos_id: int | None = self._special["<s>"] if config.get("add_bos_token", True) else None
+        self.eos_token: str | None = token_text(config.get("eos_token")) or "</s>"
+        self.added_bos_id: int | None = self.special_ids["<s>"] if config.get("add_bos_token", True) else None
+        self.named_tokens = _SENTENCEPIECE_TOKENS | _named_tokens(config)
 
-    def has_token(self, token: str) -> bool:
-        return token in self._special
+    def id_of(self, token: str) -> int | None:
+        found: int = self._model.piece_to_id(token)
+        return self.special_ids.get(token, None if self._model.is_unknown(found) else found)
+
+    def decode(self, ids: list[int]) -> str:
+        special = {index: token for token, index in self.special_ids.items()}
+        runs = itertools.groupby(ids, special.__contains__)
+        return "".join(
+            "".join(special[i] for i in run) if found else self._model.decode(list(run)) for found, run in runs
+        )
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         parts_by_text = [self._splitter.split(text) for text in texts]
@@ -135,16 +164,21 @@ class BaichuanTokenizer:
         for parts in parts_by_text:
             ids = list(next(plain))
             for token in parts[1::2]:
-                ids += [self._special[token], *next(plain)]
+                ids += [self.special_ids[token], *next(plain)]
             encoded.append(ids)
         return encoded
 
 
-def _token_text(token: Any) -> str | None:
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    names = ("bos_token", "eos_token", "pad_token", "unk_token")
+    return {name: token for name in names if (token := token_text(config.get(name)))}
+
+
+def token_text(token: Any) -> str | None:
     """tokenizer_config.json has a token as text, or as an object with options."""
     text: str | None = token["content"] if isinstance(token, dict) else token
     return text
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
+def optional_json(path: Path) -> dict[str, Any]:
     return read_json_object(path) if path.is_file() else {}

@@ -1,0 +1,118 @@
+"""`shardline preview`: what a job's rows become, without loading a weight."""
+
+import io
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..checkpoints_tools.hf_folder import locate_model
+from ..checkpoints_tools.stored_model import open_architecture
+from ..corpus.examples import Examples
+from ..corpus.prepare import check_datasets, prepare_corpus
+from ..corpus.rows import IGNORED_LABEL, Example
+from ..corpus.tokenized_path import saved_sources
+from ..corpus.tokenizer_kinds import open_tokenizer, tokenizer_files
+from ..training.keys import read_settings
+from .arguments import read_job
+
+TRAINING_SHOWN, VALIDATION_SHOWN, SEQUENCES_SHOWN = 3, 1, 3
+LONGEST_RUN = 1200  # characters; the middle of a longer one is left out
+OPEN, CLOSE = "[[", "]]"
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # data must not steer the terminal
+
+Decode = Callable[[list[int]], str]
+
+
+def run_preview(arguments: Sequence[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    job = read_job(arguments)
+    settings, notices = read_settings(job | {"output_dir": job.get("output_dir") or "unused"})
+    check_datasets(settings)
+    if settings.tokenized_path and saved_sources(settings) is None:  # once saved, changed keys would have no effect
+        notices.append(f"Training will save the examples in {settings.tokenized_path}. A preview does not.")
+        settings = settings.model_copy(update={"tokenized_path": None})
+    folder = locate_model(
+        settings.model_name_or_path, weights=False, revision=settings.model_revision, cache_dir=settings.cache_dir
+    )
+    vocabulary_size = open_architecture(folder, settings.model_family).vocabulary_size
+    corpus = prepare_corpus(settings, folder, vocabulary_size, _Progress())
+    splits = [("Training", corpus.train, TRAINING_SHOWN)]
+    splits += [("Validation", corpus.validation, VALIDATION_SHOWN)] if corpus.validation else []
+    _say(*notices, *corpus.notices, *(f"{name}: {examples.account()}." for name, examples, _ in splits))
+    _say("", f"Trained tokens stand between {OPEN} and {CLOSE}. The order is that before shuffling.")
+    decode = _decoder(folder)
+    for name, examples, count in splits:
+        _say(*_shown(name, examples, count, settings.stage == "dpo", decode))
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self._percent = 0
+
+    def __call__(self, done: int, total: int) -> None:
+        if (percent := 100 * done // max(1, total)) > self._percent and sys.stderr.isatty():
+            self._percent = percent
+            print(f"Tokenising: {percent}%", end="\r", file=sys.stderr)
+
+
+def _shown(name: str, examples: Examples, count: int, paired: bool, decode: Decode) -> Iterator[str]:
+    for number, item in enumerate(itertools.islice(examples, count), 1):
+        for place, example in enumerate(item[:SEQUENCES_SHOWN]):
+            part = ("chosen", "rejected")[place] if paired else f"sequence {place + 1} of {len(item)} in its pack"
+            title = f"{name} example {number} of {len(examples):,}" + (f", {part}" if item[1:] else "")
+            trained = int((example.labels[1:] != IGNORED_LABEL).sum())
+            yield f"\n--- {title}: {len(example.ids):,} tokens, {trained:,} trained ---"
+            yield _marked(example, decode)
+
+
+def _marked(example: Example, decode: Decode) -> str:
+    """The first token is never predicted. A label that is not its own token comes before that, after an arrow."""
+    ids, labels = example.ids.tolist(), [IGNORED_LABEL, *example.labels[1:].tolist()]
+    kinds = np.where(np.equal(labels, IGNORED_LABEL), -1, np.where(np.equal(labels, ids), -2, np.arange(len(ids))))
+    bounds = [0, *(np.flatnonzero(np.diff(kinds)) + 1), len(ids)]
+    runs = []
+    for start, end in itertools.pairwise(bounds):
+        # After some context, because SentencePiece drops a leading space, and a character can span tokens.
+        context = ids[max(0, start - 4) : start]
+        text = _shortened(decode(context + ids[start:end])[len(decode(context).rstrip("\ufffd")) :])
+        text = text.rstrip("\ufffd") if end < len(ids) else text
+        if labels[start] == ids[start]:
+            text = OPEN + text + CLOSE
+        elif labels[start] != IGNORED_LABEL:
+            text = f"{OPEN}->{decode([labels[start]]).strip()}{CLOSE}{text}"
+        runs.append(text)
+    return "".join(runs)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= LONGEST_RUN:
+        return text
+    return f"{text[: LONGEST_RUN // 2]} (... {len(text) - LONGEST_RUN:,} characters ...) {text[-LONGEST_RUN // 2 :]}"
+
+
+def _decoder(folder: Path) -> Decode:
+    def numbers(ids: list[int]) -> str:
+        return "".join(f"{token} " for token in ids)
+
+    if not tokenizer_files(folder):
+        return numbers
+    tokenizer = open_tokenizer(folder)
+
+    def decode(ids: list[int]) -> str:
+        try:
+            return tokenizer.decode(ids)
+        except (KeyError, IndexError):  # the embedding has more rows than the tokenizer has tokens
+            return numbers(ids)
+
+    return decode
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", line))

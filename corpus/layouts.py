@@ -1,0 +1,107 @@
+"""What the columns of a dataset mean, and how that is recognised where dataset_info.json does not say."""
+
+import reprlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..errors import UserError
+
+Kind = Literal["text", "token ids", "a Megatron corpus", "conversations", "preference pairs"]
+Role = Literal["system", "user", "assistant", "observation", "function"]
+
+MEDIA = ("images", "videos", "audios")
+
+# By LLaMA-Factory's name for a column's meaning: what such a column is usually called, the likeliest first.
+USUAL_COLUMNS = {
+    "messages": ("conversations", "messages", "conversation"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "input"),
+    "query": ("input", "context"),
+    "response": ("output", "response", "completion", "answer", "solution"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools",),
+}
+_USUAL_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "human": "user",
+    "user": "user",
+    "gpt": "assistant",
+    "assistant": "assistant",
+    "function_call": "function",
+    "observation": "observation",
+    "tool": "observation",
+    "function": "observation",
+}
+
+
+@dataclass(frozen=True)
+class Tags:
+    """How a message names its role and its text. By default as ShareGPT does, or as OpenAI does."""
+
+    role_keys: tuple[str, ...] = ("from", "role")
+    content_keys: tuple[str, ...] = ("value", "content")
+    roles: Mapping[str, Role] = field(default_factory=_USUAL_ROLES.copy)
+
+    def role_in(self, message: Mapping[str, Any]) -> object:
+        return next((message[key] for key in self.role_keys if message.get(key) is not None), None)
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: Kind
+    columns: Mapping[str, str] = field(default_factory=dict)  # by meaning
+    tags: Tags = Tags()
+    thinking_switch: bool = False
+
+
+def holds_token_ids(first_row: Collection[str]) -> bool:
+    return "input_ids" in first_row or "chosen_input_ids" in first_row
+
+
+def recognise(name: str, present: Collection[str], filled: Collection[str], stage: str) -> Layout:
+    """For sft and dpo, from the columns that the first rows have, and those that are not empty in all of them."""
+    if media := next((column for column in (*MEDIA, "image", "video", "audio") if column in filled), None):
+        raise UserError(f"dataset `{name}` has `{media}`, but only text is supported. Remove that column.")
+    unused = {column.strip().lower(): column for column in sorted(present)}
+    columns = {}
+    for meaning, candidates in USUAL_COLUMNS.items():
+        if found := next((candidate for candidate in candidates if candidate in unused), None):
+            columns[meaning] = unused.pop(found)
+    if columns.get("messages") not in filled:
+        columns.pop("messages", None)
+    paired = {"chosen", "rejected"} <= columns.keys()
+    if paired or "messages" in columns or {"prompt", "response"} <= columns.keys():
+        require_stage(name, "preference pairs" if paired else "conversations", stage)
+        # The first rows may lack an optional column that later ones have.
+        optional = {"query": "input", "system": "system", "history": "history", "tools": "tools"}
+        columns = {meaning: column for meaning, column in optional.items() if column not in columns.values()} | columns
+        return conversation_layout(columns, paired, in_messages="messages" in columns)
+    if "text" in unused:
+        require_stage(name, "text", stage)
+    expected = "prompt, chosen and rejected" if stage == "dpo" else "instruction and output, conversations, or messages"
+    raise UserError(
+        f"dataset `{name}` has the columns {reprlib.repr(sorted(present))}, which are no known format. "
+        f"Rename them to {expected}, or map them under `columns` in dataset_info.json."
+    )
+
+
+def conversation_layout(columns: Mapping[str, str], paired: bool, in_messages: bool) -> Layout:
+    """Keeps the columns that this format reads."""
+    opening = ["messages"] if in_messages else ["history", "prompt", "query"]
+    ending = ["chosen", "rejected"] if paired else [] if in_messages else ["response"]
+    kept = {meaning: columns[meaning] for meaning in ("system", *opening, *ending, "tools") if meaning in columns}
+    return Layout("preference pairs" if paired else "conversations", kept)
+
+
+def require_stage(name: str, kind: Kind, stage: str) -> None:
+    fitting = {"conversations": "sft", "preference pairs": "dpo"}.get(kind, "pt")
+    if stage != fitting:
+        default = " (the default)" if stage == "sft" else ""
+        raise UserError(
+            f"dataset `{name}` holds {kind}, but `stage` is {stage}{default}. "
+            f"Set `stage: {fitting}`, or give other data."
+        )

@@ -1,0 +1,76 @@
+"""What became of every row of a dataset. It is kept with the cached tokens, so that every start can say it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from .layouts import USUAL_COLUMNS
+from .sources import Source
+
+DROPPED_SHOWN = 10
+COLUMNS_SHOWN = 20
+
+
+class Tally(BaseModel):
+    rows: int = 0
+    dropped: int = 0
+    first_dropped: list[str] = []
+    cut: int = 0
+    without_labels: int = 0
+    same_answers: int = 0
+    columns: dict[str, bool] = {}  # those that some row has, and whether one fills it
+
+    def lines(self, source: Source, all_dropped: Path | None) -> Iterator[str]:
+        counts = {
+            "dropped": self.dropped,
+            "of those kept are cut at `cutoff_len`": self.cut,
+            "of those kept have no label to predict": self.without_labels,
+            "of those kept have the same tokens in both answers": self.same_answers,
+        }
+        kept = f": {self.rows - self.dropped:,} kept" if self.dropped else ""
+        remarks = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+        remarks = remarks if self.dropped else remarks.replace("of those kept ", "")
+        sample = f"; `num_samples` draws {source.num_samples:,}" if source.num_samples else ""
+        yield f"Dataset {source.name}, {self._format(source)}: {self.rows:,} rows{kept}{remarks}{sample}."
+        yield from (f"  Dropped {line}" for line in self.first_dropped)
+        if self.dropped > len(self.first_dropped):
+            yield f"  All {self.dropped:,} dropped rows are listed in {all_dropped}"
+        for remark in (*source.remarks, *self._about_columns(source)):
+            yield f"Warning: dataset {source.name}: {remark}{'' if remark.endswith('?') else '.'}"
+
+    def _format(self, source: Source) -> str:
+        read = [column for column in source.layout.columns.values() if column in self.columns]
+        described = source.layout.kind + (
+            f" from the column{'s' if read[1:] else ''} {', '.join(read)}" if read else ""
+        )
+        if source.recognised and (unread := self._unread(source)):
+            described += f" (not reading {', '.join(unread[:COLUMNS_SHOWN])})"
+        return f"recognised as {described}" if source.recognised else described
+
+    def _unread(self, source: Source) -> list[str]:
+        if source.layout.kind == "token ids":
+            return []
+        return [name for name, filled in self.columns.items() if filled and name not in source.layout.columns.values()]
+
+    def _about_columns(self, source: Source) -> Iterator[str]:
+        if source.layout.thinking_switch:
+            yield "`formatting: openai` adds `detailed thinking off` to system prompts, as in LLaMA-Factory"
+        if source.recognised or source.layout.kind not in ("conversations", "preference pairs"):
+            return
+        for meaning in ("query", "system", "history", "tools"):
+            column, usual = source.layout.columns.get(meaning), USUAL_COLUMNS[meaning][0]
+            if column is None and usual in self._unread(source):
+                yield f'its rows have `{usual}`, which is not read. To use it, map "{meaning}": "{usual}" in `columns`'
+            elif column not in (None, usual) and column not in self.columns:
+                yield f"no row has the column `{column}`, which is mapped to `{meaning}`"
+
+
+class Facts(BaseModel):
+    """What building a store of tokens found out."""
+
+    tallies: list[Tally] = []
+    bos_id: int | None = None
+    notices: list[str] = []
+    stop_token: tuple[str, int] | None = None
+    tokenizer_changes: dict[str, str] = {}

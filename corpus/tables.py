@@ -36,7 +36,7 @@ def _records(path: Path, kind: str, read: Callable[[Path, "pyarrow.NativeFile"],
                 batch.validate(full=True)  # damaged offsets would crash the process
                 decode = _json_decoder(pyarrow.struct(batch.schema))
                 for part in _small_parts(batch):
-                    check_row_size(part.nbytes, f"{path}, row {number + 1}")
+                    check_row_size(_own_size(part), f"{path}, row {number + 1}")
                     for fields in part.to_pylist():
                         number += 1
                         yield Record(f"{path}, row {number}", decode(fields) if decode else fields, size)
@@ -91,11 +91,16 @@ def _arrow_batches(path: Path, file: "pyarrow.NativeFile") -> _Batches:
 
 def _small_parts(batch: "pyarrow.RecordBatch") -> Iterator["pyarrow.RecordBatch"]:
     """Rows take far more memory as Python objects. Only a single row can exceed BATCH_BYTES."""
-    if len(batch) <= 1 or batch.nbytes <= BATCH_BYTES:
+    if len(batch) <= 1 or (len(batch) <= BATCH_ROWS and _own_size(batch) <= BATCH_BYTES):
         yield batch
     else:
         yield from _small_parts(batch.slice(0, len(batch) // 2))
         yield from _small_parts(batch.slice(len(batch) // 2))
+
+
+def _own_size(batch: "pyarrow.RecordBatch") -> int:
+    """Without what every slice shares, such as a dictionary or the buffers of string views."""
+    return int(batch.nbytes - batch.slice(0, 0).nbytes)
 
 
 def _json_decoder(kind: "pyarrow.DataType") -> Callable[[Any], Any] | None:

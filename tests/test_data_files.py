@@ -239,6 +239,15 @@ def test_a_table_has_the_same_limit(tmp_path, monkeypatch, name):
         fields_of(write(tmp_path / name, [{"text": "a"}, {"text": "a" * 1100}]))
 
 
+def test_buffers_that_rows_share_do_not_count_against_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "MAX_ROW_SIZE", 1000)
+    texts = [f"{number} " * 100 for number in range(10)]
+    table = pa.table({"view": pa.array(texts, pa.string_view()), "coded": pa.array(texts).dictionary_encode()})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    assert fields_of(tmp_path / "a.arrow") == [{"view": text, "coded": text} for text in texts]
+
+
 @pytest.mark.parametrize("name", ["array.json", "lines.jsonl", "commas.csv", *TABLE_KINDS])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     def peak(count):

@@ -1,7 +1,11 @@
 """What the decoder costs. FLOPs count 6 a matrix weight a token, causal attention at half, and no recomputation."""
 
+from dataclasses import dataclass
+
 from .alibi import widened_head_size
 from .architecture import Architecture
+from .shards import shard_model
+from .tuning import Tuning
 
 
 def layer_flops(architecture: Architecture, length: int) -> int:
@@ -18,6 +22,31 @@ def head_flops(architecture: Architecture, tokens: int) -> int:
 
 def example_flops(architecture: Architecture, length: int) -> int:
     return architecture.layers * layer_flops(architecture, length) + head_flops(architecture, length)
+
+
+@dataclass(frozen=True)
+class TrainingFlops:
+    """What a run really computes: a product counts 2 forward, 2 for its input's gradient and 2 for its own."""
+
+    per_token: int
+    per_squared_length: int
+    per_label: int  # only these reach the head
+
+    @classmethod
+    def of(cls, architecture: Architecture, tuning: Tuning) -> "TrainingFlops":
+        (shard,) = shard_model(architecture, [architecture.layers], 1, tuning).values()
+        assert shard.output is not None
+        per_token = per_squared_length = 0
+        for layer in shard.layers:
+            backward = layer.index >= shard.frozen_layers
+            matrices = (parameter for parameter in layer.parameters() if len(parameter.shape) == 2)
+            per_token += sum(2 * (1 + backward + matrix.trains) * matrix.size for matrix in matrices)
+            per_squared_length += (6 if backward else 2) * architecture.query_heads * architecture.head_size
+        head = shard.output.head.weight
+        return cls(per_token, per_squared_length, 2 * (2 + head.trains) * head.size)
+
+    def __call__(self, length: int, labels: int) -> int:
+        return (self.per_token + self.per_squared_length * length) * length + self.per_label * labels
 
 
 def saved_values_per_token(architecture: Architecture) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..parallel.group import Group
 from ..parallel.kernels import to_device
+from ..parallel.low_rank import random_keys
 from ..parallel.sequence import TokenSplit, share_length
 from ..parallel.vocabulary import VocabularyHead
 from .alibi import Alibi, alibi_slopes
@@ -17,8 +18,9 @@ from .attention import Boundaries, attend
 from .pointwise import add_and_norm, rms_norm, split_and_rotate, swiglu
 from .shards import LayerShard, StageShard
 
-# Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient.
-Criterion = Callable[[VocabularyHead, Tensor, TokenSplit], Tensor]
+# Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient,
+# if a backward pass follows.
+Criterion = Callable[[VocabularyHead, Tensor, TokenSplit], Tensor | None]
 
 Positioning = tuple[Tensor, Tensor] | Alibi  # RoPE's cosine and sine, each `[tokens, 1, head size / 2]`, or the bias
 
@@ -30,24 +32,37 @@ class Tokens:
     ids: Tensor
     positions: Tensor
     examples: Boundaries
+    dropout_keys: Tensor | None
 
     @classmethod
-    def of(cls, examples: Sequence[NDArray[np.int32]], longest_in_job: int, device: torch.device) -> "Tokens":
+    def of(
+        cls,
+        examples: Sequence[NDArray[np.int32]],
+        longest_in_job: int,
+        device: torch.device,
+        dropout_seeds: Sequence[Sequence[int]] = (),
+    ) -> "Tokens":
+        """Without a seed for each example, nothing is dropped."""
         lengths = tuple(map(len, examples))
         ids = torch.from_numpy(np.concatenate(examples, dtype=np.int64))
         positions = torch.cat([torch.arange(length) for length in lengths])
         offsets = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
         boundaries = Boundaries(lengths, to_device(offsets, device), set(lengths) == {longest_in_job})
-        return cls(to_device(ids, device), to_device(positions, device), boundaries)
+        keys = [random_keys(length, *seed) for length, seed in zip(lengths, dropout_seeds, strict=False)]
+        dropout_keys = to_device(torch.from_numpy(np.concatenate(keys)), device) if keys else None
+        return cls(to_device(ids, device), to_device(positions, device), boundaries, dropout_keys)
 
 
 class DecoderPass:
+    """Under `torch.no_grad` it only goes forward, and keeps nothing."""
+
     def __init__(
         self, shard: StageShard, tokens: Tokens, group: Group, recompute_layers: int, criterion: Criterion
     ) -> None:
         self._shard, self._tokens, self._criterion = shard, tokens, criterion
-        self._recomputed, self._kept = shard.layers[:recompute_layers], shard.layers[recompute_layers:]
-        self._split = TokenSplit(group, len(tokens.ids))
+        self._frozen, others = shard.layers[: shard.frozen_layers], shard.layers[shard.frozen_layers :]
+        self._recomputed, self._kept = others[:recompute_layers], others[recompute_layers:]
+        self._split = TokenSplit(group, len(tokens.ids), tokens.dropout_keys)
         self.boundary_shape = (share_length(len(tokens.ids), group.size), shard.architecture.hidden_size)
         # What the backward pass needs, which it takes out again so that the memory is freed.
         self._inputs: list[Tensor] = []  # of each recomputed layer, and then of the first kept one
@@ -59,6 +74,8 @@ class DecoderPass:
         x = shard.embedding.forward(self._tokens.ids, split) if shard.embedding else activation
         assert x is not None
         positioning = self._positioning(x.dtype)
+        with torch.no_grad():
+            x = self._through(self._frozen, x, positioning)
         self._inputs = [x.requires_grad_()]
         for layer in self._recomputed:
             with torch.no_grad():
@@ -68,7 +85,10 @@ class DecoderPass:
         if shard.output:
             x = rms_norm(x, shard.output.norm.tracked(), shard.architecture.norm_epsilon)
             self._output_grad = self._criterion(shard.output.head, x.detach(), split)
-        self._output = x
+        if torch.is_grad_enabled():
+            self._output = x
+        else:
+            self._inputs.clear()
         return x.detach()
 
     def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
@@ -82,7 +102,7 @@ class DecoderPass:
             for layer in reversed(self._recomputed):
                 x = self._inputs.pop()
                 gradient = _backward(self._through([layer], x, positioning), gradient, x)
-        if self._shard.embedding:
+        if self._shard.embedding and self._shard.embedding.weight.trains:
             self._shard.embedding.backward(self._tokens.ids, gradient, self._split)
         return gradient
 

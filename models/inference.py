@@ -26,9 +26,8 @@ def stream_logits(
     done, total = 0, 4 * sum(parameter.size for stage in stages for parameter in stage.parameters())
     logits: list[Tensor] = []
 
-    def keep_logits(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
+    def keep_logits(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> None:
         logits.append(head.logits(hidden, split))
-        return torch.zeros_like(hidden)
 
     activation = None
     for stage in stages:

@@ -3,13 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..parallel.linear import ColumnLinear, RowLinear
 from ..parallel.shards import Holder, Holders, Parameter, Piece, find_holders
 from ..parallel.splits import Heads, deal_aligned, deal_heads, scaled
 from ..parallel.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
 from .architecture import Architecture
+from .lora import adapter_for
+from .tuning import FULL, Lora, Tuning
 
 _Rows = tuple[str, int, range]  # a module, its number of rows, and those that a rank holds
 
@@ -43,6 +45,7 @@ class StageShard:
     embedding: VocabularyEmbedding | None
     layers: tuple[LayerShard, ...]
     output: OutputShard | None
+    frozen_layers: int = 0  # the first so many need no backward pass, as nothing trains in or before them
 
     def parameters(self) -> list[Parameter]:
         """In the order of their first use."""
@@ -51,29 +54,57 @@ class StageShard:
         found += [self.output.norm, self.output.head.weight] if self.output else []
         return list(dict.fromkeys(found))
 
+    @property
+    def trains(self) -> bool:
+        return any(parameter.trains for parameter in self.parameters())
 
-def shard_model(architecture: Architecture, layers_per_stage: Sequence[int], tp: int) -> dict[Holder, StageShard]:
+
+def shard_model(
+    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, tuning: Tuning = FULL
+) -> dict[Holder, StageShard]:
     """Describes every rank's shard. Nothing is allocated."""
-    holders = [Holder(stage, index) for stage in range(len(layers_per_stage)) for index in range(tp)]
-    return {holder: _stage_shard(architecture, layers_per_stage, tp, holder) for holder in holders}
+    architecture = replace(architecture, tied=False) if tuning.unties else architecture
+    shards = {}
+    trained_before = False
+    for stage in range(len(layers_per_stage)):
+        for holder in (Holder(stage, index) for index in range(tp)):
+            shard = _stage_shard(architecture, layers_per_stage, tp, holder, tuning.lora)
+            for parameter in shard.parameters():
+                parameter.frozen = frozenset(piece for piece in parameter.pieces if not tuning.trains(piece.name))
+            shards[holder] = shard if trained_before else replace(shard, frozen_layers=_frozen_layers(shard))
+        trained_before |= shard.trains
+    return shards
 
 
 def piece_holders(shards: dict[Holder, StageShard]) -> Holders:
     return find_holders({holder: shard.parameters() for holder, shard in shards.items()})
 
 
-def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """Every whole tensor of the model. A tied head is not one."""
-    return {
-        piece.name: piece.whole_shape for piece in piece_holders(shard_model(architecture, [architecture.layers], 1))
-    }
+def tensor_shapes(architecture: Architecture, tuning: Tuning = FULL) -> dict[str, tuple[int, ...]]:
+    """Every whole tensor of the model, and of its adapter. A tied head is not one."""
+    pieces = piece_holders(shard_model(architecture, [architecture.layers], 1, tuning))
+    return {piece.name: piece.whole_shape for piece in pieces}
 
 
-def parameter_count(architecture: Architecture) -> int:
-    return sum(map(math.prod, tensor_shapes(architecture).values()))
+def trained_shapes(architecture: Architecture, tuning: Tuning) -> dict[str, tuple[int, ...]]:
+    return {name: shape for name, shape in tensor_shapes(architecture, tuning).items() if tuning.trains(name)}
 
 
-def _stage_shard(architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder) -> StageShard:
+def parameter_count(architecture: Architecture, tuning: Tuning = FULL) -> int:
+    """Of those that train."""
+    return sum(map(math.prod, trained_shapes(architecture, tuning).values()))
+
+
+def _frozen_layers(shard: StageShard) -> int:
+    if shard.embedding and shard.embedding.weight.trains:
+        return 0
+    training = [any(parameter.trains for parameter in layer.parameters()) for layer in shard.layers]
+    return [*training, True].index(True)
+
+
+def _stage_shard(
+    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder, lora: Lora | None
+) -> StageShard:
     names, hidden = architecture.names, architecture.hidden_size
     rows = deal_aligned(architecture.vocabulary_size, tp, holder.tensor_index)
 
@@ -95,11 +126,13 @@ def _stage_shard(architecture: Architecture, layers_per_stage: Sequence[int], tp
     indices = range(first, first + layers_per_stage[holder.stage])
     heads = deal_heads(architecture.query_heads, architecture.key_value_heads, tp, holder.tensor_index)
     mlp_columns = deal_aligned(architecture.mlp_size, tp, holder.tensor_index)
-    layers = tuple(_layer_shard(architecture, index, heads, mlp_columns) for index in indices)
+    layers = tuple(_layer_shard(architecture, index, heads, mlp_columns, lora) for index in indices)
     return StageShard(architecture, heads, embedding, layers, output)
 
 
-def _layer_shard(architecture: Architecture, index: int, heads: Heads, mlp_columns: range) -> LayerShard:
+def _layer_shard(
+    architecture: Architecture, index: int, heads: Heads, mlp_columns: range, lora: Lora | None
+) -> LayerShard:
     names, hidden, head_size = architecture.names, architecture.hidden_size, architecture.head_size
     prefix = names.layer_prefix.format(index=index)
 
@@ -107,11 +140,12 @@ def _layer_shard(architecture: Architecture, index: int, heads: Heads, mlp_colum
         parts = _as_stored(projections)
         weights = tuple(Piece.of(f"{prefix}{module}.weight", (size, hidden), rows) for module, size, rows in parts)
         biases = tuple(Piece.of(f"{prefix}{module}.bias", (size,), rows) for module, size, rows in parts)
-        return ColumnLinear(Parameter(weights), Parameter(biases) if bias else None)
+        weight = Parameter(weights)
+        return ColumnLinear(weight, Parameter(biases) if bias else None, adapter_for(weight, lora))
 
     def row(module: str, size: int, columns: range, bias: bool) -> RowLinear:
         weight = Parameter((Piece.of(f"{prefix}{module}.weight", (hidden, size), columns=columns),))
-        return RowLinear(weight, _vector(f"{prefix}{module}.bias", hidden) if bias else None)
+        return RowLinear(weight, _vector(f"{prefix}{module}.bias", hidden) if bias else None, adapter_for(weight, lora))
 
     def norm(module: str, size: int) -> Parameter:
         return _vector(f"{prefix}{module}.weight", size)

@@ -1,35 +1,35 @@
 """Brings the whole tensors of a sharded model to one rank, one at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from .control import Control
-from .mesh import Mesh
-from .shards import Holders, Parameter, Piece
+from .shards import Piece
 
 
 def assemble_on_rank_zero(
-    parameters: Sequence[Parameter], holders: Holders, mesh: Mesh, control: Control
+    held: Mapping[Piece, Tensor], dtype: torch.dtype, control: Control
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields every named tensor on rank 0 and nothing elsewhere. Every rank must run it to its end."""
-    local = {piece: parameter.data[rows] for parameter in parameters for piece, rows in parameter.placed_pieces()}
-    dtype = parameters[0].data.dtype
-    _, replica = mesh.layout.place_of(0)
-    by_name: defaultdict[str, list[Piece]] = defaultdict(list)
-    for piece in holders:
-        by_name[piece.name].append(piece)
+    """Yields every named tensor on rank 0 and nothing elsewhere. Every rank must run it to its end.
 
-    for name, pieces in by_name.items():
-        senders = {piece: mesh.layout.rank_at(holders[piece][0], replica) for piece in pieces}
-        if mesh.rank == 0:
-            whole = torch.empty(pieces[0].whole_shape, dtype=dtype)
-            for piece, sender in senders.items():
-                whole[piece.slices].copy_(local[piece] if sender == 0 else control.receive(piece.shape, dtype, sender))
+    Over all ranks, `held` has each element once.
+    """
+    own = [[piece.name, piece.whole_shape, [[axis.start, axis.stop] for axis in piece.box]] for piece in held]
+    senders: defaultdict[str, dict[Piece, int]] = defaultdict(dict)
+    for rank, pieces in enumerate(control.gather(own)):
+        for name, shape, box in pieces:
+            senders[name][Piece(name, tuple(shape), tuple(range(*ends) for ends in box))] = rank
+
+    for name, sender_of in senders.items():
+        if control.rank == 0:
+            whole = torch.empty(next(iter(sender_of)).whole_shape, dtype=dtype)
+            for piece, sender in sender_of.items():
+                whole[piece.slices].copy_(held[piece] if sender == 0 else control.receive(piece.shape, dtype, sender))
             yield name, whole
         else:
-            for piece, sender in senders.items():
-                if sender == mesh.rank:
-                    control.send(local[piece], 0)
+            for piece, sender in sender_of.items():
+                if sender == control.rank:
+                    control.send(held[piece], 0)

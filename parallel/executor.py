@@ -29,13 +29,14 @@ class StagePass(Protocol):
 
 
 class Executor:
-    def __init__(self, mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(self, mesh: Mesh, dtype: torch.dtype, frozen_stages: int = 0) -> None:
+        """No gradient goes to the first `frozen_stages`."""
         stage, device = mesh.holder.stage, mesh.device
         first, last = stage == 0, stage == mesh.layout.pp - 1
         self._activations_in = None if first else Receiver(mesh.downstream, stage - 1, dtype, device)
         self._activations_out = None if last else Sender(mesh.downstream, stage + 1, device)
         self._gradients_in = None if last else Receiver(mesh.upstream, stage + 1, dtype, device)
-        self._gradients_out = None if first else Sender(mesh.upstream, stage - 1, device)
+        self._gradients_out = None if stage <= frozen_stages else Sender(mesh.upstream, stage - 1, device)
 
     def run(self, actions: Sequence[Action], passes: Sequence[StagePass]) -> None:
         for receiver, kinds in (

@@ -20,9 +20,12 @@ class GradientSync:
     """
 
     def __init__(self, parameters: Sequence[Parameter], holders: Holders, mesh: Mesh) -> None:
-        """`parameters` are in the order of the forward pass, so gradients are finished in about the reverse one."""
-        self._parameters, self._mesh = parameters, mesh
-        slabs = list(cut_into_slabs(reversed(parameters)))
+        """`parameters` are in the order of the forward pass, so gradients are finished in about the reverse one.
+
+        `holders` are those of the pieces that train.
+        """
+        self._parameters, self._mesh = [parameter for parameter in parameters if parameter.trains], mesh
+        slabs = [slab for slab in cut_into_slabs(reversed(parameters)) if slab.source in holders]
         self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
         self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
         self.first_copies = [slab for slab in self.owned if holders[slab.source][0] == mesh.holder]

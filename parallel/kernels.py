@@ -29,11 +29,15 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right` in fp32, with no rounding to half precision on the way."""
-    if left.is_cuda and left.dtype != torch.float32:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    else:
+    """`total += left @ right`, with no rounding to half precision before the sum."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    elif left.is_cuda:
+        total.addmm_(left, right)
+    elif total.dtype == torch.float32:
         total.addmm_(left.float(), right.float())
+    else:
+        total += left.float() @ right.float()
 
 
 def why_fusing_fails() -> str | None:
@@ -53,6 +57,8 @@ def start_fusing() -> None:
     """On all ranks or on none: they must agree on chunk sizes, and round their copies of a weight alike."""
     global _fusing
     _fusing = True
+    # Training, evaluation and frozen layers each need their own build of a function, for one shape and then for any.
+    torch._dynamo.config.recompile_limit = 64
 
 
 def fuses(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .kernels import add_product, product
+from .low_rank import LowRank
 from .sequence import TokenSplit
 from .shards import Parameter
 
@@ -15,9 +16,39 @@ from .shards import Parameter
 class Linear:
     weight: Parameter
     bias: Parameter | None = None
+    adapter: LowRank | None = None
 
     def parameters(self) -> list[Parameter]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+        adapter = [self.adapter.down, self.adapter.up] if self.adapter else []
+        return [self.weight, *filter(None, [self.bias]), *adapter]
+
+    @property
+    def keeps_inputs(self) -> bool:
+        return self.weight.trains or self.adapter is not None
+
+    def local_forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
+        """This rank's product, and the adapter's hidden values."""
+        output = product(inputs, self.weight.data.T, bias)
+        return output, self.adapter.forward(inputs, output, split) if self.adapter else None
+
+    def local_backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the inputs and of the adapter's hidden values."""
+        input_grad = product(output_grad, self.weight.data)
+        return input_grad, self.adapter.backward(output_grad, input_grad, split) if self.adapter else None
+
+    def queue_weight_gradients(
+        self, inputs: Tensor, hidden: Tensor, hidden_grad: Tensor, output_grad: Tensor, split: TokenSplit
+    ) -> None:
+        inputs, output_grad = inputs.detach(), output_grad.detach()
+
+        def compute() -> None:
+            if self.weight.trains:
+                add_product(self.weight.grad, output_grad.T, inputs)
+                self.weight.on_gradient(self.weight)
+            if self.adapter:
+                self.adapter.weight_gradients(inputs, hidden, hidden_grad, output_grad, split)
+
+        split.queue_weight_gradient(compute)
 
 
 class ColumnLinear(Linear):
@@ -25,7 +56,7 @@ class ColumnLinear(Linear):
 
     def __call__(self, share: Tensor, split: TokenSplit) -> Tensor:
         bias = None if self.bias is None else self.bias.tracked()
-        output: Tensor = _ColumnProduct.apply(share, bias, self.weight, split)  # type: ignore[no-untyped-call]
+        output: Tensor = _ColumnProduct.apply(share, bias, self, split)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -33,48 +64,44 @@ class RowLinear(Linear):
     """Holds some input features. Takes those features of all tokens, and gives this rank's tokens."""
 
     def __call__(self, features: Tensor, split: TokenSplit) -> Tensor:
-        share: Tensor = _RowProduct.apply(features, self.weight, split)  # type: ignore[no-untyped-call]
+        share: Tensor = _RowProduct.apply(features, self, split)  # type: ignore[no-untyped-call]
         return share if self.bias is None else (share + self.bias.tracked()).to(share.dtype)
 
 
 class _ColumnProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, share: Tensor, bias: Tensor | None, weight: Parameter, split: TokenSplit) -> Tensor:
+    def forward(ctx: Any, share: Tensor, bias: Tensor | None, layer: Linear, split: TokenSplit) -> Tensor:
+        output, hidden = layer.local_forward(split.gather(share).wait(), bias, split)
         # Only the share is kept: gathering it again hides behind the input-gradient product.
-        ctx.save_for_backward(share)
-        ctx.weight, ctx.split = weight, split
-        return product(split.gather(share).wait(), weight.data.T, bias)
+        ctx.save_for_backward(share if layer.keeps_inputs else None, hidden)
+        ctx.layer, ctx.split = layer, split
+        return output
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        weight, split = ctx.weight, ctx.split
-        inputs = split.gather(ctx.saved_tensors[0])
-        share_grad = split.overlap(split.sum_and_scatter(product(output_grad, weight.data)))
-        _queue_weight_gradient(weight, output_grad, inputs.wait(), split)
+        layer, split, (share, hidden) = ctx.layer, ctx.split, ctx.saved_tensors
+        inputs = split.gather(share) if layer.keeps_inputs else None
+        input_grad, hidden_grad = layer.local_backward(output_grad, split)
+        share_grad = split.overlap(split.sum_and_scatter(input_grad))
+        if inputs:
+            layer.queue_weight_gradients(inputs.wait(), hidden, hidden_grad, output_grad, split)
         bias_grad = output_grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         return share_grad, bias_grad, None, None
 
 
 class _RowProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Parameter, split: TokenSplit) -> Tensor:
-        ctx.save_for_backward(features)
-        ctx.weight, ctx.split = weight, split
-        return split.sum_and_scatter(product(features, weight.data.T)).wait()
+    def forward(ctx: Any, features: Tensor, layer: Linear, split: TokenSplit) -> Tensor:
+        output, hidden = layer.local_forward(features, None, split)
+        ctx.save_for_backward(features if layer.keeps_inputs else None, hidden)
+        ctx.layer, ctx.split = layer, split
+        return split.sum_and_scatter(output).wait()
 
     @staticmethod
     def backward(ctx: Any, share_grad: Tensor) -> tuple[Tensor, None, None]:
-        weight, split = ctx.weight, ctx.split
+        layer, split, (features, hidden) = ctx.layer, ctx.split, ctx.saved_tensors
         output_grad = split.overlap(split.gather(share_grad))
-        _queue_weight_gradient(weight, output_grad, ctx.saved_tensors[0], split)
-        return product(output_grad, weight.data), None, None
-
-
-def _queue_weight_gradient(weight: Parameter, output_grad: Tensor, inputs: Tensor, split: TokenSplit) -> None:
-    output_grad, inputs = output_grad.detach(), inputs.detach()
-
-    def compute() -> None:
-        add_product(weight.grad, output_grad.T, inputs)
-        weight.on_gradient(weight)
-
-    split.queue_weight_gradient(compute)
+        input_grad, hidden_grad = layer.local_backward(output_grad, split)
+        if layer.keeps_inputs:
+            layer.queue_weight_gradients(features, hidden, hidden_grad, output_grad, split)
+        return input_grad, None, None

@@ -10,7 +10,6 @@ from torch.optim.adamw import adamw
 from .buckets import Bucket, Slab, gather_weights
 from .group import Group
 from .kernels import fused, fuses, to_device
-from .shards import PieceReader
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,6 @@ class ShardedAdamW:
         self._buckets, self._replicas, self._settings = buckets, replicas, settings
         self.states = [_initial_state(slab) for slab in owned]
         self.updates = 0
-
-    def load(self, read: PieceReader) -> None:
-        """Reads only the rows that this rank owns. `publish_masters` must follow."""
-        for state in self.states:
-            state.master.copy_(read(state.slab.piece))
 
     def publish_masters(self) -> None:
         """Makes the weights of all replicas from masters that were just loaded."""

@@ -39,8 +39,13 @@ def build_schedule(stages: int, micro_batches: int, warmup: int, defer_weight_gr
     ]
 
 
+def forward_only(micro_batches: int) -> list[Action]:
+    """For evaluation, and for a stage that no gradient reaches."""
+    return [Action(Kind.FORWARD, index) for index in range(micro_batches)]
+
+
 def _stage_actions(micro_batches: int, in_flight: int, lag: int) -> list[Action]:
-    actions = [Action(Kind.FORWARD, index) for index in range(min(in_flight, micro_batches))]
+    actions = forward_only(min(in_flight, micro_batches))
     for index in range(micro_batches):
         actions.append(Action(Kind.INPUT_GRADIENT if lag else Kind.BACKWARD, index))
         if 0 < lag <= index:

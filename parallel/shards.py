@@ -73,9 +73,13 @@ PieceReader = Callable[[Piece], Tensor]
 
 @dataclass(eq=False)
 class Parameter:
-    """A plain tensor made of pieces stacked by rows, with an fp32 gradient. It takes no memory until `allocate`."""
+    """A plain tensor made of pieces stacked by rows, with an fp32 gradient if it trains.
+
+    It takes no memory until `allocate`.
+    """
 
     pieces: tuple[Piece, ...]
+    frozen: frozenset[Piece] = frozenset()
     gradients_per_micro_batch: int = 1
     finish_gradient: Callable[[], None] | None = None  # changes `grad` in place, after the step's last micro-batch
     data: Tensor = field(init=False, repr=False)
@@ -90,9 +94,14 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def trains(self) -> bool:
+        return len(self.frozen) < len(self.pieces)
+
     def allocate(self, dtype: torch.dtype, device: torch.device) -> None:
         self.data = torch.empty(self.shape, dtype=dtype, device=device)
-        self.grad = torch.zeros(self.shape, dtype=torch.float32, device=device)
+        if self.trains:
+            self.grad = torch.zeros(self.shape, dtype=torch.float32, device=device)
 
     def placed_pieces(self) -> Iterator[tuple[Piece, slice]]:
         """Each piece, with the rows that it takes in `data` and `grad`."""
@@ -107,8 +116,9 @@ class Parameter:
 
     def tracked(self) -> Tensor:
         """An fp32 value for use under autograd, whose gradient is added to `grad`. Meant for small parameters."""
-        value = self.data.detach().float().requires_grad_()
-        value.register_hook(self.add_gradient)
+        value = self.data.detach().float()
+        if self.trains and torch.is_grad_enabled():
+            value.requires_grad_().register_hook(self.add_gradient)
         return value
 
 

@@ -69,8 +69,18 @@ class VocabularyHead:
         return product(split.gather(share).wait(), self._matrix().T)
 
     @torch.no_grad()
+    def losses(self, share: Tensor, tokens: Tensor, ids: Tensor, split: TokenSplit) -> Tensor:
+        """The cross-entropy of each of `tokens` predicting its id, with no gradient."""
+        hidden, matrix = split.gather(share).wait(), self._matrix()
+        losses = torch.empty(len(ids), dtype=torch.float32, device=share.device)
+        rows, held = _local_rows(ids, self.weight)
+        for chunk in self._chunks(len(ids), split):
+            losses[chunk], _ = _losses(product(hidden[tokens[chunk]], matrix.T), rows[chunk], held[chunk], split.group)
+        return losses
+
+    @torch.no_grad()
     def cross_entropy(self, share: Tensor, targets: Targets, split: TokenSplit) -> tuple[Scores, Tensor]:
-        """The targets' scores, and the gradient of `share`. Also adds the head's own gradient.
+        """The targets' scores, and the gradient of `share`. Also adds the head's own gradient, if it trains.
 
         Forward and backward run together, a chunk of tokens at a time, so the logits never exist whole.
         """
@@ -82,10 +92,7 @@ class VocabularyHead:
         for chunk in self._chunks(len(targets.ids), split):
             inputs = hidden[targets.tokens[chunk]]
             logits = product(inputs, matrix.T)
-            local = _normaliser_and_target(logits, rows[chunk], held[chunk])
-            normalisers, target_logits = split.group.all_gather(local[None]).wait().unbind(1)
-            normaliser = normalisers.logsumexp(0)
-            losses[chunk] = normaliser - target_logits.sum(0)
+            losses[chunk], normaliser = _losses(logits, rows[chunk], held[chunk], split.group)
             if targets.z_weight:
                 largest[chunk], places, here = _largest_logits(logits, split.group)
             _replace_by_gradient(logits, normaliser, rows[chunk], held[chunk], targets.gradient_weights[chunk])
@@ -93,9 +100,11 @@ class VocabularyHead:
                 z_gradient = (2 * targets.z_weight * largest[chunk] * here)[:, None]
                 logits.scatter_(1, places, (logits.gather(1, places) + z_gradient).to(logits.dtype))
             hidden_grad[targets.tokens[chunk]] = product(logits, matrix)
-            add_product(self.weight.grad, logits.T, inputs)
+            if self.weight.trains:
+                add_product(self.weight.grad, logits.T, inputs)
             del logits  # or the next chunk's would be made beside these
-        self.weight.on_gradient(self.weight)
+        if self.weight.trains:
+            self.weight.on_gradient(self.weight)
         return Scores(losses, largest), split.sum_and_scatter(hidden_grad).wait()
 
     def _matrix(self) -> Tensor:
@@ -129,6 +138,13 @@ class NormalisedHead(VocabularyHead):
             norms = rows.float().norm(dim=1, keepdim=True).clamp(min=SMALLEST_NORM)
             scaled = rows / norms
             grad.addcmul_(scaled, (grad * scaled).sum(1, keepdim=True), value=-1).div_(norms)
+
+
+def _losses(logits: Tensor, rows: Tensor, held: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """Over all ranks: each token's loss, and the logarithm of its softmax's divisor."""
+    normalisers, target_logits = group.all_gather(_normaliser_and_target(logits, rows, held)[None]).wait().unbind(1)
+    normaliser = normalisers.logsumexp(0)
+    return normaliser - target_logits.sum(0), normaliser
 
 
 def _largest_logits(logits: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:

@@ -20,14 +20,15 @@ def make_plan(architecture: Architecture, cluster: Cluster, workload: Workload, 
     layout = choose_layout(architecture, cluster, wishes)
     layers_per_stage = wishes.layers_per_stage or split_layers(architecture, layout.pp, workload.longest_example)
     check_split(architecture, layout.pp, layers_per_stage)
-    state = state_bytes(architecture, layout, layers_per_stage, workload.value_bytes)
+    state = state_bytes(architecture, layout, layers_per_stage, workload)
     check_state_fits(state, layout, cluster)
     crosses_nodes = layout.pp > 1 and len(cluster.node_sizes) > 1
     warmup = int(crosses_nodes) if wishes.pipeline_warmup is None else wishes.pipeline_warmup
 
     most_tokens = workload.examples_per_step * workload.longest_example // layout.dp
     if layout.pp > 1:
-        most_tokens //= MICRO_BATCHES_PER_STAGE * layout.pp
+        usual_tokens = workload.examples_per_step * (workload.mean_example or workload.longest_example) // layout.dp
+        most_tokens = usual_tokens // (MICRO_BATCHES_PER_STAGE * layout.pp)
     recompute_layers = max(layers_per_stage)
     for target in CPU_TOKENS if cluster.gpu_bytes is None else GPU_TOKENS:
         tokens = wishes.micro_batch_tokens or max(workload.longest_example, min(target, most_tokens))
@@ -39,5 +40,6 @@ def make_plan(architecture: Architecture, cluster: Cluster, workload: Workload, 
     if wishes.recompute_layers is not None:
         recompute_layers = wishes.recompute_layers
     # Deferring would keep what recomputation frees and, under TP, leave the collectives nothing to hide behind.
-    defer = layout.pp > 1 and layout.tp == 1 and recompute_layers == 0
+    # LoRA's weight gradients are too small to fill a wait.
+    defer = layout.pp > 1 and layout.tp == 1 and recompute_layers == 0 and not workload.tuning.lora
     return replace(plan, recompute_layers=recompute_layers, defer_weight_gradients=defer)

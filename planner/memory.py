@@ -8,15 +8,21 @@ from ..models.costs import saved_values_per_token
 from ..models.shards import shard_model
 from ..parallel.mesh import Layout
 from ..parallel.schedule import micro_batches_in_flight
+from ..parallel.shards import Parameter
 from .plan import Cluster, Plan, Workload
 
 
-def state_bytes(architecture: Architecture, layout: Layout, layers_per_stage: Sequence[int], value_bytes: int) -> int:
+def state_bytes(architecture: Architecture, layout: Layout, layers_per_stage: Sequence[int], workload: Workload) -> int:
     """Weights, gradients, masters and Adam's moments on the fullest rank. This much is needed whatever the batch."""
-    shards = shard_model(architecture, layers_per_stage, layout.tp).values()
-    weights = max(sum(parameter.size for parameter in shard.parameters()) for shard in shards)
-    sharded = 8 if value_bytes == 4 else 12  # fp32 weights are their own masters
-    return weights * (value_bytes + 4) + weights * sharded // layout.dp
+    sharded = 8 if workload.value_bytes == 4 else 12  # fp32 weights are their own masters
+
+    def on_rank(parameters: Sequence[Parameter]) -> int:
+        weights = sum(parameter.size for parameter in parameters)
+        trained = sum(parameter.size for parameter in parameters if parameter.trains)
+        return weights * workload.value_bytes + trained * 4 + trained * sharded // layout.dp
+
+    shards = shard_model(architecture, layers_per_stage, layout.tp, workload.tuning).values()
+    return max(on_rank(shard.parameters()) for shard in shards)
 
 
 def activation_bytes(architecture: Architecture, plan: Plan, workload: Workload) -> int:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from ..models.tuning import FULL, Tuning
 from ..parallel.mesh import Layout
 from ..parallel.schedule import Schedule, build_schedule
 
@@ -22,8 +23,10 @@ class Cluster:
 @dataclass(frozen=True)
 class Workload:
     examples_per_step: int
-    longest_example: int
+    longest_example: int  # a preference pair counts as one
     value_bytes: int  # of the compute dtype
+    tuning: Tuning = FULL
+    mean_example: int | None = None  # None until the data is read
 
 
 @dataclass(frozen=True)

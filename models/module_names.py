@@ -1,0 +1,82 @@
+"""From the module names that users write to the model's modules and tensors."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from ..errors import UserError
+from .architecture import Architecture
+from .shards import tensor_shapes
+
+
+def projections(architecture: Architecture) -> list[str]:
+    """The path of every linear module but the head."""
+    outside = (architecture.names.embedding, architecture.names.head)
+    matrices = (_module_of(name) for name, shape in tensor_shapes(architecture).items() if len(shape) == 2)
+    return [module for module in matrices if module not in outside]
+
+
+def all_tensors(architecture: Architecture) -> list[str]:
+    """With the head, even if it is tied."""
+    return list(dict.fromkeys([*tensor_shapes(architecture), f"{architecture.names.head}.weight"]))
+
+
+def lora_modules(architecture: Architecture, targets: Sequence[str]) -> list[str]:
+    """As in PEFT, a target is the last parts of a path."""
+    modules = projections(architecture)
+    if list(targets) == ["all"]:
+        return modules
+    hint = "Use `all`, or some of: {}. The embedding, the head and norms train through `additional_target`."
+    return _select("lora_target", targets, modules, lambda path, name: f".{path}".endswith(f".{name}"), hint)
+
+
+def additional_tensors(architecture: Architecture, targets: Sequence[str]) -> list[str]:
+    """As in PEFT, a target is any ending of a module's path: `norm` is every norm, and `mlp` all that is in one."""
+
+    def matches(tensor: str, name: str) -> bool:
+        return f"{name}." in tensor
+
+    return _select("additional_target", targets, all_tensors(architecture), matches, "Use some of: {}.")
+
+
+def layer_tensors(architecture: Architecture, layers: Iterable[int], parts: Sequence[str]) -> list[str]:
+    """A part is a layer's child, such as `mlp`, or `all`."""
+    prefixes = tuple(architecture.names.layer_prefix.format(index=index) for index in layers)
+    child_of = {
+        name: name.removeprefix(prefix).partition(".")[0]
+        for name in tensor_shapes(architecture)
+        for prefix in prefixes
+        if name.startswith(prefix)
+    }
+    hint = f"Use `all`, or some of: {', '.join(dict.fromkeys(child_of.values()))}."
+    if not child_of:
+        return []
+    return _select(
+        "freeze_trainable_modules", parts, child_of, lambda name, part: part in ("all", child_of[name]), hint
+    )
+
+
+def outer_tensors(architecture: Architecture, targets: Sequence[str]) -> list[str]:
+    """Of the embedding, the last norm and the head. A tied head is the embedding."""
+    names = architecture.names
+    modules = [names.embedding, names.final_norm, names.head]
+    chosen = _select(
+        "freeze_extra_modules", targets, modules, lambda path, name: _last(path) == name, "Use some of: {}."
+    )
+    return [f"{names.embedding if architecture.tied and path == names.head else path}.weight" for path in chosen]
+
+
+def _select(
+    key: str, names: Sequence[str], paths: Collection[str], matches: Callable[[str, str], bool], hint: str
+) -> list[str]:
+    for name in names:
+        if not any(matches(path, name) for path in paths):
+            known = ", ".join(dict.fromkeys(_last(_module_of(path)) for path in paths))
+            raise UserError(f"`{key}` has `{name}`, which it cannot take in this model. {hint.format(known)}")
+    return [path for path in paths if any(matches(path, name) for name in names)]
+
+
+def _module_of(tensor: str) -> str:
+    return tensor.removesuffix(".weight").removesuffix(".bias")
+
+
+def _last(path: str) -> str:
+    return path.rpartition(".")[2]

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,13 +11,14 @@ from torch import Tensor
 
 from ..models.shards import piece_holders, shard_model, tensor_shapes
 from ..parallel.shards import Holder, Piece
+from .adapter import Adapter
 from .hf_folder import MODEL_CARD
-from .hf_writer import HFWriter, with_dtype
+from .hf_writer import HFWriter, untied, with_dtype
 from .manifest import Manifest, write_manifest
 from .owned_folder import new_folder
 from .shard_writer import Share, write_shard_files
 from .stored_model import StoredModel
-from .weights import Kind, Progress, dtype_name, dtype_named, in_bands, in_threads
+from .weights import Kind, Progress, as_stored, dtype_name, dtype_named, in_bands, in_threads
 
 
 def convert(
@@ -32,8 +33,9 @@ def convert(
     weights, shards, companions = model.weights, model.shards, model.companions()
     kinds: list[Kind] = shards.manifest.kinds if shards else ["weights"]
     model.require(kinds)
+    names = {kind: shards.manifest.tensors_with(kind) if shards else weights.tensors for kind in kinds}
     shares = [
-        Share(f"pp{stage}-tp{index}", kind, pieces, wanted=stage in stages)
+        Share(f"pp{stage}-tp{index}", kind, [piece for piece in pieces if piece.name in names[kind]], stage in stages)
         for (stage, index), pieces in _pieces_by_holder(model, tp, layers_per_stage).items()
         for kind in kinds
     ]
@@ -59,18 +61,41 @@ def convert(
         write_manifest(staging, manifest)
 
 
-def merge(model: StoredModel, out: Path, dtype: torch.dtype | None, on_progress: Progress) -> None:
-    """Without a `dtype`, each tensor gets the source's."""
-    tensors, companions = dict(model.weights.tensors), model.companions()
+def merge(
+    model: StoredModel,
+    out: Path,
+    dtype: torch.dtype | None,
+    on_progress: Progress,
+    adapters: Sequence[Adapter] = (),
+    companions: Mapping[str, bytes] | None = None,
+    file_bytes: int | None = None,
+) -> None:
+    """Without a `dtype`, each tensor gets the source's. The adapters are added in their order, and rounded once."""
+    architecture, tensors, companions = (
+        model.architecture,
+        dict(model.weights.tensors),
+        companions or model.companions(),
+    )
+    if any(adapter.tuning.unties for adapter in adapters):
+        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        tensors |= {name: replace(tensors[embedding], names=(name,)) for name in (embedding, head)}
+        architecture, companions = replace(architecture, tied=False), untied(companions)
     if dtype is not None:
-        tensors |= {name: replace(tensors[name], dtype=dtype_name(dtype)) for name in tensor_shapes(model.architecture)}
+        tensors |= {name: replace(tensors[name], dtype=dtype_name(dtype)) for name in tensor_shapes(architecture)}
         companions = with_dtype(companions, dtype)
     bands = in_bands(Piece.of(name, tensor.shape) for name, tensor in tensors.items())
     item_bytes = {name: dtype_named(tensor.dtype).itemsize * len(tensor.names) for name, tensor in tensors.items()}
     sizes = {band: band.size * item_bytes[band.name] for band in bands}
+
+    def read(band: Piece) -> Tensor:
+        value = model.weights.read(as_stored(band, model.architecture))
+        for adapter in adapters:
+            value = adapter.merged(band, value)
+        return value
+
     with new_folder(out, sum(sizes.values())) as staging:
-        writer = HFWriter(staging, tensors, companions)
-        in_threads(lambda band: writer.write(band, model.weights.read(band)), sizes, on_progress)
+        writer = HFWriter(staging, tensors, companions, file_bytes)
+        in_threads(lambda band: writer.write(band, read(band)), sizes, on_progress)
 
 
 def _pieces_by_holder(model: StoredModel, tp: int, layers_per_stage: Sequence[int]) -> dict[Holder, list[Piece]]:

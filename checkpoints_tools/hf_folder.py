@@ -14,6 +14,8 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 # A model's weights are the first of these that its folder has.
 WEIGHT_ENTRIES = (SINGLE_WEIGHTS, WEIGHTS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 MODEL_CARD = "README.md"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 # What describes the model or its tokenizer. A model card or an earlier run's logs would be untrue of new weights.
 COMPANION_PATTERNS = (
@@ -55,8 +57,26 @@ def locate_model(
         if weights and weight_entry(folder) is None:  # many repositories have both kinds, and one is enough
             folder = download(["pytorch_model*.bin", "pytorch_model.bin.index.json"])
     if not (folder / CONFIG).is_file():
+        refuse_adapter(folder)
         raise UserError(f"{folder} has no {CONFIG}. Give the folder of a Hugging Face model, shards or a checkpoint.")
     return folder
+
+
+def locate_adapter(name_or_path: str, cache_dir: str | None) -> Path:
+    folder = Path(name_or_path).expanduser()
+    if not folder.exists():
+        folder = _download(name_or_path, "The adapter", None, cache_dir, list(ADAPTER_WEIGHTS))
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise UserError(f"{folder} is not a folder with {ADAPTER_CONFIG}. Give the folder of a LoRA adapter.")
+    return folder
+
+
+def refuse_adapter(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise UserError(
+            f"{folder} holds a LoRA adapter, and not a whole model. Give it as adapter_name_or_path beside its base "
+            "model: `shardline export` then merges the two."
+        )
 
 
 def weight_entry(folder: Path) -> Path | None:
@@ -114,5 +134,6 @@ def companion_files(folder: Path) -> list[Path]:
     return [
         path
         for path in sorted(folder.iterdir())
-        if path.is_file() and any(fnmatch(path.name, pattern) for pattern in COMPANION_PATTERNS)
+        if path.is_file() and path.name != ADAPTER_CONFIG
+        if any(fnmatch(path.name, pattern) for pattern in COMPANION_PATTERNS)
     ]

@@ -16,7 +16,7 @@ from .weights import SourceTensor, dtype_name, dtype_named
 
 # What transformers would load from an earlier model, beside or in place of the new one's files.
 _LOADED_FILE = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors|merges\.txt|tokenizer\.model|qwen\.tiktoken|chat_template\.jinja"
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors|merges\.txt|tokenizer\.model|qwen\.tiktoken|chat_template\.jinja"
     r"|(model\.safetensors\.index|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab"
     r"|chat_template)\.json"
 )
@@ -40,15 +40,26 @@ def with_dtype(companions: Mapping[str, bytes], dtype: torch.dtype) -> dict[str,
     return {**companions, CONFIG: (json.dumps(values, indent=2) + "\n").encode()}
 
 
+def untied(companions: Mapping[str, bytes]) -> dict[str, bytes]:
+    values = json.loads(companions[CONFIG]) | {"tie_word_embeddings": False}
+    return {**companions, CONFIG: (json.dumps(values, indent=2) + "\n").encode()}
+
+
 class HFWriter:
     """Fills an empty folder. Every row of every tensor must then be given to `write`."""
 
-    def __init__(self, folder: Path, tensors: Mapping[str, SourceTensor], companions: Mapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        tensors: Mapping[str, SourceTensor],
+        companions: Mapping[str, bytes],
+        file_bytes: int | None = None,
+    ) -> None:
         self._tensors = tensors
         self._file_of: dict[str, TensorFileWriter] = {}
         for name, content in companions.items():
             (folder / name).write_bytes(content)
-        layouts = _in_files(tensors)
+        layouts = _in_files(tensors, file_bytes)
         weight_map, total_size = {}, 0
         for number, layout in enumerate(layouts, 1):
             name = f"model-{number:05}-of-{len(layouts):05}.safetensors" if layouts[1:] else SINGLE_WEIGHTS
@@ -66,7 +77,7 @@ class HFWriter:
             self._file_of[name].write(name, value, rows.rows.start if rows.box else 0)
 
 
-def _in_files(tensors: Mapping[str, SourceTensor]) -> list[FileLayout]:
+def _in_files(tensors: Mapping[str, SourceTensor], file_bytes: int | None) -> list[FileLayout]:
     layout = {name: (tensor.shape, dtype_named(tensor.dtype)) for tensor in tensors.values() for name in tensor.names}
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in layout.items()}
-    return [{name: layout[name] for name in names} for names in fill_files(sizes)]
+    return [{name: layout[name] for name in names} for names in fill_files(sizes, file_bytes)]

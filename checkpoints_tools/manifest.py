@@ -17,7 +17,7 @@ from .tensor_files import TYPE_CODES
 from .weights import Kind, SourceTensor
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds to version 1
 
 
 def _in_own_folder(name: str) -> str:
@@ -63,6 +63,10 @@ class Manifest(Record):
     def kinds(self) -> list[Kind]:
         return list(dict.fromkeys(["weights", *(file.kind for file in self.files.values())]))
 
+    def tensors_with(self, kind: Kind) -> set[str]:
+        """A tensor that does not train has no moments."""
+        return {stored.tensor for file in self.files.values() if file.kind == kind for stored in file.pieces}
+
     def piece(self, stored: StoredPiece) -> Piece:
         box = tuple(range(start, start + size) for start, size in zip(stored.start, stored.shape, strict=True))
         return Piece(stored.tensor, self.tensors[stored.tensor].shape, box)
@@ -86,7 +90,7 @@ def read_manifest(folder: Path, outline: bool = False) -> Manifest:
     values = read_json_object(path)
     if values.get("format") != "shardline":
         raise UserError(f"{path} is not the manifest of Shardline's shards, and {folder} has no other weights.")
-    if values.get("version") != FORMAT_VERSION:
+    if values.get("version") not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{path} has format version {values.get('version')}, and this Shardline reads up to {FORMAT_VERSION}. "
             "Upgrade Shardline."
@@ -118,10 +122,13 @@ def _first_problem(manifest: Manifest) -> str | None:
             if tensor is None or not len(tensor.shape) == len(stored.start) == len(stored.shape):
                 return f"a piece of {stored.tensor} fits none of its tensors"
             pieces[file.kind, stored.tensor].append(manifest.piece(stored))
+    trained = {name for kind, name in pieces if kind != "weights"} if manifest.version > 1 else manifest.tensors
     for kind, (name, tensor) in itertools.product(manifest.kinds, manifest.tensors.items()):
         if tensor.dtype not in TYPE_CODES:
             return f"{name} has the unknown type {tensor.dtype}"
-        if not _covers_once(pieces[kind, name], Piece.of(name, tensor.shape)):
+        if (kind == "weights" or name in trained) and not _covers_once(
+            pieces[kind, name], Piece.of(name, tensor.shape)
+        ):
             return f"its pieces do not cover every element of {name} ({kind}) once"
     return None
 

@@ -14,12 +14,12 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from ..errors import UserError
-from .hf_folder import WEIGHT_ENTRIES
+from .hf_folder import ADAPTER_CONFIG, WEIGHT_ENTRIES
 from .manifest import MANIFEST
 
 WORK_FOLDER = ".shardline"
 READY_FOLDER = "finished-files"  # in it
-_ENTRIES = (*WEIGHT_ENTRIES, MANIFEST)  # what a reader opens first
+_ENTRIES = (*WEIGHT_ENTRIES, MANIFEST, ADAPTER_CONFIG)  # what a reader opens first
 
 
 class OwnedFolder:
@@ -61,7 +61,7 @@ class OwnedFolder:
         names = sorted((path.name for path in ready.iterdir()), key=_ENTRIES.__contains__)
         # The old entry goes first and the new one comes last, so a kill never leaves a mixture that loads.
         for name in sorted({*names, *replacing}, key=_ENTRIES.__contains__, reverse=True):
-            self.clear(name, lambda path: self._written.get(path.name) == _stamp(path))
+            self.clear(name, self._is_own)
         self._written |= {name: _stamp(ready / name) for name in names}
         self.note("written.json", self._written)
         for name in names:
@@ -69,6 +69,13 @@ class OwnedFolder:
         ready.rmdir()
         sync(self.path)
         self.empty_bin()
+
+    def own_files(self, names: Iterable[str]) -> list[str]:
+        """Those that are as Shardline wrote them."""
+        return [name for name in names if (self.path / name).is_file() and self._is_own(self.path / name)]
+
+    def _is_own(self, path: Path) -> bool:
+        return self._written.get(path.name) == _stamp(path)
 
     def note(self, name: str, value: object) -> None:
         """Replaces a JSON file in the work folder."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..models.architecture import Architecture, read_architecture
 from ..models.families import possible_families
-from .hf_folder import CONFIG, MODEL_CARD, companion_files, locate_model, read_json_object
+from .hf_folder import CONFIG, MODEL_CARD, companion_files, locate_model, read_json_object, refuse_adapter
 from .hf_reader import HFWeights
 from .manifest import holds_shards, read_manifest
 from .shard_reader import ShardReader, describe_lacking
@@ -83,6 +83,7 @@ def open_weights(folders: Sequence[Path], architecture: Architecture) -> Weights
     """Shards may lack files, which other nodes have."""
     if not holds_shards(folders[0]):
         return HFWeights(folders[0], architecture)
+    refuse_adapter(folders[0])
     shards = ShardReader.open(folders)
     check_holds_model(folders[0], shards.tensors, architecture)
     return shards

@@ -103,8 +103,8 @@ class TensorFileWriter:
             file.write(_bytes_of(value.to(dtype)))
 
 
-def fill_files(sizes: Mapping[Item, int]) -> list[list[Item]]:
-    return fill_in_order(sizes.items(), FILE_BYTES)
+def fill_files(sizes: Mapping[Item, int], file_bytes: int | None = None) -> list[list[Item]]:
+    return fill_in_order(sizes.items(), file_bytes or FILE_BYTES)
 
 
 def checksum(value: Tensor) -> int:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar, get_args
 
@@ -72,6 +72,13 @@ def check_holds_model(folder: Path, tensors: Mapping[str, SourceTensor], archite
             )
         if tensors[name].dtype not in ("float64", "float32", "float16", "bfloat16"):
             raise UserError(f"{name} in {folder} is quantised ({tensors[name].dtype}). Use the unquantised model.")
+
+
+def as_stored(piece: Piece, architecture: Architecture) -> Piece:
+    """The head of a tied model is its embedding."""
+    names = architecture.names
+    is_tied_head = architecture.tied and piece.name == f"{names.head}.weight"
+    return replace(piece, name=f"{names.embedding}.weight") if is_tied_head else piece
 
 
 def unused_tensors(weights: Weights, architecture: Architecture) -> list[str]:

@@ -35,7 +35,7 @@ def run_convert(options: argparse.Namespace) -> None:
         )
     layers = split_layers(architecture, options.pp, TYPICAL_EXAMPLE_TOKENS)
     stages = stages_of_node(options.pp, options.nodes or 1, options.node_rank or 0)
-    with _phases() as phase:
+    with phases() as phase:
         convert(model, out, options.tp, layers, stages, phase("Converting"))
     share = f"stages {list(stages)} of " if len(stages) < options.pp else ""
     print(f"Wrote {share}{_describe(model)} at TP {options.tp} x PP {options.pp}, layers {list(layers)}, to {out}")
@@ -44,7 +44,7 @@ def run_convert(options: argparse.Namespace) -> None:
 def run_merge(options: argparse.Namespace) -> None:
     model = _open(locate_models(options.shards), options.model_family)
     out, weights = Path(options.out).expanduser(), model.weights
-    with _phases() as phase:
+    with phases() as phase:
         merge(model, out, options.dtype and dtype_named(options.dtype), phase("Merging"))
     print(f"Wrote {_describe(model)} to {out}")
     embedding = f"{model.architecture.names.embedding}.weight"
@@ -57,7 +57,7 @@ def run_verify(options: argparse.Namespace) -> None:
     folders = locate_models([options.a, options.b])
     likely = next(filter(None, map(recorded_family, folders)), None)
     a, b = (_open([folder], options.model_family, likely) for folder in folders)
-    with _phases() as phase:
+    with phases() as phase:
         comparison = compare(a, b, phase)
     print(*_findings(comparison), sep="\n")
     if not comparison.within(options.tolerance):
@@ -92,7 +92,7 @@ def _describe(model: StoredModel) -> str:
 
 
 @contextmanager
-def _phases() -> Iterator[Callable[[str], Progress]]:
+def phases() -> Iterator[Callable[[str], Progress]]:
     """Gives a function that starts the progress of the next phase, by its title."""
     with ExitStack() as current:
 

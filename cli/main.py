@@ -8,8 +8,12 @@ from .. import __version__
 from ..errors import UserError
 from .checkpoint_arguments import COMMANDS, read_arguments
 
+JOB_COMMANDS = ("train", "preview", "export")
+
 USAGE = """\
 usage: shardline train [JOB.yaml] [key=value | --key value | --flag]...
+       shardline preview [the same arguments]        the rows, and the tokens that would be trained
+       shardline export [JOB.yaml] [key=value]...    merge LoRA adapters into their model
        shardline convert MODEL OUT --tp N --pp N     a model to shards
        shardline merge SHARDS... OUT                 shards or a checkpoint to a Hugging Face model
        shardline verify A B                          compare two models
@@ -18,8 +22,9 @@ usage: shardline train [JOB.yaml] [key=value | --key value | --flag]...
 Trains a Hugging Face Llama, Qwen or Baichuan model with tensor, pipeline and data parallelism.
 A job has LLaMA-Factory's keys; docs/job-keys.md lists them. The least that it needs:
 
-  shardline train model_name_or_path=MODEL dataset=corpus.jsonl output_dir=out stage=pt finetuning_type=full
+  shardline train model_name_or_path=MODEL dataset=chats.jsonl output_dir=out
 
+The method:  stage (sft, dpo, pt), finetuning_type (lora, freeze, full)
 The layout:  tensor_model_parallel_size, pipeline_model_parallel_size, global_batch_size
 The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT"""
 
@@ -46,8 +51,16 @@ def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) 
         print(USAGE)
     elif command == "--version":
         print(f"shardline {__version__}")
-    elif command != "train" or not arguments:
-        sys.exit(USAGE if command in ("", "train") else f"shardline: unknown command `{command}`\n\n{USAGE}")
+    elif command not in JOB_COMMANDS or not arguments:
+        sys.exit(USAGE if command in ("", *JOB_COMMANDS) else f"shardline: unknown command `{command}`\n\n{USAGE}")
+    elif command == "preview":
+        from .preview import run_preview
+
+        run_preview(arguments)
+    elif command == "export":
+        from .export import run_export
+
+        run_export(arguments)
     else:
         # torch's objects live to the end, and searching them for garbage takes a quarter of a rank's start and exit.
         gc.disable()

@@ -1,29 +1,37 @@
 """Tells the user what is about to run."""
 
+import numpy as np
 import torch
 
 from ..checkpoints_tools.weights import dtype_name
 from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
+from ..corpus.prepare import Corpus
 from ..corpus.regroup import regroup
 from ..models.architecture import Architecture
 from ..models.shards import parameter_count
 from ..planner.layout import tensor_groups_cross_nodes
 from ..planner.plan import Plan
 from ..planner.stages import predicted_busy_share
+from .inputs import Model
 from .settings import Settings
 from .world import World
 
 
 def describe_job(
-    settings: Settings, architecture: Architecture, examples: Examples, order: BatchOrder, steps: int, resumed: bool
+    settings: Settings, model: Model, corpus: Corpus, order: BatchOrder, steps: int, resumed: bool
 ) -> list[str]:
     origin = ", random weights" if settings.train_from_scratch and not resumed else ""
     lines = [
-        f"Model: {settings.model_name_or_path}, {parameter_count(architecture):,} parameters{origin}",
-        f"Data: {examples.account()}",
+        f"Model: {settings.model_name_or_path}, {parameter_count(model.architecture):,} parameters{origin}",
+        *_describe_method(model),
+        *corpus.notices,
+        f"Data: {corpus.train.account()}",
+        *([f"Validation: {corpus.validation.account()}"] if corpus.validation else []),
         f"Steps: {steps:,} of {order.global_batch:,} examples, {order.steps_per_epoch:,} an epoch",
     ]
+    if corpus.validation and not settings.evaluates:
+        lines.append("The validation data is not used: set `eval_strategy`, or `do_eval: true`.")
     if settings.global_batch_size is None and not resumed:
         lines.append(
             "The batch is per_device_train_batch_size x gradient_accumulation_steps x all ranks, so it grows with "
@@ -32,18 +40,32 @@ def describe_job(
     return lines
 
 
+def _describe_method(model: Model) -> list[str]:
+    method, lora = model.method, model.method.tuning.lora
+    lines = [f"Merging {adapter.folder} into the model. To use the result, give it first." for adapter in method.merged]
+    if method.continued:
+        lines.append(f"Continuing {method.continued.folder}, whose own config replaces the job's LoRA keys.")
+    if method.tuning.own_tensors is not None:
+        how = f"LoRA of rank {lora.rank} and scale {lora.scale:.4g} on {len(lora.modules)} modules, " if lora else ""
+        lines.append(f"Training: {how}{parameter_count(model.architecture, method.tuning):,} trainable parameters")
+    if method.tuning.unties:
+        lines.append("As in PEFT, the embedding and the head are no longer tied.")
+    return lines
+
+
 def describe_plan(
-    world: World, architecture: Architecture, examples: Examples, order: BatchOrder, plan: Plan, dtype: torch.dtype
+    settings: Settings, world: World, architecture: Architecture, examples: Examples, order: BatchOrder, plan: Plan
 ) -> list[str]:
     layout, on_gpu = plan.layout, world.device.type == "cuda"
     device = torch.cuda.get_device_name() if on_gpu else "CPU"
     lines = [
-        f"Plan: {layout} on {len(world.cluster.node_sizes)} node(s), {device}, {dtype_name(dtype)}; "
+        f"Plan: {layout} on {len(world.cluster.node_sizes)} node(s), {device}, {dtype_name(settings.dtype)}; "
         f"layers_per_stage {list(plan.layers_per_stage)}, micro_batch_tokens {plan.micro_batch_tokens}, "
         f"recompute_layers {plan.recompute_layers}, pipeline_warmup {plan.pipeline_warmup}"
     ]
     if layout.pp > 1:
-        lengths = [len(examples[index].ids) for index in order.step_examples(0)]
+        lengths = [len(ids) for index in order.step_examples(0) for ids, _ in examples[index]]
+        lengths = np.reshape(lengths, (-1, settings.examples_together)).sum(1).tolist()
         count = len(regroup(lengths, int, layout.dp, plan.micro_batch_tokens)[0])
         busy = predicted_busy_share(architecture, plan, examples.longest, count)
         lines.append(f"With {count} micro-batches a step, the stages are predicted to be busy {busy:.0%} of the time.")

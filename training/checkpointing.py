@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 import torch
 
+from ..checkpoints_tools.adapter import config_file
 from ..checkpoints_tools.hf_writer import with_dtype
 from ..checkpoints_tools.weights import KINDS
 from ..errors import UserError
 from .display import Display
-from .output import export_bytes
+from .output import export_bytes, trained_adapter
 from .report import STATE_FILE, Report
 from .save_points import save_steps, why_no_room
 from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
@@ -28,21 +29,17 @@ class Checkpointing:
     """All ranks build it, and call its methods, together."""
 
     def __init__(self, settings: Settings, world: World, run: Run, display: Display) -> None:
-        self._settings, self._run, self._display = settings, run, display
-        only_model = settings.save_only_model
-        held = run.engine.rounded_weights() if only_model else run.engine.state(KINDS, each_once=True)
-        contents = Contents(
-            run.model.architecture.family,
-            run.source_tensors,
-            # The config of a model that is trained from scratch describes no weights yet.
-            with_dtype(run.model.companions, settings.dtype) if settings.train_from_scratch else run.model.companions,
-            settings.dtype if only_model else torch.float32,
-            held,
-        )
+        self._settings, self._run, self._display, self._control = settings, run, display, world.control
+        contents = _contents(settings, run)
         whole = [save.age for save in run.earlier_saves if not save.lacking]
         self._saver = Saver(world, run.output, contents, whole, settings.checkpoints_kept)
-        sizes = sum(value.nbytes for _, _, value in held), export_bytes(settings, run.model)
-        self._why_no_room = functools.partial(why_no_room, run.output, world.control, *sizes)
+        own_bytes, result_bytes = (
+            sum(held.piece.size for held in contents.held) * contents.dtype.itemsize,
+            export_bytes(settings, run.model),
+        )
+        if run.model.method.tuning.lora and world.control.rank == 0:
+            own_bytes += result_bytes
+        self._why_no_room = functools.partial(why_no_room, run.output, world.control, own_bytes, result_bytes)
 
         steps = save_steps(settings, len(run.learning_rates), run.order.steps_per_epoch)
         self._due = {step for step in steps if step > run.history.whole_run.steps}
@@ -53,8 +50,9 @@ class Checkpointing:
 
     def after_step(self, report: Report) -> None:
         step, run = report.step, self._run
-        self.finish(wait=step in self._due)
-        if step not in self._due or not self._has_room():
+        due = step in self._due or (self._settings.save_strategy == "best" and report.is_best_so_far)
+        self.finish(wait=due)
+        if not due or not self._has_room():
             return
         if run.engine.loss_scale.diverging:
             self._display.say(f"Step {step} is not finite, so it is not saved: it could displace a sound checkpoint.")
@@ -66,11 +64,13 @@ class Checkpointing:
             loss_scale=run.engine.loss_scale,
             order=run.order,
             next_examples=run.order.step_examples(step)[:NEXT_EXAMPLES],
-            data=DataIdentity.of(run.examples),
+            data=DataIdentity.of(run.corpus.train),
             history=report.history,
             job=self._settings.model_dump(mode="json"),
+            lora_scale=lora.scale if (lora := run.model.method.tuning.lora) else None,
         )
-        self._saver.save(state, {STATE_FILE: report.state_file()})
+        adapter = trained_adapter(run.engine, self._control) if lora else {}
+        self._saver.save(state, {STATE_FILE: report.state_file(), **adapter})
 
     def finish(self, wait: bool = True) -> None:
         with self._fatal_if_demanded():
@@ -91,3 +91,18 @@ class Checkpointing:
             if self._settings.demands_checkpoints:
                 raise SaveFailed(str(error)) from None
             self._display.say(f"Warning: training goes on WITHOUT A CHECKPOINT. {error}")
+
+
+def _contents(settings: Settings, run: Run) -> Contents:
+    model, engine = run.model, run.engine
+    # The config of a model that is trained from scratch describes no weights yet.
+    files = with_dtype(model.companions, settings.dtype) if settings.train_from_scratch else model.companions
+    held = engine.state(["weights"] if settings.save_only_model else KINDS, each_once=True)
+    dtype = torch.float32
+    if model.method.adapter_config:
+        files = files | config_file(model.method.adapter_config)
+    else:
+        if settings.save_only_model:
+            held, dtype = engine.rounded_weights(), settings.dtype
+        held += engine.frozen_weights(each_once=True)
+    return Contents(model.architecture.family, run.saved_tensors, files | run.reference.files(), dtype, held)

@@ -1,8 +1,8 @@
-"""One optimizer step on one rank."""
+"""One optimizer step, or one pass without gradients, on one rank."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,17 +11,19 @@ from torch import Tensor
 
 from ..checkpoints_tools.weights import KINDS, Kind
 from ..corpus.regroup import regroup
-from ..corpus.rows import Example
 from ..models.architecture import Architecture
 from ..models.costs import example_flops
 from ..models.decoder import DecoderPass, Tokens
 from ..models.shards import piece_holders, shard_model
+from ..models.tuning import Tuning
 from ..parallel.assembly import assemble_on_rank_zero
+from ..parallel.buckets import cut_into_slabs
 from ..parallel.control import Control, sum_over_world
 from ..parallel.executor import Executor
 from ..parallel.gradients import GradientSync
 from ..parallel.mesh import Mesh
 from ..parallel.optimizer import AdamSettings, ShardedAdamW
+from ..parallel.schedule import forward_only
 from ..parallel.shards import Piece
 from ..planner.plan import Plan
 from .loss_scale import LossScale
@@ -35,6 +37,7 @@ class StepResult:
     loss: float
     grad_norm: float  # before clipping
     loss_scale: float
+    metrics: Mapping[str, float]  # the objective's other figures
 
     @property
     def finite(self) -> bool:
@@ -48,11 +51,12 @@ class Held(NamedTuple):
 
 
 class Engine:
-    """Build it, fill the weights through `optimizer`, and then alternate `compute_gradients` and `update`."""
+    """Build it, fill `weights`, publish the optimizer's masters, and alternate `compute_gradients` and `update`."""
 
     def __init__(
         self,
         architecture: Architecture,
+        tuning: Tuning,
         plan: Plan,
         mesh: Mesh,
         dtype: torch.dtype,
@@ -61,39 +65,38 @@ class Engine:
     ) -> None:
         self._plan, self._mesh, self._longest_example = plan, mesh, longest_example
         self._cost = functools.partial(example_flops, architecture)
-        shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp)
+        shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp, tuning)
         self._shard, self._holders = shards[mesh.holder], piece_holders(shards)
+        self._frozen_stages = min(holder.stage for holder, shard in shards.items() if shard.trains)
         self.parameters = self._shard.parameters()
         for parameter in self.parameters:
             parameter.allocate(dtype, mesh.device)
-        self.gradients = GradientSync(self.parameters, self._holders, mesh)
+        self._frozen = [slab for slab in cut_into_slabs(self.parameters) if slab.source in slab.parameter.frozen]
+        trained = {piece: holders for piece, holders in self._holders.items() if tuning.trains(piece.name)}
+        self.gradients = GradientSync(self.parameters, trained, mesh)
         self.optimizer = ShardedAdamW(self.gradients.owned, self.gradients.buckets, mesh.data, adam)
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
-        self._executor = Executor(mesh, dtype)
+        self._executor = Executor(mesh, dtype, self._frozen_stages)
 
-    def compute_gradients(self, examples: Sequence[Example], objective: Objective) -> StepResult:
+    def compute_gradients(self, objective: Objective, dropout_seed: Sequence[int] = ()) -> StepResult:
         """Every rank is given all of the step's examples, and finds its own among them."""
-        plan, mesh, scale = self._plan, self._mesh, self.loss_scale.value
-        lengths = [len(example.ids) for example in examples]
-        groups = regroup(lengths, self._cost, plan.layout.dp, plan.micro_batch_tokens)[mesh.replica]
-        micro_batches = [[examples[index] for index in group] for group in groups]
-        loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
-        passes = [
-            DecoderPass(
-                self._shard,
-                Tokens.of([example.ids for example in micro_batch], self._longest_example, mesh.device),
-                mesh.tensor,
-                plan.recompute_layers,
-                objective.criterion(micro_batch, scale, loss),
-            )
-            for micro_batch in micro_batches
-        ]
+        stage, scale = self._mesh.holder.stage, self.loss_scale.value
+        passes, sums = self._passes(objective, dropout_seed)
         self.gradients.begin_step(len(passes))
-        self._executor.run(plan.schedule(len(passes))[mesh.holder.stage], passes)
+        if stage < self._frozen_stages:
+            self._run_forward(passes)
+        else:
+            self._executor.run(self._plan.schedule(len(passes))[stage], passes)
         self.gradients.finish_step()
-        # Each TP rank of the last stage has its replica's whole loss.
-        total_loss, squared_norm = sum_over_world(torch.stack([loss / plan.layout.tp, self.gradients.squared_norm()]))
-        return StepResult(total_loss, math.sqrt(squared_norm) / scale, scale)
+        squared_norm, loss, *others = sum_over_world(torch.cat([self.gradients.squared_norm()[None], self._once(sums)]))
+        metrics = dict(zip(objective.figures[1:], others, strict=True))
+        return StepResult(loss, math.sqrt(squared_norm) / scale, scale, metrics)
+
+    def evaluate(self, objective: Objective) -> list[float]:
+        """The objective's sums. It changes nothing."""
+        passes, sums = self._passes(objective, ())
+        self._run_forward(passes)
+        return sum_over_world(self._once(sums))
 
     def update(self, result: StepResult, learning_rate: float, max_grad_norm: float) -> None:
         """A step that is not finite is skipped, on every rank. A `max_grad_norm` of 0 clips nothing."""
@@ -101,6 +104,10 @@ class Engine:
             excess = max(1.0, (result.grad_norm + 1e-6) / max_grad_norm) if max_grad_norm else 1.0
             self.optimizer.step(learning_rate, result.loss_scale * excess)
         self.loss_scale.update(overflow=not result.finite)
+
+    def weights(self) -> list[Held]:
+        """All that this rank must be given."""
+        return [*self.frozen_weights(), *self.state(["weights"])]
 
     def state(self, kinds: Sequence[Kind], each_once: bool = False) -> list[Held]:
         """This rank's rows of the masters and moments. `each_once` leaves out copies of what another rank holds."""
@@ -112,9 +119,50 @@ class Engine:
             if kind in kinds and state.slab in slabs
         ]
 
+    def frozen_weights(self, each_once: bool = False) -> list[Held]:
+        slabs, mesh = self._frozen, self._mesh
+        if each_once:
+            slabs = [slab.owned(mesh.data) for slab in slabs if self._holders[slab.source][0] == mesh.holder]
+        return [Held("weights", slab.piece, slab.data) for slab in slabs if slab.piece.size]
+
     def rounded_weights(self) -> list[Held]:
-        """In the run's precision. Over all ranks, each element once."""
+        """Those that train, in the run's precision. Over all ranks, each element once."""
         return [Held("weights", slab.piece, slab.data) for slab in self.gradients.first_copies]
 
     def whole_tensors(self, control: Control) -> Iterator[tuple[str, Tensor]]:
-        return assemble_on_rank_zero(self.parameters, self._holders, self._mesh, control)
+        """The model in the run's precision, on rank 0 and from its own replica."""
+        mesh = self._mesh
+        held = {
+            piece: parameter.data[rows]
+            for parameter in self.parameters
+            for piece, rows in parameter.placed_pieces()
+            if (self._holders[piece][0], mesh.layout.place_of(0)[1]) == (mesh.holder, mesh.replica)
+        }
+        return assemble_on_rank_zero(held, self.parameters[0].data.dtype, control)
+
+    def whole_masters(self, control: Control) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that train, in fp32 and on rank 0."""
+        held = {piece: value for _, piece, value in self.state(["weights"], each_once=True)}
+        return assemble_on_rank_zero(held, torch.float32, control)
+
+    def _passes(self, objective: Objective, dropout_seed: Sequence[int]) -> tuple[list[DecoderPass], Tensor]:
+        plan, mesh, examples, together = self._plan, self._mesh, objective.examples, objective.together
+        units = [range(start, start + together) for start in range(0, len(examples), together)]
+        lengths = [sum(len(examples[index].ids) for index in unit) for unit in units]
+        sums = torch.zeros(len(objective.figures), dtype=torch.float64, device=mesh.device)
+        passes = []
+        for group in regroup(lengths, self._cost, plan.layout.dp, plan.micro_batch_tokens)[mesh.replica]:
+            indices = [index for unit in group for index in units[unit]]
+            seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
+            tokens = Tokens.of([examples[index].ids for index in indices], self._longest_example, mesh.device, seeds)
+            criterion = objective.criterion(indices, self.loss_scale.value, sums)
+            passes.append(DecoderPass(self._shard, tokens, mesh.tensor, plan.recompute_layers, criterion))
+        return passes, sums
+
+    @torch.no_grad()
+    def _run_forward(self, passes: Sequence[DecoderPass]) -> None:
+        self._executor.run(forward_only(len(passes)), passes)
+
+    def _once(self, sums: Tensor) -> Tensor:
+        """Each TP rank of the last stage has its replica's whole sums."""
+        return sums if self._mesh.holder.tensor_index == 0 else torch.zeros_like(sums)

@@ -1,6 +1,7 @@
 """Opens and checks what a job names: its model and its data. No rank talks to another here."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -8,14 +9,13 @@ import torch
 from ..checkpoints_tools import stored_model
 from ..checkpoints_tools.hf_folder import CONFIG, companion_files, locate_model
 from ..checkpoints_tools.weights import SourceTensor, Weights, dtype_name, unused_tensors
-from ..corpus.examples import Examples
-from ..corpus.prepare import CorpusSettings, prepare_examples
-from ..corpus.rows import holds_token_ids
-from ..corpus.sources import Source, find_sources
+from ..corpus.prepare import Corpus, prepare_corpus
 from ..errors import UserError
-from ..models.architecture import Architecture
-from ..models.shards import tensor_shapes
+from ..models.architecture import Architecture, differences
+from ..models.shards import tensor_shapes, trained_shapes
 from .display import Display
+from .loading import Base
+from .method import Method, choose_method
 from .resume_choice import Checkpoint
 from .settings import Settings
 
@@ -25,6 +25,10 @@ class Model:
     folder: Path
     architecture: Architecture
     companions: dict[str, bytes]  # read at the start, so that checkpoints and the export do not need the folder
+    method: Method
+
+    def with_files(self, changes: Mapping[str, bytes]) -> "Model":
+        return replace(self, companions={**self.companions, **changes})
 
 
 def open_model(settings: Settings, resumed: Checkpoint | None, node: int, display: Display) -> Model:
@@ -39,13 +43,13 @@ def open_model(settings: Settings, resumed: Checkpoint | None, node: int, displa
         display.say(f"{settings.model_name_or_path} was not found, so the config and tokenizer are {folder}'s.")
     likely_family = resumed.first.family if resumed else None
     architecture = stored_model.open_architecture(folder, settings.model_family, likely_family)
-    return Model(folder, architecture, {path.name: path.read_bytes() for path in companion_files(folder)})
+    companions = {path.name: path.read_bytes() for path in companion_files(folder)}
+    return Model(folder, architecture, companions, choose_method(settings, architecture))
 
 
-def open_weights(settings: Settings, model: Model, display: Display) -> Weights | None:
-    """None for random ones."""
+def open_base(settings: Settings, model: Model, display: Display) -> Base:
     if settings.train_from_scratch:
-        return None
+        return Base(settings.model_name_or_path, None, model.method.merged)
     weights = stored_model.open_weights([_locate(settings, weights=True)], model.architecture)
     display.say(*stored_model.warnings_about(weights, model.folder))
     if unused := unused_tensors(weights, model.architecture):
@@ -53,7 +57,17 @@ def open_weights(settings: Settings, model: Model, display: Display) -> Weights 
             f"Warning: {len(unused)} stored tensors, such as {unused[0]}, are not part of the model in {CONFIG}. "
             "They are neither trained nor saved."
         )
-    return weights
+    return Base(settings.model_name_or_path, weights, model.method.merged)
+
+
+def open_reference_model(settings: Settings, model: Model) -> Base | None:
+    if settings.ref_model is None:
+        return None
+    folder = locate_model(settings.ref_model, weights=True, cache_dir=settings.cache_dir, called="ref_model")
+    architecture = stored_model.open_architecture(folder, None, model.architecture.family)
+    if changes := differences(model.architecture, replace(architecture, padding_id=model.architecture.padding_id)):
+        raise UserError(f"ref_model must have the model's shape, but they have {changes[0]}. Choose another.")
+    return Base(settings.ref_model, stored_model.open_weights([folder], architecture), model.method.reference_adapters)
 
 
 def plain_tensors(model: Model, dtype: torch.dtype) -> dict[str, SourceTensor]:
@@ -62,27 +76,31 @@ def plain_tensors(model: Model, dtype: torch.dtype) -> dict[str, SourceTensor]:
     return {name: SourceTensor(shape, dtype_name(dtype), (name,)) for name, shape in shapes.items()}
 
 
-def open_sources(settings: Settings) -> list[Source]:
-    sources = find_sources(settings.dataset, Path(settings.dataset_dir).expanduser())
-    if settings.stage != "pt" and not holds_token_ids(sources):
-        raise UserError("`stage` is sft (the default), which takes only rows of input_ids. For text, set `stage: pt`.")
-    return sources
+def saved_tensors(settings: Settings, model: Model, source: Weights | None) -> dict[str, SourceTensor]:
+    """Those of a checkpoint: LoRA's adapter, or the whole model in the types of its source."""
+    if model.method.tuning.lora:
+        shapes = trained_shapes(model.architecture, model.method.tuning)
+        return {name: SourceTensor(shape, "float32", (name,)) for name, shape in shapes.items()}
+    tensors = plain_tensors(model, settings.dtype)
+    return {name: source.tensors[name] for name in tensors} if source and not settings.train_from_scratch else tensors
 
 
-def open_examples(settings: Settings, sources: list[Source], model: Model, display: Display) -> Examples:
-    corpus = CorpusSettings(**settings.model_dump(include=set(CorpusSettings.__dataclass_fields__)))
-    total = sum(file.stat().st_size for source in sources for file in source.files)
-    done = shown = 0
-    with display.progress("Tokenising", total) as update:
+def open_corpus(settings: Settings, model: Model, display: Display) -> Corpus:
+    shown = 0
+    with display.progress("Tokenising", 1) as update:
 
-        def on_bytes(count: int) -> None:
-            nonlocal done, shown
-            done += count
+        def on_progress(done: int, total: int) -> None:
+            nonlocal shown
             if not shown or done - shown >= 2**20:
                 shown = done
-                update(done, f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB", False)
+                update(done / max(1, total), f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB", False)
 
-        return prepare_examples(sources, corpus, model.folder, model.architecture.vocabulary_size, on_bytes)
+        corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, on_progress)
+    if settings.evaluates and not corpus.validation:
+        raise UserError(
+            "`eval_strategy` and `do_eval` need validation data, and there is none. Remove them, or add some."
+        )
+    return corpus
 
 
 def _locate(settings: Settings, weights: bool) -> Path:

@@ -1,4 +1,4 @@
-"""A whole run on one rank: start, train, export."""
+"""A whole run on one rank: start, train, evaluate, export."""
 
 import os
 import time
@@ -7,16 +7,20 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from ..corpus.rows import IGNORED_LABEL
 from ..errors import UserError
-from ..models.costs import example_flops
+from ..models.costs import TrainingFlops
 from .checkpointing import Checkpointing, SaveFailed
 from .display import Display
-from .objective import NextTokenLoss
+from .evaluation import evaluate, evaluation_interval
+from .objective import NextTokenLoss, Objective
 from .output import export, writing
 from .peak import peak_flops
+from .preference import PreferenceLoss
 from .report import Report, StepRecord
 from .settings import Settings
 from .start import Run, start
+from .trackers import Trackers
 from .world import World, join_world
 
 
@@ -28,7 +32,7 @@ def train(settings: Settings, notices: Sequence[str]) -> None:
     display.say(*notices)
     run = start(settings, world, display)
     checkpointing = Checkpointing(settings, world, run, display)
-    report = _open_report(settings, world, run)
+    report = _open_report(settings, world, run, display)
     try:
         _run_steps(settings, world, run, display, checkpointing, report)
         checkpointing.finish()
@@ -45,19 +49,25 @@ def train(settings: Settings, notices: Sequence[str]) -> None:
         )
 
 
-def _open_report(settings: Settings, world: World, run: Run) -> Report:
+def _open_report(settings: Settings, world: World, run: Run, display: Display) -> Report:
     peak = sum(world.control.gather(peak_flops(world.device, settings.dtype) / world.ranks_per_device))
     folder = run.output.kept if world.control.rank == 0 else None
     steps, steps_per_epoch = len(run.learning_rates), run.order.steps_per_epoch
     with world.control.together(), writing(f"the logs in {run.output.path}"):
-        return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, run.history)
+        trackers = Trackers(settings, display) if folder else None
+        return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, trackers, run.history)
 
 
 def _write_results(settings: Settings, world: World, run: Run, display: Display, report: Report) -> None:
+    """The model goes before the last evaluation, which could fail."""
     with world.control.together(), writing(f"the logs in {run.output.path}"):
         report.finish()
     export(run.output, run.model, run.engine, settings.dtype, run.origin, world.control)
-    display.say(f"Saved the model in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
+    result = "adapter" if run.model.method.tuning.lora else "model"
+    display.say(f"Saved the {result} in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
+    evaluation = (report.evaluation_of_this_step or _evaluate(settings, run, display)) if settings.evaluates else None
+    with world.control.together(), writing(f"the results in {run.output.path}"):
+        report.close(evaluation)
     if run.output.kept:
         run.output.kept.close()
 
@@ -66,13 +76,16 @@ def _run_steps(
     settings: Settings, world: World, run: Run, display: Display, checkpointing: Checkpointing, report: Report
 ) -> None:
     steps, clock = len(run.learning_rates), time.perf_counter()
+    flops = TrainingFlops.of(run.model.architecture, run.model.method.tuning)
+    evaluation_steps = evaluation_interval(settings, steps, run.order.steps_per_epoch)
+    lora = run.model.method.tuning.lora
+    drops = lora is not None and lora.dropout > 0 and settings.stage != "dpo"
     with display.progress("Step", steps) as show:
         for step in range(report.step, steps):
-            examples = [run.examples[index] for index in run.order.step_examples(step)]
+            indices = run.order.step_examples(step)
+            objective = _objective(settings, run, indices)
             learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
-            result = run.engine.compute_gradients(
-                examples, NextTokenLoss(examples, run.model.architecture.z_loss_weight)
-            )
+            result = run.engine.compute_gradients(objective, (settings.seed, step) if drops else ())
             try:
                 run.engine.update(result, learning_rate, settings.max_grad_norm)
             except UserError:  # all ranks stop here, and a save that is under way is worth having
@@ -83,13 +96,33 @@ def _run_steps(
             record = StepRecord(
                 result,
                 learning_rate,
-                examples=len(examples),
-                tokens=sum(len(example.ids) for example in examples),
-                flops=sum(example_flops(run.model.architecture, len(example.ids)) for example in examples),
+                examples=len(indices),
+                tokens=sum(len(ids) for ids, _ in objective.examples),
+                flops=sum(flops(len(ids), int((labels != IGNORED_LABEL).sum())) for ids, labels in objective.examples),
                 seconds=clock - previous,
                 peak_gpu_bytes=torch.cuda.max_memory_allocated() if world.device.type == "cuda" else None,
             )
             with writing(f"the logs in {run.output.path}"):
                 logged = report.add(record)
             show(step + 1, report.status(), logged or not result.finite or step + 1 == steps)
+            if evaluation_steps and (step + 1) % evaluation_steps == 0:
+                evaluation = _evaluate(settings, run, display)
+                with writing(f"the logs in {run.output.path}"):
+                    report.add_evaluation(evaluation)
+                clock = time.perf_counter()
             checkpointing.after_step(report)
+
+
+def _objective(settings: Settings, run: Run, indices: Sequence[int]) -> Objective:
+    examples = [example for index in indices for example in run.corpus.train[index]]
+    if settings.stage == "dpo":
+        return PreferenceLoss(examples, run.reference.of(run.corpus.train, indices), settings)
+    return NextTokenLoss(examples, run.model.architecture.z_loss_weight)
+
+
+def _evaluate(settings: Settings, run: Run, display: Display) -> dict[str, float]:
+    items = run.corpus.validation
+    assert items is not None
+    figures = evaluate(settings, run.engine, items, run.reference.of(items, range(len(items))), display)
+    display.say(f"Evaluation on {len(items):,} examples: loss {figures['eval_loss']:.4f}")
+    return figures

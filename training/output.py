@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from rich.filesize import decimal
 
+from ..checkpoints_tools.adapter import config_file, weights_file
+from ..checkpoints_tools.hf_folder import ADAPTER_CONFIG, CONFIG, weight_entry
 from ..checkpoints_tools.hf_writer import HFWriter, earlier_model_files, with_dtype
 from ..checkpoints_tools.manifest import holds_shards
 from ..checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
@@ -51,15 +53,26 @@ def check_output_folder(settings: Settings, model: Model) -> None:
     folder = settings.output_path
     if folder.resolve() == model.folder.resolve():
         raise UserError(f"output_dir is the model's own folder, {folder}. Choose another, to keep the original.")
-    named = Path(settings.model_name_or_path).expanduser().resolve()
-    if named.parent == folder.resolve() and CHECKPOINT_NAME.fullmatch(named.name) and holds_shards(named):
-        raise UserError(
-            f"model_name_or_path is a checkpoint in output_dir {folder}, which this run could replace. Choose another "
-            "output_dir or, to continue that run, give the model that it started from."
-        )
+    for key, names in {
+        "model_name_or_path": [settings.model_name_or_path],
+        "adapter_name_or_path": settings.adapter_name_or_path,
+        "ref_model": [settings.ref_model] if settings.ref_model else [],
+    }.items():
+        for named in (Path(name).expanduser().resolve() for name in names):
+            if named == folder.resolve():
+                raise UserError(f"output_dir is also {key}, {folder}. Choose another, to keep the original.")
+            if named.parent == folder.resolve() and CHECKPOINT_NAME.fullmatch(named.name) and holds_shards(named):
+                raise UserError(
+                    f"{key} is a checkpoint in output_dir {folder}, which this run could replace. Choose another "
+                    "output_dir or, to continue that run, give what it started from."
+                )
     if holds_shards(folder):
         raise UserError(f"output_dir {folder} is itself a checkpoint, or holds shards. Choose another.")
-    if (folder / "adapter_config.json").exists():
+    if model.method.tuning.lora and weight_entry(folder):
+        raise UserError(
+            f"{folder} holds a whole model, which an adapter beside it would hide. Choose another output_dir."
+        )
+    if not model.method.tuning.lora and (folder / ADAPTER_CONFIG).exists():
         raise UserError(f"{folder} holds an adapter, which transformers would load instead. Choose another output_dir.")
     with writing(f"to output_dir {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -74,6 +87,8 @@ def check_output_folder(settings: Settings, model: Model) -> None:
 
 
 def export_bytes(settings: Settings, model: Model) -> int:
+    if model.method.tuning.lora:
+        return parameter_count(model.architecture, model.method.tuning) * torch.float32.itemsize
     return parameter_count(model.architecture) * settings.dtype.itemsize
 
 
@@ -112,15 +127,28 @@ def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
     return None
 
 
+def trained_adapter(engine: Engine, control: Control) -> dict[str, bytes]:
+    """Its file of weights on rank 0, and nothing elsewhere."""
+    tensors = dict(engine.whole_masters(control))
+    return weights_file(tensors) if tensors else {}
+
+
 def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, origin: Origin, control: Control) -> None:
-    tensors = engine.whole_tensors(control)
+    config = model.method.adapter_config
+    adapter = trained_adapter(engine, control) if config else {}
+    tensors = iter(()) if config else engine.whole_tensors(control)
     with control.together(), writing(f"the model in {output.path}"):
         try:
             if control.rank == 0 and output.kept:
                 with output.kept.staging(replacing=earlier_model_files(output.path)) as staging:
-                    writer = HFWriter(staging, plain_tensors(model, dtype), with_dtype(model.companions, dtype))
-                    for name, tensor in tensors:
-                        writer.write(Piece.of(name, tuple(tensor.shape)), tensor)
+                    if config:
+                        for name, content in (model.companions | config_file(config) | adapter).items():
+                            if name != CONFIG:  # or the folder would pass for a whole model
+                                (staging / name).write_bytes(content)
+                    else:
+                        writer = HFWriter(staging, plain_tensors(model, dtype), with_dtype(model.companions, dtype))
+                        for name, tensor in tensors:
+                            writer.write(Piece.of(name, tuple(tensor.shape)), tensor)
                     output.kept.note(EXPORT_NOTE, origin.model_dump())
         finally:
             deque(tensors, maxlen=0)  # the other ranks send here, and after a failure must still be heard out

@@ -1,9 +1,10 @@
-"""Keeps a run's figures, and writes trainer_log.jsonl and trainer_state.json."""
+"""Keeps a run's figures, and writes its log and its results."""
 
 import json
 import math
 import statistics
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -13,14 +14,17 @@ from ..checkpoints_tools.owned_folder import OwnedFolder
 from ..planner.plan import Plan
 from .engine import StepResult
 from .learning_rate import count_of
+from .preference import ACCURACY
+from .results import write_results
 from .saved_state import History, Sums
 from .settings import Settings
+from .trackers import Trackers
 
 LOG_FILE = "trainer_log.jsonl"
 STATE_FILE = "trainer_state.json"
 
 # An entry of `log_history` is a line of the log without these, and with two keys under other names.
-_ONLY_IN_LINES = ("total_steps", "percentage", "elapsed_time", "remaining_time", "total_tokens")
+_ONLY_IN_LINES = ("total_steps", "percentage", "elapsed_time", "remaining_time", "total_tokens", "accuracy")
 _NAMES_IN_HISTORY = {"current_steps": "step", "lr": "learning_rate"}
 
 
@@ -46,11 +50,14 @@ class Report:
         steps_per_epoch: int,
         peak_flops: float,
         folder: OwnedFolder | None,
+        trackers: Trackers | None,
         history: History,
     ) -> None:
         self._settings, self._plan, self._folder, self.history = settings, plan, folder, history
         self._total_steps, self._steps_per_epoch, self._peak_flops = steps, steps_per_epoch, peak_flops
         self._interval = count_of(settings.logging_steps, steps)
+        self._trackers = trackers
+        self.evaluation_of_this_step: Mapping[str, float] | None = None
         self._recent: deque[StepRecord] = deque(maxlen=21)
         if folder:
             folder.clear(LOG_FILE, _is_own_log)
@@ -65,11 +72,23 @@ class Report:
         for sums in (self.history.whole_run, self.history.unlogged):
             _add(sums, record)
         self._recent.append(record)
+        self.evaluation_of_this_step = None
         due = self.step % self._interval == 0 or (self.step == 1 and self._settings.logging_first_step)
         if due:
-            self.history.log_lines.append(self._append_line(self._figures(self.history.unlogged, record)))
+            self._log(self._figures(self.history.unlogged, record))
             self.history.unlogged = Sums()
         return due
+
+    def add_evaluation(self, figures: Mapping[str, float]) -> None:
+        self.evaluation_of_this_step = figures
+        self._log(_finite(figures))
+
+    @property
+    def is_best_so_far(self) -> bool:
+        """Whether this step was evaluated, and no earlier one had as low a loss."""
+        earlier = (line for line in self.history.log_lines if line["current_steps"] < self.step)
+        lowest = min((line["eval_loss"] for line in earlier if line.get("eval_loss") is not None), default=math.inf)
+        return self.evaluation_of_this_step is not None and self.evaluation_of_this_step["eval_loss"] < lowest
 
     def status(self) -> str:
         """The latest step, in one line."""
@@ -82,9 +101,24 @@ class Report:
         )
 
     def finish(self) -> None:
-        run = self.history.whole_run
         self._append_line({})
-        results = {
+        if self._folder:
+            with self._folder.staging() as staging:
+                (staging / STATE_FILE).write_bytes(self.state_file(self._totals()))
+
+    def close(self, evaluation: Mapping[str, float] | None) -> None:
+        """`evaluation` is the one after training."""
+        entry = {"step": self.step, "epoch": self._epoch, **_finite(evaluation)} if evaluation else None
+        if self._folder:
+            plotted = list(map(_as_entry, self.history.log_lines)) if self._settings.plot_loss else []
+            write_results(self._folder, self._totals(), entry, plotted)
+        if self._trackers:
+            self._trackers.log({**self._totals(), **(entry if entry and not self.evaluation_of_this_step else {})})
+            self._trackers.close()
+
+    def _totals(self) -> dict[str, Any]:
+        run = self.history.whole_run
+        return {
             "step": self.step,
             "epoch": self._epoch,
             "total_flos": run.flops,
@@ -93,28 +127,22 @@ class Report:
             "train_samples_per_second": run.examples / run.seconds,
             "train_steps_per_second": run.steps / run.seconds,
         }
-        if self._folder:
-            with self._folder.staging() as staging:
-                (staging / STATE_FILE).write_bytes(self.state_file(results))
 
     def state_file(self, *last_entries: dict[str, Any]) -> bytes:
-        entries = [
-            {_NAMES_IN_HISTORY.get(key, key): value for key, value in line.items() if key not in _ONLY_IN_LINES}
-            for line in self.history.log_lines
-        ]
         state = {
             "global_step": self.step,
             "max_steps": self._total_steps,
             "epoch": self._epoch,
             "num_train_epochs": math.ceil(self._total_steps / self._steps_per_epoch),
             "logging_steps": self._interval,
+            "eval_steps": count_of(self._settings.eval_steps or self._settings.logging_steps, self._total_steps),
             "save_steps": count_of(self._settings.save_steps, self._total_steps),
             "train_batch_size": self._settings.per_device_train_batch_size,
             "total_flos": self.history.whole_run.flops,
             "num_input_tokens_seen": self.history.whole_run.tokens,
             "best_metric": None,
             "best_model_checkpoint": None,
-            "log_history": [*entries, *last_entries],
+            "log_history": [*map(_as_entry, self.history.log_lines), *last_entries],
             "plan": asdict(self._plan),
         }
         return (json.dumps(state, indent=2) + "\n").encode()
@@ -132,6 +160,9 @@ class Report:
             "mfu": self._mfu(steps),
             "step_seconds": steps.seconds / steps.steps,
         }
+        figures |= {name: total / steps.scored_examples for name, total in steps.metrics.items()}
+        if ACCURACY in figures:
+            figures["accuracy"] = figures[ACCURACY]
         if steps.skipped_steps:
             figures["skipped_steps"] = steps.skipped_steps
         if self._settings.fp16:
@@ -139,6 +170,11 @@ class Report:
         if last.peak_gpu_bytes is not None:
             figures["peak_gpu_bytes"] = last.peak_gpu_bytes
         return figures
+
+    def _log(self, figures: dict[str, Any]) -> None:
+        self.history.log_lines.append(self._append_line(figures))
+        if self._trackers:
+            self._trackers.log(_as_entry(self.history.log_lines[-1]))
 
     def _append_line(self, figures: dict[str, Any]) -> dict[str, Any]:
         line = {
@@ -165,6 +201,15 @@ class Report:
         return _clock((self._total_steps - self.step) * seconds)
 
 
+def _as_entry(line: Mapping[str, Any]) -> dict[str, Any]:
+    return {_NAMES_IN_HISTORY.get(key, key): value for key, value in line.items() if key not in _ONLY_IN_LINES}
+
+
+def _finite(figures: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+
 def _is_own_log(path: Path) -> bool:
     """A log keeps growing, so it is known by its lines. A kill may have cut off the last."""
     *lines, rest = path.read_bytes().split(b"\n")
@@ -183,6 +228,9 @@ def _add(sums: Sums, record: StepRecord) -> None:
     if math.isfinite(record.result.loss):
         sums.finite_losses += 1
         sums.loss += record.result.loss
+        sums.scored_examples += record.examples
+        for name, mean in record.result.metrics.items():
+            sums.metrics[name] = sums.metrics.get(name, 0.0) + mean * record.examples
 
 
 def _mean_loss(steps: Sums) -> float | None:

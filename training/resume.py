@@ -7,25 +7,26 @@ from ..checkpoints_tools.manifest import Manifest
 from ..checkpoints_tools.shard_reader import ShardReader
 from ..checkpoints_tools.stored_model import open_architecture
 from ..corpus.examples import Examples
-from ..corpus.prepare import CorpusSettings
+from ..corpus.settings import CorpusSettings
 from ..errors import UserError
 from ..models.architecture import Architecture, differences
+from ..models.shards import trained_shapes
 from ..parallel.control import Control
 from .checkpoint_folders import read_checkpoint
 from .display import Display
-from .inputs import Model, open_weights
+from .inputs import Model, open_base
 from .resume_choice import Checkpoint
 from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
 from .settings import Settings
 
-_NEW_RUN = "To train its weights in a new run, give it as model_name_or_path, with another output_dir."
-_DATA_KEYS = ("dataset", "dataset_dir", *CorpusSettings.__dataclass_fields__)
+_NEW_RUN = "To train it anew, give it as model_name_or_path or adapter_name_or_path, with another output_dir."
 _UNREMARKABLE_KEYS = ("resume_from_checkpoint", "overwrite_output_dir", "output_dir")
 
 
 @dataclass(frozen=True)
 class Resumed:
     name: str
+    folders: list[Path]  # on this node
     shards: ShardReader
     state: SavedState
 
@@ -44,25 +45,39 @@ def open_checkpoint(checkpoint: Checkpoint, architecture: Architecture, node: in
                     f"run started from. {_NEW_RUN}"
                 )
     manifest = Manifest.model_validate(control.share(values, source))
-    return Resumed(name, ShardReader(manifest, folders), SavedState.model_validate(manifest.training))
+    return Resumed(name, folders, ShardReader(manifest, folders), SavedState.model_validate(manifest.training))
+
+
+def check_same_method(resumed: Resumed, model: Model) -> None:
+    manifest, lora = resumed.shards.manifest, model.method.tuning.lora
+    then = {name: manifest.tensors[name].shape for name in manifest.tensors_with("adam-mean")}
+    if then != trained_shapes(model.architecture, model.method.tuning) or resumed.state.lora_scale != (
+        lora and lora.scale
+    ):
+        raise UserError(
+            f"The job trains other tensors than the run of {resumed.name} did, or at another LoRA scale. Set "
+            "finetuning_type and its keys back, or choose another output_dir for a new run."
+        )
 
 
 def check_same_source(resumed: Resumed, settings: Settings, model: Model) -> None:
     """A job that resumes without asking may mean another model, such as the chat version of the same shape.
 
-    Resuming needs no weights of the source, so they are compared only if they are at hand, or under a new name.
+    Only LoRA needs the weights of the source to resume. Otherwise they are compared if at hand, or under a new name.
     """
     renamed = settings.model_name_or_path != resumed.state.job.get("model_name_or_path")
     named_folder = Path(settings.model_name_or_path).expanduser() == model.folder
-    if settings.resume_from_checkpoint or not (renamed or named_folder or settings.train_from_scratch):
+    at_hand = named_folder or settings.train_from_scratch or model.method.tuning.lora
+    if settings.resume_from_checkpoint or not (renamed or at_hand):
         return
     try:
-        weights = open_weights(settings, model, Display(visible=False))
+        base = open_base(settings, model, Display(visible=False))
     except UserError:
         return
-    if (weights.fingerprint() if weights else None) != resumed.state.origin.source:
+    if base.fingerprint(model.method.continued) != resumed.state.origin.source:
+        names = ["random ones" if base.weights is None else base.name, *settings.adapter_name_or_path]
         raise UserError(
-            f"The job starts from other weights ({'random ones' if weights is None else settings.model_name_or_path}) "
+            f"The job starts from other weights ({' + '.join(names)}) "
             f"than the run of {resumed.name} did. For a new run, choose another output_dir. To continue that one all "
             "the same, set `resume_from_checkpoint: true`."
         )
@@ -73,7 +88,9 @@ def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples
     then, now, order = resumed.state.data, DataIdentity.of(examples), resumed.state.order
     if now != then:
         keys = _changed_keys(resumed, settings)
-        causes = [change for key, change in keys.items() if key in _DATA_KEYS] or ["its files or the tokenizer"]
+        causes = [change for key, change in keys.items() if key in CorpusSettings.model_fields] or [
+            "its files or the tokenizer"
+        ]
         raise UserError(
             f"The data of `dataset` {', '.join(settings.dataset)} is not what {resumed.name} was trained on: "
             f"{_sizes(now)} against {_sizes(then)}, with a change in {', '.join(causes)}. Restore it. {_NEW_RUN}"

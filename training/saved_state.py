@@ -26,6 +26,8 @@ class Sums(BaseModel):
     seconds: float = 0.0
     finite_losses: int = 0
     loss: float = 0.0  # of the finite ones
+    scored_examples: int = 0
+    metrics: dict[str, float] = {}  # over the examples of those steps
 
 
 class History(BaseModel):
@@ -46,14 +48,14 @@ class DataIdentity(Record):
 
     @classmethod
     def of(cls, examples: Examples) -> "DataIdentity":
-        store, sample = examples.store, hashlib.sha256()
+        sample = hashlib.sha256()
         for place in range(SAMPLED_EXAMPLES):
-            example = examples[place * (len(examples) - 1) // (SAMPLED_EXAMPLES - 1)]
-            sample.update(np.concatenate([[len(example.ids)], *example], dtype="<i8").tobytes())
+            for example in examples[place * (len(examples) - 1) // (SAMPLED_EXAMPLES - 1)]:
+                sample.update(np.concatenate([[len(example.ids)], *example], dtype="<i8").tobytes())
         return cls(
-            tokens_sha256=store.digest,
-            rows=len(store.offsets) - 1,
-            tokens=len(store.ids),
+            tokens_sha256=examples.digest,
+            rows=examples.rows,
+            tokens=examples.tokens,
             examples=len(examples),
             longest_example=examples.longest,
             sample_sha256=sample.hexdigest(),
@@ -76,3 +78,4 @@ class SavedState(Record):
     data: DataIdentity
     history: History
     job: dict[str, Any]
+    lora_scale: float | None = None

@@ -94,7 +94,7 @@ class Saver:
         def read(band: Piece, kind: Kind) -> Tensor:
             if values[band, kind].is_cuda:  # a new thread starts on GPU 0, where every rank would open a context
                 torch.cuda.set_device(values[band, kind].device)
-            return values[band, kind]
+            return values[band, kind].to(self._contents.dtype)
 
         folder.mkdir(exist_ok=True)
         described = write_shard_files(folder, shares, read, lambda name: self._contents.dtype)
@@ -137,7 +137,7 @@ class Saver:
         """On keepers. It vouches only for the model files that all nodes have alike."""
         contents, control = self._contents, self._background
         checksums = {name: zlib.crc32(content) for name, content in contents.model_files.items()}
-        shard_files, model_files = zip(*control.gather([own, checksums]), strict=True)
+        shard_files, model_files, report_names = zip(*control.gather([own, checksums, list(reports)]), strict=True)
         state = control.share(state)  # the ranks' clocks differ
         if not self._output.kept:
             return None
@@ -147,7 +147,7 @@ class Saver:
             "piece_dtype": dtype_name(contents.dtype),
             "files": {name: file for files in shard_files for name, file in files.items()},
             "model_files": dict(sorted(set.intersection(*(set(files.items()) for files in model_files)))),
-            "removable_files": sorted({*reports, *(name for files in model_files for name in files)}),
+            "removable_files": sorted({name for files in [*model_files, *report_names] for name in files}),
             "training": state,
         }
         return Manifest.model_validate(values)

@@ -1,4 +1,4 @@
-"""The keys that a job can set, with LLaMA-Factory's names and defaults. docs/job-keys.md explains each."""
+"""The keys that a job can set, with LLaMA-Factory's names and defaults. docs/job-keys.md is written from them."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,26 +6,19 @@ from typing import Annotated, Literal
 import torch
 import yaml
 from pydantic import (
-    BaseModel,
+    AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StrictBool,
-    field_validator,
     model_validator,
 )
 
-from ..corpus.tokenizer import TEXT_ENDINGS
-
-
-def _comma_separated(value: object) -> object:
-    if isinstance(value, str | int):
-        return [part.strip() for part in str(value).strip("[]").split(",") if part.strip()]
-    return value
+from ..corpus.settings import CorpusSettings, Keys, Names, Seed, Text, comma_separated
+from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys
 
 
 def _mapping(value: object) -> object:
@@ -44,104 +37,173 @@ def _true_or_false(value: object) -> object:
     return {"true": True, "false": False}.get(str(value).lower(), value)
 
 
-Text = Annotated[str, Field(min_length=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
+def _share_or_count(value: float) -> float:
+    if value > 1 and value != int(value):
+        raise ValueError("it should be a whole number, or below 1 for a share of all steps")
+    return value
+
+
 NumberOrText = Annotated[int | float | str | None, Field(union_mode="left_to_right")]  # YAML reads 1e-6 as text
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Interval = Annotated[PositiveFloat, AfterValidator(_share_or_count)]
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, protected_namespaces=()
-    )
-
-    model_name_or_path: Text
-    model_revision: str | None = None
-    cache_dir: str | None = None
-    model_family: str | None = None
-    train_from_scratch: bool = False
-    stage: Literal["pt", "sft"] = "sft"
-    finetuning_type: str = "lora"
-
-    dataset: Annotated[tuple[str, ...], BeforeValidator(_comma_separated), Field(min_length=1)]
-    dataset_dir: Text = "data"
-    template: str | None = None
-    cutoff_len: Annotated[int, Field(ge=2)] = 2048
-    max_samples: PositiveInt | None = None
-    packing: bool | None = None
-    preprocessing_batch_size: PositiveInt = 1000
-    preprocessing_num_workers: NonNegativeInt | None = None
-
-    output_dir: Text
-    overwrite_output_dir: bool = False
-    save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], BeforeValidator(_no_for_false)] = "steps"
-    save_steps: float = 500
-    save_total_limit: int | None = None
-    save_only_model: bool = False
-    resume_from_checkpoint: Annotated[StrictBool | str, BeforeValidator(_true_or_false)] = False
-    logging_steps: PositiveFloat = 500
-    logging_first_step: bool = False
-    disable_tqdm: bool = False
+class StepKeys(Keys):
+    """Steps"""
 
     global_batch_size: PositiveInt | None = None
+    """Examples a step, whatever the number of ranks. Left out: the next two keys' product, times **all** ranks"""
     per_device_train_batch_size: PositiveInt = 8
+    """It has no effect on memory or speed"""
     gradient_accumulation_steps: PositiveInt = 1
+    """Nor has this"""
     num_train_epochs: PositiveFloat = 3.0
+    """It may be fractional"""
     max_steps: int = -1
-    seed: Seed = 42
+    """If positive, it wins over the epochs"""
     data_seed: Seed | None = None
+    """For the order of examples, in place of `seed`"""
     disable_shuffling: bool = False
+    """Take the examples in their own order"""
     dataloader_drop_last: bool = False
+    """Cut each epoch to [whole batches](data.md#order)"""
 
-    learning_rate: NonNegativeFloat = 5e-5
-    lr_scheduler_type: str = "linear"
-    lr_scheduler_kwargs: Annotated[dict[str, NumberOrText], BeforeValidator(_mapping)] = {}
-    warmup_steps: NonNegativeFloat = 0
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+
+class OptimizerKeys(Keys):
+    """Optimizer"""
+
     optim: Literal["adamw_torch", "adamw_torch_fused"] = "adamw_torch"
+    """The two are the same"""
+    learning_rate: NonNegativeFloat = 5e-5
+    """At its peak"""
+    lr_scheduler_type: str = "linear"
+    """Any schedule of transformers that depends only on the step"""
+    lr_scheduler_kwargs: Annotated[dict[str, NumberOrText], BeforeValidator(_mapping)] = {}  # noqa: RUF012
+    """Its options"""
+    warmup_steps: Annotated[NonNegativeFloat, AfterValidator(_share_or_count)] = 0
+    """Below 1, a share of all steps. With a warm-up, the first update has rate 0"""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+    """Used if `warmup_steps` is 0"""
     adam_beta1: Beta = 0.9
+    """The decay of the gradient's mean"""
     adam_beta2: Beta = 0.999
+    """The decay of its mean square"""
     adam_epsilon: PositiveFloat = 1e-8
+    """Added to that mean's root"""
     weight_decay: NonNegativeFloat = 0.0
+    """On matrices, embeddings included; never on biases or norms"""
     max_grad_norm: NonNegativeFloat = 1.0
-    bf16: bool = False
-    fp16: bool = False
+    """The limit on the L2 norm of the whole gradient. 0 clips nothing"""
+
+
+class EvaluationKeys(Keys):
+    """Evaluation"""
+
+    eval_strategy: Literal["no", "steps", "epoch"] = "no"
+    """When to [evaluate](fine-tuning.md#evaluation) during training. Any but `no` turns `do_eval` on"""
+    do_eval: bool = False
+    """Evaluate after training"""
+    eval_steps: Interval | None = None
+    """Below 1, a share of all steps. Left out: `logging_steps`"""
+    per_device_eval_batch_size: PositiveInt = 8
+    """How many examples are averaged together. It has no effect on memory or speed"""
+
+    @property
+    def evaluates(self) -> bool:
+        return self.do_eval or self.eval_strategy != "no"
+
+
+class OutputKeys(Keys):
+    """Output"""
+
+    output_dir: Text
+    """Node 0's gets the [model and the logs](models.md#output), and every node's its part of each checkpoint"""
+    overwrite_output_dir: bool = False
+    """Start at step 0, and replace a model that is already there"""
+    logging_steps: Interval = 500
+    """Below 1, a share of all steps"""
+    logging_first_step: bool = False
+    """Log step 1 too"""
+    disable_tqdm: bool = False
+    """Plain lines on a terminal too"""
+    plot_loss: bool = False
+    """Draw the loss curves at the end"""
+    report_to: Names = ()
+    """`tensorboard`, `wandb` or `all`. One that cannot be used gets a warning, and training goes on"""
+    logging_dir: str | None = None
+    """For tensorboard. Left out: a new folder in `output_dir/runs`"""
+    run_name: str | None = None
+    """For wandb. Left out: `output_dir`"""
+
+
+class CheckpointKeys(Keys):
+    """Checkpoints"""
+
+    save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], BeforeValidator(_no_for_false)] = "steps"
+    """When to [save](checkpoints.md). `best` is at each new lowest `eval_loss`. All but `no` save the last step too"""
+    save_steps: Annotated[float, AfterValidator(_share_or_count)] = 500
+    """Below 1, a share of all steps. 0 leaves only the last step"""
+    save_total_limit: int | None = None
+    """How many checkpoints are kept, the latest ones"""
+    save_only_model: bool = False
+    """No optimizer state, so the run cannot be resumed"""
+    resume_from_checkpoint: Annotated[StrictBool | str, BeforeValidator(_true_or_false)] = False
+    """A checkpoint's folder, or true for the newest in `output_dir`"""
+
+
+class PlanKeys(Keys):
+    """Plan
+
+    These change speed and memory, and the result only by rounding. [The default plan](multi-node.md#the-default-plan)
+    fills in those that are left out.
+    """
 
     tensor_model_parallel_size: PositiveInt | None = None
+    """TP ranks: any number up to the attention heads"""
     pipeline_model_parallel_size: PositiveInt | None = None
-    layers_per_stage: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(_comma_separated)] = None
+    """Stages: any number up to the layers. DP is the ranks that remain"""
+    layers_per_stage: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(comma_separated)] = None
+    """One number a stage, such as `15,13`. The last may be 0, leaving it the head"""
     micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in a micro-batch. A longer example, or preference pair, is a micro-batch by itself"""
     recompute_layers: NonNegativeInt | None = None
+    """How many layers of each stage keep only their input, and run again in the backward pass"""
     disable_gradient_checkpointing: bool = False
+    """True is the same as `recompute_layers: 0`"""
     pipeline_warmup: NonNegativeInt | None = None
+    """Extra micro-batches in flight for each link downstream. More hides a slower link, and takes more memory"""
     use_cpu: bool = False
+    """Leave the GPUs alone"""
     ddp_timeout: Annotated[int, Field(gt=0, le=10**9)] = 1800
+    """Seconds to wait for another rank within a step. Tokenising, loading and saving may take up to a week"""
 
-    @field_validator("template")
-    @classmethod
-    def _known_template(cls, template: str) -> str:
-        if template not in TEXT_ENDINGS:
-            raise ValueError(f"it should be one of {', '.join(TEXT_ENDINGS)}, or be left out")
-        return template
 
-    @field_validator("logging_steps", "warmup_steps", "save_steps")
-    @classmethod
-    def _share_or_count(cls, value: float) -> float:
-        if value > 1 and value != int(value):
-            raise ValueError("it should be a whole number, or below 1 for a share of all steps")
-        return value
-
+class Settings(
+    ModelKeys,
+    MethodKeys,
+    LoraKeys,
+    FreezeKeys,
+    PreferenceKeys,
+    CorpusSettings,
+    StepKeys,
+    OptimizerKeys,
+    EvaluationKeys,
+    OutputKeys,
+    CheckpointKeys,
+    PlanKeys,
+):
     @model_validator(mode="after")
     def _consistent(self) -> "Settings":
-        if self.finetuning_type != "full":
-            origin = "" if "finetuning_type" in self.model_fields_set else " (the default)"
-            raise ValueError(
-                f"`finetuning_type` is {self.finetuning_type}{origin}, but only `full` is supported: set it"
-            )
         if self.bf16 and self.fp16:
             raise ValueError("`bf16` and `fp16` are both set: choose one")
         if self.disable_gradient_checkpointing and self.recompute_layers:
             raise ValueError("`disable_gradient_checkpointing` contradicts `recompute_layers`: remove one")
+        if self.adapter_name_or_path and self.finetuning_type != "lora":
+            raise ValueError(
+                "`adapter_name_or_path` needs `finetuning_type: lora`: or merge it with `shardline export`"
+            )
+        if self.evaluates and not (self.val_size or self.eval_dataset or self.tokenized_path):
+            raise ValueError("`eval_strategy` and `do_eval` need data: set `val_size` or `eval_dataset`")
         return self
 
     @property
@@ -177,3 +239,8 @@ class Settings(BaseModel):
     @property
     def stages(self) -> int | None:
         return self.pipeline_model_parallel_size or len(self.layers_per_stage or ()) or None
+
+    @property
+    def examples_together(self) -> int:
+        """So many in a row must be in one micro-batch."""
+        return 2 if self.stage == "dpo" else 1

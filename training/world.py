@@ -73,3 +73,15 @@ def _survey(control: Control, node: int, gpu_bytes: int | None) -> Cluster:
         )
     obstacles = (f"on node {node}, {reason}" for node, reason in zip(nodes, reasons, strict=True) if reason)
     return Cluster(nodes, min(memories) if gpu_bytes else None, next(obstacles, None))
+
+
+def check_ranks_agree(world: World, items: dict[str, object]) -> None:
+    """Ranks work out the shapes of each other's messages, so a difference would corrupt them in silence."""
+    everyone = world.control.gather(items)
+    for rank, theirs in enumerate(everyone):
+        for item, value in theirs.items():
+            if value != everyone[0][item]:
+                raise UserError(
+                    f"{item} on node {world.cluster.node_of_rank[rank]} (rank {rank}) differs from rank 0's: "
+                    f"{value} against {everyone[0][item]}. Give every node the same job, data and model files."
+                )

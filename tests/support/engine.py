@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from shardline.checkpoints_tools.adapter import Adapter
 from shardline.checkpoints_tools.hf_folder import read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
 from shardline.corpus.rows import Example
 from shardline.models import attention
 from shardline.models.architecture import read_architecture
+from shardline.models.tuning import Tuning
 from shardline.parallel import buckets, vocabulary
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.optimizer import AdamSettings
@@ -19,6 +21,7 @@ from shardline.parallel.shards import Piece
 from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
 from shardline.training.engine import Engine
+from shardline.training.loading import Base, load_adapter, load_base
 from shardline.training.objective import NextTokenLoss
 from shardline.training.world import join_world
 
@@ -42,6 +45,8 @@ class Setup:
     dtype: torch.dtype = torch.float32
     gpu: bool = False
     family: str | None = None
+    adapter: Path | None = None  # to continue
+    trained: frozenset | None = None  # the others are frozen
 
     @property
     def ranks(self):
@@ -76,20 +81,23 @@ def build_engine(folder, setup, longest):
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
     architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json", setup.family)
+    adapter = setup.adapter and Adapter(setup.adapter, architecture)
+    tuning = adapter.tuning if adapter else Tuning(setup.trained)
     layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))
     split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
     plan = Plan(layout, split, setup.micro_batch_tokens, setup.recompute_layers, setup.warmup, setup.defer)
-    engine = Engine(architecture, plan, Mesh(layout, world.device, world.timeout), setup.dtype, ADAM, longest)
-    engine.optimizer.load(HFWeights(Path(folder), architecture).read)
-    engine.optimizer.publish_masters()
+    engine = Engine(architecture, tuning, plan, Mesh(layout, world.device, world.timeout), setup.dtype, ADAM, longest)
+    load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
+    if adapter:
+        load_adapter(engine, adapter, world.control)
     return engine, architecture
 
 
 def trace_rank(folder, steps, setup):
     engine, architecture = build_engine(folder, setup, max(len(example.ids) for step in steps for example in step))
     trace = Trace()
-    for examples in steps:
-        result = engine.compute_gradients(examples, NextTokenLoss(examples, architecture.z_loss_weight))
+    for step, examples in enumerate(steps):
+        result = engine.compute_gradients(NextTokenLoss(examples, architecture.z_loss_weight), dropout_seed=(0, step))
         trace.losses.append(result.loss)
         trace.grad_norms.append(result.grad_norm)
         trace.gradients.append([(slab.piece, slab.grad.cpu() / result.loss_scale) for slab in engine.gradients.owned])
@@ -105,11 +113,11 @@ def trace_rank(folder, steps, setup):
 class _KeepingLogits(NextTokenLoss):
     def __init__(self, examples):
         super().__init__(examples)
-        self.examples, self.pieces = examples, []
+        self.pieces = []
 
     def criterion(self, micro_batch, loss_scale, loss):
-        (example,) = micro_batch
-        index = next(index for index, other in enumerate(self.examples) if other is example)
+        (index,) = micro_batch
+        example = self.examples[index]
 
         def score(head, hidden, split):
             (rows,) = head.weight.pieces
@@ -122,7 +130,7 @@ class _KeepingLogits(NextTokenLoss):
 
 def _logits_rank(folder, examples, setup):
     objective = _KeepingLogits(examples)
-    build_engine(folder, setup, max(len(example.ids) for example in examples))[0].compute_gradients(examples, objective)
+    build_engine(folder, setup, max(len(example.ids) for example in examples))[0].compute_gradients(objective)
     return objective.pieces
 
 

@@ -1,0 +1,68 @@
+"""The loss on the validation set, averaged as LLaMA-Factory averages it."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..corpus.examples import Examples
+from .display import Display
+from .engine import Engine
+from .learning_rate import count_of
+from .objective import LogProbabilities, predicted_labels
+from .preference import FIGURES, pair_figures
+from .settings import Settings
+
+ITEMS_A_PASS = 256  # enough to fill a pipeline. A first stage that runs ahead holds at most their activations
+
+
+def evaluation_interval(settings: Settings, steps: int, steps_per_epoch: int) -> int | None:
+    by_steps = count_of(settings.eval_steps or settings.logging_steps, steps)
+    return {"steps": by_steps, "epoch": steps_per_epoch, "no": None}[settings.eval_strategy]
+
+
+def in_chunks(count: int) -> list[list[int]]:
+    return [chunk.tolist() for chunk in torch.arange(count).split(ITEMS_A_PASS)]
+
+
+def log_probabilities(engine: Engine, items: Examples, indices: Sequence[int], together: int) -> tuple[Tensor, Tensor]:
+    """For each example of these items, that of its labels, and their number."""
+    examples = [example for index in indices for example in items[index]]
+    values = engine.evaluate(LogProbabilities(examples, together))
+    return torch.tensor(values, dtype=torch.float64), torch.from_numpy(predicted_labels(examples))
+
+
+def evaluate(
+    settings: Settings, engine: Engine, items: Examples, reference: Tensor, display: Display
+) -> dict[str, float]:
+    """The same on every rank, but for the times. Only DPO reads `reference`."""
+    started, parts = time.perf_counter(), []
+    with display.progress("Evaluating", len(items)) as show:
+        for indices in in_chunks(len(items)):
+            parts.append(log_probabilities(engine, items, indices, settings.examples_together))
+            show(indices[-1] + 1, f"{indices[-1] + 1:,} of {len(items):,} examples", False)
+    values, labels = map(torch.cat, zip(*parts, strict=True))
+    if settings.stage == "dpo":
+        means = pair_figures(settings, values.view(-1, 2), reference, labels.view(-1, 2)).mean(0)
+        figures = dict(zip(FIGURES, means.tolist(), strict=True))
+    else:
+        figures = _token_loss(settings, [len(items[index]) for index in range(len(items))], values, labels)
+    seconds = time.perf_counter() - started
+    figures |= {
+        "runtime": seconds,
+        "samples_per_second": len(items) / seconds,
+        "steps_per_second": math.ceil(len(items) / settings.per_device_eval_batch_size) / seconds,
+    }
+    return {f"eval_{name}": value for name, value in figures.items()}
+
+
+def _token_loss(settings: Settings, examples_by_item: list[int], values: Tensor, labels: Tensor) -> dict[str, float]:
+    """Each batch has its own mean over tokens. In `sft` batches weigh alike, and in `pt` by their size."""
+    batch_of_item = torch.arange(len(examples_by_item)) // settings.per_device_eval_batch_size
+    batches = batch_of_item.repeat_interleave(torch.tensor(examples_by_item))
+    counts = batches.bincount(labels.double())
+    weights = (counts > 0) * (batch_of_item.bincount() if settings.stage == "pt" else 1)
+    loss = -(batches.bincount(values) / counts.clamp(min=1) * weights).sum() / weights.sum()
+    return {"loss": loss.item()} | ({"perplexity": loss.exp().item()} if settings.stage == "pt" else {})

@@ -1,0 +1,48 @@
+"""The order in which weights pass through the engine before the first step: DPO's reference, and then the run's own."""
+
+from ..corpus.order import BatchOrder
+from ..corpus.prepare import Corpus
+from .display import Display
+from .engine import Engine
+from .inputs import Model, open_base, open_reference_model
+from .loading import Base, load_adapter, load_base, load_checkpoint
+from .reference import REFERENCE_FILE, Reference, batches_to_come
+from .resume import Resumed
+from .settings import Settings
+from .world import World, check_ranks_agree
+
+
+def load_first_weights(
+    settings: Settings,
+    world: World,
+    engine: Engine,
+    model: Model,
+    base: Base | None,
+    resumed: Resumed | None,
+    corpus: Corpus,
+    order: BatchOrder,
+    steps: range,
+    display: Display,
+) -> Reference:
+    """`base` is None where the checkpoint has all weights. `steps` are those that are left."""
+    control, validation = world.control, corpus.validation if settings.evaluates else None
+    has_reference = settings.stage == "dpo" and settings.loss_has_reference
+    reference, loaded = Reference(filter(None, [corpus.train, validation]) if has_reference else []), None
+    if resumed and has_reference:
+        reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)
+    if lacking := reference.lacking(batches_to_come(corpus.train, order, steps, validation)):
+        with control.together():
+            loaded = open_reference_model(settings, model) or base or open_base(settings, model, display)
+        check_ranks_agree(world, {"The fingerprint of the reference": loaded.fingerprint()})
+        load_base(engine, loaded, model.architecture, settings.seed, control)
+        reference.compute(lacking, engine, display)
+    if base and base is not loaded:
+        load_base(engine, base, model.architecture, settings.seed, control)
+    if resumed:
+        load_checkpoint(engine, resumed.shards, resumed.name, control)
+        engine.optimizer.updates = resumed.state.updates
+        if resumed.state.loss_scale.dynamic == engine.loss_scale.dynamic:
+            engine.loss_scale = resumed.state.loss_scale
+    elif model.method.continued:
+        load_adapter(engine, model.method.continued, control)
+    return reference

@@ -1,0 +1,62 @@
+"""The keys of LLaMA-Factory and transformers that are not settings here."""
+
+# They cannot change the trained weights. Each group is reported in one line, with its reason.
+IGNORED = {
+    "every node saves its own part of a checkpoint, and none needs a shared disk": "save_on_each_node",
+    "they belong to features that this version does not have": """
+        quantization_method quantization_type double_quantization compute_accuracy buffer_size
+        freeze_vision_tower freeze_multi_modal_projector image_max_pixels video_max_pixels video_fps video_maxlen
+        media_dir""",
+    "they do not change the result here": """
+        trust_remote_code flash_attn use_fast_tokenizer overwrite_cache data_shared_file_system upcast_layernorm
+        upcast_lmhead_output dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor
+        dataloader_persistent_workers ddp_find_unused_parameters ddp_backend local_rank gradient_checkpointing
+        use_reentrant_gc enable_liger_kernel use_unsloth use_unsloth_gc torch_compile low_cpu_mem_usage
+        save_safetensors ignore_pad_token_for_loss include_num_input_tokens_seen include_effective_tokens_per_second
+        remove_unused_columns eval_accumulation_steps use_kv_cache print_param_status log_level log_on_each_node
+        sequence_parallel use_distributed_optimizer recompute_granularity bias_activation_fusion apply_rope_fusion
+        export_device""",
+}
+
+OFF = ("false", "0", "0.0", "no")
+
+# Features that would change the result and are not built, each with the values that leave it off.
+UNSUPPORTED: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(
+        """fsdp do_predict predict_with_generate load_best_model_at_end eval_on_start streaming group_by_length
+        resize_vocab add_tokens add_special_tokens rope_scaling shift_attn pure_bf16 fp8 tf32 quantization_bit
+        use_dora pissa_init loraplus_lr_ratio use_llama_pro use_galore use_apollo use_badam use_adam_mini use_muon
+        use_dft_loss label_smoothing_factor neftune_noise_alpha freeze_language_model push_to_hub use_swanlab
+        virtual_pipeline_model_parallel_size visual_inputs lora_bf16_mode train_mm_proj_only
+        export_legacy_format export_quantization_bit export_hub_model_id""".split(),  # noqa: SIM905
+        OFF,
+    ),
+    "do_train": ("true", "1", "yes"),
+    "logging_strategy": ("steps",),
+    "context_parallel_size": ("1",),
+    "split": ("train",),
+    "reserved_label_len": ("1",),
+}
+
+FEATURE_NAMES = {"quantization_bit": "QLoRA", "export_legacy_format": "Writing .bin files"}
+
+OLD_NAMES = {
+    "evaluation_strategy": "eval_strategy",
+    "dpo_beta": "pref_beta",
+    "dpo_loss": "pref_loss",
+    "dpo_ftx": "pref_ftx",
+    "sft_packing": "packing",
+    "cache_path": "tokenized_path",
+    "checkpoint_dir": "adapter_name_or_path",
+    "num_layer_trainable": "freeze_trainable_layers",
+    "name_module_trainable": "freeze_trainable_modules",
+    "new_special_tokens": "add_special_tokens",
+    "use_cache": "use_kv_cache",
+    "image_dir": "media_dir",
+    "image_resolution": "image_max_pixels",
+    "video_resolution": "video_max_pixels",
+}
+
+# Settings for which any of `OFF` is the same as no key.
+OFF_IS_ABSENT = """adapter_name_or_path deepspeed eval_dataset val_size do_eval eval_strategy tokenized_path
+    interleave_probs neat_packing train_on_prompt mask_history ref_model ref_model_adapters""".split()  # noqa: SIM905

@@ -1,0 +1,67 @@
+"""Fills the engine's weights: from a model, its adapters, or a checkpoint. All ranks call these together."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..checkpoints_tools.adapter import Adapter
+from ..checkpoints_tools.shard_exchange import check_ranks_have_all, load_pieces
+from ..checkpoints_tools.shard_reader import ShardReader
+from ..checkpoints_tools.weights import Weights, as_stored
+from ..models.architecture import Architecture
+from ..models.lora import initial_piece
+from ..models.random_weights import random_piece
+from ..models.tuning import is_lora
+from ..parallel.control import Control
+from .engine import Engine, Held
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model, and the adapters that are merged into it."""
+
+    name: str
+    weights: Weights | None  # None for random ones
+    merged: Sequence[Adapter]
+
+    def fingerprint(self, continued: Adapter | None = None) -> str | None:
+        own = self.weights.fingerprint() if self.weights else None
+        adapters = [adapter.fingerprint() for adapter in filter(None, [*self.merged, continued])]
+        return hashlib.sha256(" ".join([own or "", *adapters]).encode()).hexdigest()[:16] if adapters else own
+
+
+def load_base(engine: Engine, base: Base, architecture: Architecture, seed: int, control: Control) -> None:
+    """LoRA gets its first values, with which it changes nothing."""
+    own = [held for held in engine.weights() if not is_lora(held.piece.name)]
+    stored = [held._replace(piece=as_stored(held.piece, architecture)) for held in own]
+    if isinstance(base.weights, ShardReader):
+        check_ranks_have_all(base.weights, ["weights"], control, base.name)
+        load_pieces(base.weights, stored, control)
+        stored = []
+    with control.together():
+        for _, piece, value in stored:
+            value.copy_(base.weights.read(piece) if base.weights else random_piece(architecture, seed, piece))
+        for adapter in base.merged:
+            for _, piece, value in own:
+                value.copy_(adapter.merged(piece, value))
+        for _, piece, value in engine.state(["weights"]):
+            if is_lora(piece.name):
+                value.copy_(initial_piece(seed, piece))
+    engine.optimizer.publish_masters()
+
+
+def load_adapter(engine: Engine, adapter: Adapter, control: Control) -> None:
+    """The one that is to train."""
+    with control.together():
+        for _, piece, value in engine.state(["weights"]):
+            value.copy_(adapter.read(piece))
+    engine.optimizer.publish_masters()
+
+
+def load_checkpoint(engine: Engine, shards: ShardReader, name: str, control: Control) -> None:
+    """One of LoRA does not hold the frozen weights."""
+    kinds = shards.manifest.kinds
+    frozen: list[Held] = [held for held in engine.frozen_weights() if held.piece.name in shards.tensors]
+    check_ranks_have_all(shards, kinds, control, name)
+    load_pieces(shards, [*frozen, *engine.state(kinds)], control)
+    engine.optimizer.publish_masters()

@@ -1,0 +1,76 @@
+"""From `finetuning_type` and its keys to what trains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..checkpoints_tools.adapter import Adapter, AdapterConfig, lora_tuning, new_config
+from ..checkpoints_tools.hf_folder import locate_adapter
+from ..errors import UserError
+from ..models.architecture import Architecture
+from ..models.module_names import additional_tensors, layer_tensors, lora_modules, outer_tensors
+from ..models.tuning import FULL, Tuning
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Method:
+    tuning: Tuning
+    merged: Sequence[Adapter] = ()  # into the model, before training
+    continued: Adapter | None = None
+    reference_adapters: Sequence[Adapter] = ()  # those of `ref_model`
+    adapter_config: dict[str, Any] | None = None  # of the result, if that is an adapter
+
+
+def choose_method(settings: Settings, architecture: Architecture) -> Method:
+    if settings.finetuning_type == "lora":
+        method = _lora(settings, architecture)
+    else:
+        method = Method(FULL if settings.finetuning_type == "full" else _freeze(settings, architecture))
+    reference = open_adapters(settings.ref_model_adapters, architecture, settings.cache_dir)
+    if not method.tuning.unties and any(adapter.tuning.unties for adapter in reference):
+        raise UserError("`ref_model_adapters` unties the head from the embedding, and the model is tied. Use another.")
+    return replace(method, reference_adapters=reference)
+
+
+def open_adapters(names: Sequence[str], architecture: Architecture, cache_dir: str | None) -> list[Adapter]:
+    return [Adapter(locate_adapter(name, cache_dir), architecture) for name in names]
+
+
+def _lora(settings: Settings, architecture: Architecture) -> Method:
+    merged = open_adapters(settings.adapter_name_or_path, architecture, settings.cache_dir)
+    continued = merged.pop() if merged and not settings.create_new_adapter else None
+    tuning, config = (continued.tuning, continued.config) if continued else _new_adapter(settings, architecture)
+    if any(adapter.tuning.unties for adapter in merged):
+        tuning = replace(tuning, unties=True)
+    config = {**config, "base_model_name_or_path": settings.model_name_or_path, "inference_mode": True}
+    return Method(tuning, merged, continued, adapter_config=config)
+
+
+def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
+    whole = additional_tensors(architecture, settings.additional_target)
+    modules = [path for path in lora_modules(architecture, settings.lora_target) if f"{path}.weight" not in whole]
+    if not modules:
+        raise UserError("`additional_target` covers all of `lora_target`, which leaves no LoRA. Change one of them.")
+    config = AdapterConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        lora_dropout=settings.lora_dropout,
+        use_rslora=settings.use_rslora,
+    )
+    every_module = settings.lora_target == ("all",)
+    targets = [path.rpartition(".")[2] for path in modules] if every_module else settings.lora_target
+    tuning = lora_tuning(architecture, config.lora(modules), whole)
+    return tuning, new_config(config, targets, settings.additional_target)
+
+
+def _freeze(settings: Settings, architecture: Architecture) -> Tuning:
+    count, layers = settings.freeze_trainable_layers, range(architecture.layers)
+    chosen = layers[-count:] if count > 0 else layers[:-count]
+    tensors = layer_tensors(architecture, chosen, settings.freeze_trainable_modules)
+    tensors += outer_tensors(architecture, settings.freeze_extra_modules)
+    if not tensors:
+        raise UserError(
+            "`freeze_trainable_layers` is 0, so nothing would train. Raise it, or set freeze_extra_modules."
+        )
+    return Tuning(frozenset(tensors))

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -114,5 +115,7 @@ def _decoder(folder: Path) -> Decode:
 
 
 def _say(*lines: str) -> None:
-    for line in lines:
-        print(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", line))
+    try:
+        print(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", "\n".join(lines)), flush=True)
+    except BrokenPipeError:  # `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

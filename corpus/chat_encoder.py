@@ -60,6 +60,10 @@ class ChatEncoder:
             )
         elif own_template(self._folder) and TEMPLATE_FILE in facts.tokenizer_changes:
             facts.notices.append("The model's own chat template prompts differently, so the output gets this one.")
+        if chat.drops_thoughts:
+            facts.notices.append(
+                "Warning: that template removes all thinking from answers. To learn it, set `template`."
+            )
         marker = {"baichuan": "<reserved_102>", "baichuan2": "<reserved_106>"}.get(self._settings.template or "")
         stated = optional_json(self._folder / "generation_config.json").get("user_token_id")
         if marker and stated is not None and stated != self._tokenizer.id_of(marker):

@@ -32,6 +32,7 @@ class ChatFormat(ABC):
     description: str
     stop_token: tuple[str, int]
     efficient_eos = False
+    drops_thoughts = False  # even from the last answer
 
     @abstractmethod
     def parts(self, conversation: Conversation) -> list[Pieces]:

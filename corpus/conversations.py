@@ -90,6 +90,8 @@ def _paired(messages: list[Message], system: str, tools: list[Json] | None, layo
             message.role == "observation" and (not waiting or waiting[0].role == "observation")
         ):
             waiting.append(message)
+        elif not messages[1:]:
+            raise BadRowError("it has no prompt")
         else:
             due = "an answer" if waiting else "a prompt"
             raise BadRowError(f"roles are out of order: message {number} is the {message.role}'s, where {due} is due")

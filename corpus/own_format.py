@@ -14,7 +14,7 @@ from ..errors import UserError
 from .chat_format import ChatFormat, ChatOptions, Exchange, NamedFormat, Pieces
 from .conversations import Conversation, Turn, without_thought
 from .jinja import RenderError, render
-from .messages import BadRowError, Json
+from .messages import THOUGHT, BadRowError, Json
 from .tokenizer_kinds import Tokenizer, optional_json
 from .tool_formats import PLAIN_TOOLS
 
@@ -58,6 +58,8 @@ class OwnFormat(ChatFormat):
         self.stop_token = stop, tokenizer.special_ids[stop]
         self._leads = {False: self._find_leads([], from_tools=False)}
         self._takes_system = self._shows(_chat(_PLAIN_TURN)._replace(system=_PROBE), _PROBE)
+        thinking = _PLAIN_TURN._replace(answer=_PROBE.join(THOUGHT) + "Answer")
+        self.drops_thoughts = not self._shows(_chat(thinking), _PROBE)
         tool = {"type": "function", "function": {"name": "listed", "description": "", "parameters": {"properties": {}}}}
         call = _PLAIN_TURN._replace(calls=({"type": "function", "function": {"name": "called", "arguments": {}}},))
         with_tools = Conversation("", [tool], [call, Turn((_PROBE,), True, "Answer", ())])

@@ -23,16 +23,15 @@ class Tally(BaseModel):
 
     def lines(self, source: Source, all_dropped: Path | None) -> Iterator[str]:
         counts = {
-            "dropped": self.dropped,
-            "of those kept are cut at `cutoff_len`": self.cut,
-            "of those kept have no label to predict": self.without_labels,
-            "of those kept have the same tokens in both answers": self.same_answers,
+            "cut at `cutoff_len`": self.cut,
+            "with no label to predict": self.without_labels,
+            "with the same tokens in both answers": self.same_answers,
         }
-        kept = f": {self.rows - self.dropped:,} kept" if self.dropped else ""
-        remarks = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-        remarks = remarks if self.dropped else remarks.replace("of those kept ", "")
+        details = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        kept = f"{self.rows - self.dropped:,} kept" + (f" ({details})" if details else "")
         sample = f"; `num_samples` draws {source.num_samples:,}" if source.num_samples else ""
-        yield f"Dataset {source.name}, {self._format(source)}: {self.rows:,} rows{kept}{remarks}{sample}."
+        account = f"{self.rows:,} rows, {kept}, {self.dropped:,} dropped{sample}"
+        yield f"Dataset {source.name}, {self._format(source)}: {account}."
         yield from (f"  Dropped {line}" for line in self.first_dropped)
         if self.dropped > len(self.first_dropped):
             yield f"  All {self.dropped:,} dropped rows are listed in {all_dropped}"

@@ -13,6 +13,7 @@ from ..errors import UserError
 
 LIBRARIES = ("transformers", "tokenizers", "tiktoken", "sentencepiece", "jinja2")
 
+_TASKS_PER_CALL = 64
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -115,8 +116,11 @@ class Qwen1Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         composed = [unicodedata.normalize("NFC", text) for text in texts]
+        size = 1 + len(composed) // _TASKS_PER_CALL  # a task costs more than a short text
+        shares = (composed[start : start + size] for start in range(0, len(composed), size))
         with ThreadPoolExecutor() as threads:
-            return list(threads.map(self._encode_one, composed))
+            encoded = threads.map(lambda share: list(map(self._encode_one, share)), shares)
+            return [ids for share in encoded for ids in share]
 
     def _encode_one(self, text: str) -> list[int]:
         try:

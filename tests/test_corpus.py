@@ -1,32 +1,27 @@
 import json
 import os
-import shutil
+import struct
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
 from shardline.corpus import tokenizer
-from shardline.corpus.prepare import CorpusSettings, prepare_examples
-from shardline.corpus.sources import find_sources
 from shardline.errors import UserError
 
+from support import corpus as corpora
+from support.corpus import QWEN as MODEL
+from support.corpus import ids_of, model_with
 from support.jobs import REFERENCE, write_rows
 
-MODEL = REFERENCE / "models" / "qwen2"
 END_OF_TEXT, IM_END = 635, 637
 TEXTS = ["The river is wide.", "Un café près de l'été", "河水很宽。", "Stones, sand and salt.", "a"]
 
 
-def prepare(*names, model=MODEL, dataset_dir="data", vocabulary=640, on_bytes=lambda _: None, **settings):
-    sources = find_sources(list(map(str, names)), Path(dataset_dir))
-    settings = CorpusSettings(**{"cutoff_len": 64, "packing": False, **settings})
-    return prepare_examples(sources, settings, model, vocabulary, on_bytes)
-
-
-def ids_of(examples):
-    return [examples[index].ids.tolist() for index in range(len(examples))]
+def prepare(*names, **settings):
+    return corpora.prepare(*names, **{"stage": "pt", "cutoff_len": 64, "packing": False, **settings}).train
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +32,6 @@ def encoded():
 @pytest.fixture
 def corpus(tmp_path):
     return write_rows(tmp_path / "corpus.jsonl", ({"text": text} for text in TEXTS))
-
-
-def model_with(folder, **changes):
-    shutil.copytree(MODEL, folder, dirs_exist_ok=True)
-    config = json.loads((MODEL / "tokenizer_config.json").read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(config | changes))
-    return folder
 
 
 JSON_LINES = [json.dumps({"text": text, "id": 1}, ensure_ascii=False) for text in TEXTS]
@@ -106,7 +94,7 @@ def test_bos_overwrites_a_block_and_precedes_a_text(corpus, encoded, tmp_path):
 
 
 def test_eos_is_learned_when_it_is_also_the_pad_token(corpus, tmp_path):
-    assert prepare(corpus, model=model_with(tmp_path / "model", pad_token="<|im_end|>"))[0].labels[-1] == IM_END
+    assert prepare(corpus, model=model_with(tmp_path / "model", pad_token="<|im_end|>"))[0][0].labels[-1] == IM_END
 
 
 def test_text_is_tokenised_once_and_no_edit_meets_a_stale_cache(corpus, encoded, tmp_path):
@@ -114,7 +102,9 @@ def test_text_is_tokenised_once_and_no_edit_meets_a_stale_cache(corpus, encoded,
 
     def first_example(**settings):
         read = []
-        return ids_of(prepare(corpus, model=model, on_bytes=read.append, **settings))[0], bool(read)
+        return ids_of(prepare(corpus, model=model, on_progress=lambda done, _: read.append(done), **settings))[0], bool(
+            read
+        )
 
     assert first_example() == (encoded[0], True)
     assert first_example(cutoff_len=3) == (encoded[0][:3], False)
@@ -136,11 +126,56 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
         examples = prepare(tmp_path / "large.txt", packing=None)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        return most, examples.store.ids.nbytes
+        return most, 4 * examples.tokens
 
     peak(1)  # the first use imports
     (small, _), (large, token_bytes) = peak(300), peak(6000)
     assert large - small < token_bytes / 10
+
+
+def test_a_long_text_is_tokenised_in_sections_with_the_same_ids(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer, "SECTION_CHARACTERS", 300)
+    monkeypatch.setattr(tokenizer, "LONGEST_SECTION", 1000)
+    text = "\n".join(json.loads(line)["text"] for line in (REFERENCE / "data" / "text.jsonl").read_bytes().splitlines())
+    examples = prepare(write_rows(tmp_path / "long.jsonl", [{"text": text}]), cutoff_len=10**6)
+    assert ids_of(examples) == [[*AutoTokenizer.from_pretrained(MODEL).encode(text), IM_END]]
+    with pytest.raises(UserError, match="without a break between words"):
+        prepare(write_rows(tmp_path / "word.jsonl", [{"text": "a" * 2000}]))
+
+
+def test_validation_rows_are_packed_apart_or_stand_alone(corpus, encoded):
+    held_out, *kept = np.random.default_rng(42).permutation(5)
+    stream = [token for row in kept for token in encoded[row]]
+    length = len(encoded[held_out]) + 1
+    prepared = corpora.prepare(corpus, stage="pt", cutoff_len=length, val_size=1)
+    assert ids_of(prepared.train) == [stream[end - length : end] for end in range(length, len(stream) + 1, length)]
+    assert ids_of(prepared.validation) == [encoded[held_out]]
+
+
+def write_megatron(prefix, documents):
+    lengths = np.array(list(map(len, documents)), "<i4")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(lengths) + 1)
+    arrays = (lengths, 2 * (lengths.cumsum(dtype="<i8") - lengths), np.arange(len(lengths) + 1, dtype="<i8"))
+    prefix.with_suffix(".idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+    prefix.with_suffix(".bin").write_bytes(np.array([token for ids in documents for token in ids], "<u2").tobytes())
+    return prefix
+
+
+def test_megatron_corpora_are_packed_and_mixed_where_they_lie(tmp_path):
+    first = write_megatron(tmp_path / "first", [[1, 2, 3], [], [4, 5, 6, 7]])
+    second = write_megatron(tmp_path / "second", [[11, 12], [13], [14, 15]])
+    keys = {"model": tmp_path, "cutoff_len": 3, "packing": None}
+    assert ids_of(prepare(first, **keys)) == [[1, 2, 3], [4, 5, 6]]
+    assert ids_of(prepare(f"{first}.bin", model=tmp_path)) == [[1, 2, 3], [4, 5, 6, 7]]
+    assert ids_of(prepare(first, max_samples=1, **keys)) == [[1, 2, 3]]
+    mixed = prepare(first, second, mix_strategy="interleave_under", **keys)
+    assert ids_of(mixed) == [[1, 2, 3], [11, 12, 13], [4, 5, 6], [7, 14, 15]]
+    assert mixed[0][0].ids.dtype == np.int32
+    assert not list(Path(os.environ["SHARDLINE_CACHE"]).rglob("ids"))
+    with pytest.raises(UserError, match="holds id 15, but the model's ids are 0 to 14"):
+        prepare(second, vocabulary=15, **keys)
+    with pytest.raises(UserError, match="Set `stage: pt`"):
+        corpora.prepare(first)
 
 
 def test_an_empty_dataset_is_refused_beside_a_full_one(corpus, tmp_path):
@@ -149,16 +184,20 @@ def test_an_empty_dataset_is_refused_beside_a_full_one(corpus, tmp_path):
         prepare(corpus, tmp_path / "empty.txt")
 
 
-def test_rows_of_ids_need_no_tokenizer_and_are_not_cut(tmp_path):
+@pytest.mark.parametrize("stage", ["pt", "sft"])
+def test_rows_of_ids_need_no_tokenizer_and_are_not_cut(tmp_path, stage):
     rows = [
         {"input_ids": [1, 2, 3, 4]},
         {"input_ids": [5, 6, 0], "labels": [-100, 6, -100], "attention_mask": [1, 1, 0]},
         {"input_ids": [7, 8], "labels": [7, -100]},
     ]
-    examples = prepare(write_rows(tmp_path / "ids.jsonl", rows), model=tmp_path, cutoff_len=2)
+    path = write_rows(tmp_path / "ids.jsonl", rows)
+    corpus = corpora.prepare(path, model=tmp_path, cutoff_len=2, stage=stage, template="llama3")
+    examples = corpus.train
     assert ids_of(examples) == [[1, 2, 3, 4], [5, 6], [7, 8]]
-    assert [examples[index].labels.tolist() for index in range(3)] == [[1, 2, 3, 4], [-100, 6], [7, -100]]
-    assert "1 of them have no label" in examples.account()
+    assert [examples[index][0].labels.tolist() for index in range(3)] == [[1, 2, 3, 4], [-100, 6], [7, -100]]
+    assert "3 kept (1 with no label to predict)" in corpus.notices[0]
+    assert (corpus.stop_token, corpus.tokenizer_changes) == (None, {})
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def entry_layout(entry: Entry, where: str, present: Collection[str], stage: str)
     if entry.columns is None:
         messages = "messages" if "messages" in present and "conversations" not in present else "conversations"
         columns = {"prompt": "instruction", "query": "input", "response": "output", "messages": messages}
-    opening = "messages" if in_messages else "query" if columns.get("query") in present else "prompt"
+    opening = "messages" if in_messages else "query" if "query" in columns and "prompt" not in columns else "prompt"
     for meaning in (opening, *(("chosen", "rejected") if entry.ranking else () if in_messages else ("response",))):
         if columns.get(meaning) not in present:
             if set(present) == {"text"}:

@@ -27,7 +27,7 @@ class Message(NamedTuple):
 def read_message(message: Any, tags: Tags) -> Message:
     if not isinstance(message, dict) or (name := tags.role_in(message)) is None:
         raise BadRowError(f"the message {reprlib.repr(message)} has no `{'` or `'.join(tags.role_keys)}`")
-    if (role := tags.roles.get(str(name))) is None:
+    if (role := tags.roles.get(str(name)) or tags.roles.get(str(name).strip().lower())) is None:
         raise BadRowError(f"the role {reprlib.repr(name)} is none of the `tags` ({', '.join(tags.roles)})")
     if message.get("weight") == 0:
         raise BadRowError("a message has `weight` 0, which is not supported")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints_tools.hf_folder import CONFIG
+from ..errors import UserError
 from .chat_format import BETWEEN_TOOL_REPLIES, EMPTY_THOUGHT, ChatFormat, ChatOptions, NamedFormat
 from .jinja import RenderError, literal, render
 from .own_format import TEMPLATE_FILE, choose_format, own_template
@@ -43,11 +44,16 @@ _NO_THINKING = (
 
 
 def template_files(model_folder: Path, template: str | None, default_system: str | None = None) -> dict[str, bytes]:
-    """Nothing for a model without a tokenizer, or where neither the job nor the model has a template."""
+    """Nothing for a model without a tokenizer, or where neither the job nor the model has a template to train with."""
     if not tokenizer_files(model_folder) or not (template or own_template(model_folder)):
         return {}
     tokenizer = open_tokenizer(model_folder)
-    chat = choose_format(model_folder, tokenizer, template, ChatOptions(default_system))
+    try:
+        chat = choose_format(model_folder, tokenizer, template, ChatOptions(default_system))
+    except UserError:
+        if template:
+            raise
+        return {}
     return {name: text.encode() for name, text in changed_files(model_folder, tokenizer, chat).items()}
 
 

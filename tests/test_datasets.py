@@ -57,7 +57,7 @@ def load(tmp_path):
         ({"prompt": "Q", "response": "A"}, "Q«A"),
         ({"prompt": messages("Q"), "completion": messages("Q", "A")[1:]}, "Q«A"),
         ({"Question": "Q", "context": "C", "Answer ": "A"}, "Q\nC«A"),
-        ({"conversations": sharegpt(("system", "S"), ("human", "Q"), ("gpt", "A")), "system": "other"}, "SQ«A"),
+        ({"conversations": sharegpt(("system", "S"), ("Human", "Q"), ("gpt", "A")), "system": "other"}, "SQ«A"),
         ({"messages": messages([{"type": "text", "text": "Q"}], "A"), "prompt": "other"}, "Q«A"),
     ],
 )
@@ -128,6 +128,7 @@ def test_tags_and_openai_formatting(load):
     ("row", "entry", "stage", "message"),
     [
         (ROW, {"columns": {"prompt": "instruction"}}, "sft", "does not map `response`.*has no default"),
+        ({"input": "Q", "output": "A"}, {}, "sft", "has no column `instruction`"),
         (ROW, {"formatting": "sharegpt"}, "sft", "has no column `conversations`"),
         ({"conversations": []}, {"formatting": "sharegpt", "tags": {"user_tag": "u"}}, "sft", "lacks role_tag"),
         (ROW, {"formatting": "chatml"}, "sft", "`formatting` is 'chatml'"),

@@ -296,6 +296,7 @@ def test_an_own_template_without_tools_gets_them_as_plain_text(chat, tmp_path):
 def test_own_templates_that_cannot_be_used(chat, tmp_path, source, message):
     with pytest.raises(UserError, match=message):
         chat(TWO_TURNS, model=model_with(tmp_path / "model", chat_template=source))
+    assert template_files(tmp_path / "model", None) == {}
 
 
 def with_changes(folder, source, changes):

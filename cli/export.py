@@ -29,7 +29,7 @@ def run_export(arguments: Sequence[str]) -> None:
     if adapters:
         companions.pop(MODEL_CARD, None)
     if settings.template:
-        companions |= template_files(folder, settings.template)
+        companions |= template_files(folder, settings.template, settings.default_system)
     elif adapters:
         companions |= {
             path.name: path.read_bytes() for path in companion_files(adapters[-1].folder) if path.name != CONFIG

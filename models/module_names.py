@@ -29,10 +29,10 @@ def lora_modules(architecture: Architecture, targets: Sequence[str]) -> list[str
 
 
 def additional_tensors(architecture: Architecture, targets: Sequence[str]) -> list[str]:
-    """As in PEFT, a target is any ending of a module's path: `norm` is every norm, and `mlp` all that is in one."""
+    """As in PEFT, a target is the last parts of a module's path, and that module may have others in it."""
 
     def matches(tensor: str, name: str) -> bool:
-        return f"{name}." in tensor
+        return f".{name}." in f".{tensor}"
 
     return _select("additional_target", targets, all_tensors(architecture), matches, "Use some of: {}.")
 

@@ -47,8 +47,9 @@ class GradientSync:
             parameter.on_gradient = self._on_gradient
 
     def begin_step(self, micro_batches: int) -> None:
+        if self._parameters:
+            torch._foreach_zero_([parameter.grad for parameter in self._parameters])
         for parameter in self._parameters:
-            parameter.grad.zero_()
             self._gradients_due[parameter] = micro_batches * parameter.gradients_per_micro_batch
         self._waiting = deque(self.buckets)
 
@@ -72,7 +73,7 @@ class GradientSync:
         device = self._mesh.device
         # The CPU adds in sequence, which loses digits in fp32. The GPU adds as a tree.
         dtype = torch.float64 if device.type == "cpu" else torch.float32
-        norms = [torch.linalg.vector_norm(slab.grad, dtype=dtype) for slab in self.first_copies]
+        norms = torch._foreach_norm([slab.grad for slab in self.first_copies], 2, dtype) if self.first_copies else ()
         return torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]).double().square().sum()
 
     def _on_gradient(self, parameter: Parameter) -> None:

@@ -1,5 +1,6 @@
 """AdamW with fp32 master weights, each DP rank keeping the state of its own rows (ZeRO-1)."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,9 @@ from torch.optim.adamw import adamw
 from .buckets import Bucket, Slab, gather_weights
 from .group import Group
 from .kernels import fused, fuses, to_device
+
+# Below this a kernel's launch takes longer than its work, and torch's update takes many tensors at once.
+OWN_KERNEL_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,6 @@ class SlabState:
         """The weights, where they are a half-precision copy of the master."""
         return None if self.slab.data.dtype == torch.float32 else self.slab.data
 
-    def round(self) -> None:
-        if self.rounded is not None:
-            self.rounded.copy_(self.master)
-
 
 class ShardedAdamW:
     def __init__(
@@ -47,18 +47,20 @@ class ShardedAdamW:
 
     def publish_masters(self) -> None:
         """Makes the weights of all replicas from masters that were just loaded."""
-        for state in self.states:
-            state.round()
+        _round(self.states)
         self._share_weights()
 
     def step(self, learning_rate: float, gradient_divisor: float) -> None:
         """The divisor undoes the loss scale and clips, inside the update's own pass."""
         self.updates += 1
-        for dimensions, weight_decay in ((2, self._settings.weight_decay), (1, 0.0)):
-            if states := [state for state in self.states if state.master.ndim == dimensions]:
-                update = _update_in_one_pass if fuses(states[0].master) else _update_with_torch
-                settings = replace(self._settings, weight_decay=weight_decay)
-                update(states, settings, self.updates, learning_rate, gradient_divisor)
+        groups: defaultdict[tuple[bool, bool], list[SlabState]] = defaultdict(list)
+        for state in self.states:
+            master = state.master
+            groups[master.ndim == 2, fuses(master) and master.numel() >= OWN_KERNEL_ELEMENTS].append(state)
+        for (decays, one_by_one), states in groups.items():
+            settings = self._settings if decays else replace(self._settings, weight_decay=0.0)
+            update = _update_in_one_pass if one_by_one else _update_with_torch
+            update(states, settings, self.updates, learning_rate, gradient_divisor)
         self._share_weights()
 
     def _share_weights(self) -> None:
@@ -82,7 +84,7 @@ def _update_with_torch(
         [state.mean for state in states],
         [state.mean_square for state in states],
         [],
-        [first.new_full((), number - 1) for _ in states],
+        list(first.new_full((len(states),), number - 1).unbind()),
         fused=True,
         grad_scale=first.new_full((), divisor),
         amsgrad=False,
@@ -93,8 +95,12 @@ def _update_with_torch(
         eps=settings.epsilon,
         maximize=False,
     )
-    for state in states:
-        state.round()
+    _round(states)
+
+
+def _round(states: Sequence[SlabState]) -> None:
+    if states and states[0].rounded is not None:
+        torch._foreach_copy_([state.slab.data for state in states], [state.master for state in states])
 
 
 def _update_in_one_pass(

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from support.engine import random_steps
-from support.jobs import write_examples
+from support.jobs import REFERENCE, write_examples
 from support.plain import VOCABULARY, save_model
 
 
@@ -23,7 +23,7 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker ends alone."""
-    items.sort(key=lambda item: item.path.name not in ("test_two_nodes.py", "test_scripts.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_two_nodes.py", "test_scripts.py", "test_smollm2.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -41,13 +41,42 @@ def tiny_model(tmp_path_factory):
     return functools.cache(lambda kind: save_model(tmp_path_factory.mktemp(kind), kind))
 
 
+def _from_the_hub(name):
+    try:
+        return Path(
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+        )
+    except Exception as error:
+        pytest.skip(f"needs {name} from the hub ({type(error).__name__})")
+
+
 @pytest.fixture(scope="session")
 def smollm2():
-    try:
-        patterns = ["*.json", "*.txt", "model.safetensors"]
-        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=patterns))
-    except Exception as error:
-        pytest.skip(f"needs SmolLM2-135M from the hub ({type(error).__name__})")
+    return _from_the_hub("HuggingFaceTB/SmolLM2-135M")
+
+
+@pytest.fixture(scope="session")
+def smollm2_instruct():
+    return _from_the_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def chat_job():
+    """LoRA on a few short conversations, with a tied model."""
+    return {
+        "model_name_or_path": REFERENCE / "models" / "qwen2",
+        "stage": "sft",
+        "finetuning_type": "lora",
+        "dataset": "alpaca",
+        "dataset_dir": REFERENCE / "data",
+        "template": "qwen",
+        "default_system": "Hi.",
+        "cutoff_len": 96,
+        "max_samples": 14,
+        "global_batch_size": 4,
+        "max_steps": 4,
+        "learning_rate": 3e-3,
+    }
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ import pytest
 
 from shardline.corpus.rows import Example
 
-from support.engine import Setup, random_steps, shardline_trace
+from support.engine import Setup, check_neighbours_are_unseen, random_steps, shardline_trace
+from support.jobs import GOLDEN
 from support.plain import VOCABULARY, assert_same_training, plain_trace, save_model
 
 LENGTHS = [[17, 40, 5, 23, 31, 2, 12, 29], [33, 9, 21, 14, 27, 38, 6], [11, 25, 36, 8, 19, 30, 16, 3, 22]]
@@ -72,6 +73,12 @@ def test_grouping_does_not_weigh_short_answers_differently(tiny_model, setup):
         return Example(ids, np.where(np.arange(len(ids)) < 10, -100, ids))
 
     check(tiny_model("llama"), [[with_answer(length) for length in (1, 5, 50, 200, 0)] for _ in range(3)], setup)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2-window", "alibi"])
+def test_an_example_does_not_see_its_neighbours(tiny_model, kind):
+    folder, family = (GOLDEN / "baichuan2-13b", "baichuan2") if kind == "alibi" else (tiny_model(kind), None)
+    check_neighbours_are_unseen(folder, [12, 30, 7], Setup(family=family))
 
 
 def test_the_padding_row_gets_no_gradient_from_the_lookup(tiny_model):

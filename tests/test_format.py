@@ -3,15 +3,14 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from shardline.corpus.prepare import CorpusSettings, prepare_examples
+from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.rows import Example
-from shardline.corpus.sources import find_sources
+from shardline.corpus.settings import CorpusSettings
 from shardline.training.saved_state import DataIdentity
 
 from support.baichuan import stored_tensors
@@ -67,8 +66,8 @@ def test_a_checkpoint_of_version_1_resumes(version_1):
 
 def test_text_keeps_the_identity_that_checkpoints_have_of_it():
     """If this changed, every run on text would be refused as having other data."""
-    sources = find_sources([str(REFERENCE / "data" / "text.jsonl")], Path("data"))
-    examples = prepare_examples(sources, CorpusSettings(128), REFERENCE / "models" / "qwen2", 640, lambda _: None)
+    settings = CorpusSettings(stage="pt", dataset=str(REFERENCE / "data" / "text.jsonl"), cutoff_len=128)
+    examples = prepare_corpus(settings, REFERENCE / "models" / "qwen2", 640, lambda done, total: None).train
     assert DataIdentity.of(examples).model_dump() == {
         "tokens_sha256": "308afa6d8dec0fa3790a994129e161ff3f9e411f7bd9899f0668a4244b382afd",
         "rows": 93,

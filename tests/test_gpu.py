@@ -1,14 +1,18 @@
 """The CUDA path. One GPU is enough: real NCCL ranks take turns on it."""
 
+import json
+import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from support.adapters import save_adapter, with_adapter
 from support.baichuan import PlainBaichuan13B, stored_tensors
-from support.engine import Setup, random_steps, shardline_trace, trace_rank_as_on_ampere
+from support.engine import Setup, check_neighbours_are_unseen, random_steps, shardline_trace, trace_rank_as_on_ampere
 from support.jobs import GOLDEN, change_config, logged, run_job, write_rows
 from support.plain import VOCABULARY, assert_same_training, load_model, plain_trace, save_model
 
@@ -75,6 +79,48 @@ def test_gradient_error_with_the_kernels_chosen_for_ampere(tmp_path):
 def test_gradient_error_with_alibi_a_normalised_head_and_z_loss(tmp_path):
     setup = tuned((2, 1, 1), family="baichuan2")
     check_gradient_error(wide_baichuan(tmp_path), [1500, *MIXED_ROWS], setup, load=PlainBaichuan13B)
+
+
+def test_gradient_error_of_lora(tmp_path):
+    model = wide_model(tmp_path, "qwen2-tied")
+    adapter = save_adapter(tmp_path / "adapter", model, 0.02, r=8)
+
+    def load(folder, dtype):
+        return with_adapter(adapter)(folder, dtype).to(dtype)  # as autocast rounds the adapter
+
+    check_gradient_error(model, MIXED_ROWS, tuned((2, 2, 1), adapter=adapter), load)
+
+
+def test_lora_drops_the_same_values_as_on_the_cpu(tiny_model, tmp_path):
+    setup = Setup((2, 1, 1), recompute_layers=1, adapter=save_adapter(tmp_path, tiny_model("llama"), lora_dropout=0.3))
+    steps = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
+    assert_same_training(
+        *(shardline_trace(tiny_model("llama"), steps, replace(setup, gpu=gpu)) for gpu in (True, False))
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "lengths"),
+    [("llama", [256] * 3), ("llama", [31, 190, 77]), ("qwen2-window", [31, 190, 77]), ("alibi", [31, 190, 77])],
+    ids=["equal", "mixed", "window", "alibi"],
+)
+def test_an_example_does_not_see_its_neighbours(tmp_path, kind, lengths):
+    folder, family = (wide_baichuan(tmp_path), "baichuan2") if kind == "alibi" else (wide_model(tmp_path, kind), None)
+    check_neighbours_are_unseen(folder, lengths, tuned(family=family))
+
+
+@pytest.mark.parametrize(("layout", "method"), [((2, 2, 1), "lora"), ((1, 2, 1), "freeze")])
+def test_dpo_starts_at_ln_2_and_learns(chat_job, tmp_path, layout, method):
+    model = save_model(tmp_path / "model", "qwen2-tied", **WIDE)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(chat_job["model_name_or_path"] / name, model)
+    job = chat_job | {"model_name_or_path": model, "stage": "dpo", "dataset": "pairs_alpaca", "finetuning_type": method}
+    job |= {"eval_dataset": "pairs_alpaca", "do_eval": True, "max_steps": 8, "learning_rate": 3e-4, "bf16": True}
+    run_job(layout, output_dir=tmp_path / "out", use_cpu=False, **job)
+    first, results = logged(tmp_path / "out", "loss")[0], json.loads((tmp_path / "out/eval_results.json").read_text())
+    print(f"first loss ln 2 {first - math.log(2):+.1e}; evaluation loss {results['eval_loss']:.3f}")
+    assert first == pytest.approx(math.log(2), abs=1e-6)
+    assert results["eval_loss"] < 0.5
 
 
 def test_fp32_is_exact_on_the_gpu_too(tiny_model):

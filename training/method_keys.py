@@ -107,5 +107,7 @@ class ExportSettings(ModelKeys):
     """The most GB in a file of weights"""
     template: str | None = None
     """Gives the tokenizer this template's end token. Left out: the last adapter's tokenizer files are taken"""
+    default_system: str | None = None
+    """With `template`: the system prompt that its chat template falls back on"""
     cache_dir: str | None = None
     """Where downloads from the hub are kept"""

@@ -10,21 +10,24 @@ import torch
 from shardline.checkpoints_tools.adapter import Adapter
 from shardline.checkpoints_tools.hf_folder import read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
+from shardline.cli.main import main
 from shardline.corpus.rows import Example
 from shardline.models import attention
 from shardline.models.architecture import read_architecture
 from shardline.models.tuning import Tuning
-from shardline.parallel import buckets, vocabulary
+from shardline.parallel import buckets, optimizer, vocabulary
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.optimizer import AdamSettings
 from shardline.parallel.shards import Piece
 from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
+from shardline.training import loop
 from shardline.training.engine import Engine
 from shardline.training.loading import Base, load_adapter, load_base
-from shardline.training.objective import NextTokenLoss
+from shardline.training.objective import LogProbabilities, NextTokenLoss
 from shardline.training.world import join_world
 
+from .jobs import job_arguments
 from .ranks import run_ranks
 
 ADAM = AdamSettings(beta2=0.95, weight_decay=0.1)
@@ -77,6 +80,7 @@ def random_steps(lengths_by_step, vocabulary_size, seed=0):
 
 
 def build_engine(folder, setup, longest):
+    optimizer.OWN_KERNEL_ELEMENTS = 1000  # so that a tiny model takes both updates on a GPU
     if setup.buffer_size:
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
@@ -106,6 +110,7 @@ def trace_rank(folder, steps, setup):
         (piece, parameter.data[rows].cpu().float())
         for parameter in engine.parameters
         for piece, rows in parameter.placed_pieces()
+        if piece not in parameter.frozen
     ]
     return trace
 
@@ -140,6 +145,37 @@ def shardline_logits(folder, examples, setup):
         run_ranks(setup.ranks, _logits_rank, folder, examples, replace(setup, micro_batch_tokens=1)).values
     )
     return torch.stack([logits[str(index)] for index in range(len(examples))])
+
+
+def _train_and_keep_logits(arguments, example):
+    objective, export = _KeepingLogits([example]), loop.export
+
+    def export_and_keep_logits(output, model, engine, *others):
+        export(output, model, engine, *others)
+        engine.compute_gradients(objective)
+
+    loop.export = export_and_keep_logits
+    main(["train", *arguments])
+    return objective.pieces
+
+
+def trainers_logits(layout, ids, **keys):
+    """Runs a job, and gives the logits of its own engine at the end."""
+    example = Example(*[np.array(ids, dtype=np.int32)] * 2)
+    outcome = run_ranks(int(np.prod(layout)), _train_and_keep_logits, job_arguments(layout, **keys), example)
+    return _assembled(outcome.values)["0"]
+
+
+def _log_probabilities_rank(folder, batches, setup):
+    engine, _ = build_engine(folder, setup, max(len(example.ids) for batch in batches for example in batch))
+    return [engine.evaluate(LogProbabilities(batch, together=len(batch))) for batch in batches]
+
+
+def check_neighbours_are_unseen(folder, lengths, setup):
+    """The middle example of one micro-batch keeps every bit when the two beside it change."""
+    batch, others = random_steps([lengths] * 2, 50)
+    one, two = run_ranks(1, _log_probabilities_rank, folder, [batch, [others[0], batch[1], others[2]]], setup).values[0]
+    assert [a == b for a, b in zip(one, two, strict=True)] == [False, True, False]
 
 
 def trace_rank_as_on_ampere(*arguments):

@@ -60,7 +60,7 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_mode
     """One example at a time, with torch's AdamW and clipping."""
     model = load(folder, dtype).to(device).train()
     z_loss_weight = getattr(model.config, "z_loss_weight", 0)
-    named = dict(model.named_parameters())
+    named = {_plain_name(name): value for name, value in model.named_parameters() if value.requires_grad}
     undecayed = [name for name in named if "norm" in name or name.endswith("bias")]
     groups = [
         {"params": [value for name, value in named.items() if name not in undecayed]},
@@ -86,6 +86,10 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_mode
         optimizer.step()
     trace.weights = {name: value.detach().float().cpu() for name, value in named.items()}
     return trace
+
+
+def _plain_name(name):
+    return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
 
 
 def assert_same_training(ours, plain):

@@ -73,9 +73,9 @@ class VocabularyHead:
         """The cross-entropy of each of `tokens` predicting its id, with no gradient."""
         hidden, matrix = split.gather(share).wait(), self._matrix()
         losses = torch.empty(len(ids), dtype=torch.float32, device=share.device)
-        rows, held = _local_rows(ids, self.weight)
         for chunk in self._chunks(len(ids), split):
-            losses[chunk], _ = _losses(product(hidden[tokens[chunk]], matrix.T), rows[chunk], held[chunk], split.group)
+            rows, held = _local_rows(ids[chunk], self.weight)
+            losses[chunk], _ = _losses(product(hidden[tokens[chunk]], matrix.T), rows, held, split.group)
         return losses
 
     @torch.no_grad()
@@ -88,14 +88,16 @@ class VocabularyHead:
         hidden_grad = torch.zeros_like(hidden)
         losses = torch.empty(len(targets.ids), dtype=torch.float32, device=share.device)
         largest = torch.zeros_like(losses)
-        rows, held = _local_rows(targets.ids, self.weight)
         for chunk in self._chunks(len(targets.ids), split):
+            # Tensors of their own, as a slice at a new offset would make the fused functions compile again.
+            rows, held = _local_rows(targets.ids[chunk], self.weight)
+            weights = targets.gradient_weights[chunk].clone()
             inputs = hidden[targets.tokens[chunk]]
             logits = product(inputs, matrix.T)
-            losses[chunk], normaliser = _losses(logits, rows[chunk], held[chunk], split.group)
+            losses[chunk], normaliser = _losses(logits, rows, held, split.group)
             if targets.z_weight:
                 largest[chunk], places, here = _largest_logits(logits, split.group)
-            _replace_by_gradient(logits, normaliser, rows[chunk], held[chunk], targets.gradient_weights[chunk])
+            _replace_by_gradient(logits, normaliser, rows, held, weights)
             if targets.z_weight:
                 z_gradient = (2 * targets.z_weight * largest[chunk] * here)[:, None]
                 logits.scatter_(1, places, (logits.gather(1, places) + z_gradient).to(logits.dtype))

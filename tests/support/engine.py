@@ -161,7 +161,7 @@ def _train_and_keep_logits(arguments, example):
 
 def trainers_logits(layout, ids, **keys):
     """Runs a job, and gives the logits of its own engine at the end."""
-    example = Example(*[np.array(ids, dtype=np.int32)] * 2)
+    example = Example(*[np.asarray(ids).astype(np.int32)] * 2)
     outcome = run_ranks(int(np.prod(layout)), _train_and_keep_logits, job_arguments(layout, **keys), example)
     return _assembled(outcome.values)["0"]
 

@@ -24,6 +24,7 @@ from .weights import Item, dtype_name
 FILE_BYTES = 2 * 10**9  # Linux refuses to map a file that is larger than the machine's memory
 # Pages that were read count as this process's memory until their mapping ends.
 MAPPED_BYTES = 2**28
+HUGE_PAGE = 2**21
 
 TYPE_CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -68,7 +69,8 @@ class MappedFiles:
                 pickled = path.suffix == ".bin"
                 self._files[path] = _map_bin(path).__getitem__ if pickled else safe_open(path, "pt").get_tensor
             whole = self._files[path](key)
-            self._bytes_given += whole[slices[:1]].nbytes  # some columns touch the pages of whole rows
+            # Some columns touch the pages of whole rows, and one byte can map a huge page.
+            self._bytes_given += max(whole[slices[:1]].nbytes, HUGE_PAGE)
             return whole[slices]
 
 

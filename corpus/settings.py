@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -23,6 +24,15 @@ def comma_separated(value: object) -> object:
     return value
 
 
+def _known_template(name: str) -> str:
+    if name not in TEMPLATES:
+        media = any(mark in name for mark in ("_vl", "llava", "_omni", "_audio", "mllama"))
+        opening = "it is for images, video or audio, which are not supported. It" if media else "it"
+        raise ValueError(f"{opening} should be one of {', '.join(TEMPLATES)}, or be left out")
+    return name
+
+
+TemplateName = Annotated[str, AfterValidator(_known_template)]
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Names = Annotated[tuple[str, ...], BeforeValidator(comma_separated)]
@@ -42,6 +52,11 @@ class Keys(BaseModel):
 
 
 class CorpusSettings(Keys):
+    """Data
+
+    [Data](data.md) has the details.
+    """
+
     stage: Literal["pt", "sft", "dpo"] = "sft"
     """`pt` trains on text, `sft` on conversations and `dpo` on preference pairs"""
     dataset: Names = ()
@@ -50,7 +65,7 @@ class CorpusSettings(Keys):
     """The same, for validation"""
     dataset_dir: Text = "data"
     """The folder of `dataset_info.json`"""
-    template: str | None = None
+    template: TemplateName | None = None
     """A [template](templates.md). Left out: the model's own chat template, or else `empty`"""
     cutoff_len: Annotated[int, Field(ge=2)] = 2048
     """The most tokens in an example. Rows of ids are never cut"""
@@ -86,17 +101,6 @@ class CorpusSettings(Keys):
     """For the validation split, mixing, the order of examples and random weights"""
     cache_dir: str | None = None
     """Where downloads from the hub are kept"""
-
-    @field_validator("template")
-    @classmethod
-    def _known_template(cls, name: str | None) -> str | None:
-        if name is not None and name not in TEMPLATES:
-            media = any(mark in name for mark in ("_vl", "llava", "_omni", "_audio", "mllama"))
-            cause = "it is for images, video or audio, which are not supported. " if media else ""
-            raise ValueError(
-                f"{cause}{'It' if media else 'it'} should be one of {', '.join(TEMPLATES)}, or be left out"
-            )
-        return name
 
     @field_validator("val_size")
     @classmethod

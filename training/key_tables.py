@@ -7,7 +7,7 @@ IGNORED = {
         quantization_method quantization_type double_quantization compute_accuracy buffer_size
         freeze_vision_tower freeze_multi_modal_projector image_max_pixels video_max_pixels video_fps video_maxlen
         media_dir""",
-    "they do not change the result here": """
+    "they do not change the result": """
         trust_remote_code flash_attn use_fast_tokenizer overwrite_cache data_shared_file_system upcast_layernorm
         upcast_lmhead_output dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor
         dataloader_persistent_workers ddp_find_unused_parameters ddp_backend local_rank gradient_checkpointing

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -38,13 +39,23 @@ def read_settings(job: Mapping[str, object]) -> tuple[Settings, list[str]]:
 
 
 def read_export_settings(job: Mapping[str, object]) -> tuple[ExportSettings, list[str]]:
-    """A training job's keys may be there too."""
-    return _sort(ExportSettings, _given(job), ExportSettings.model_fields)
+    """A training job's keys may be there too, if what that job trained is among what is exported."""
+    given = _given(job)
+    settings, notices = _sort(ExportSettings, given, ExportSettings.model_fields)
+    if "output_dir" in given:
+        trained = Path(str(given["output_dir"])).expanduser().resolve()
+        named = (settings.model_name_or_path, *settings.adapter_name_or_path)
+        if not any(Path(name).expanduser().resolve().is_relative_to(trained) for name in named):
+            raise UserError(
+                f"This would export the model without what was trained into output_dir {given['output_dir']}. Give "
+                "that folder in adapter_name_or_path, or remove `output_dir`."
+            )
+    return settings, notices
 
 
 def _given(job: Mapping[str, object]) -> dict[str, object]:
     def is_absent(key: str, value: object) -> bool:
-        return value is None or (OLD_NAMES.get(key, key) in OFF_IS_ABSENT and str(value).lower() in OFF)
+        return value is None or (OLD_NAMES.get(key, key) in OFF_IS_ABSENT and str(value).lower() in (*OFF, ""))
 
     return {key: value for key, value in job.items() if not is_absent(key, value)}
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from ..corpus.settings import Keys, Names, Text
+from ..corpus.settings import Keys, Names, TemplateName, Text
 
 
 class ModelKeys(Keys):
@@ -40,7 +40,7 @@ class LoraKeys(Keys):
 
     lora_rank: PositiveInt = 8
     """The rank of each update"""
-    lora_alpha: int | float | None = None
+    lora_alpha: NonNegativeFloat | None = None
     """The update is scaled by this over the rank. Left out: twice the rank"""
     use_rslora: bool = False
     """Scale by `lora_alpha` over the rank's square root"""
@@ -97,7 +97,10 @@ class PreferenceKeys(Keys):
 
 
 class ExportSettings(ModelKeys):
-    """Export"""
+    """Export
+
+    [`shardline export`](fine-tuning.md#export) takes these, and the keys of [Model](#model).
+    """
 
     export_dir: Text
     """A new or empty folder"""
@@ -105,7 +108,7 @@ class ExportSettings(ModelKeys):
     """`auto` keeps the model's type, but turns float32 into bfloat16"""
     export_size: PositiveFloat = 5
     """The most GB in a file of weights"""
-    template: str | None = None
+    template: TemplateName | None = None
     """Gives the tokenizer this template's end token. Left out: the last adapter's tokenizer files are taken"""
     default_system: str | None = None
     """With `template`: the system prompt that its chat template falls back on"""

@@ -54,9 +54,9 @@ class StepKeys(Keys):
     global_batch_size: PositiveInt | None = None
     """Examples a step, whatever the number of ranks. Left out: the next two keys' product, times **all** ranks"""
     per_device_train_batch_size: PositiveInt = 8
-    """It has no effect on memory or speed"""
+    """It only helps to set the batch, and has no effect on memory or speed"""
     gradient_accumulation_steps: PositiveInt = 1
-    """Nor has this"""
+    """Likewise"""
     num_train_epochs: PositiveFloat = 3.0
     """It may be fractional"""
     max_steps: int = -1
@@ -73,7 +73,7 @@ class OptimizerKeys(Keys):
     """Optimizer"""
 
     optim: Literal["adamw_torch", "adamw_torch_fused"] = "adamw_torch"
-    """The two are the same"""
+    """AdamW, under either name"""
     learning_rate: NonNegativeFloat = 5e-5
     """At its peak"""
     lr_scheduler_type: str = "linear"
@@ -144,7 +144,7 @@ class CheckpointKeys(Keys):
     save_steps: Annotated[float, AfterValidator(_share_or_count)] = 500
     """Below 1, a share of all steps. 0 leaves only the last step"""
     save_total_limit: int | None = None
-    """How many checkpoints are kept, the latest ones"""
+    """How many checkpoints are kept: the latest ones and, with `save_strategy: best`, the best besides"""
     save_only_model: bool = False
     """No optimizer state, so the run cannot be resumed"""
     resume_from_checkpoint: Annotated[StrictBool | str, BeforeValidator(_true_or_false)] = False

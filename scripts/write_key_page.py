@@ -1,0 +1,70 @@
+"""Writes the tables of docs/job-keys.md from the code that reads a job: python scripts/write_key_page.py"""
+
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from shardline.corpus.settings import Keys
+from shardline.training.key_tables import IGNORED, OFF, OLD_NAMES, UNSUPPORTED
+from shardline.training.method_keys import ExportSettings
+from shardline.training.settings import Settings
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "job-keys.md"
+MARK = "<!-- scripts/write_key_page.py writes the rest of this page. -->"
+
+
+def current_page() -> str:
+    """What stands above the mark is kept."""
+    introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
+    groups = [group for group in (*Settings.__bases__, ExportSettings) if issubclass(group, Keys)]
+    return "\n\n".join([introduction + MARK, *map(_section, groups), *_other_keys()]) + "\n"
+
+
+def _section(group: type[Keys]) -> str:
+    fields = {name: group.model_fields[name] for name in inspect.get_annotations(group)}
+    rows = ([f"`{name}`", _default(field), _meaning(field)] for name, field in fields.items())
+    return f"## {inspect.getdoc(group)}\n\n{_table(['Key', 'Default', 'Meaning'], rows)}"
+
+
+def _default(field: FieldInfo) -> str:
+    value = field.default
+    if field.is_required():
+        return "required"
+    if isinstance(value, bool | int | float):
+        return f"{value:g}".replace("e-0", "e-") if isinstance(value, float) else str(value).lower()
+    return f"`{','.join(value) if isinstance(value, tuple) else value}`" if value else ""
+
+
+def _meaning(field: FieldInfo) -> str:
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    return f"{field.description}" + (f". One of {_names(choices, ', ')}" if choices else "")
+
+
+def _other_keys() -> Iterator[str]:
+    yield "## Old names"
+    yield _table(["Old", "Read as"], ([f"`{old}`", f"`{new}`"] for old, new in OLD_NAMES.items()))
+    yield "## Ignored"
+    yield "Each group is reported in one line at the start. So are the keys of another stage, method or command."
+    yield _table(["Because", "Keys"], ([why.capitalize(), _names(keys.split())] for why, keys in IGNORED.items()))
+    yield "## Refused"
+    yield "A key that is not on this page is refused, with the nearest name. So are these, unless null, false or 0:"
+    yield textwrap.fill(_names(key for key, values in UNSUPPORTED.items() if values == OFF), 120)
+    one_value = (f"{key}: {values[0]}" for key, values in UNSUPPORTED.items() if values != OFF)
+    yield textwrap.fill(f"These accept one value: {_names(one_value, ', ')}.", 160)
+
+
+def _names(names: Iterable[str], separator: str = " ") -> str:
+    return separator.join(f"`{name}`" for name in names)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    first, *others = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
+    return "\n".join([first, "|" + "---|" * len(header), *others])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), encoding="utf-8")

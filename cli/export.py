@@ -7,12 +7,15 @@ import torch
 
 from ..checkpoints_tools.convert import merge
 from ..checkpoints_tools.hf_folder import CONFIG, MODEL_CARD, companion_files, locate_model
-from ..checkpoints_tools.stored_model import open_stored_model, warnings_about
+from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, warnings_about
 from ..checkpoints_tools.weights import dtype_name, dtype_named
-from ..corpus.saved_tokenizer import template_files
+from ..corpus.own_format import TEMPLATE_FILE, own_template
+from ..corpus.saved_tokenizer import prompts_alike, template_files
+from ..corpus.tokenizer_kinds import open_tokenizer
 from ..training.display import Display
 from ..training.keys import read_export_settings
 from ..training.method import open_adapters
+from ..training.method_keys import ExportSettings
 from .arguments import read_job
 from .checkpoints import phases
 
@@ -25,16 +28,7 @@ def run_export(arguments: Sequence[str]) -> None:
     display.say(*notices, *warnings_about(model.weights, folder))
     adapters = open_adapters(settings.adapter_name_or_path, model.architecture, cache_dir)
 
-    companions = model.companions()
-    if adapters:
-        companions.pop(MODEL_CARD, None)
-    if settings.template:
-        companions |= template_files(folder, settings.template, settings.default_system)
-    elif adapters:
-        companions |= {
-            path.name: path.read_bytes() for path in companion_files(adapters[-1].folder) if path.name != CONFIG
-        }
-
+    companions = _companions(settings, model, adapters[-1].folder if adapters else None, display)
     dtype = None if settings.infer_dtype == "auto" else dtype_named(settings.infer_dtype)
     if not dtype and model.weights.tensors[f"{model.architecture.names.embedding}.weight"].dtype == "float32":
         dtype = torch.bfloat16
@@ -46,3 +40,26 @@ def run_export(arguments: Sequence[str]) -> None:
         merge(model, out, dtype, phase("Exporting"), adapters, companions, round(settings.export_size * 1e9))
     merged = "".join(f" + {adapter.folder}" for adapter in adapters)
     display.say(f"Wrote {name}{merged} to {out}" + (f", in {dtype_name(dtype)}" if dtype else ""))
+
+
+def _companions(
+    settings: ExportSettings, model: StoredModel, adapter: Path | None, display: Display
+) -> dict[str, bytes]:
+    """The tokenizer is the one that `template` makes of the model's, or else the last adapter's."""
+    files, folder = model.companions(), model.folders[0]
+    trained_with = own_template(adapter) if adapter else None
+    if adapter:
+        files.pop(MODEL_CARD, None)
+    if settings.template:
+        files |= template_files(folder, settings.template, settings.default_system)
+        written = files[TEMPLATE_FILE].decode() if TEMPLATE_FILE in files else own_template(folder)
+        if trained_with and not prompts_alike(written, trained_with, open_tokenizer(folder)):
+            display.say(
+                f"Warning: template {settings.template} prompts in other words than the chat template in {adapter}. "
+                "Give the `default_system` of training, or leave `template` out to keep that one."
+            )
+    elif adapter:
+        if trained_with:
+            files.pop(TEMPLATE_FILE, None)  # it would win over one in the adapter's tokenizer_config.json
+        files |= {path.name: path.read_bytes() for path in companion_files(adapter) if path.name != CONFIG}
+    return files

@@ -67,7 +67,7 @@ def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat) -> dict[
         values |= {name: token for name, token in tokens.items() if token_text(values.get(name)) != token}
     generation |= _stopping_at(stop_id, generation, optional_json(folder / CONFIG))
     files = {}
-    if isinstance(chat, NamedFormat) and not _prompts_alike(own_template(folder), source := _jinja(chat), tokenizer):
+    if isinstance(chat, NamedFormat) and not prompts_alike(own_template(folder), source := _jinja(chat), tokenizer):
         files[TEMPLATE_FILE] = source
         if "chat_template" in config:  # older readers look only there
             config["chat_template"] = source
@@ -84,13 +84,13 @@ def _stopping_at(stop_id: int, generation: dict[str, Any], model_config: dict[st
     return ids if stop_id in stops else ids | {"eos_token_id": [stop_id, *stops]}
 
 
-def _prompts_alike(own: str | None, ours: str, tokenizer: Tokenizer) -> bool:
-    """The model's own template is kept if it asks for an answer in the words that the model was trained on."""
+def prompts_alike(own: str | None, other: str, tokenizer: Tokenizer) -> bool:
+    """Whether two chat templates ask for an answer in the same words."""
     system, user, answer = ({"role": role, "content": role.title()} for role in ("system", "user", "assistant"))
+    variables = {"tools": None, "add_generation_prompt": True, **tokenizer.named_tokens}
     try:
         return own is not None and all(
-            render(own, messages=messages, tools=None, add_generation_prompt=True, **tokenizer.named_tokens)
-            == render(ours, messages=messages, add_generation_prompt=True)
+            render(own, messages=messages, **variables) == render(other, messages=messages, **variables)
             for messages in ([user], [system, user, answer, user])
         )
     except RenderError:

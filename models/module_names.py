@@ -37,6 +37,17 @@ def additional_tensors(architecture: Architecture, targets: Sequence[str]) -> li
     return _select("additional_target", targets, all_tensors(architecture), matches, "Use some of: {}.")
 
 
+def unambiguous_names(architecture: Architecture, targets: Sequence[str]) -> list[str]:
+    """Older PEFT matches any ending, and takes `norm` for every `input_layernorm` too. Such a name becomes paths."""
+    splits = (name.split(".") for name in all_tensors(architecture))
+    paths = list(dict.fromkeys(".".join(parts[:count]) for parts in splits for count in range(1, len(parts))))
+    names = []
+    for target in targets:
+        meant = [path for path in paths if f".{path}".endswith(f".{target}")]
+        names += [target] if meant == [path for path in paths if path.endswith(target)] else meant
+    return names
+
+
 def layer_tensors(architecture: Architecture, layers: Iterable[int], parts: Sequence[str]) -> list[str]:
     """A part is a layer's child, such as `mlp`, or `all`."""
     prefixes = tuple(architecture.names.layer_prefix.format(index=index) for index in layers)

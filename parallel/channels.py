@@ -15,6 +15,7 @@ from torch import Tensor
 from .group import Group
 
 RECEIVES_AHEAD = 4
+SENDS_AHEAD = 4  # of a stage that waits for no gradient, and could otherwise queue a whole step
 
 
 class Sender:
@@ -22,7 +23,7 @@ class Sender:
         self._group, self._peer = group, group.ranks[peer]
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, initializer=self._use_device)
-        self._sends: list[Future[None]] = []
+        self._sends: deque[Future[None]] = deque()
 
     def send(self, tensor: Tensor) -> None:
         """Returns at once. The tensor must not be changed afterwards."""
@@ -36,10 +37,10 @@ class Sender:
             copied = self._stream.record_event(torch.cuda.Event(blocking=True))
         self._sends.append(self._thread.submit(self._transmit, tensor.contiguous(), copied))
 
-    def flush(self) -> None:
-        for send in self._sends:
-            send.result()
-        self._sends.clear()
+    def flush(self, but: int = 0) -> None:
+        """Waits for all sends `but` the latest so many."""
+        while len(self._sends) > but:
+            self._sends.popleft().result()
 
     def _use_device(self) -> None:
         """A new thread starts on GPU 0, where every rank would open a context."""

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .channels import Receiver, Sender
+from .channels import SENDS_AHEAD, Receiver, Sender
 from .mesh import Mesh
 from .schedule import Action, Kind
 
@@ -45,10 +45,13 @@ class Executor:
         ):
             if receiver:
                 receiver.expect(passes[index].boundary_shape for kind, index in actions if kind in kinds)
+        forward_only = all(kind is Kind.FORWARD for kind, _ in actions)
         for kind, index in actions:
             current = passes[index]
             if kind is Kind.FORWARD:
                 _send(self._activations_out, current.forward(_receive(self._activations_in)))
+            if forward_only and self._activations_out:
+                self._activations_out.flush(but=SENDS_AHEAD)
             if kind in (Kind.BACKWARD, Kind.INPUT_GRADIENT):
                 defer = kind is Kind.INPUT_GRADIENT
                 _send(self._gradients_out, current.input_gradient(_receive(self._gradients_in), defer))

@@ -25,7 +25,8 @@ def make_plan(architecture: Architecture, cluster: Cluster, workload: Workload, 
     crosses_nodes = layout.pp > 1 and len(cluster.node_sizes) > 1
     warmup = int(crosses_nodes) if wishes.pipeline_warmup is None else wishes.pipeline_warmup
 
-    most_tokens = workload.examples_per_step * workload.longest_example // layout.dp
+    # A pack of conversations counts as one example, and is longer than any of them.
+    most_tokens = workload.examples_per_step * max(workload.longest_example, workload.mean_example or 0) // layout.dp
     if layout.pp > 1:
         usual_tokens = workload.examples_per_step * (workload.mean_example or workload.longest_example) // layout.dp
         most_tokens = usual_tokens // (MICRO_BATCHES_PER_STAGE * layout.pp)

@@ -12,11 +12,13 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import stored_tensors
+from support.corpus import messages
 from support.engine import trainers_logits
-from support.jobs import REFERENCE, command, files_in, logged, run_job, run_on_nodes
+from support.jobs import REFERENCE, change_config, command, files_in, logged, run_job, run_on_nodes
 from support.plain import load_model
 
 MODEL, IDS = REFERENCE / "models" / "qwen2", list(range(5, 400, 13))
+DPO_ADAPTER = REFERENCE / "adapters" / "dpo-lora"
 
 
 def logits_of(model):
@@ -51,6 +53,8 @@ def test_peft_and_the_export_give_the_trainers_logits(chat_job, tmp_path, capsys
         torch.testing.assert_close(logits_of(model), ours, atol=1e-4, rtol=0)
     assert json.loads((merged / "config.json").read_text())["tie_word_embeddings"] == tied
     assert ("lm_head.weight" not in stored_tensors(merged)) == ("no longer tied" not in capsys.readouterr().out) == tied
+    saved = json.loads((tmp_path / "out" / "adapter_config.json").read_text())["modules_to_save"]
+    assert saved == (None if tied else ["lm_head", "model.norm"])  # PEFT 0.18 would take `norm` for every layer's too
     assert len(list(merged.glob("model-*.safetensors"))) > 2
     tokenizer = AutoTokenizer.from_pretrained(merged)
     assert tokenizer.eos_token == "<|im_end|>"
@@ -139,7 +143,14 @@ def finished(chat_job, tmp_path_factory):
         ({"adapter_name_or_path": "{out}"}, "output_dir is also adapter_name_or_path"),
         ({"adapter_name_or_path": "{out}/checkpoint-4"}, "which this run could replace"),
         ({"model_name_or_path": "{out}/checkpoint-4", "output_dir": "{out}/new"}, "holds a LoRA adapter"),
-        ({"adapter_name_or_path": REFERENCE / "adapters" / "dpo-lora", "create_new_adapter": True}, "other weights"),
+        (
+            {"adapter_name_or_path": DPO_ADAPTER, "create_new_adapter": True, "resume_from_checkpoint": True},
+            "trained on other weights",
+        ),
+        (
+            {"stage": "dpo", "dataset": "pairs_alpaca", "ref_model": MODEL, "ref_model_adapters": "{out}"},
+            "output_dir is also ref_model_adapters",
+        ),
         ({"adapter_name_or_path": REFERENCE / "adapters" / "sft-lora"}, "does not fit this model"),
         (
             {"lora_target": "q_proj,W_pack"},
@@ -168,6 +179,29 @@ def test_the_checkpoint_of_an_adapter_is_exported_and_not_merged(finished, tmp_p
     torch.testing.assert_close(
         stored_tensors(tmp_path / "merged"), {name: value.bfloat16() for name, value in exact.items()}, atol=0, rtol=0
     )
+
+
+def test_the_export_keeps_the_models_files_and_prompts_as_in_training(finished, tmp_path, capsys):
+    model, adapter = shutil.copytree(MODEL, tmp_path / "model"), shutil.copytree(finished, tmp_path / "adapter")
+    change_config(model, unheard_of=[1, "é"])
+    (model / "modeling_mine.py").write_text("raise SystemExit('never run')")
+    (model / "chat_template.jinja").write_text("the base model's")
+    # As transformers 4 saved it.
+    config = json.loads((adapter / "tokenizer_config.json").read_text())
+    config["chat_template"] = (adapter / "chat_template.jinja").read_text()
+    (adapter / "tokenizer_config.json").write_text(json.dumps(config))
+    (adapter / "chat_template.jinja").unlink()
+
+    for name, keys, as_trained in [
+        ("adapter's", {}, True),
+        ("same", {"template": "qwen", "default_system": "Hi."}, True),
+        ("other", {"template": "qwen"}, False),
+    ]:
+        merged = export(tmp_path / name, adapter, model=model, **keys)
+        prompt = AutoTokenizer.from_pretrained(merged).apply_chat_template(messages("Who?"), tokenize=False)
+        assert ("system\nHi.<|im_end|>" in prompt) == ("in other words" not in capsys.readouterr().out) == as_trained
+        assert json.loads((merged / "config.json").read_text()) == json.loads((model / "config.json").read_text())
+        assert (merged / "modeling_mine.py").read_bytes() == (model / "modeling_mine.py").read_bytes()
 
 
 @pytest.mark.parametrize(

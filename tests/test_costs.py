@@ -1,6 +1,8 @@
 """What a job moves, computes and holds, counted and not timed."""
 
+import resource
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -8,13 +10,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardline.checkpoints_tools import weights
+from shardline.checkpoints_tools import tensor_files, weights
 from shardline.cli.main import main
-from shardline.parallel import linear
+from shardline.parallel import channels, linear
 
 from support.adapters import save_adapter
 from support.engine import random_steps
-from support.jobs import REFERENCE, command, job_arguments, read_state, write_examples
+from support.jobs import REFERENCE, command, job_arguments, read_state, write_examples, write_rows
 from support.plain import VOCABULARY, save_model
 from support.ranks import run_ranks
 
@@ -92,6 +94,62 @@ def test_short_rows_are_not_padded_and_share_micro_batches(tiny_model, tmp_path)
     assert len(counts) <= 4
     (step, _) = read_state(tmp_path)["log_history"]
     assert step["throughput"] * step["step_seconds"] == pytest.approx(lengths.sum())
+
+
+def test_packs_of_short_rows_share_micro_batches(chat_job, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"instruction": "river", "output": "wide"}] * 100)
+    job = chat_job | {"dataset": rows, "packing": True, "cutoff_len": 400, "max_samples": 100, "max_steps": 1}
+    (counts,) = run_ranks(1, _tokens_through_layer_0, job_arguments(output_dir=tmp_path, **job)).values
+    assert len(counts) == 2 < sum(counts) / 400
+
+
+def _most_sends_under_way(arguments):
+    under_way, send, transmit = [0], channels.Sender.send, channels.Sender._transmit
+    sent = []
+
+    def slowly(*others):
+        time.sleep(0.02)
+        transmit(*others)
+        sent.append(True)
+
+    def counting(*others):
+        send(*others)
+        under_way.append(len(under_way) - len(sent))
+
+    channels.Sender.send, channels.Sender._transmit = counting, slowly
+    main(["train", *arguments])
+    return len(under_way) - 1, max(under_way)
+
+
+def test_a_frozen_stage_does_not_queue_a_whole_step(tiny_model, tmp_path):
+    rows = write_examples(tmp_path / "rows.jsonl", random_steps([[8] * 40], VOCABULARY)[0])
+    job = {"model_name_or_path": tiny_model("llama"), "dataset": rows, "output_dir": tmp_path / "out", "max_steps": 1}
+    keys = {"finetuning_type": "freeze", "layers_per_stage": "1,3", "global_batch_size": 40, "micro_batch_tokens": 8}
+    sends, most = run_ranks(2, _most_sends_under_way, job_arguments((1, 2, 1), **job, **keys)).values[0]
+    assert sends == 40
+    assert most <= channels.SENDS_AHEAD + 1
+
+
+def _peak_resident_bytes(arguments):
+    tensor_files.MAPPED_BYTES //= 16  # as small beside these models as it is beside a real one
+    main(list(map(str, arguments)))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def test_loading_converting_and_merging_never_hold_the_model(tmp_path):
+    """A model of 32 layers takes little more memory than one of 4, beyond a rank's own share."""
+    rows = write_examples(tmp_path / "rows.jsonl", random_steps([[4]], VOCABULARY)[0])
+    peaks, sizes = [], []
+    for layers in (4, 32):
+        model, shards, merged, out = (tmp_path / f"{name}-{layers}" for name in ("model", "shards", "merged", "out"))
+        save_model(model, "llama", hidden_size=512, intermediate_size=1024, num_hidden_layers=layers)
+        job = job_arguments((1, 4, 1), model_name_or_path=model, dataset=rows, output_dir=out, finetuning_type="lora")
+        commands = [(1, ["convert", model, shards, "--tp", 2]), (1, ["merge", shards, merged]), (4, ["train", *job])]
+        peaks.append([max(run_ranks(ranks, _peak_resident_bytes, line).values) for ranks, line in commands])
+        sizes.append((model / "model.safetensors").stat().st_size)
+    growth = np.diff(peaks, axis=0)[0] / np.diff(sizes)
+    print(growth)
+    assert (growth < [0.25, 0.25, 0.5]).all()
 
 
 def _largest_tensor(arguments):

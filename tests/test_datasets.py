@@ -316,6 +316,17 @@ def test_the_digest_follows_tokens_and_order_but_not_paths(tmp_path):
     assert len({*digests, digest(**changes[-1])}) == len(changes) + 1
 
 
+def test_no_edit_of_conversations_or_tokenizer_meets_a_stale_cache(tmp_path):
+    rows, model = write_rows(tmp_path / "rows.jsonl", [ROW]), model_with(tmp_path / "model")
+    assert texts_of(prepare(rows, model=model, template="empty").train) == [f"Q«A{END}»"]
+    stat = rows.stat()
+    write_rows(rows, [ROW | {"output": "B"}])
+    os.utime(rows, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert texts_of(prepare(rows, model=model, template="empty").train) == [f"Q«B{END}»"]
+    model_with(model, eos_token="<|endoftext|>")
+    assert texts_of(prepare(rows, model=model, template="empty").train) == ["Q«B<|endoftext|>»"]
+
+
 def test_a_cache_hit_imports_no_tokenizer():
     keys = {"dataset": str(DATA / "chat_tools.json"), "template": "qwen3"}
     corpus = prepare(keys["dataset"], template="qwen3")

@@ -77,6 +77,18 @@ def test_best_saves_at_each_new_lowest_loss(long_job, tmp_path):
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{step}" for step in best | {8}}
 
 
+def test_the_best_checkpoint_outlives_the_limit(long_job, tmp_path):
+    other_rows = write_examples(tmp_path / "eval.jsonl", [Example(*[np.arange(30)] * 2)])
+    job = long_job | {"eval_dataset": other_rows, "eval_strategy": "steps", "eval_steps": 1, "learning_rate": 0.1}
+    for steps in (7, 8):
+        run_job(output_dir=tmp_path, save_strategy="best", save_total_limit=1, **job | {"max_steps": steps})
+    losses, state = evaluations(tmp_path), read_state(tmp_path)
+    best = min(losses, key=losses.get)
+    assert best < 7
+    assert {path.name for path in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{best}", "checkpoint-8"}
+    assert (state["best_metric"], state["best_model_checkpoint"]) == (losses[best], f"{tmp_path}/checkpoint-{best}")
+
+
 def test_result_files_plots_and_trackers(chat_job, tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from support.baichuan import stored_tensors
-from support.jobs import REFERENCE, logged, read_state, run_job
+from support.jobs import REFERENCE, command, logged, read_state, run_job
 from support.plain import load_model
 
 MODEL, BETA = REFERENCE / "models" / "qwen2", 0.3
@@ -119,6 +119,12 @@ def test_the_reference_belongs_to_the_checkpoint(tmp_path):
     run_job(output_dir=tmp_path / "longer", **job | {"max_steps": 2})
     assert "Reference 6 of 6 pairs" in run_job(output_dir=tmp_path / "longer", **job | {"max_steps": 4}).output
 
+    # Values of two references are never mixed, whether the job names another or the weights are replaced.
+    longest = job | {"output_dir": tmp_path / "longer", "resume_from_checkpoint": True, "check": False}
+    assert "had other weights for it" in run_job(ref_model=tmp_path / "whole", **longest | {"max_steps": 4}).output
+    shutil.copy(tmp_path / "whole" / "model.safetensors", tmp_path / "model")
+    assert "had other weights for it" in run_job(**longest | {"max_steps": 5}).output
+
     shutil.rmtree(tmp_path / "model")
     checkpoint = tmp_path / "whole" / "checkpoint-2"
     rest = run_job(output_dir=tmp_path / "rest", resume_from_checkpoint=checkpoint, **job | {"max_steps": 4})
@@ -127,3 +133,7 @@ def test_the_reference_belongs_to_the_checkpoint(tmp_path):
         torch.testing.assert_close(stored_tensors(other), stored_tensors(tmp_path / "whole"), atol=0, rtol=0)
         assert logged(other, "rewards/margins") == logged(tmp_path / "whole", "rewards/margins")
     assert read_state(tmp_path / "rest")["global_step"] == 4
+
+    (checkpoint / "reference_logps.safetensors").unlink()
+    command("merge", checkpoint, tmp_path / "merged")
+    assert stored_tensors(tmp_path / "merged").keys() == stored_tensors(MODEL).keys()

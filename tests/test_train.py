@@ -73,6 +73,13 @@ def test_the_config_and_companion_files_survive(job):
         assert (out / name).read_bytes() == (model / name).read_bytes()
 
 
+def test_keys_that_work_against_each_other_are_reported(job):
+    keys = {"train_from_scratch": True, "finetuning_type": "lora", "global_batch_size": 3, "max_steps": 1}
+    output = run_job(**job | keys, per_device_train_batch_size=2, gradient_accumulation_steps=4).output
+    assert "global_batch_size 3 wins over per_device_train_batch_size x gradient_accumulation_steps x all" in output
+    assert "the adapter will fit no model" in output
+
+
 def test_from_scratch_starts_from_the_same_weights_in_every_layout(job):
     (job["model_name_or_path"] / "model.safetensors").unlink()
 

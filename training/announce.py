@@ -19,7 +19,7 @@ from .world import World
 
 
 def describe_job(
-    settings: Settings, model: Model, corpus: Corpus, order: BatchOrder, steps: int, resumed: bool
+    settings: Settings, model: Model, corpus: Corpus, order: BatchOrder, steps: int, ranks: int, resumed: bool
 ) -> list[str]:
     origin = ", random weights" if settings.train_from_scratch and not resumed else ""
     lines = [
@@ -36,6 +36,17 @@ def describe_job(
         lines.append(
             "The batch is per_device_train_batch_size x gradient_accumulation_steps x all ranks, so it grows with "
             "every node. Set global_batch_size for the same result on any number of ranks."
+        )
+    by_device = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * ranks
+    given = {"global_batch_size", "per_device_train_batch_size"} <= settings.model_fields_set
+    if given and by_device != settings.global_batch_size:
+        lines.append(
+            f"global_batch_size {settings.global_batch_size} wins over per_device_train_batch_size x "
+            f"gradient_accumulation_steps x all ranks, which is {by_device}."
+        )
+    if settings.train_from_scratch and model.method.tuning.lora:
+        lines.append(
+            "Warning: the adapter will fit no model, as the random weights are not saved. Set `finetuning_type: full`."
         )
     return lines
 

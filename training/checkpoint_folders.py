@@ -19,6 +19,7 @@ from .saved_state import SavedState
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
 EXPORT_NOTE = "exported.json"  # in the work folder: the `Origin` of the model in the output folder
+AS_MODEL = "To train its weights from step 0, give it as model_name_or_path, or an adapter as adapter_name_or_path."
 
 _STAGED_NAME = re.compile(r"saving-\d+-checkpoint-(\d+)")
 
@@ -81,13 +82,12 @@ def sight(folder: Path, node: int, step: int = 0, staged_for: Path | None = None
 
 
 def read_checkpoint(folder: Path, outline: bool) -> tuple[Manifest, SavedState]:
-    as_model = "To train its weights from step 0, give it as model_name_or_path."
     if not (folder / MANIFEST).is_file():
-        remedy = "If it was one, copy that file from another node." if any(folder.glob("weights-*")) else as_model
+        remedy = "If it was one, copy that file from another node." if any(folder.glob("weights-*")) else AS_MODEL
         raise UserError(f"{folder} has no {MANIFEST}, so it is not a checkpoint of Shardline's. {remedy}")
     manifest = read_manifest(folder, outline)
     if manifest.training is None:
-        raise UserError(f"{folder} holds a converted model, and no run to resume. {as_model}")
+        raise UserError(f"{folder} holds a converted model, and no run to resume. {AS_MODEL}")
     try:
         return manifest, SavedState.model_validate(manifest.training)
     except ValidationError as error:
@@ -130,10 +130,10 @@ def discard_staged(output: OwnedFolder, but: Path) -> None:
         output.discard(folder)
 
 
-def remove_older(output: OwnedFolder, kept: Collection[tuple[int, int]]) -> None:
+def remove_older(output: OwnedFolder, kept: Collection[tuple[int, int]], spared_step: int | None) -> None:
     """`kept` are attempts and steps. What is not whole goes too, once it is older than all of them."""
     for folder, step in _numbered_folders(output.path, CHECKPOINT_NAME).items():
-        if step not in (kept_step for _, kept_step in kept):
+        if step != spared_step and step not in (kept_step for _, kept_step in kept):
             _remove(output, folder, older_than=min(kept))
     output.empty_bin()
 

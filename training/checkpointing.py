@@ -49,8 +49,8 @@ class Checkpointing:
             display.say(f"Warning: {reason}, and the run will hold {most} more. Make room, or lower save_total_limit.")
 
     def after_step(self, report: Report) -> None:
-        step, run = report.step, self._run
-        due = step in self._due or (self._settings.save_strategy == "best" and report.is_best_so_far)
+        step, run, best_step = report.step, self._run, report.best[0]
+        due = step in self._due or step == best_step
         self.finish(wait=due)
         if not due or not self._has_room():
             return
@@ -68,9 +68,11 @@ class Checkpointing:
             history=report.history,
             job=self._settings.model_dump(mode="json"),
             lora_scale=lora.scale if (lora := run.model.method.tuning.lora) else None,
+            frozen_source=run.frozen_source,
+            reference_source=run.reference.source,
         )
         adapter = trained_adapter(run.engine, self._control) if lora else {}
-        self._saver.save(state, {STATE_FILE: report.state_file(), **adapter})
+        self._saver.save(state, {STATE_FILE: report.state_file(), **adapter}, spared_step=best_step)
 
     def finish(self, wait: bool = True) -> None:
         with self._fatal_if_demanded():

@@ -15,7 +15,7 @@ from .objective import LogProbabilities, predicted_labels
 from .preference import FIGURES, pair_figures
 from .settings import Settings
 
-ITEMS_A_PASS = 256  # enough to fill a pipeline. A first stage that runs ahead holds at most their activations
+ITEMS_A_PASS = 256  # enough to fill a pipeline
 
 
 def evaluation_interval(settings: Settings, steps: int, steps_per_epoch: int) -> int | None:

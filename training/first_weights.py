@@ -7,7 +7,7 @@ from .engine import Engine
 from .inputs import Model, open_base, open_reference_model
 from .loading import Base, load_adapter, load_base, load_checkpoint
 from .reference import REFERENCE_FILE, Reference, batches_to_come
-from .resume import Resumed
+from .resume import Resumed, check_same_reference, names_another_reference
 from .settings import Settings
 from .world import World, check_ranks_agree
 
@@ -30,12 +30,19 @@ def load_first_weights(
     reference, loaded = Reference(filter(None, [corpus.train, validation]) if has_reference else []), None
     if resumed and has_reference:
         reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)
-    if lacking := reference.lacking(batches_to_come(corpus.train, order, steps, validation)):
+        reference.source = resumed.state.reference_source
+    lacking = reference.lacking(batches_to_come(corpus.train, order, steps, validation))
+    renamed = any(control.gather(bool(resumed and has_reference and names_another_reference(resumed, settings))))
+    if lacking or renamed:
         with control.together():
-            loaded = open_reference_model(settings, model) or base or open_base(settings, model, display)
-        check_ranks_agree(world, {"The fingerprint of the reference": loaded.fingerprint()})
-        load_base(engine, loaded, model.architecture, settings.seed, control)
-        reference.compute(lacking, engine, display)
+            source = open_reference_model(settings, model) or base or open_base(settings, model, display)
+            if resumed:
+                check_same_reference(resumed, source)
+        reference.source = source.fingerprint()
+        check_ranks_agree(world, {"The fingerprint of the reference": reference.source})
+        if lacking:
+            load_base(engine, loaded := source, model.architecture, settings.seed, control)
+            reference.compute(lacking, engine, display)
     if base and base is not loaded:
         load_base(engine, base, model.architecture, settings.seed, control)
     if resumed:

@@ -24,6 +24,10 @@ class Base:
     weights: Weights | None  # None for random ones
     merged: Sequence[Adapter]
 
+    def __str__(self) -> str:
+        own = self.name if self.weights else "random ones"
+        return " + ".join([own, *(str(adapter.folder) for adapter in self.merged)])
+
     def fingerprint(self, continued: Adapter | None = None) -> str | None:
         own = self.weights.fingerprint() if self.weights else None
         adapters = [adapter.fingerprint() for adapter in filter(None, [*self.merged, continued])]

@@ -8,7 +8,7 @@ from ..checkpoints_tools.adapter import Adapter, AdapterConfig, lora_tuning, new
 from ..checkpoints_tools.hf_folder import locate_adapter
 from ..errors import UserError
 from ..models.architecture import Architecture
-from ..models.module_names import additional_tensors, layer_tensors, lora_modules, outer_tensors
+from ..models.module_names import additional_tensors, layer_tensors, lora_modules, outer_tensors, unambiguous_names
 from ..models.tuning import FULL, Tuning
 from .settings import Settings
 
@@ -52,16 +52,17 @@ def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning
     modules = [path for path in lora_modules(architecture, settings.lora_target) if f"{path}.weight" not in whole]
     if not modules:
         raise UserError("`additional_target` covers all of `lora_target`, which leaves no LoRA. Change one of them.")
+    alpha = settings.lora_alpha or 2 * settings.lora_rank
     config = AdapterConfig(
         r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as readers of PEFT's config expect it
         lora_dropout=settings.lora_dropout,
         use_rslora=settings.use_rslora,
     )
     every_module = settings.lora_target == ("all",)
     targets = [path.rpartition(".")[2] for path in modules] if every_module else settings.lora_target
     tuning = lora_tuning(architecture, config.lora(modules), whole)
-    return tuning, new_config(config, targets, settings.additional_target)
+    return tuning, new_config(config, targets, unambiguous_names(architecture, settings.additional_target))
 
 
 def _freeze(settings: Settings, architecture: Architecture) -> Tuning:

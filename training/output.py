@@ -57,6 +57,7 @@ def check_output_folder(settings: Settings, model: Model) -> None:
         "model_name_or_path": [settings.model_name_or_path],
         "adapter_name_or_path": settings.adapter_name_or_path,
         "ref_model": [settings.ref_model] if settings.ref_model else [],
+        "ref_model_adapters": settings.ref_model_adapters,
     }.items():
         for named in (Path(name).expanduser().resolve() for name in names):
             if named == folder.resolve():

@@ -27,6 +27,7 @@ class Reference:
 
     def __init__(self, sets: Iterable[Examples]) -> None:
         self._values = {pairs.digest: torch.full((len(pairs), 2), torch.nan, dtype=torch.float64) for pairs in sets}
+        self.source: str | None = None  # the fingerprint of its weights
 
     def of(self, pairs: Examples, indices: Sequence[int]) -> Tensor:
         """Zero if it holds no sets, as for a loss without a reference."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..checkpoints_tools.owned_folder import OwnedFolder
 from ..planner.plan import Plan
+from .checkpoint_folders import checkpoint_name
 from .engine import StepResult
 from .learning_rate import count_of
 from .preference import ACCURACY
@@ -84,11 +85,11 @@ class Report:
         self._log(_finite(figures))
 
     @property
-    def is_best_so_far(self) -> bool:
-        """Whether this step was evaluated, and no earlier one had as low a loss."""
-        earlier = (line for line in self.history.log_lines if line["current_steps"] < self.step)
-        lowest = min((line["eval_loss"] for line in earlier if line.get("eval_loss") is not None), default=math.inf)
-        return self.evaluation_of_this_step is not None and self.evaluation_of_this_step["eval_loss"] < lowest
+    def best(self) -> tuple[int, float] | tuple[None, None]:
+        """With `save_strategy: best`: the first step that had the lowest evaluation loss so far, and that loss."""
+        lines = self.history.log_lines if self._settings.save_strategy == "best" else []
+        losses = [(line["current_steps"], line["eval_loss"]) for line in lines if line.get("eval_loss") is not None]
+        return min(losses, key=lambda pair: pair[1]) if losses else (None, None)
 
     def status(self) -> str:
         """The latest step, in one line."""
@@ -129,6 +130,7 @@ class Report:
         }
 
     def state_file(self, *last_entries: dict[str, Any]) -> bytes:
+        best_step, best_loss = self.best
         state = {
             "global_step": self.step,
             "max_steps": self._total_steps,
@@ -140,8 +142,8 @@ class Report:
             "train_batch_size": self._settings.per_device_train_batch_size,
             "total_flos": self.history.whole_run.flops,
             "num_input_tokens_seen": self.history.whole_run.tokens,
-            "best_metric": None,
-            "best_model_checkpoint": None,
+            "best_metric": best_loss,
+            "best_model_checkpoint": best_step and str(self._settings.output_path / checkpoint_name(best_step)),
             "log_history": [*map(_as_entry, self.history.log_lines), *last_entries],
             "plan": asdict(self._plan),
         }

@@ -15,6 +15,7 @@ from ..parallel.control import Control
 from .checkpoint_folders import read_checkpoint
 from .display import Display
 from .inputs import Model, open_base
+from .loading import Base
 from .resume_choice import Checkpoint
 from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
 from .settings import Settings
@@ -51,12 +52,36 @@ def open_checkpoint(checkpoint: Checkpoint, architecture: Architecture, node: in
 def check_same_method(resumed: Resumed, model: Model) -> None:
     manifest, lora = resumed.shards.manifest, model.method.tuning.lora
     then = {name: manifest.tensors[name].shape for name in manifest.tensors_with("adam-mean")}
-    if then != trained_shapes(model.architecture, model.method.tuning) or resumed.state.lora_scale != (
-        lora and lora.scale
+    for change, same in (
+        ("trains other tensors", then == trained_shapes(model.architecture, model.method.tuning)),
+        ("has another LoRA scale", resumed.state.lora_scale == (lora.scale if lora else None)),
     ):
+        if not same:
+            raise UserError(
+                f"The job {change} than the run of {resumed.name}. Set finetuning_type and its keys back, or choose "
+                "another output_dir for a new run."
+            )
+
+
+def check_same_frozen_weights(resumed: Resumed, base: Base) -> None:
+    """A LoRA checkpoint does not hold them, so no way of resuming may change them."""
+    if base.fingerprint() != resumed.state.frozen_source:
         raise UserError(
-            f"The job trains other tensors than the run of {resumed.name} did, or at another LoRA scale. Set "
-            "finetuning_type and its keys back, or choose another output_dir for a new run."
+            f"The adapter of {resumed.name} was trained on other weights than {base}. Give the model and the earlier "
+            "adapters that the run started from. To train it on these, give it last in adapter_name_or_path, with "
+            "another output_dir."
+        )
+
+
+def names_another_reference(resumed: Resumed, settings: Settings) -> bool:
+    return bool({"ref_model", "ref_model_adapters"} & _changed_keys(resumed, settings).keys())
+
+
+def check_same_reference(resumed: Resumed, source: Base) -> None:
+    if resumed.state.reference_source not in (None, source.fingerprint()):
+        raise UserError(
+            f"DPO's reference would be {source}, but the run of {resumed.name} had other weights for it. Give those "
+            f"as ref_model. {_NEW_RUN}"
         )
 
 
@@ -75,11 +100,10 @@ def check_same_source(resumed: Resumed, settings: Settings, model: Model) -> Non
     except UserError:
         return
     if base.fingerprint(model.method.continued) != resumed.state.origin.source:
-        names = ["random ones" if base.weights is None else base.name, *settings.adapter_name_or_path]
+        continued = f" + {model.method.continued.folder}" if model.method.continued else ""
         raise UserError(
-            f"The job starts from other weights ({' + '.join(names)}) "
-            f"than the run of {resumed.name} did. For a new run, choose another output_dir. To continue that one all "
-            "the same, set `resume_from_checkpoint: true`."
+            f"The job starts from other weights ({base}{continued}) than the run of {resumed.name} did. For a new run, "
+            "choose another output_dir. To continue that one all the same, set `resume_from_checkpoint: true`."
         )
 
 

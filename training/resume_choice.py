@@ -9,7 +9,7 @@ from typing import Any
 from ..checkpoints_tools.hf_writer import holds_weights
 from ..checkpoints_tools.shard_reader import describe_lacking
 from ..errors import UserError
-from .checkpoint_folders import Sighting, read_export_note, sight, survey
+from .checkpoint_folders import AS_MODEL, Sighting, read_export_note, sight, survey
 from .saved_state import Origin
 from .settings import Settings
 
@@ -54,10 +54,7 @@ class Checkpoint:
                 "or cut off there. Copy it, from the node that wrote it, into that folder."
             )
         if not self.first.has_optimizer:
-            return (
-                f"{self.first.path} was saved with `save_only_model`, and has no optimizer state. To train its weights "
-                "from step 0, give it as model_name_or_path."
-            )
+            return f"{self.first.path} was saved with `save_only_model`, and has no optimizer state. {AS_MODEL}"
         return None
 
 

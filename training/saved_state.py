@@ -79,3 +79,5 @@ class SavedState(Record):
     history: History
     job: dict[str, Any]
     lora_scale: float | None = None
+    frozen_source: str | None = None  # the fingerprint of the weights under a LoRA adapter
+    reference_source: str | None = None  # and of those that gave DPO's reference values

@@ -52,13 +52,18 @@ class Saver:
         """`earlier` are the whole checkpoints in the folders, as attempts and steps."""
         self._world, self._output, self._contents = world, output, contents
         self._whole, self._limit = sorted(earlier), limit
+        self._spared_step: int | None = None
         self._background = Control(world.timeout)  # a group of its own, as its messages cross those of the steps
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[list[str]] | None = None
 
-    def save(self, state: SavedState, reports: Mapping[str, bytes]) -> None:
-        """Returns once the engine's tensors may change again. The last save must be finished."""
+    def save(self, state: SavedState, reports: Mapping[str, bytes], spared_step: int | None) -> None:
+        """Returns once the engine's tensors may change again. The last save must be finished.
+
+        The checkpoint of `spared_step` outlives the limit.
+        """
         assert self._pending is None
+        self._spared_step = spared_step
         folder, held = staging_folder(self._output.path, state.origin.attempt, state.step), self._contents.held
         in_background = sum(value.nbytes for _, _, value in held) <= SNAPSHOT_SHARE * spare_bytes(
             self._world.local_size
@@ -157,7 +162,7 @@ class Saver:
         warning = None
         if self._output.kept and self._limit and len(self._whole) >= self._limit:
             try:
-                remove_older(self._output.kept, self._whole[-self._limit :])
+                remove_older(self._output.kept, self._whole[-self._limit :], self._spared_step)
             except OSError as error:
                 warning = f"Warning: an old checkpoint stays, as {error.filename} cannot be removed ({error.strerror})."
         return list(filter(None, self._background.gather(warning)))

@@ -17,12 +17,19 @@ from .announce import describe_job, describe_plan
 from .display import Display
 from .engine import Engine
 from .first_weights import load_first_weights
-from .inputs import Model, open_base, open_corpus, open_model, saved_tensors
+from .inputs import Model, open_base, open_corpus, open_model, open_reference_model, saved_tensors
 from .job_plan import batch_order, plan_job
 from .learning_rate import learning_rates
 from .output import Output, check_output_folder, open_output
 from .reference import Reference
-from .resume import check_same_examples, check_same_method, check_same_source, describe_resume, open_checkpoint
+from .resume import (
+    check_same_examples,
+    check_same_frozen_weights,
+    check_same_method,
+    check_same_source,
+    describe_resume,
+    open_checkpoint,
+)
 from .resume_choice import Checkpoint, Choice, choose_checkpoint, look_around
 from .saved_state import History, Origin
 from .settings import Settings
@@ -51,6 +58,7 @@ class Run:
     earlier_saves: list[Checkpoint]  # in output_dir
     origin: Origin
     history: History  # of the steps before this start
+    frozen_source: str | None  # the fingerprint of the weights under a LoRA adapter
 
 
 def check_on_one_node(settings: Settings, ranks: int) -> None:
@@ -83,10 +91,14 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     with control.together():
         if resumed:
             check_same_method(resumed, model)
-        if resumed and control.rank == 0:
-            check_same_source(resumed, settings, model)
         # LoRA's checkpoints hold only the adapter.
         base = open_base(settings, model, display) if method.tuning.lora or not resumed else None
+        if resumed and base:
+            check_same_frozen_weights(resumed, base)
+        if resumed and control.rank == 0:
+            check_same_source(resumed, settings, model)
+        if not resumed:
+            open_reference_model(settings, model)  # a wrong one is found before the data is prepared
         # Whichever rank of a node comes first tokenises, so any rank may show this.
         corpus = open_corpus(settings, model, Display(True, live=not settings.disable_tqdm))
         model = model.with_files(corpus.tokenizer_changes)
@@ -104,7 +116,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     check_ranks_agree(world, {**data, "The fingerprint of the weights": fingerprint})
     plan_values, rates = control.share(decided)
     plan = Plan.from_json(plan_values)
-    display.say(*describe_job(settings, model, corpus, order, len(rates), bool(resumed)), *warnings)
+    display.say(*describe_job(settings, model, corpus, order, len(rates), control.size, bool(resumed)), *warnings)
     display.say(*(describe_resume(resumed, settings, len(rates)) if resumed else ()))
     display.say(*describe_plan(settings, world, architecture, corpus.train, order, plan))
 
@@ -117,7 +129,9 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     origin, history = Origin(run=control.share(uuid.uuid4().hex), attempt=choice.attempt, source=fingerprint), History()
     if resumed:
         origin, history = resumed.state.origin.model_copy(update={"attempt": choice.attempt}), resumed.state.history
-    return Run(model, corpus, order, rates, plan, engine, reference, output, tensors, choice.in_output, origin, history)
+    frozen = base.fingerprint() if base and method.tuning.lora else None
+    saves = choice.in_output
+    return Run(model, corpus, order, rates, plan, engine, reference, output, tensors, saves, origin, history, frozen)
 
 
 def _choose_checkpoint(settings: Settings, world: World) -> Choice:

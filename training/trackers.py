@@ -40,7 +40,8 @@ class _Wandb:
         import wandb
 
         project, name = os.environ.get("WANDB_PROJECT", "shardline"), settings.run_name or settings.output_dir
-        self._run = wandb.init(project=project, name=name, config=settings.model_dump(mode="json"))
+        patience = wandb.Settings(login_timeout=60)  # all ranks wait while it asks for a key
+        self._run = wandb.init(project=project, name=name, config=settings.model_dump(mode="json"), settings=patience)
         self._run.define_metric("*", step_metric="train/global_step")
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.rows import Example
@@ -18,14 +20,16 @@ from support.jobs import REFERENCE, ROOT, command, files_in, logged, run_job
 from support.plain import plain_trace
 
 MANIFESTS = {
-    "shards": "668b52b8b420ae57abf09d254d419257b38f4a7453c602c6d0c627dfa7d694b6",
-    "out/checkpoint-3": "91270df35dc05320a5fb87ef0f07a53a20183af453f4600a9cb64dca8780a2f2",
+    "format_v1/shards": "668b52b8b420ae57abf09d254d419257b38f4a7453c602c6d0c627dfa7d694b6",
+    "format_v2/lora/checkpoint-2": "a1bb8cb86e1d7b165e1405d9667256ed78a2e8e0d69e229abaaade9ddee299d5",
+    "format_v2/freeze/checkpoint-2": "399d6158a2b7c744320d9a27d5d3e20a31d3131d89f037a702f714c3e09ecb59",
+    "format_v1/out/checkpoint-3": "91270df35dc05320a5fb87ef0f07a53a20183af453f4600a9cb64dca8780a2f2",
 }
 
 
 @pytest.fixture
 def version_1(tmp_path):
-    return shutil.copytree(ROOT / "tests" / "format_v1", tmp_path / "v1")
+    return shutil.copytree(ROOT / "tests" / "format_v1", tmp_path / "format_v1")
 
 
 def plain_run(folder, steps):
@@ -37,11 +41,11 @@ def plain_run(folder, steps):
 
 
 @pytest.mark.parametrize("name", MANIFESTS)
-def test_the_fixture_is_the_one_that_was_released(version_1, name):
-    manifest = json.loads((version_1 / name / "manifest.json").read_text())
+def test_the_fixture_is_the_one_that_was_released(name):
+    manifest = json.loads((ROOT / "tests" / name / "manifest.json").read_text())
     stated, canonical = manifest.pop("sha256"), json.dumps(manifest, sort_keys=True, separators=(",", ":"))
     assert stated == hashlib.sha256(canonical.encode()).hexdigest() == MANIFESTS[name]
-    assert manifest["version"] == 1
+    assert name.startswith(f"format_v{manifest['version']}")
 
 
 def test_shards_of_version_1_merge(version_1, tmp_path):
@@ -62,6 +66,30 @@ def test_a_checkpoint_of_version_1_resumes(version_1):
     plain = plain_run(version_1, 6)
     assert logged(version_1 / "out", "loss") == pytest.approx(np.reshape(plain.losses, (3, 2)).mean(1), abs=1e-5)
     torch.testing.assert_close(stored_tensors(version_1 / "out"), plain.weights, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["lora", "freeze"])
+def test_a_checkpoint_of_version_2_resumes_with_its_reference(version_1, method):
+    folder = shutil.copytree(ROOT / "tests" / "format_v2", version_1.parent / "format_v2")
+    output = run_job((1, 2, 1), "job.yaml", cwd=folder, stage="dpo", finetuning_type=method, output_dir=method).output
+    assert "at step 2" in output
+    assert not re.search("Warning|Reference", output)
+    final = load_file(folder / f"{method}-final.safetensors")
+    torch.testing.assert_close(stored_tensors(folder / method), final, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "digest"),
+    [
+        ({"dataset": "alpaca"}, "4a6e562350bd4a34"),
+        ({"dataset": "alpaca", "val_size": 2, "packing": True}, "8e33e132b5ad2715"),
+        ({"dataset": "pairs_alpaca", "stage": "dpo"}, "56a043f03d5a3aa3"),
+    ],
+)
+def test_conversations_keep_the_identity_that_checkpoints_have_of_them(keys, digest):
+    settings = CorpusSettings(dataset_dir=str(REFERENCE / "data"), template="qwen", **keys)
+    examples = prepare_corpus(settings, REFERENCE / "models" / "qwen2", 640, lambda done, total: None).train
+    assert DataIdentity.of(examples).tokens_sha256.startswith(digest)
 
 
 def test_text_keeps_the_identity_that_checkpoints_have_of_it():

@@ -1,0 +1,12 @@
+model_name_or_path: ../format_v1/model
+stage: dpo
+dataset: pairs.jsonl
+lora_rank: 2
+freeze_trainable_layers: 1
+tensor_model_parallel_size: 2
+global_batch_size: 2
+max_steps: 4
+learning_rate: 1.0e-2
+logging_steps: 4
+save_steps: 2
+use_cpu: true

@@ -1,6 +1,6 @@
 """Times LoRA on Llama-3-8B's shape beside transformers with PEFT, on rows as long as a real dataset's.
 
-python benchmarks/lora.py DATASET TOKENIZER_FOLDER     needs `pip install peft` and a GPU with 80 GB
+python benchmarks/lora.py DATASET TOKENIZER_FOLDER     needs `pip install -e . peft` and a GPU with 80 GB
 """
 
 import json

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-CONFIG = job.CONFIG | {"num_hidden_layers": 32}
+CONFIG: dict[str, Any] = job.CONFIG | {"num_hidden_layers": 32}
 RANK = 8
 BATCH = 16
 LEARNING_RATE = 1e-4
@@ -70,7 +70,7 @@ def time_steps(model: Any, loss: Loss, rows: list[Tensor], size: int, by_length:
             for ids, labels in batches:
                 with torch.autocast("cuda", torch.bfloat16):
                     total = loss(ids, labels)
-                (total / sum(map(len, step))).backward()  # type: ignore[no-untyped-call]
+                (total / sum(map(len, step))).backward()
         except torch.OutOfMemoryError:
             return {}
         torch.nn.utils.clip_grad_norm_(trained, 1.0)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from lora_peer import BATCH, CONFIG, LEARNING_RATE, PLAIN, RANK, STEPS, WARM_UP_STEPS
-from one_gpu import HERE, run
+from one_gpu import HERE, run, time_training
 
 from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.settings import CorpusSettings
@@ -28,29 +28,19 @@ def row_lengths(dataset: str, tokenizer: Path) -> list[int]:
 
 
 def time_shardline(folder: Path) -> dict[str, list[float]]:
-    """The plan is the default one, and the steps' times are the trainer's own log."""
+    """The plan is the default one."""
     (folder / "config.json").write_text(json.dumps(CONFIG))
     keys = {
-        "model_name_or_path": folder,
-        "train_from_scratch": True,
         "lora_rank": RANK,
         "lora_target": "all",
-        "dataset": folder / "rows.jsonl",
         "disable_shuffling": True,
-        "output_dir": folder / "out",
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": BATCH,
         "max_steps": STEPS,
         "learning_rate": LEARNING_RATE,
-        "bf16": True,
-        "logging_steps": 1,
-        "save_strategy": "no",
     }
-    run([str(HERE.parent / "scripts" / "train.py"), *(f"{key}={value}" for key, value in keys.items())], folder)
-    steps = json.loads((folder / "out" / "trainer_state.json").read_text())["log_history"][:-1]
-    if any("skipped_steps" in step for step in steps):
-        raise SystemExit("A step was skipped, so its time lacks the update.")
-    return {"seconds": [step["step_seconds"] for step in steps], "peak_bytes": [steps[-1]["peak_gpu_bytes"]]}
+    seconds, peak_bytes = time_training(folder, keys)
+    return {"seconds": seconds, "peak_bytes": [peak_bytes]}
 
 
 def main(dataset: str, tokenizer: str) -> int:

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,33 +57,43 @@ def run(command: list[str], folder: Path) -> None:
     subprocess.run([sys.executable, *command], env=environment, stdout=sys.stderr, check=True)
 
 
-def time_shardline(folder: Path) -> Figures:
-    """The steps' times are the trainer's own log, which runs from the end of one step to the end of the next."""
-    (folder / "config.json").write_text(json.dumps(job.CONFIG))
-    rows_per_step = job.ROWS_PER_MICRO_BATCH * job.MICRO_BATCHES
-    rows = np.random.default_rng(0).integers(job.CONFIG["vocab_size"], size=(job.STEPS * rows_per_step, job.ROW_TOKENS))
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
+def time_training(folder: Path, own_keys: Mapping[str, object]) -> tuple[list[float], int]:
+    """Each step's seconds and the peak bytes, for the folder's config.json and rows.jsonl.
+
+    The times are the trainer's own log, which runs from the end of one step to the end of the next.
+    """
     keys = {
         "model_name_or_path": folder,
         "train_from_scratch": True,
-        "stage": "pt",
-        "finetuning_type": "full",
         "dataset": folder / "rows.jsonl",
         "output_dir": folder / "out",
-        "global_batch_size": rows_per_step,
-        "micro_batch_tokens": job.ROWS_PER_MICRO_BATCH * job.ROW_TOKENS,
-        "max_steps": job.STEPS,
-        "learning_rate": job.LEARNING_RATE,
-        "lr_scheduler_type": "constant",
         "bf16": True,
         "logging_steps": 1,
         "save_strategy": "no",
+        **own_keys,
     }
     run([str(HERE.parent / "scripts" / "train.py"), *(f"{key}={value}" for key, value in keys.items())], folder)
     steps = json.loads((folder / "out" / "trainer_state.json").read_text())["log_history"][:-1]
     if any("skipped_steps" in step for step in steps):
         raise SystemExit("A step was skipped, so its time lacks the update.")
-    return Figures([step["step_seconds"] for step in steps], steps[-1]["peak_gpu_bytes"])
+    return [step["step_seconds"] for step in steps], steps[-1]["peak_gpu_bytes"]
+
+
+def time_shardline(folder: Path) -> Figures:
+    (folder / "config.json").write_text(json.dumps(job.CONFIG))
+    rows_per_step = job.ROWS_PER_MICRO_BATCH * job.MICRO_BATCHES
+    rows = np.random.default_rng(0).integers(job.CONFIG["vocab_size"], size=(job.STEPS * rows_per_step, job.ROW_TOKENS))
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
+    keys = {
+        "stage": "pt",
+        "finetuning_type": "full",
+        "global_batch_size": rows_per_step,
+        "micro_batch_tokens": job.ROWS_PER_MICRO_BATCH * job.ROW_TOKENS,
+        "max_steps": job.STEPS,
+        "learning_rate": job.LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+    }
+    return Figures(*time_training(folder, keys))
 
 
 def time_peer(name: str, folder: Path) -> Figures:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..checkpoints_tools.hf_folder import read_json_object
 from ..errors import UserError
+from .key_tables import OFF
 from .settings import Settings
 
 JOB_KEYS = {
@@ -77,7 +78,7 @@ def read_deepspeed_file(name: str) -> tuple[dict[str, object], list[str]]:
     stage = str(values.get("zero_optimization.stage", 0))
     if stage not in _IN_PLACE_OF_STAGE:
         raise UserError(f"{path} sets `zero_optimization.stage` to {stage}. It should be 0, 1, 2 or 3.")
-    in_use = [key for key, value in values.items() if value and value != "none"]
+    in_use = [key for key, value in values.items() if str(value).lower() not in (*OFF, "none")]
     unused = [feature for form, feature in _UNUSED.items() if any(fnmatch(key, form) for key in in_use)]
     taken = ", ".join(f"{key}={value}" for key, value in keys.items()) or "no key"
     return keys, [

@@ -10,7 +10,7 @@ from ..checkpoints_tools.hf_folder import CONFIG, MODEL_CARD, companion_files, l
 from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, warnings_about
 from ..checkpoints_tools.weights import dtype_name, dtype_named
 from ..corpus.own_format import TEMPLATE_FILE, own_template
-from ..corpus.saved_tokenizer import prompts_alike, template_files
+from ..corpus.saved_tokenizer import prompts_alike, stopping_as, template_files
 from ..corpus.tokenizer_kinds import open_tokenizer
 from ..training.display import Display
 from ..training.keys import read_export_settings
@@ -45,21 +45,26 @@ def run_export(arguments: Sequence[str]) -> None:
 def _companions(
     settings: ExportSettings, model: StoredModel, adapter: Path | None, display: Display
 ) -> dict[str, bytes]:
-    """The tokenizer is the one that `template` makes of the model's, or else the last adapter's."""
+    """The tokenizer is the one that the job's keys make of the model's, or else the last adapter's."""
     files, folder = model.companions(), model.folders[0]
     trained_with = own_template(adapter) if adapter else None
     if adapter:
         files.pop(MODEL_CARD, None)
-    if settings.template:
+    if settings.template or settings.default_system:
         files |= template_files(folder, settings.template, settings.default_system)
         written = files[TEMPLATE_FILE].decode() if TEMPLATE_FILE in files else own_template(folder)
-        if trained_with and not prompts_alike(written, trained_with, open_tokenizer(folder)):
+        if (
+            trained_with
+            and trained_with != own_template(folder)
+            and not prompts_alike(written, trained_with, open_tokenizer(folder))
+        ):
             display.say(
-                f"Warning: template {settings.template} prompts in other words than the chat template in {adapter}. "
-                "Give the `default_system` of training, or leave `template` out to keep that one."
+                f"Warning: the export prompts in other words than the chat template in {adapter}. Give the `template` "
+                "and `default_system` of training, or leave both out to keep that one."
             )
     elif adapter:
         if trained_with:
             files.pop(TEMPLATE_FILE, None)  # it would win over one in the adapter's tokenizer_config.json
         files |= {path.name: path.read_bytes() for path in companion_files(adapter) if path.name != CONFIG}
+        files |= stopping_as(folder, adapter)
     return files

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..checkpoints_tools.hf_folder import locate_model
-from ..checkpoints_tools.stored_model import open_architecture
 from ..corpus.examples import Examples
 from ..corpus.prepare import check_datasets, prepare_corpus
 from ..corpus.rows import IGNORED_LABEL, Example
 from ..corpus.tokenized_path import saved_sources
 from ..corpus.tokenizer_kinds import open_tokenizer, tokenizer_files
+from ..training.display import Display
+from ..training.inputs import open_model
 from ..training.keys import read_settings
 from .arguments import read_job
 
@@ -38,16 +38,13 @@ def run_preview(arguments: Sequence[str]) -> None:
     if settings.tokenized_path and saved_sources(settings) is None:  # once saved, changed keys would have no effect
         notices.append(f"Training will save the examples in {settings.tokenized_path}. A preview does not.")
         settings = settings.model_copy(update={"tokenized_path": None})
-    folder = locate_model(
-        settings.model_name_or_path, weights=False, revision=settings.model_revision, cache_dir=settings.cache_dir
-    )
-    vocabulary_size = open_architecture(folder, settings.model_family).vocabulary_size
-    corpus = prepare_corpus(settings, folder, vocabulary_size, _Progress())
+    model = open_model(settings, None, 0, Display(visible=False))
+    corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, _Progress())
     splits = [("Training", corpus.train, TRAINING_SHOWN)]
     splits += [("Validation", corpus.validation, VALIDATION_SHOWN)] if corpus.validation else []
     _say(*notices, *corpus.notices, *(f"{name}: {examples.account()}." for name, examples, _ in splits))
     _say("", f"Trained tokens stand between {OPEN} and {CLOSE}. The order is that before shuffling.")
-    decode = _decoder(folder)
+    decode = _decoder(model.folder)
     for name, examples, count in splits:
         _say(*_shown(name, examples, count, settings.stage == "dpo", decode))
 

@@ -30,6 +30,7 @@ class ChatOptions:
 
 class ChatFormat(ABC):
     description: str
+    default_system: str
     stop_token: tuple[str, int]
     efficient_eos = False
     drops_thoughts = False  # even from the last answer

@@ -65,12 +65,14 @@ def _opening(cells: Json, layout: Layout) -> Iterator[Message]:
 
 
 def _ended(opening: list[Message], value: Any, column: str, tags: Tags) -> list[Message]:
-    """The answer is text, a message, messages, or a whole conversation, which replaces the opening."""
+    """The answer is text, a message, messages, or a whole conversation, which replaces the opening's turns."""
     items = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, dict) and tags.role_in(item) is not None for item in items):
         return [*opening, Message("assistant", text_in(value, f"`{column}`"))]
     messages = [read_message(item, tags) for item in items]
-    return messages if messages[1:] and messages[0].role in ("system", "user") else opening + messages
+    if messages[1:] and messages[0].role == "user":
+        return [message for message in opening[:1] if message.role == "system"] + messages
+    return messages if messages[1:] and messages[0].role == "system" else opening + messages
 
 
 def _paired(messages: list[Message], system: str, tools: list[Json] | None, layout: Layout) -> Conversation:

@@ -10,6 +10,7 @@ from .layouts import Role, Tags
 THOUGHT = ("<think>\n", "\n</think>\n\n")
 
 _CALL = ("<tool_call>", "</tool_call>")
+_MARKS = ("weight", "loss", "train")  # where 0 or false, other trainers do not learn the message
 
 Json = dict[str, Any]
 
@@ -29,8 +30,8 @@ def read_message(message: Any, tags: Tags) -> Message:
         raise BadRowError(f"the message {reprlib.repr(message)} has no `{'` or `'.join(tags.role_keys)}`")
     if (role := tags.roles.get(str(name)) or tags.roles.get(str(name).strip().lower())) is None:
         raise BadRowError(f"the role {reprlib.repr(name)} is none of the `tags` ({', '.join(tags.roles)})")
-    if message.get("weight") == 0:
-        raise BadRowError("a message has `weight` 0, which is not supported")
+    if role in ("assistant", "function") and (mark := next((key for key in _MARKS if message.get(key) == 0), None)):
+        raise BadRowError(f"an answer has `{mark}` {json.dumps(message[mark])}, but answers cannot be left unlabelled")
     content = next((message[key] for key in tags.content_keys if message.get(key) is not None), None)
     if role in ("assistant", "function") and (calls := message.get("tool_calls") or message.get("function_call")):
         text = text_in(content, "a message")

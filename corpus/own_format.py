@@ -50,6 +50,7 @@ class OwnFormat(ChatFormat):
 
     def __init__(self, source: str, tokenizer: Tokenizer, options: ChatOptions) -> None:
         self._source, self._options = source, options
+        self.default_system = options.default_system or ""
         self._variables = {**tokenizer.named_tokens, **({} if options.enable_thinking else {"enable_thinking": False})}
         closing = self._render(_chat(_PLAIN_TURN._replace(answer=_PROBE))).partition(_PROBE)[2]
         if not (found := [token for token in tokenizer.special_ids if token.strip() and token in closing]):
@@ -97,7 +98,7 @@ class OwnFormat(ChatFormat):
 
     def _adapted(self, conversation: Conversation) -> Conversation:
         system, tools, turns = conversation
-        system = system or self._options.default_system or ""
+        system = system or self.default_system
         if not self._options.enable_thinking:
             turns = list(map(without_thought, turns))
         if not self._takes_tools:

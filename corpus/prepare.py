@@ -1,7 +1,7 @@
 """From a job's datasets to its examples."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,7 @@ class Corpus:
 def check_datasets(settings: CorpusSettings) -> None:
     """Names, files and first rows. It needs no tokenizer, and downloads nothing."""
     if tokenized_path.saved_sources(settings) is None:
-        for names in (settings.dataset, settings.eval_dataset):
-            _sources(names, settings, download=False)
+        _sources(settings, download=False)
 
 
 def prepare_corpus(
@@ -57,7 +56,7 @@ def prepare_corpus(
         return _corpus(StoreMaker(keys, model_folder, vocabulary_size, on_bytes, saved), train, validation)
 
     if (sources := tokenized_path.saved_sources(settings)) is None:
-        sources = _sources(settings.dataset, settings), _sources(settings.eval_dataset, settings)
+        sources = _sources(settings, download=True)
         corpus = prepared(settings, *sources, saved=False)
         if (folder := tokenized_path.saved_folder(settings)) is None:
             return corpus
@@ -70,16 +69,18 @@ def prepare_corpus(
         CorpusSettings(stage=settings.stage, tokenized_path=settings.tokenized_path), *sources, saved=True
     )
     facts = _template_of_saved(settings, model_folder, vocabulary_size)
-    return _with_template(corpus, facts, [*tokenized_path.about_saved(settings), *corpus.notices])
+    return _with_template(corpus, facts, [*tokenized_path.about_saved(settings, facts.notices), *corpus.notices])
 
 
-def _sources(names: Sequence[str], settings: CorpusSettings, download: bool = True) -> list[Source]:
-    sources = find_sources(names, settings, download)
-    if sources and sources[0].layout.kind == "token ids":
+def _sources(settings: CorpusSettings, download: bool) -> tuple[list[Source], list[Source]]:
+    """For training and for validation."""
+    train = find_sources(settings.dataset, settings, ["train"], download)
+    validation = find_sources(settings.eval_dataset, settings, ["validation", "test", "train"], download)
+    if any(source.layout.kind == "token ids" for source in train + validation):
         for key in ("packing", "neat_packing", "train_on_prompt", "mask_history"):
             if getattr(settings, key):
                 raise UserError(f"Rows of input_ids are taken as they are, one example a row. Remove `{key}`.")
-    return sources
+    return train, validation
 
 
 def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source]) -> Corpus:

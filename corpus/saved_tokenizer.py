@@ -12,6 +12,13 @@ from .own_format import TEMPLATE_FILE, choose_format, own_template
 from .templates import Part, X
 from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, token_text, tokenizer_files
 
+GENERATION_CONFIG = "generation_config.json"
+
+_WITH_DEFAULT_SYSTEM = """\
+{{%- if messages[0].role != 'system' %}}
+    {{%- set messages = [{{'role': 'system', 'content': {text}}}] + messages %}}
+{{%- endif -%}}
+"""
 _CHAT = """\
 {{%- set has_system = messages[0].role == 'system' %}}
 {{%- set system %}}
@@ -57,17 +64,30 @@ def template_files(model_folder: Path, template: str | None, default_system: str
     return {name: text.encode() for name, text in changed_files(model_folder, tokenizer, chat).items()}
 
 
+def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
+    """Other trainers save a tokenizer with the trained EOS beside an adapter, but no generation config."""
+    if not tokenizer_files(adapter) or (adapter / GENERATION_CONFIG).is_file():
+        return {}
+    tokenizer, before = open_tokenizer(adapter), optional_json(model_folder / GENERATION_CONFIG)
+    if (stop_id := tokenizer.id_of(tokenizer.eos_token) if tokenizer.eos_token else None) is None:
+        return {}
+    after = before | _stopping_at(stop_id, before, optional_json(model_folder / CONFIG))
+    return {GENERATION_CONFIG: (json.dumps(after, indent=2) + "\n").encode()} if after != before else {}
+
+
 def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat) -> dict[str, str]:
     stop, stop_id = chat.stop_token
     tokens = {"eos_token": stop, "pad_token": tokenizer.named_tokens.get("pad_token", stop)}
-    names = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+    names = ("tokenizer_config.json", "special_tokens_map.json", GENERATION_CONFIG)
     before = {name: optional_json(folder / name) for name in names}
     config, token_map, generation = after = [dict(before[name]) for name in names]
     for values in (config, token_map) if token_map else (config,):
         values |= {name: token for name, token in tokens.items() if token_text(values.get(name)) != token}
     generation |= _stopping_at(stop_id, generation, optional_json(folder / CONFIG))
     files = {}
-    if isinstance(chat, NamedFormat) and not prompts_alike(own_template(folder), source := _jinja(chat), tokenizer):
+    own = own_template(folder)
+    source = _jinja(chat) if isinstance(chat, NamedFormat) else _with_default_system(own or "", chat.default_system)
+    if source != own and not prompts_alike(own, source, tokenizer):
         files[TEMPLATE_FILE] = source
         if "chat_template" in config:  # older readers look only there
             config["chat_template"] = source
@@ -95,6 +115,10 @@ def prompts_alike(own: str | None, other: str, tokenizer: Tokenizer) -> bool:
         )
     except RenderError:
         return False
+
+
+def _with_default_system(source: str, text: str) -> str:
+    return _WITH_DEFAULT_SYSTEM.format(text=literal(text)) + source if text else source
 
 
 def _jinja(chat: NamedFormat) -> str:

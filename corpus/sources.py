@@ -29,9 +29,10 @@ class Source:
     remarks: tuple[str, ...] = ()
 
 
-def find_sources(names: Sequence[str], settings: CorpusSettings, download: bool = True) -> list[Source]:
+def find_sources(names: Sequence[str], settings: CorpusSettings, splits: Sequence[str], download: bool) -> list[Source]:
     """A name in dataset_info.json wins over a path, which may be relative to `dataset_dir` too.
 
+    A path to a saved dataset means the first of `splits` that it has.
     Without `download`, the hub's datasets are left out once their entries are checked.
     """
     folder = Path(settings.dataset_dir).expanduser()
@@ -41,13 +42,16 @@ def find_sources(names: Sequence[str], settings: CorpusSettings, download: bool 
     for name in names:
         where = f"`{name}` in {info_path}"
         entry = read_entry(name, where, info[name], settings.stage) if name in info else None
+        remarks = list(remarks_on(entry)) if entry else []
         path = next(filter(_exists, (Path(name).expanduser(), folder / name)), None)
         if entry and not entry.hf_hub_url:
             if not _exists(path := folder / Path(entry.file_name or "").expanduser()):
                 raise UserError(f"{where} names {path}, which does not exist. Correct its `file_name`.")
-            files = _local_files(path, entry.split)
+            files = _local_files(path, [entry.split])
+            if entry.split != "train" and not _is_saved_dataset(path):
+                remarks.append("`split` is ignored, as plain files have none, and all of `file_name` is read")
         elif not entry and path:
-            files = _local_files(path, "train")
+            files = _local_files(path, splits)
         elif entry or settings.dataset_dir == "ONLINE":  # LLaMA-Factory's word for: names are the hub's
             if not download:
                 continue
@@ -61,8 +65,11 @@ def find_sources(names: Sequence[str], settings: CorpusSettings, download: bool 
                 f"Check `dataset` and `dataset_dir`; paths are relative to {Path.cwd()}."
             )
         layout = _layout(name, where, files, entry, settings)
-        extras = (False, entry.num_samples, tuple(remarks_on(entry))) if entry else (True, None, ())
-        sources.append(Source(name, files, layout, *extras))
+        if layout.kind in ("conversations", "preference pairs") and _has_reasoning(files):
+            remarks.append(
+                "`reasoning_content` is not read. To learn it, put it in the answer, in <think> and </think>"
+            )
+        sources.append(Source(name, files, layout, not entry, entry.num_samples if entry else None, tuple(remarks)))
     if other := next((source for source in sources if source.layout.kind != sources[0].layout.kind), None):
         raise UserError(
             f"dataset `{sources[0].name}` holds {sources[0].layout.kind}, but `{other.name}` holds "
@@ -94,11 +101,17 @@ def _layout(name: str, where: str, files: Sequence[Path], entry: Entry | None, s
         filled |= {column for column, value in record.fields.items() if value not in (None, "", [])}
     if entry:
         return entry_layout(entry, where, present, settings.stage)
-    if any(isinstance(first.fields.get(column), bool) for column in ("label", "kto_tag")):
+    if any(str(first.fields.get(column)).lower() in ("true", "false") for column in ("label", "kto_tag")):
         raise UserError(
             f"dataset `{name}` marks answers as good or bad, for KTO. Keep the good ones, without the mark."
         )
     return recognise(name, present, filled, settings.stage)
+
+
+def _has_reasoning(files: Sequence[Path]) -> bool:
+    """In a message of the first row."""
+    lists = (value for value in next(records_of(files)).fields.values() if isinstance(value, list))
+    return any(isinstance(item, dict) and item.get("reasoning_content") for items in lists for item in items)
 
 
 def id_layout(name: str, first: Record, stage: str) -> Layout:
@@ -128,13 +141,18 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _local_files(path: Path, split: str) -> tuple[Path, ...]:
-    if path.is_dir() and any((path / name).is_file() for name in ("dataset_dict.json", "state.json")):
-        if split not in (splits := saved_splits(path)):
-            raise UserError(f"The saved dataset {path} has no split `{split}`. Set `split` to one of {list(splits)}.")
+def _is_saved_dataset(path: Path) -> bool:
+    return path.is_dir() and any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+
+
+def _local_files(path: Path, wanted: Sequence[str]) -> tuple[Path, ...]:
+    if _is_saved_dataset(path):
+        splits = saved_splits(path)
+        if (split := next((name for name in wanted if name in splits), None)) is None:
+            raise UserError(
+                f"The saved dataset {path} has no split `{wanted[0]}`. Set `split` to one of {list(splits)}."
+            )
         return splits[split]
-    if split != "train":
-        raise UserError(f"{path} is plain files, which have no split `{split}`. Remove `split` from {INFO_FILE}.")
     if prefix := megatron_prefix(path):
         return megatron_files(prefix)
     files = [path]

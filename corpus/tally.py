@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from .dataset_info import INFO_FILE
 from .layouts import USUAL_COLUMNS
 from .sources import Source
 
@@ -55,7 +56,13 @@ class Tally(BaseModel):
     def _about_columns(self, source: Source) -> Iterator[str]:
         if source.layout.thinking_switch:
             yield "`formatting: openai` adds `detailed thinking off` to system prompts, as in LLaMA-Factory"
-        if source.recognised or source.layout.kind not in ("conversations", "preference pairs"):
+        if source.layout.kind not in ("conversations", "preference pairs"):
+            return
+        if source.recognised:
+            for meaning in ("prompt", "response"):
+                rivals = [name for name in self._unread(source) if name.strip().lower() in USUAL_COLUMNS[meaning]]
+                if rivals and (column := source.layout.columns.get(meaning)):
+                    yield f"`{column}` is the {meaning}, and `{rivals[0]}` is not read. {INFO_FILE} can map it"
             return
         for meaning in ("query", "system", "history", "tools"):
             column, usual = source.layout.columns.get(meaning), USUAL_COLUMNS[meaning][0]

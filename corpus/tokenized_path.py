@@ -52,7 +52,7 @@ def save(folder: Path, splits: Mapping[str, Examples], paired: bool, notices: Se
         file.write("\n".join(notices) + "\n")
 
 
-def about_saved(settings: CorpusSettings) -> Iterator[str]:
+def about_saved(settings: CorpusSettings, template_notices: Sequence[str]) -> Iterator[str]:
     folder = saved_folder(settings)
     assert folder is not None
     unused = [key for key in _SUPERSEDED_KEYS if getattr(settings, key) != CorpusSettings.model_fields[key].default]
@@ -61,6 +61,12 @@ def about_saved(settings: CorpusSettings) -> Iterator[str]:
     with contextlib.suppress(OSError):
         origin = (folder / _ORIGIN_FILE).read_text(encoding="utf-8", errors="replace")
         yield from (f"  When saved: {line}" for line in origin.splitlines())
+        then, now = (
+            {line for line in lines if line.startswith("Template: ")}
+            for lines in (origin.splitlines(), template_notices)
+        )
+        if then and now and then != now:
+            yield "Warning: they were made with another template. Set that one, or a new `tokenized_path`."
 
 
 def _rows(examples: Examples, paired: bool) -> Iterator[Columns]:

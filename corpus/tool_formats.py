@@ -20,7 +20,9 @@ QWEN_TOOLS = ToolFormat(
         "\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
         "You are provided with function signatures within <tools></tools> XML tags:\n<tools>"
     )
-    + r"{% for tool in tools %}{{ '\n' ~ tool | tojson }}{% endfor %}"
+    # A flat tool that calls itself a function is listed without the wrapping.
+    + r"{% for tool in tools %}{% set flat = tool.function and tool.function.type == 'function' %}"
+    + r"{{ '\n' ~ (tool.function if flat else tool) | tojson }}{% endfor %}"
     + _say(
         "\n</tools>\n\nFor each function call, return a json object with function name and arguments within "
         '<tool_call></tool_call> XML tags:\n<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n'

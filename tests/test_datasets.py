@@ -58,6 +58,15 @@ def load(tmp_path):
         ({"prompt": messages("Q"), "completion": messages("Q", "A")[1:]}, "Q«A"),
         ({"Question": "Q", "context": "C", "Answer ": "A"}, "Q\nC«A"),
         ({"conversations": sharegpt(("system", "S"), ("Human", "Q"), ("gpt", "A")), "system": "other"}, "SQ«A"),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "Q", "weight": 0},
+                    {"from": "gpt", "value": "A", "weight": 1},
+                ]
+            },
+            "Q«A",
+        ),
         ({"messages": messages([{"type": "text", "text": "Q"}], "A"), "prompt": "other"}, "Q«A"),
     ],
 )
@@ -115,6 +124,39 @@ def test_what_columns_leave_out_is_not_read_but_reported(load):
     assert texts_of(load(row, entry={"file_sha1": "0", "ms_hub_url": "a/b"}).train) == [f"Q\nI«A{END}»"]
 
 
+@pytest.mark.parametrize(
+    ("row", "entry", "warning"),
+    [
+        (ROW, {"split": "train[:5]"}, "`split` is ignored"),
+        (ROW | {"question": "other"}, None, "`instruction` is the prompt, and `question` is not read"),
+        ({"problem": "Q", "answer": "A", "solution": "long"}, None, "`answer` is the response, and `solution` is not"),
+        (
+            {"messages": [*messages("Q"), {"role": "assistant", "content": "A", "reasoning_content": "R"}]},
+            None,
+            "<think>",
+        ),
+    ],
+)
+def test_what_a_row_may_mean_but_is_not_read_gets_a_warning(load, row, entry, warning):
+    corpus = load(row, entry=entry)
+    assert texts_of(corpus.train) == [f"Q«A{END}»"]
+    assert any(line.startswith("Warning") and warning in line for line in corpus.notices)
+
+
+def test_whole_conversations_as_answers_keep_the_prompts_system_message(load):
+    corpus = load(PAIRS[4] | {"prompt": messages("Q", system="S")}, stage="dpo")
+    assert texts_of(corpus.train) == [f"SQ«A{END}»", f"SQ«B{END}»"]
+
+
+def test_a_saved_dataset_is_evaluated_on_its_held_out_split(tmp_path):
+    splits = {"train": [ROW], "test": [ROW | {"output": "B"}]}
+    datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(
+        tmp_path
+    )
+    corpus = prepare(tmp_path, eval_dataset=str(tmp_path), template="empty")
+    assert texts_of(corpus.train) + texts_of(corpus.validation) == [f"Q«A{END}»", f"Q«B{END}»"]
+
+
 def test_tags_and_openai_formatting(load):
     rows = [{"messages": messages("Q", "A", system="S")}, {"messages": messages("Q", "A")}]
     corpus = load(*rows, entry={"formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": OPENAI_TAGS})
@@ -134,7 +176,13 @@ def test_tags_and_openai_formatting(load):
         (ROW, {"formatting": "chatml"}, "sft", "`formatting` is 'chatml'"),
         (ROW, {"columns": {"images": "images"}}, "sft", "maps `images`"),
         (ROW, {"file_name": None, "script_url": "a"}, "sft", "only `script_url`"),
-        (ROW, {"split": "train[:5]"}, "sft", "no split"),
+        (
+            {"conversations": [*sharegpt(("human", "Q")), {"from": "gpt", "value": "A", "loss": False}]},
+            None,
+            "sft",
+            "`loss` false",
+        ),
+        ({**ROW, "label": "False"}, None, "sft", "KTO"),
         (ROW, {"ranking": True}, "sft", "Set `stage: dpo`"),
         (ROW, {}, "dpo", 'lacks "ranking": true'),
         (ROW, None, "dpo", "Set `stage: sft`"),
@@ -372,6 +420,9 @@ def test_tokenized_path_is_saved_and_then_loaded(tmp_path, name, keys):
         assert f"  When saved: {plain.notices[0]}" in corpus.notices
     assert saving.train.digest == loading.train.digest
     assert "While they are there, cutoff_len, val_size" in loading.notices[0]
+    for template, warned in (("qwen", False), ("default", name != "text")):
+        notices = prepare(tokenized_path=str(tmp_path), **keys | {"template": template}).notices
+        assert any("made with another template" in line for line in notices) == warned
     assert len(datasets.load_from_disk(tmp_path)["validation"]) == len(plain.validation)
 
 

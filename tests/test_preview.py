@@ -39,6 +39,11 @@ def test_pairs_and_packs(preview):
     assert "example 1 of 1, sequence 2 of 2 in its pack" in output
 
 
+def test_a_wrong_lora_target_is_found_without_weights(preview):
+    with pytest.raises(SystemExit, match="`lora_target` has `W_pack`"):
+        preview([{"prompt": "1", "response": "2"}], "lora_target=W_pack")
+
+
 def test_ids_without_a_tokenizer(preview, tmp_path):
     (tmp_path / "model" / "tokenizer.json").unlink()
     assert "5 6 [[7 8 ]]" in preview([{"input_ids": [5, 6, 7, 8], "labels": [5, -100, 7, 8]}])

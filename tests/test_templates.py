@@ -332,6 +332,21 @@ def test_a_saved_template_trains_the_same_and_is_replaced_only_if_it_differs(cha
     assert list(template_files(saved, "llama3", default_system="Mine.")) == ["chat_template.jinja"]
 
 
+def test_the_models_own_template_is_saved_with_the_default_system_prompt(chat, tmp_path):
+    model = with_changes(tmp_path / "model", QWEN, template_files(QWEN, "qwen"))
+    corpus = chat(messages("Q", "A"), model=model, template=None, default_system="Mine.")
+    tokenizer = AutoTokenizer.from_pretrained(with_changes(tmp_path / "saved", model, corpus.tokenizer_changes))
+    for system in (None, "Other."):
+        assert tokenizer.apply_chat_template(messages("Q", system=system), tokenize=False).startswith(
+            f"<|im_start|>system\n{system or 'Mine.'}<|im_end|>\n<|im_start|>user\nQ"
+        )
+
+
+def test_a_flat_tool_is_not_wrapped_again(chat):
+    (text,) = texts_of(chat(WITH_CALLS, [{"type": "function", "name": "f"}], template="qwen").train)
+    assert '<tools>\n{"type": "function", "name": "f"}\n</tools>' in text
+
+
 def test_special_tokens_map_and_a_missing_generation_config(tmp_path):
     model_with(tmp_path, LLAMA)
     (tmp_path / "generation_config.json").unlink()

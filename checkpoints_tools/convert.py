@@ -57,6 +57,7 @@ def convert(
             model_files={name: zlib.crc32(content) for name, content in companions.items() if name != MODEL_CARD},
             removable_files=None,
             training=shards.manifest.training if shards else None,
+            source=weights.fingerprint(),
         )
         write_manifest(staging, manifest)
 

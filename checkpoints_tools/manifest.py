@@ -57,6 +57,7 @@ class Manifest(Record):
     model_files: dict[FileName, int]  # the config, tokenizer and code, each with its CRC-32
     removable_files: tuple[FileName, ...] | None  # what a run wrote beside `files`; None if no run may delete this
     training: dict[str, Any] | None  # a checkpoint's; training/saved_state.py describes it
+    source: str | None = None  # the fingerprint of the weights that were converted
     sha256: str = ""  # of all the rest. So it also names one conversion, or one save
 
     @property

@@ -68,7 +68,7 @@ class ShardReader:
         return dtype_named(self.manifest.piece_dtype or self.tensors[name].dtype)
 
     def fingerprint(self) -> str:
-        return self.manifest.sha256[:16]
+        return self.manifest.source or self.manifest.sha256[:16]
 
     def lacking(self, kinds: Collection[Kind]) -> dict[str, str]:
         """The files that are missing here or have the wrong size, each with its first piece."""

@@ -45,7 +45,7 @@ class Weights(Protocol):
         """The value may be a view of a mapped file."""
 
     def fingerprint(self) -> str:
-        """For comparing nodes."""
+        """For comparing nodes, and a resumed run with its start. Converting keeps it."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:

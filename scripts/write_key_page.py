@@ -49,12 +49,14 @@ def _other_keys() -> Iterator[str]:
     yield _table(["Old", "Read as"], ([f"`{old}`", f"`{new}`"] for old, new in OLD_NAMES.items()))
     yield "## Ignored"
     yield "Each group is reported in one line at the start. So are the keys of another stage, method or command."
-    yield _table(["Because", "Keys"], ([why.capitalize(), _names(keys.split())] for why, keys in IGNORED.items()))
+    yield _table(
+        ["Because", "Keys"], ([why[0].upper() + why[1:], _names(keys.split())] for why, keys in IGNORED.items())
+    )
     yield "## Refused"
-    yield "A key that is not on this page is refused, with the nearest name. So are these, unless null, false or 0:"
+    yield "Any key not on this page is refused, with the nearest name. So are these unless null, none, false or 0:"
     yield textwrap.fill(_names(key for key, values in UNSUPPORTED.items() if values == OFF), 120)
     one_value = (f"{key}: {values[0]}" for key, values in UNSUPPORTED.items() if values != OFF)
-    yield textwrap.fill(f"These accept one value: {_names(one_value, ', ')}.", 160)
+    yield f"These accept one value: {_names(one_value, ', ')}."
 
 
 def _names(names: Iterable[str], separator: str = " ") -> str:

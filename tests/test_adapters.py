@@ -204,6 +204,28 @@ def test_the_export_keeps_the_models_files_and_prompts_as_in_training(finished, 
         assert (merged / "modeling_mine.py").read_bytes() == (model / "modeling_mine.py").read_bytes()
 
 
+def test_an_adapter_from_llama_factory_is_exported_with_its_end_token(tmp_path):
+    model = REFERENCE / "models" / "llama"
+    adapter = shutil.copytree(REFERENCE / "adapters" / "sft-lora", tmp_path / "adapter")
+    AutoTokenizer.from_pretrained(model, eos_token="<|eot_id|>").save_pretrained(adapter)
+    merged = export(tmp_path / "merged", adapter, model=model)
+    stops = AutoTokenizer.from_pretrained(merged).convert_ids_to_tokens(
+        GenerationConfig.from_pretrained(merged).eos_token_id
+    )
+    assert stops == ["<|eot_id|>", "<|end_of_text|>"]
+
+
+def test_converting_the_frozen_weights_is_no_change_but_nodes_need_one_conversion(chat_job, finished, tmp_path):
+    command("convert", MODEL, tmp_path / "a" / "shards", "--tp", 2)
+    command("convert", tmp_path / "a" / "shards", tmp_path / "b" / "shards", "--pp", 2)
+    job = chat_job | {"model_name_or_path": "shards", "output_dir": "out", "max_steps": 5}
+    job["resume_from_checkpoint"] = finished / "checkpoint-4"
+    assert "at step 4" in run_job(cwd=tmp_path / "b", **job).output
+    assert (
+        "manifest of the shards" in run_on_nodes([tmp_path / "a", tmp_path / "b"], (1, 2, 1), check=False, **job).output
+    )
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -21,8 +21,8 @@ from support.plain import plain_trace
 
 MANIFESTS = {
     "format_v1/shards": "668b52b8b420ae57abf09d254d419257b38f4a7453c602c6d0c627dfa7d694b6",
-    "format_v2/lora/checkpoint-2": "a1bb8cb86e1d7b165e1405d9667256ed78a2e8e0d69e229abaaade9ddee299d5",
-    "format_v2/freeze/checkpoint-2": "399d6158a2b7c744320d9a27d5d3e20a31d3131d89f037a702f714c3e09ecb59",
+    "format_v2/lora/checkpoint-2": "c17b077433310b63baafbff67f7b66997c54f8909c5d2a0fe211f849f24b763b",
+    "format_v2/freeze/checkpoint-2": "d421dde4b1ae32dee163c1566e15f195d06fef59482ea061e17f41c8b0f0fe3e",
     "format_v1/out/checkpoint-3": "91270df35dc05320a5fb87ef0f07a53a20183af453f4600a9cb64dca8780a2f2",
 }
 

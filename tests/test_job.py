@@ -167,6 +167,7 @@ def test_a_deepspeed_file_gives_its_batch_precision_clipping_and_adam(tmp_path):
         ({"bf16": {"enabled": False}}, "--bf16", "`bf16` to True, but"),
         ({"bf16": {"enabled": True}}, "--fp16", "choose one"),
         ({"bf16": {"enable": True}}, "seed=1", "`bf16.enable` to True, which is not supported. Check its spelling"),
+        ({"zero_optimisation": {"stage": 3}}, "seed=1", "`zero_optimisation.stage` to 3"),
         ({"scheduler": {"type": "WarmupLR"}}, "seed=1", "set lr_scheduler_type and warmup_steps"),
         ({"optimizer": {"type": "Lamb"}}, "seed=1", "`optimizer.type` to 'Lamb'"),
         ({"train_batch_size": 0}, "seed=1", "`train_batch_size` to 0"),

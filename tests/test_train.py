@@ -75,7 +75,8 @@ def test_the_config_and_companion_files_survive(job):
 
 def test_keys_that_work_against_each_other_are_reported(job):
     keys = {"train_from_scratch": True, "finetuning_type": "lora", "global_batch_size": 3, "max_steps": 1}
-    output = run_job(**job | keys, per_device_train_batch_size=2, gradient_accumulation_steps=4).output
+    output = run_job(**job | keys, gradient_accumulation_steps=4, save_strategy="best").output
+    assert "`save_strategy: best` saves only the last step" in output
     assert "global_batch_size 3 wins over per_device_train_batch_size x gradient_accumulation_steps x all" in output
     assert "the adapter will fit no model" in output
 

@@ -38,11 +38,15 @@ def describe_job(
             "every node. Set global_batch_size for the same result on any number of ranks."
         )
     by_device = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * ranks
-    given = {"global_batch_size", "per_device_train_batch_size"} <= settings.model_fields_set
-    if given and by_device != settings.global_batch_size:
+    given = {"per_device_train_batch_size", "gradient_accumulation_steps"} & settings.model_fields_set
+    if given and settings.global_batch_size not in (None, by_device):
         lines.append(
             f"global_batch_size {settings.global_batch_size} wins over per_device_train_batch_size x "
             f"gradient_accumulation_steps x all ranks, which is {by_device}."
+        )
+    if settings.save_strategy == "best" and settings.eval_strategy == "no":
+        lines.append(
+            "Warning: `save_strategy: best` saves only the last step without evaluations. Set `eval_strategy`."
         )
     if settings.train_from_scratch and model.method.tuning.lora:
         lines.append(

@@ -28,12 +28,13 @@ JOB_KEYS = {
     "tensor_parallel.autotp_size": "tensor_model_parallel_size",
 }
 
-_HARMLESS = """zero_* *_comment* steps_per_print *_breakdown dump_state
+_HARMLESS = """zero_optimization.* zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+    *_comment* steps_per_print *_breakdown dump_state
     fp16.*loss_scale* fp16.initial_scale_power fp16.*hysteresis fp16.auto_cast fp16.opt_level
     b*16.immediate_grad_update b*16.check_grad_overflow
     comms_* monitor_config.* tensorboard.* wandb.* csv_monitor.* flops_profiler.* activation_checkpointing.* aio.*
     checkpoint.* data_types.* communication_data_type prescale_gradients gradient_predivide_factor sparse_gradients
-    mics_* tensor_parallel.* optimizer.params.torch_adam""".split()  # noqa: SIM905
+    mics_* tensor_parallel.tp* optimizer.params.torch_adam""".split()  # noqa: SIM905
 
 _ONLY_VALUES = {
     "optimizer.type": ("adam", "adamw"),
@@ -78,7 +79,7 @@ def read_deepspeed_file(name: str) -> tuple[dict[str, object], list[str]]:
     stage = str(values.get("zero_optimization.stage", 0))
     if stage not in _IN_PLACE_OF_STAGE:
         raise UserError(f"{path} sets `zero_optimization.stage` to {stage}. It should be 0, 1, 2 or 3.")
-    in_use = [key for key, value in values.items() if str(value).lower() not in (*OFF, "none")]
+    in_use = [key for key, value in values.items() if str(value).lower() not in OFF]
     unused = [feature for form, feature in _UNUSED.items() if any(fnmatch(key, form) for key in in_use)]
     taken = ", ".join(f"{key}={value}" for key, value in keys.items()) or "no key"
     return keys, [

@@ -39,7 +39,10 @@ def load_first_weights(
             if resumed:
                 check_same_reference(resumed, source)
         reference.source = source.fingerprint()
-        check_ranks_agree(world, {"The fingerprint of the reference": reference.source})
+        check_ranks_agree(
+            world,
+            {"The fingerprint of the reference": reference.source, "The manifest of its shards": source.conversion},
+        )
         if lacking:
             load_base(engine, loaded := source, model.architecture, settings.seed, control)
             reference.compute(lacking, engine, display)

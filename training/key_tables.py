@@ -3,6 +3,7 @@
 # They cannot change the trained weights. Each group is reported in one line, with its reason.
 IGNORED = {
     "every node saves its own part of a checkpoint, and none needs a shared disk": "save_on_each_node",
+    "the hub's token is read from HF_TOKEN, and no other hub is used": "hf_hub_token ms_hub_token om_hub_token",
     "they belong to features that this version does not have": """
         quantization_method quantization_type double_quantization compute_accuracy buffer_size
         freeze_vision_tower freeze_multi_modal_projector image_max_pixels video_max_pixels video_fps video_maxlen
@@ -18,7 +19,7 @@ IGNORED = {
         export_device""",
 }
 
-OFF = ("false", "0", "0.0", "no")
+OFF = ("false", "0", "0.0", "no", "none")
 
 # Features that would change the result and are not built, each with the values that leave it off.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
@@ -28,10 +29,12 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
         use_dora pissa_init loraplus_lr_ratio use_llama_pro use_galore use_apollo use_badam use_adam_mini use_muon
         use_dft_loss label_smoothing_factor neftune_noise_alpha freeze_language_model push_to_hub use_swanlab
         virtual_pipeline_model_parallel_size visual_inputs lora_bf16_mode train_mm_proj_only
+        eval_on_each_dataset tool_format greater_is_better
         export_legacy_format export_quantization_bit export_hub_model_id""".split(),  # noqa: SIM905
         OFF,
     ),
     "do_train": ("true", "1", "yes"),
+    "metric_for_best_model": ("eval_loss", "loss"),
     "logging_strategy": ("steps",),
     "context_parallel_size": ("1",),
     "split": ("train",),

@@ -28,6 +28,11 @@ class Base:
         own = self.name if self.weights else "random ones"
         return " + ".join([own, *(str(adapter.folder) for adapter in self.merged)])
 
+    @property
+    def conversion(self) -> str | None:
+        """Ranks exchange the pieces of shards, so they must all have the same manifest, or none."""
+        return self.weights.manifest.sha256[:16] if isinstance(self.weights, ShardReader) else None
+
     def fingerprint(self, continued: Adapter | None = None) -> str | None:
         own = self.weights.fingerprint() if self.weights else None
         adapters = [adapter.fingerprint() for adapter in filter(None, [*self.merged, continued])]

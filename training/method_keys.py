@@ -111,6 +111,6 @@ class ExportSettings(ModelKeys):
     template: TemplateName | None = None
     """Gives the tokenizer this template's end token. Left out: the last adapter's tokenizer files are taken"""
     default_system: str | None = None
-    """With `template`: the system prompt that its chat template falls back on"""
+    """The system prompt that the chat template falls back on"""
     cache_dir: str | None = None
     """Where downloads from the hub are kept"""

@@ -113,7 +113,8 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     fingerprint = base.fingerprint(method.continued) if base else None
     sets = {"The data": corpus.train, "The validation data": corpus.validation}
     data = {name: items and f"{items.account()} (SHA-256 {items.digest})" for name, items in sets.items()}
-    check_ranks_agree(world, {**data, "The fingerprint of the weights": fingerprint})
+    weights = {"The fingerprint of the weights": fingerprint, "The manifest of the shards": base and base.conversion}
+    check_ranks_agree(world, {**data, **weights})
     plan_values, rates = control.share(decided)
     plan = Plan.from_json(plan_values)
     display.say(*describe_job(settings, model, corpus, order, len(rates), control.size, bool(resumed)), *warnings)

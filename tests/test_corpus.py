@@ -1,7 +1,6 @@
 import json
 import os
 import struct
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from shardline.errors import UserError
 
 from support import corpus as corpora
 from support.corpus import QWEN as MODEL
-from support.corpus import ids_of, model_with
+from support.corpus import ids_of, model_with, peak_memory
 from support.jobs import REFERENCE, write_rows
 
 END_OF_TEXT, IM_END = 635, 637
@@ -122,10 +121,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
 
     def peak(rows):
         (tmp_path / "large.txt").write_text(f"{TEXTS[0] * 20}\n" * rows)
-        tracemalloc.start()
-        examples = prepare(tmp_path / "large.txt", packing=None)
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+        most, examples = peak_memory(lambda: prepare(tmp_path / "large.txt", packing=None))
         return most, 4 * examples.tokens
 
     peak(1)  # the first use imports

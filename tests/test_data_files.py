@@ -6,7 +6,6 @@ import os
 import struct
 import subprocess
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +20,8 @@ from shardline.corpus.hub import hub_files
 from shardline.corpus.megatron import megatron_prefix, open_megatron
 from shardline.corpus.saved_dataset import save_splits, saved_splits
 from shardline.errors import UserError
+
+from support.corpus import peak_memory
 
 ROWS = [
     {"instruction": "Add 2, 3; and\t4.", "input": None, "output": "9"},
@@ -57,15 +58,6 @@ def write(path, rows, batch=2):
 
 def fields_of(*paths):
     return [each.fields for path in paths for each in read_records(path)]
-
-
-def peak_memory(action):
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.fixture
@@ -227,7 +219,7 @@ def test_a_row_past_the_limit_is_not_read_whole(tmp_path, monkeypatch, name, sta
         with pytest.raises(UserError, match=r"(line|row) [12] is larger than the limit for one row, 1 MB"):
             fields_of(path)
 
-    assert peak_memory(read) < 10_000_000
+    assert peak_memory(read)[0] < 10_000_000
 
 
 @pytest.mark.parametrize("name", TABLE_KINDS)
@@ -253,7 +245,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
     def peak(count):
         path = write(tmp_path / name, [{"text": f"{number:5} " * 2000} for number in range(count)], batch=100)
         before, held = pa.total_allocated_bytes(), [0]
-        python = peak_memory(lambda: held.extend(pa.total_allocated_bytes() - before for _ in read_records(path)))
+        python, _ = peak_memory(lambda: held.extend(pa.total_allocated_bytes() - before for _ in read_records(path)))
         return python + max(held)
 
     assert peak(2000) < 1.5 * peak(300)

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import datasets
@@ -20,7 +19,7 @@ from shardline.corpus.prepare import check_datasets
 from shardline.corpus.settings import CorpusSettings
 from shardline.errors import UserError
 
-from support.corpus import QWEN, ids_of, messages, model_with, prepare, texts_of, tokens_of
+from support.corpus import QWEN, ids_of, messages, model_with, peak_memory, prepare, texts_of, tokens_of
 from support.jobs import REFERENCE, write_rows
 
 END = "<|im_end|>"
@@ -392,10 +391,7 @@ def test_memory_does_not_grow_with_the_conversations(tmp_path, monkeypatch):
 
     def peak(count):
         rows = write_rows(tmp_path / "rows.jsonl", [{"instruction": "river " * 100, "output": "wide " * 100}] * count)
-        tracemalloc.start()
-        examples = prepare(rows, template="qwen", val_size=0.1, packing=True).train
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+        most, examples = peak_memory(lambda: prepare(rows, template="qwen", val_size=0.1, packing=True).train)
         return most, 8 * examples.tokens
 
     peak(10)  # the first use imports

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import shutil
+import tracemalloc
 
 from transformers import AutoTokenizer
 
@@ -23,6 +24,16 @@ def prepare(*names, model=QWEN, vocabulary=640, on_progress=lambda done, total: 
     settings = CorpusSettings(dataset=list(map(str, names)), **keys)
     check_datasets(settings)
     return prepare_corpus(settings, model, vocabulary, on_progress)
+
+
+def peak_memory(action):
+    """The most bytes that Python held during it, and its result."""
+    tracemalloc.start()
+    try:
+        result = action()
+        return tracemalloc.get_traced_memory()[1], result
+    finally:
+        tracemalloc.stop()
 
 
 def model_with(folder, source=QWEN, **changes):

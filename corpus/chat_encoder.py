@@ -17,7 +17,7 @@ from .layouts import Layout
 from .messages import BadRowError
 from .own_format import TEMPLATE_FILE, choose_format, own_template
 from .rows import Example, has_label
-from .saved_tokenizer import changed_files
+from .saved_tokenizer import GENERATION_CONFIG, changed_files
 from .settings import CorpusSettings
 from .tally import DROPPED_SHOWN, Facts, Tally
 from .tokenizer import batches, require_embedding
@@ -65,7 +65,7 @@ class ChatEncoder:
                 "Warning: that template removes all thinking from answers. To learn it, set `template`."
             )
         marker = {"baichuan": "<reserved_102>", "baichuan2": "<reserved_106>"}.get(self._settings.template or "")
-        stated = optional_json(self._folder / "generation_config.json").get("user_token_id")
+        stated = optional_json(self._folder / GENERATION_CONFIG).get("user_token_id")
         if marker and stated is not None and stated != self._tokenizer.id_of(marker):
             facts.notices.append(
                 f"Warning: {marker} is not the model's user_token_id, {stated}. Use the other Baichuan `template`."

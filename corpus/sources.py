@@ -64,11 +64,8 @@ def find_sources(names: Sequence[str], settings: CorpusSettings, splits: Sequenc
                 f"dataset `{name}` is neither a path nor a name in {info_path}{absent}.{hint} "
                 f"Check `dataset` and `dataset_dir`; paths are relative to {Path.cwd()}."
             )
-        layout = _layout(name, where, files, entry, settings)
-        if layout.kind in ("conversations", "preference pairs") and _has_reasoning(files):
-            remarks.append(
-                "`reasoning_content` is not read. To learn it, put it in the answer, in <think> and </think>"
-            )
+        layout, about_rows = _layout(name, where, files, entry, settings)
+        remarks += about_rows
         sources.append(Source(name, files, layout, not entry, entry.num_samples if entry else None, tuple(remarks)))
     if other := next((source for source in sources if source.layout.kind != sources[0].layout.kind), None):
         raise UserError(
@@ -82,36 +79,40 @@ def records_of(files: Sequence[Path]) -> Iterator[Record]:
     return itertools.chain.from_iterable(map(read_records, files))
 
 
-def _layout(name: str, where: str, files: Sequence[Path], entry: Entry | None, settings: CorpusSettings) -> Layout:
+def _layout(
+    name: str, where: str, files: Sequence[Path], entry: Entry | None, settings: CorpusSettings
+) -> tuple[Layout, list[str]]:
+    """With remarks on the first row."""
     if files and files[0].suffix == ".bin":
         require_stage(name, "a Megatron corpus", settings.stage)
-        return Layout("a Megatron corpus")
+        return Layout("a Megatron corpus"), []
     records = records_of(files)
     if (first := next(records, None)) is None:
         raise UserError(f"dataset `{name}` has no rows. Check its files.")
     if holds_token_ids(first.fields):
-        return id_layout(name, first, settings.stage)
+        return id_layout(name, first, settings.stage), []
     if settings.stage == "pt":
-        return _text_layout(entry, files)
+        return _text_layout(entry, files), []
     present: set[str] = set()
     filled: set[str] = set()
     later = itertools.islice(records, min(ROWS_TO_RECOGNISE, settings.max_samples or ROWS_TO_RECOGNISE) - 1)
     for record in itertools.chain([first], later):
         present |= record.fields.keys()
         filled |= {column for column, value in record.fields.items() if value not in (None, "", [])}
+    remarks = list(_unread_reasoning(first))
     if entry:
-        return entry_layout(entry, where, present, settings.stage)
+        return entry_layout(entry, where, present, settings.stage), remarks
     if any(str(first.fields.get(column)).lower() in ("true", "false") for column in ("label", "kto_tag")):
         raise UserError(
             f"dataset `{name}` marks answers as good or bad, for KTO. Keep the good ones, without the mark."
         )
-    return recognise(name, present, filled, settings.stage)
+    return recognise(name, present, filled, settings.stage), remarks
 
 
-def _has_reasoning(files: Sequence[Path]) -> bool:
-    """In a message of the first row."""
-    lists = (value for value in next(records_of(files)).fields.values() if isinstance(value, list))
-    return any(isinstance(item, dict) and item.get("reasoning_content") for items in lists for item in items)
+def _unread_reasoning(record: Record) -> Iterator[str]:
+    lists = (value for value in record.fields.values() if isinstance(value, list))
+    if any(isinstance(item, dict) and item.get("reasoning_content") for items in lists for item in items):
+        yield "`reasoning_content` is not read. To learn it, put it in the answer, in <think> and </think>"
 
 
 def id_layout(name: str, first: Record, stage: str) -> Layout:

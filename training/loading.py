@@ -1,5 +1,6 @@
 """Fills the engine's weights: from a model, its adapters, or a checkpoint. All ranks call these together."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,9 +35,14 @@ class Base:
         return self.weights.manifest.sha256[:16] if isinstance(self.weights, ShardReader) else None
 
     def fingerprint(self, continued: Adapter | None = None) -> str | None:
-        own = self.weights.fingerprint() if self.weights else None
+        own = self._own_fingerprint
         adapters = [adapter.fingerprint() for adapter in filter(None, [*self.merged, continued])]
         return hashlib.sha256(" ".join([own or "", *adapters]).encode()).hexdigest()[:16] if adapters else own
+
+    @functools.cached_property
+    def _own_fingerprint(self) -> str | None:
+        """It reads from every tensor, and a start asks for it several times."""
+        return self.weights.fingerprint() if self.weights else None
 
 
 def load_base(engine: Engine, base: Base, architecture: Architecture, seed: int, control: Control) -> None:

@@ -85,18 +85,18 @@ def check_same_reference(resumed: Resumed, source: Base) -> None:
         )
 
 
-def check_same_source(resumed: Resumed, settings: Settings, model: Model) -> None:
+def check_same_source(resumed: Resumed, settings: Settings, model: Model, base: Base | None) -> None:
     """A job that resumes without asking may mean another model, such as the chat version of the same shape.
 
-    Only LoRA needs the weights of the source to resume. Otherwise they are compared if at hand, or under a new name.
+    Only LoRA has opened that `base` to resume. Otherwise its weights are compared if at hand, or under a new name.
     """
     renamed = settings.model_name_or_path != resumed.state.job.get("model_name_or_path")
     named_folder = Path(settings.model_name_or_path).expanduser() == model.folder
-    at_hand = named_folder or settings.train_from_scratch or model.method.tuning.lora
+    at_hand = named_folder or settings.train_from_scratch or base
     if settings.resume_from_checkpoint or not (renamed or at_hand):
         return
     try:
-        base = open_base(settings, model, Display(visible=False))
+        base = base or open_base(settings, model, Display(visible=False))
     except UserError:
         return
     if base.fingerprint(model.method.continued) != resumed.state.origin.source:

@@ -96,7 +96,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         if resumed and base:
             check_same_frozen_weights(resumed, base)
         if resumed and control.rank == 0:
-            check_same_source(resumed, settings, model)
+            check_same_source(resumed, settings, model, base)
         if not resumed:
             open_reference_model(settings, model)  # a wrong one is found before the data is prepared
         # Whichever rank of a node comes first tokenises, so any rank may show this.

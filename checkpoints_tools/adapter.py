@@ -48,10 +48,9 @@ class Adapter:
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self.folder, self.config = folder, read_json_object(folder / ADAPTER_CONFIG)
-        self._path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), folder)
-        if self._path == folder:
+        if not (found_files := [folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]):
             raise UserError(f"{folder} has no {ADAPTER_WEIGHTS[0]}. Training leaves it on node 0: copy it here.")
-        self._files = MappedFiles()
+        self._path, self._files = found_files[0], MappedFiles()
         stored = list_tensors(self._path)
         self._keys = {key.removeprefix(_PREFIX): key for key in stored}
         modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]

@@ -49,11 +49,11 @@ class LowRank:
         for branch in self.branches:
             add_product(hidden_grad[:, branch.hidden], output_grad[:, branch.outputs], self.up.data[branch.rows])
         hidden_grad *= self.scale
-        for piece, rows in self._masks:
-            if self.dropout:
+        if self.dropout:
+            for piece, rows in self._masks:
                 input_grad += self._dropped(product(hidden_grad[:, rows], self.down.data[rows]), piece, split)
-            else:
-                add_product(input_grad, hidden_grad, self.down.data)
+        else:
+            add_product(input_grad, hidden_grad, self.down.data)
         return hidden_grad
 
     def weight_gradients(

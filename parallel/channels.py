@@ -7,6 +7,7 @@ GPU, and deadlocks with whatever synchronises the device meanwhile: an allocatio
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,21 @@ RECEIVES_AHEAD = 4
 SENDS_AHEAD = 4  # of a stage that waits for no gradient, and could otherwise queue a whole step
 
 
+class Outbox(Protocol):
+    def send(self, tensor: Tensor) -> None:
+        """Returns at once. The tensor must not be changed afterwards."""
+
+    def flush(self, but: int = 0) -> None:
+        """Waits for all sends `but` the latest so many."""
+
+
+class Inbox(Protocol):
+    def expect(self, shapes: Iterable[tuple[int, ...]]) -> None:
+        """Announces the next messages. Both ends know the shapes, so there is no handshake."""
+
+    def receive(self) -> Tensor: ...
+
+
 class Sender:
     def __init__(self, group: Group, peer: int, device: torch.device) -> None:
         self._group, self._peer = group, group.ranks[peer]
@@ -26,7 +42,7 @@ class Sender:
         self._sends: deque[Future[None]] = deque()
 
     def send(self, tensor: Tensor) -> None:
-        """Returns at once. The tensor must not be changed afterwards."""
+        self._group.count_sent(self._peer, tensor.nbytes)
         copied = None
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -38,7 +54,6 @@ class Sender:
         self._sends.append(self._thread.submit(self._transmit, tensor.contiguous(), copied))
 
     def flush(self, but: int = 0) -> None:
-        """Waits for all sends `but` the latest so many."""
         while len(self._sends) > but:
             self._sends.popleft().result()
 
@@ -62,7 +77,6 @@ class Receiver:
         self._posted: deque[tuple[Tensor, dist.Work]] = deque()
 
     def expect(self, shapes: Iterable[tuple[int, ...]]) -> None:
-        """Announces the next messages. Both ends know the shapes, so there is no handshake."""
         self._expected.extend(shapes)
         self._post()
 

@@ -6,9 +6,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .channels import SENDS_AHEAD, Receiver, Sender
+from .channels import SENDS_AHEAD, Inbox, Outbox
 from .mesh import Mesh
 from .schedule import Action, Kind
+from .timeline import Activity, Timeline
+
+_ACTIVITIES = {
+    Kind.FORWARD: Activity.FORWARD,
+    Kind.BACKWARD: Activity.BACKWARD,
+    Kind.INPUT_GRADIENT: Activity.INPUT_GRADIENT,
+    Kind.WEIGHT_GRADIENT: Activity.WEIGHT_GRADIENT,
+}
 
 
 class StagePass(Protocol):
@@ -29,14 +37,15 @@ class StagePass(Protocol):
 
 
 class Executor:
-    def __init__(self, mesh: Mesh, dtype: torch.dtype, frozen_stages: int = 0) -> None:
+    def __init__(self, mesh: Mesh, dtype: torch.dtype, timeline: Timeline, frozen_stages: int = 0) -> None:
         """No gradient goes to the first `frozen_stages`."""
-        stage, device = mesh.holder.stage, mesh.device
+        stage = mesh.holder.stage
         first, last = stage == 0, stage == mesh.layout.pp - 1
-        self._activations_in = None if first else Receiver(mesh.downstream, stage - 1, dtype, device)
-        self._activations_out = None if last else Sender(mesh.downstream, stage + 1, device)
-        self._gradients_in = None if last else Receiver(mesh.upstream, stage + 1, dtype, device)
-        self._gradients_out = None if stage <= frozen_stages else Sender(mesh.upstream, stage - 1, device)
+        self._timeline = timeline
+        self._activations_in = None if first else mesh.receiver(stage - 1, dtype)
+        self._activations_out = None if last else mesh.sender(stage + 1)
+        self._gradients_in = None if last else mesh.receiver(stage + 1, dtype)
+        self._gradients_out = None if stage <= frozen_stages else mesh.sender(stage - 1)
 
     def run(self, actions: Sequence[Action], passes: Sequence[StagePass]) -> None:
         for receiver, kinds in (
@@ -46,25 +55,36 @@ class Executor:
             if receiver:
                 receiver.expect(passes[index].boundary_shape for kind, index in actions if kind in kinds)
         forward_only = all(kind is Kind.FORWARD for kind, _ in actions)
-        for kind, index in actions:
-            current = passes[index]
+        for action in actions:
+            kind, current = action.kind, passes[action.micro_batch]
             if kind is Kind.FORWARD:
-                _send(self._activations_out, current.forward(_receive(self._activations_in)))
-            if forward_only and self._activations_out:
-                self._activations_out.flush(but=SENDS_AHEAD)
+                _send(self._activations_out, current.forward(self._begin(action, self._activations_in)))
+            if forward_only:
+                self._flush(self._activations_out, but=SENDS_AHEAD)
             if kind in (Kind.BACKWARD, Kind.INPUT_GRADIENT):
                 defer = kind is Kind.INPUT_GRADIENT
-                _send(self._gradients_out, current.input_gradient(_receive(self._gradients_in), defer))
+                _send(self._gradients_out, current.input_gradient(self._begin(action, self._gradients_in), defer))
             if kind in (Kind.BACKWARD, Kind.WEIGHT_GRADIENT):
+                self._begin(action, None)
                 current.weight_gradients()
-        for sender in filter(None, (self._activations_out, self._gradients_out)):
-            sender.flush()
+        self._flush(self._activations_out)
+        self._flush(self._gradients_out)
+
+    def _begin(self, action: Action, receiver: Inbox | None) -> Tensor | None:
+        """Waits for the action's input, if it has one."""
+        received = None
+        if receiver:
+            self._timeline.switch_to(Activity.PIPELINE_WAIT, action.micro_batch)
+            received = receiver.receive()
+        self._timeline.switch_to(_ACTIVITIES[action.kind], action.micro_batch)
+        return received
+
+    def _flush(self, sender: Outbox | None, but: int = 0) -> None:
+        if sender:
+            self._timeline.switch_to(Activity.PIPELINE_WAIT)
+            sender.flush(but)
 
 
-def _receive(receiver: Receiver | None) -> Tensor | None:
-    return receiver.receive() if receiver else None
-
-
-def _send(sender: Sender | None, tensor: Tensor) -> None:
+def _send(sender: Outbox | None, tensor: Tensor) -> None:
     if sender:
         sender.send(tensor)

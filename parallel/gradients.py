@@ -3,13 +3,24 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .buckets import Bucket, cut_into_slabs, fill_buckets, reduce_gradients, unpack
+from .group import Group
 from .mesh import Mesh
 from .shards import Holders, Parameter
+from .timeline import Activity, Timeline
+
+
+class _Copies(NamedTuple):
+    """The pieces that all ranks of a group hold."""
+
+    group: Group
+    buckets: list[Bucket]
+    across_stages: bool
 
 
 class GradientSync:
@@ -19,12 +30,13 @@ class GradientSync:
     Over all ranks, `first_copies` has each element of the model once.
     """
 
-    def __init__(self, parameters: Sequence[Parameter], holders: Holders, mesh: Mesh) -> None:
+    def __init__(self, parameters: Sequence[Parameter], holders: Holders, mesh: Mesh, timeline: Timeline) -> None:
         """`parameters` are in the order of the forward pass, so gradients are finished in about the reverse one.
 
         `holders` are those of the pieces that train.
         """
         self._parameters, self._mesh = [parameter for parameter in parameters if parameter.trains], mesh
+        self._timeline = timeline
         slabs = [slab for slab in cut_into_slabs(reversed(parameters)) if slab.source in holders]
         self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
         self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
@@ -33,9 +45,9 @@ class GradientSync:
         by_place = sorted(self.owned, key=lambda slab: (slab.piece.name, slab.piece.rows.start))
         sharing = sorted({sharers for sharers in holders.values() if len(sharers) > 1})
         self._copies = [
-            (group, bucket)
+            _Copies(group, buckets, across_stages=len({holder.stage for holder in sharers}) > 1)
             for sharers, group in mesh.groups_among(sharing).items()
-            for bucket in fill_buckets(slab for slab in by_place if holders[slab.source] == sharers)
+            if (buckets := fill_buckets(slab for slab in by_place if holders[slab.source] == sharers))
         ]
 
         self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
@@ -58,15 +70,15 @@ class GradientSync:
         wrong = [parameter.pieces[0].name for parameter, due in self._gradients_due.items() if due]
         if wrong:
             raise RuntimeError(f"{wrong[0]} did not get the gradients that it declares")
+        if self.buckets:
+            self._timeline.switch_to(Activity.GRADIENT_SYNC)
         self._launch_finished_buckets()
         while self._reductions:
             self._reductions.pop().result()
         if self._stream is not None:
             torch.cuda.current_stream().wait_stream(self._stream)
-        for group, bucket in self._copies:
-            packed = torch.cat([slab.grad.view(-1) for slab in bucket])
-            group.sum_in_place(packed)
-            unpack([slab.grad for slab in bucket], packed.split([slab.piece.size for slab in bucket]))
+        for copies in self._copies:
+            self._sum(copies)
 
     def squared_norm(self) -> Tensor:
         """This rank's term of the squared gradient norm. Over all ranks, each element counts once."""
@@ -75,6 +87,16 @@ class GradientSync:
         dtype = torch.float64 if device.type == "cpu" else torch.float32
         norms = torch._foreach_norm([slab.grad for slab in self.first_copies], 2, dtype) if self.first_copies else ()
         return torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]).double().square().sum()
+
+    def _sum(self, copies: _Copies) -> None:
+        if copies.across_stages:  # meet first, or the pipeline's drain would pass for a slow link
+            self._timeline.switch_to(Activity.PIPELINE_WAIT)
+            copies.group.sum_in_place(torch.zeros(1, device=self._mesh.device))
+        self._timeline.switch_to(Activity.GRADIENT_SYNC)
+        for bucket in copies.buckets:
+            packed = torch.cat([slab.grad.view(-1) for slab in bucket])
+            copies.group.sum_in_place(packed)
+            unpack([slab.grad for slab in bucket], packed.split([slab.piece.size for slab in bucket]))
 
     def _on_gradient(self, parameter: Parameter) -> None:
         self._gradients_due[parameter] -= 1

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .traffic import Traffic
+
 # torch 2.13 renamed these two, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -30,6 +32,7 @@ class Group:
     ranks: tuple[int, ...]
     index: int
     handle: dist.ProcessGroup | None
+    traffic: Traffic | None = None
 
     @property
     def size(self) -> int:
@@ -40,7 +43,8 @@ class Group:
         if self.size == 1:
             return Pending(None, lambda: share)
         whole = share.new_empty((self.size * len(share), *share.shape[1:]))
-        work = _all_gather(whole, share.contiguous(), group=self.handle, async_op=True)
+        self._count_ring_pass(whole)
+        work = self._start_all_gather(whole, share.contiguous())
         return Pending(work, lambda: _reordered(whole, tuple(sorted(self.ranks)), self.ranks))
 
     def reduce_scatter(self, whole: Tensor) -> Pending:
@@ -50,15 +54,43 @@ class Group:
         whole = _reordered(whole.contiguous(), self.ranks, tuple(sorted(self.ranks)))
         if whole.is_cuda:
             share = whole.new_empty((len(whole) // self.size, *whole.shape[1:]))
-            return Pending(_reduce_scatter(share, whole, group=self.handle, async_op=True), lambda: share)
+            self._count_ring_pass(whole)
+            return Pending(self._start_reduce_scatter(share, whole), lambda: share)
         # Gloo's own reduce-scatter is an all-reduce underneath, and moves twice the bytes of this.
         terms = whole.new_empty(whole.shape)
-        work = dist.all_to_all_single(terms, whole, group=self.handle, async_op=True)
-        return Pending(work, lambda: terms.unflatten(0, (self.size, -1)).sum(0))
+        for rank in self.ranks:
+            self.count_sent(rank, whole.nbytes // self.size)
+        return Pending(self._start_all_to_all(terms, whole), lambda: terms.unflatten(0, (self.size, -1)).sum(0))
 
     def sum_in_place(self, tensor: Tensor) -> None:
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.handle)
+            self._count_ring_pass(tensor, passes=2)
+            self._all_reduce(tensor)
+
+    def count_sent(self, destination: int, size: int) -> None:
+        if self.traffic:
+            self.traffic.count(destination, size)
+
+    def _count_ring_pass(self, whole: Tensor, passes: int = 1) -> None:
+        """NCCL and gloo hand all shares but one to the next rank of a ring."""
+        ring = sorted(self.ranks)
+        following = ring[(ring.index(self.ranks[self.index]) + 1) % self.size]
+        self.count_sent(following, passes * whole.nbytes * (self.size - 1) // self.size)
+
+    def _start_all_gather(self, whole: Tensor, share: Tensor) -> dist.Work | None:
+        work: dist.Work | None = _all_gather(whole, share, group=self.handle, async_op=True)
+        return work
+
+    def _start_reduce_scatter(self, share: Tensor, whole: Tensor) -> dist.Work | None:
+        work: dist.Work | None = _reduce_scatter(share, whole, group=self.handle, async_op=True)
+        return work
+
+    def _start_all_to_all(self, received: Tensor, sent: Tensor) -> dist.Work | None:
+        work: dist.Work | None = dist.all_to_all_single(received, sent, group=self.handle, async_op=True)
+        return work
+
+    def _all_reduce(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor, group=self.handle)
 
 
 def _reordered(shares: Tensor, have: tuple[int, ...], want: tuple[int, ...]) -> Tensor:

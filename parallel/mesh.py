@@ -7,8 +7,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from .channels import Inbox, Outbox, Receiver, Sender
 from .group import Group
 from .shards import Holder
+from .traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,12 @@ class Layout:
 class Mesh:
     """One rank's view of a layout. Every rank must build it, and call its methods, in the same order."""
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta, node_of_rank: Sequence[int]) -> None:
         self.layout = layout
         self.device = device
-        self.rank = dist.get_rank()
+        self.node_of_rank = tuple(node_of_rank)
+        self.rank = self._own_rank()
+        self.traffic = Traffic(self.rank, self.node_of_rank)
         self.holder, self.replica = layout.place_of(self.rank)
         self._timeout = timeout
         self._backend = "nccl" if device.type == "cuda" else "gloo"
@@ -57,13 +61,24 @@ class Mesh:
         )
         pipelines = self._in_every_replica(list(zip(*stages, strict=True)))
         # A group for each direction: within one gloo group, sending and receiving at once halves the speed.
-        (self.downstream,) = self._join(pipelines, "gloo", "downstream")
-        (self.upstream,) = self._join(pipelines, "gloo", "upstream")
+        (self._downstream,) = self._join(pipelines, "gloo", "downstream")
+        (self._upstream,) = self._join(pipelines, "gloo", "upstream")
+
+    def sender(self, stage: int) -> Outbox:
+        """To this rank's counterpart in a neighbouring stage."""
+        return Sender(self._downstream if stage > self.holder.stage else self._upstream, stage, self.device)
+
+    def receiver(self, stage: int, dtype: torch.dtype) -> Inbox:
+        """From this rank's counterpart in a neighbouring stage."""
+        return Receiver(self._downstream if stage < self.holder.stage else self._upstream, stage, dtype, self.device)
 
     def groups_among(self, holder_sets: Sequence[Sequence[Holder]]) -> dict[tuple[Holder, ...], Group]:
         """A group within this replica for each set that this rank belongs to."""
         mine = [tuple(holders) for holders in holder_sets if self.holder in holders]
         return dict(zip(mine, self._join(self._in_every_replica(holder_sets), self._backend), strict=True))
+
+    def _own_rank(self) -> int:
+        return dist.get_rank()
 
     def _in_every_replica(self, holder_sets: Sequence[Sequence[Holder]]) -> list[list[int]]:
         return [
@@ -79,5 +94,5 @@ class Mesh:
             if len(ranks) > 1 and key not in self._handles:
                 self._handles[key] = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
             if self.rank in ranks:
-                groups.append(Group(ranks, ranks.index(self.rank), self._handles.get(key)))
+                groups.append(Group(ranks, ranks.index(self.rank), self._handles.get(key), self.traffic))
         return groups

@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 from .buckets import Bucket, Slab, gather_weights
 from .group import Group
 from .kernels import fused, fuses, to_device
+from .timeline import Activity, Timeline
 
 # Below this a kernel's launch takes longer than its work, and torch's update takes many tensors at once.
 OWN_KERNEL_ELEMENTS = 2**20
@@ -39,8 +40,14 @@ class SlabState:
 
 class ShardedAdamW:
     def __init__(
-        self, owned: Sequence[Slab], buckets: Sequence[Bucket], replicas: Group, settings: AdamSettings
+        self,
+        owned: Sequence[Slab],
+        buckets: Sequence[Bucket],
+        replicas: Group,
+        settings: AdamSettings,
+        timeline: Timeline,
     ) -> None:
+        self._timeline = timeline
         self._buckets, self._replicas, self._settings = buckets, replicas, settings
         self.states = [_initial_state(slab) for slab in owned]
         self.updates = 0
@@ -65,6 +72,7 @@ class ShardedAdamW:
 
     def _share_weights(self) -> None:
         for bucket in self._buckets:
+            self._timeline.switch_to(Activity.GRADIENT_SYNC)
             gather_weights(bucket, self._replicas)
 
 

@@ -21,10 +21,11 @@ from ..parallel.buckets import cut_into_slabs
 from ..parallel.control import Control, sum_over_world
 from ..parallel.executor import Executor
 from ..parallel.gradients import GradientSync
-from ..parallel.mesh import Mesh
+from ..parallel.mesh import Layout, Mesh
 from ..parallel.optimizer import AdamSettings, ShardedAdamW
 from ..parallel.schedule import forward_only
 from ..parallel.shards import Piece
+from ..parallel.timeline import Activity, Timeline
 from ..planner.plan import Plan
 from .loss_scale import LossScale
 from .objective import Objective
@@ -50,8 +51,16 @@ class Held(NamedTuple):
     value: Tensor  # a view of the engine's own
 
 
+def waiting_for_all(layout: Layout) -> Activity:
+    """What a rank's wait for all the others counts as."""
+    return Activity.PIPELINE_WAIT if layout.pp > 1 else Activity.GRADIENT_SYNC if layout.dp > 1 else Activity.UPDATE
+
+
 class Engine:
-    """Build it, fill `weights`, publish the optimizer's masters, and alternate `compute_gradients` and `update`."""
+    """Build it, fill `weights`, publish the optimizer's masters, and alternate `compute_gradients` and `update`.
+
+    After `update`, `timeline.take()` gives the step's spans.
+    """
 
     def __init__(
         self,
@@ -73,22 +82,29 @@ class Engine:
             parameter.allocate(dtype, mesh.device)
         self._frozen = [slab for slab in cut_into_slabs(self.parameters) if slab.source in slab.parameter.frozen]
         trained = {piece: holders for piece, holders in self._holders.items() if tuning.trains(piece.name)}
-        self.gradients = GradientSync(self.parameters, trained, mesh)
-        self.optimizer = ShardedAdamW(self.gradients.owned, self.gradients.buckets, mesh.data, adam)
+        self.timeline, self.traffic = Timeline(mesh.device), mesh.traffic
+        self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
+        self.optimizer = ShardedAdamW(self.gradients.owned, self.gradients.buckets, mesh.data, adam, self.timeline)
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
-        self._executor = Executor(mesh, dtype, self._frozen_stages)
+        self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages)
 
     def compute_gradients(self, objective: Objective, dropout_seed: Sequence[int] = ()) -> StepResult:
         """Every rank is given all of the step's examples, and finds its own among them."""
         stage, scale = self._mesh.holder.stage, self.loss_scale.value
+        self.timeline.begin_step()
         passes, sums = self._passes(objective, dropout_seed)
+        self.timeline.switch_to(Activity.UPDATE)
         self.gradients.begin_step(len(passes))
         if stage < self._frozen_stages:
             self._run_forward(passes)
         else:
             self._executor.run(self._plan.schedule(len(passes))[stage], passes)
         self.gradients.finish_step()
-        squared_norm, loss, *others = sum_over_world(torch.cat([self.gradients.squared_norm()[None], self._once(sums)]))
+        self.timeline.switch_to(Activity.UPDATE)
+        terms = torch.cat([self.gradients.squared_norm()[None], self._once(sums)])
+        self.timeline.switch_to(waiting_for_all(self._mesh.layout))
+        squared_norm, loss, *others = sum_over_world(terms)
+        self.timeline.switch_to(Activity.UPDATE)
         metrics = dict(zip(objective.figures[1:], others, strict=True))
         return StepResult(loss, math.sqrt(squared_norm) / scale, scale, metrics)
 
@@ -103,6 +119,7 @@ class Engine:
         if result.finite:
             excess = max(1.0, (result.grad_norm + 1e-6) / max_grad_norm) if max_grad_norm else 1.0
             self.optimizer.step(learning_rate, result.loss_scale * excess)
+        self.timeline.end_step()
         self.loss_scale.update(overflow=not result.finite)
 
     def weights(self) -> list[Held]:

@@ -79,6 +79,12 @@ def random_steps(lengths_by_step, vocabulary_size, seed=0):
     return [[example(length) for length in lengths] for lengths in lengths_by_step]
 
 
+def plan_of(setup, architecture, longest):
+    layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))
+    split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
+    return Plan(layout, split, setup.micro_batch_tokens, setup.recompute_layers, setup.warmup, setup.defer)
+
+
 def build_engine(folder, setup, longest):
     optimizer.OWN_KERNEL_ELEMENTS = 1000  # so that a tiny model takes both updates on a GPU
     if setup.buffer_size:
@@ -87,10 +93,9 @@ def build_engine(folder, setup, longest):
     architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json", setup.family)
     adapter = setup.adapter and Adapter(setup.adapter, architecture)
     tuning = adapter.tuning if adapter else Tuning(setup.trained)
-    layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))
-    split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
-    plan = Plan(layout, split, setup.micro_batch_tokens, setup.recompute_layers, setup.warmup, setup.defer)
-    engine = Engine(architecture, tuning, plan, Mesh(layout, world.device, world.timeout), setup.dtype, ADAM, longest)
+    plan = plan_of(setup, architecture, longest)
+    mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
+    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, ADAM, longest)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
     if adapter:
         load_adapter(engine, adapter, world.control)

@@ -15,6 +15,7 @@ from .group import Group
 from .mesh import Layout, Mesh
 
 RECEIVED_DEVIATION = 0.01  # far from both ends of fp16's range
+COMPRESSED_BYTES = (0x3A, 0x3E)  # any two from this range make a scale between 0.0007 and 0.05
 
 
 class LoneMesh(Mesh):
@@ -76,4 +77,6 @@ class _RandomReceives:
 
     def receive(self) -> Tensor:
         tensor = torch.empty(self._expected.popleft(), dtype=self._dtype, device=self._device)
+        if not tensor.is_floating_point():
+            return tensor.random_(*COMPRESSED_BYTES, generator=self._random)
         return tensor.normal_(std=RECEIVED_DEVIATION, generator=self._random)

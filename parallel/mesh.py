@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from .channels import Inbox, Outbox, Receiver, Sender
 from .group import Group
+from .replicas import TieredGroup, replicas_per_block
 from .shards import Holder
 from .traffic import Traffic
 
@@ -55,10 +56,8 @@ class Mesh:
         self._handles: dict[tuple[object, ...], dist.ProcessGroup] = {}
         stages = [layout.stage_holders(stage) for stage in range(layout.pp)]
         (self.tensor,) = self.groups_among(stages).values()
-        (self.data,) = self._join(
-            [[layout.rank_at(holder, replica) for replica in range(layout.dp)] for holder in layout.holders],
-            self._backend,
-        )
+        # Every rank takes part in making every group, and keeps its own.
+        (self.data,) = [group for holder in layout.holders for group in self._join_replicas(holder)]
         pipelines = self._in_every_replica(list(zip(*stages, strict=True)))
         # A group for each direction: within one gloo group, sending and receiving at once halves the speed.
         (self._downstream,) = self._join(pipelines, "gloo", "downstream")
@@ -79,6 +78,18 @@ class Mesh:
 
     def _own_rank(self) -> int:
         return dist.get_rank()
+
+    def _join_replicas(self, holder: Holder) -> list[Group]:
+        ranks = tuple(self.layout.rank_at(holder, replica) for replica in range(self.layout.dp))
+        block = replicas_per_block([self.node_of_rank[rank] for rank in ranks])
+        if block in (1, len(ranks)):
+            return self._join([ranks], self._backend)
+        blocks = self._join([ranks[start : start + block] for start in range(0, len(ranks), block)], self._backend)
+        places = self._join([ranks[place::block] for place in range(block)], self._backend)
+        return [
+            TieredGroup(ranks, ranks.index(self.rank), None, within=within, between=between)
+            for within, between in zip(blocks, places, strict=True)
+        ]
 
     def _in_every_replica(self, holder_sets: Sequence[Sequence[Holder]]) -> list[list[int]]:
         return [

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from datetime import timedelta
+from dataclasses import astuple
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,8 +23,7 @@ from support.engine import ADAM, Setup, plan_of, random_steps
 from support.plain import VOCABULARY
 from support.ranks import run_ranks
 
-LAYOUT = Layout(2, 2, 2, (5, 0, 3, 6, 7, 2, 1, 4))
-NODES = [0, 0, 0, 0, 1, 1, 1, 1]
+NODES = [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 class Buffers(TorchDispatchMode):
@@ -41,10 +41,10 @@ class Buffers(TorchDispatchMode):
         return result
 
 
-def _two_steps(folder, mesh):
+def _two_steps(folder, mesh, compress):
     architecture = read_architecture(read_json_object(folder / "config.json"), "config.json", None)
-    plan = plan_of(Setup((2, 2, 2), rank_order=LAYOUT.rank_order), architecture, 40)
-    engine = Engine(architecture, FULL, plan, mesh, torch.bfloat16, ADAM, 40)
+    plan = plan_of(Setup(astuple(mesh.layout)[:3], rank_order=mesh.layout.rank_order), architecture, 40)
+    engine = Engine(architecture, FULL, plan, mesh, torch.bfloat16, ADAM, 40, compress)
     for held in engine.weights():
         held.value.normal_(std=0.05)
     engine.optimizer.publish_masters()
@@ -58,19 +58,24 @@ def _two_steps(folder, mesh):
     return buffers.shapes, [span[:2] for span in engine.timeline.take()]
 
 
-def _real_rank(folder):
+def _real_rank(folder, layout, compress):
     world = join_world(use_cpu=True, timeout_seconds=300)
-    return _two_steps(folder, Mesh(LAYOUT, world.device, timedelta(seconds=300), NODES))
+    return _two_steps(folder, Mesh(layout, world.device, world.timeout, NODES), compress)
 
 
-def _each_rank_alone(folder):
+def _each_rank_alone(folder, layout, compress):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    mesh_of = partial(LoneMesh, LAYOUT, torch.device("cpu"), node_of_rank=NODES)
-    return [_two_steps(folder, mesh_of(rank)) for rank in range(8)]
+    mesh_of = partial(LoneMesh, layout, torch.device("cpu"), node_of_rank=NODES)
+    return [_two_steps(folder, mesh_of(rank), compress) for rank in range(8)]
 
 
-def test_a_lone_rank_has_the_buffers_and_spans_of_a_real_one_and_stays_finite(tiny_model):
+@pytest.mark.parametrize(
+    ("layout", "compress"),
+    [(Layout(2, 2, 2, (5, 0, 3, 6, 7, 2, 1, 4)), False), (Layout(1, 2, 4, tuple(range(8))), True)],
+    ids=["shuffled", "two-tiers-compressed"],
+)
+def test_a_lone_rank_has_the_buffers_and_spans_of_a_real_one_and_stays_finite(tiny_model, layout, compress):
     folder = tiny_model("qwen2-tied")
-    real = run_ranks(8, _real_rank, folder, nodes=NODES).values
+    real = run_ranks(8, _real_rank, folder, layout, compress, nodes=NODES).values
     assert all(shapes and spans for shapes, spans in real)
-    assert run_ranks(1, _each_rank_alone, folder).values[0] == real
+    assert run_ranks(1, _each_rank_alone, folder, layout, compress).values[0] == real

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .channels import SENDS_AHEAD, Inbox, Outbox
+from .compression import CompressingSender, DecompressingReceiver, compressed_links
 from .mesh import Mesh
 from .schedule import Action, Kind
 from .timeline import Activity, Timeline
@@ -37,15 +38,25 @@ class StagePass(Protocol):
 
 
 class Executor:
-    def __init__(self, mesh: Mesh, dtype: torch.dtype, timeline: Timeline, frozen_stages: int = 0) -> None:
+    def __init__(self, mesh: Mesh, dtype: torch.dtype, timeline: Timeline, frozen_stages: int, compress: bool) -> None:
         """No gradient goes to the first `frozen_stages`."""
         stage = mesh.holder.stage
         first, last = stage == 0, stage == mesh.layout.pp - 1
+        compressed = [compress and chosen for chosen in compressed_links(mesh.layout, mesh.node_of_rank)]
+
+        def sender(peer: int) -> Outbox:
+            return CompressingSender(mesh.sender(peer)) if compressed[min(stage, peer)] else mesh.sender(peer)
+
+        def receiver(peer: int) -> Inbox:
+            if compressed[min(stage, peer)]:
+                return DecompressingReceiver(mesh.receiver(peer, torch.uint8), dtype)
+            return mesh.receiver(peer, dtype)
+
         self._timeline = timeline
-        self._activations_in = None if first else mesh.receiver(stage - 1, dtype)
-        self._activations_out = None if last else mesh.sender(stage + 1)
-        self._gradients_in = None if last else mesh.receiver(stage + 1, dtype)
-        self._gradients_out = None if stage <= frozen_stages else mesh.sender(stage - 1)
+        self._activations_in = None if first else receiver(stage - 1)
+        self._activations_out = None if last else sender(stage + 1)
+        self._gradients_in = None if last else receiver(stage + 1)
+        self._gradients_out = None if stage <= frozen_stages else sender(stage - 1)
 
     def run(self, actions: Sequence[Action], passes: Sequence[StagePass]) -> None:
         for receiver, kinds in (

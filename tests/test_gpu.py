@@ -2,18 +2,31 @@
 
 import json
 import math
+import os
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from shardline.cli.main import main
+from shardline.parallel.compression import compress, decompress
+from shardline.training.step_split import PARTS
+
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import PlainBaichuan13B, stored_tensors
-from support.engine import Setup, check_neighbours_are_unseen, random_steps, shardline_trace, trace_rank_as_on_ampere
-from support.jobs import GOLDEN, change_config, logged, run_job, write_rows
+from support.engine import (
+    Setup,
+    check_neighbours_are_unseen,
+    random_steps,
+    shardline_trace,
+    trace_rank,
+    trace_rank_as_on_ampere,
+)
+from support.jobs import GOLDEN, change_config, logged, read_state, run_job, run_on_nodes, write_rows
 from support.plain import VOCABULARY, assert_same_training, load_model, plain_trace, save_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -179,3 +192,41 @@ def test_without_a_c_compiler_it_says_so_and_trains(learnable_job, tmp_path, mon
     assert "no C compiler was found" in outcome.output
     losses = logged(tmp_path / "out", "loss")
     assert losses[-1] < 0.6 * losses[0]
+
+
+def _as_own_host(function, *arguments):
+    """These nodes share a GPU, and NCCL refuses two ranks of one host on it."""
+    os.environ["NCCL_HOSTID"] = f"test-rank-{os.environ['RANK']}"
+    return function(*arguments)
+
+
+def test_two_tiers_of_replicas_are_exact_over_nccl(tiny_model):
+    steps = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
+    setup = Setup((1, 1, 4), gpu=True, nodes=(1, 0, 0, 1), rank_order=(3, 0, 1, 2), buffer_size=20_000)
+    ours = shardline_trace(tiny_model("qwen2-tied"), steps, setup, partial(_as_own_host, trace_rank))
+    assert_same_training(ours, plain_trace(tiny_model("qwen2-tied"), steps))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_gpu_compresses_as_the_cpu_does(dtype):
+    tensor = torch.randn(33, 577, generator=torch.Generator().manual_seed(0))
+    tensor[0], tensor[1] = 0, tensor[1] * torch.finfo(dtype).tiny
+    tensor[2, 5], tensor[3, 576], tensor[4, 70] = math.inf, math.nan, torch.finfo(dtype).max
+    tensor = tensor.to(dtype)
+    on_cpu, on_gpu = (decompress(compress(tensor.to(device)), tensor.shape, dtype) for device in ("cpu", "cuda"))
+    torch.testing.assert_close(on_gpu.cpu(), on_cpu, rtol=2 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
+
+
+def test_a_compressed_pipeline_learns_and_reports_its_steps(learnable_job, tmp_path):
+    job = learnable_job | {"bf16": True, "pipeline_compression": "int8", "timeline_step": 20, "save_strategy": "no"}
+    run_on_nodes([tmp_path] * 2, (1, 2, 1), partial(_as_own_host, main), output_dir="out", **job)
+    *entries, _ = read_state(tmp_path / "out")["log_history"]
+    assert entries[-1]["loss"] < 0.6 * entries[0]["loss"]
+    tied_embedding = WIDE["vocab_size"] * WIDE["hidden_size"] * 4
+    for entry in entries:
+        assert all(entry[name] > 0 for name in PARTS)
+        assert sum(entry[name] for name in PARTS) == pytest.approx(entry["step_seconds"])
+        assert 1 < (entry["sent_bytes"] - tied_embedding) / (8 * 128 * WIDE["hidden_size"]) <= 1.1
+    events = json.loads((tmp_path / "out" / "timeline.json").read_text())["traceEvents"]
+    assert all(event["dur"] >= 0 for event in events if event["ph"] == "X")
+    assert sum(event["name"] == "forward" and event["dur"] > 0 for event in events) == 2 * 4

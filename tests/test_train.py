@@ -160,7 +160,9 @@ def test_logs(job):
     state = read_state(job["output_dir"])
     assert (state["global_step"], state["epoch"], state["num_train_epochs"]) == (5, 5 / 3, 2)
     assert state["log_history"][-1]["train_loss"] == pytest.approx(sum(losses) / 5, abs=1e-5)
-    assert re.search(r"Step 2/5  loss \d\.\d{4} .* tokens/s  MFU [\d.]+%  0:00:\d\d left\n", outcome.output)
+    assert re.search(
+        r"Step 2/5  loss \d\.\d{4} .* tokens/s  MFU [\d.]+%  0:00:\d\d left  compute \d+% data \d+%\n", outcome.output
+    )
     assert "\x1b" not in outcome.output
 
 

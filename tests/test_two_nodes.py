@@ -12,7 +12,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state
+from support.engine import random_steps
+from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state, write_examples
+from support.plain import VOCABULARY, save_model
 
 CORPUS = PUBLISHED / "real" / "data" / "c4_demo.jsonl"
 STEPS, ROWS, LENGTH, RATE, SEED = 5, 8, 128, 1e-4, 42
@@ -68,6 +70,21 @@ def test_resuming_on_swapped_nodes_whose_master_knows_its_own_name_as_loopback(n
     expected = load_file(REFERENCE / "cases" / "pt-full" / "final.safetensors")
     torch.testing.assert_close(load_file(out / "model.safetensors"), expected, atol=2e-4, rtol=0)
     assert len(logged(out, "loss")) == 8
+
+
+@pytest.mark.parametrize("layout", [(1, 1, 4), (2, 2, 1), (4, 1, 1)], ids=str)
+def test_the_logged_bytes_are_those_that_the_interface_counts(namespaces, tmp_path, layout):
+    """On node 0, which sends nothing for the export."""
+    model = save_model(tmp_path / "model", "llama", hidden_size=512, num_hidden_layers=2)
+    rows = write_examples(tmp_path / "rows.jsonl", random_steps([[256] * 4], VOCABULARY)[0])
+    job = {"model_name_or_path": model, "dataset": rows, "global_batch_size": 4, "max_steps": 8, "save_strategy": "no"}
+    out = train_on_two_nodes(namespaces, tmp_path, job_arguments(layout, output_dir="out", **job), ranks_per_node=2)
+    (link,) = json.loads(
+        subprocess.check_output(["ip", "-n", namespaces[0], "-json", "-stats", "link", "show", "wire"])
+    )
+    counted, ours = link["stats64"]["tx"]["bytes"], sum(logged(out, "sent_bytes"))
+    print(f"logged {ours:,} bytes, {ours / counted:.1%} of the interface's")
+    assert ours == pytest.approx(counted, rel=0.05)
 
 
 def plain_losses(folder):

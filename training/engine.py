@@ -71,6 +71,7 @@ class Engine:
         dtype: torch.dtype,
         adam: AdamSettings,
         longest_example: int,
+        compress_pipeline: bool = False,
     ) -> None:
         self._plan, self._mesh, self._longest_example = plan, mesh, longest_example
         self._cost = functools.partial(example_flops, architecture)
@@ -86,7 +87,7 @@ class Engine:
         self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
         self.optimizer = ShardedAdamW(self.gradients.owned, self.gradients.buckets, mesh.data, adam, self.timeline)
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
-        self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages)
+        self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, compress_pipeline)
 
     def compute_gradients(self, objective: Objective, dropout_seed: Sequence[int] = ()) -> StepResult:
         """Every rank is given all of the step's examples, and finds its own among them."""

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from ..corpus.rows import IGNORED_LABEL
 from ..errors import UserError
 from ..models.costs import TrainingFlops
+from ..parallel.timeline import Span
 from .checkpointing import Checkpointing, SaveFailed
 from .display import Display
+from .engine import waiting_for_all
 from .evaluation import evaluate, evaluation_interval
 from .objective import NextTokenLoss, Objective
 from .output import export, writing
@@ -20,6 +22,8 @@ from .preference import PreferenceLoss
 from .report import Report, StepRecord
 from .settings import Settings
 from .start import Run, start
+from .step_split import StepSplit
+from .timeline_files import PICTURE, TRACE, gather_rows, remove_timeline, write_timeline
 from .trackers import Trackers
 from .world import World, join_world
 
@@ -33,6 +37,7 @@ def train(settings: Settings, notices: Sequence[str]) -> None:
     run = start(settings, world, display)
     checkpointing = Checkpointing(settings, world, run, display)
     report = _open_report(settings, world, run, display)
+    display.say(*_warn_of_missed_timeline(settings.timeline_step, report.step, len(run.learning_rates)))
     try:
         _run_steps(settings, world, run, display, checkpointing, report)
         checkpointing.finish()
@@ -54,8 +59,17 @@ def _open_report(settings: Settings, world: World, run: Run, display: Display) -
     folder = run.output.kept if world.control.rank == 0 else None
     steps, steps_per_epoch = len(run.learning_rates), run.order.steps_per_epoch
     with world.control.together(), writing(f"the logs in {run.output.path}"):
+        if folder and not run.history.whole_run.steps:
+            remove_timeline(folder)
         trackers = Trackers(settings, display) if folder else None
         return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, trackers, run.history)
+
+
+def _warn_of_missed_timeline(wanted: int | None, done: int, steps: int) -> list[str]:
+    if wanted is None or done < wanted <= steps:
+        return []
+    reason = f"ends at step {steps:,}" if wanted > steps else f"resumes after step {done:,}"
+    return [f"Warning: no timeline will be written, as `timeline_step` is {wanted:,} and the run {reason}."]
 
 
 def _write_results(settings: Settings, world: World, run: Run, display: Display, report: Report) -> None:
@@ -75,13 +89,15 @@ def _write_results(settings: Settings, world: World, run: Run, display: Display,
 def _run_steps(
     settings: Settings, world: World, run: Run, display: Display, checkpointing: Checkpointing, report: Report
 ) -> None:
-    steps, clock = len(run.learning_rates), time.perf_counter()
+    steps, clock, saving_seconds = len(run.learning_rates), time.perf_counter(), 0.0
     flops = TrainingFlops.of(run.model.architecture, run.model.method.tuning)
     evaluation_steps = evaluation_interval(settings, steps, run.order.steps_per_epoch)
     lora = run.model.method.tuning.lora
     drops = lora is not None and lora.dropout > 0 and settings.stage != "dpo"
     with display.progress("Step", steps) as show:
         for step in range(report.step, steps):
+            run.engine.timeline.begin_step()
+            sent_before = run.engine.traffic.sent_bytes
             indices = run.order.step_examples(step)
             objective = _objective(settings, run, indices)
             learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
@@ -91,6 +107,7 @@ def _run_steps(
             except UserError:  # all ranks stop here, and a save that is under way is worth having
                 checkpointing.finish()
                 raise
+            spans, split = _close_step(world, run, run.engine.traffic.sent_bytes - sent_before)
 
             previous, clock = clock, time.perf_counter()
             record = StepRecord(
@@ -99,18 +116,42 @@ def _run_steps(
                 examples=len(indices),
                 tokens=sum(len(ids) for ids, _ in objective.examples),
                 flops=sum(flops(len(ids), int((labels != IGNORED_LABEL).sum())) for ids, labels in objective.examples),
-                seconds=clock - previous,
+                seconds=clock - previous - saving_seconds,
+                saving_seconds=saving_seconds,
+                split=split,
                 peak_gpu_bytes=torch.cuda.max_memory_allocated() if world.device.type == "cuda" else None,
             )
             with writing(f"the logs in {run.output.path}"):
                 logged = report.add(record)
             show(step + 1, report.status(), logged or not result.finite or step + 1 == steps)
+            if step + 1 == settings.timeline_step:
+                checkpointing.finish()  # a save under way works in the same folder
+                _write_timeline(world, run, display, spans, step + 1)
+                clock = time.perf_counter()
             if evaluation_steps and (step + 1) % evaluation_steps == 0:
                 evaluation = _evaluate(settings, run, display)
                 with writing(f"the logs in {run.output.path}"):
                     report.add_evaluation(evaluation)
                 clock = time.perf_counter()
+            saving_began = time.perf_counter()
             checkpointing.after_step(report)
+            saving_seconds = time.perf_counter() - saving_began
+
+
+def _close_step(world: World, run: Run, sent_bytes: int) -> tuple[list[Span], StepSplit]:
+    """The spans end with the wait in the step's last collective, which all ranks leave together."""
+    spans = run.engine.timeline.take()
+    arrived, end = time.perf_counter(), spans[-1].end
+    split = StepSplit.over_all_ranks(spans, sent_bytes, world.node, world.cluster.node_of_rank)
+    return [*spans, Span(waiting_for_all(run.plan.layout), None, end, end + time.perf_counter() - arrived)], split
+
+
+def _write_timeline(world: World, run: Run, display: Display, spans: Sequence[Span], step: int) -> None:
+    rows = gather_rows(spans, run.plan.layout, world.cluster.node_of_rank, world.control)
+    with world.control.together(), writing(f"the timeline in {run.output.path}"):
+        if world.control.rank == 0 and run.output.kept:
+            write_timeline(run.output.kept, rows, f"Step {step:,}, {run.plan.layout}")
+            display.say(f"Wrote the timeline of step {step:,} to {run.output.path / PICTURE} and {TRACE}")
 
 
 def _objective(settings: Settings, run: Run, indices: Sequence[int]) -> Objective:

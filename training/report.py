@@ -19,6 +19,7 @@ from .preference import ACCURACY
 from .results import write_results
 from .saved_state import History, Sums
 from .settings import Settings
+from .step_split import StepSplit
 from .trackers import Trackers
 
 LOG_FILE = "trainer_log.jsonl"
@@ -37,6 +38,8 @@ class StepRecord:
     tokens: int
     flops: int
     seconds: float
+    saving_seconds: float  # between the step before and this one, and no part of either
+    split: StepSplit
     peak_gpu_bytes: int | None
 
 
@@ -60,6 +63,7 @@ class Report:
         self._trackers = trackers
         self.evaluation_of_this_step: Mapping[str, float] | None = None
         self._recent: deque[StepRecord] = deque(maxlen=21)
+        self._unlogged_split = StepSplit()
         if folder:
             folder.clear(LOG_FILE, _is_own_log)
             (folder.path / LOG_FILE).write_text("".join(json.dumps(line) + "\n" for line in history.log_lines))
@@ -72,12 +76,14 @@ class Report:
         """Says whether the step was logged."""
         for sums in (self.history.whole_run, self.history.unlogged):
             _add(sums, record)
+        self.history.whole_run.seconds += record.saving_seconds
+        self._unlogged_split.add(record.split)
         self._recent.append(record)
         self.evaluation_of_this_step = None
         due = self.step % self._interval == 0 or (self.step == 1 and self._settings.logging_first_step)
         if due:
             self._log(self._figures(self.history.unlogged, record))
-            self.history.unlogged = Sums()
+            self.history.unlogged, self._unlogged_split = Sums(), StepSplit()
         return due
 
     def add_evaluation(self, figures: Mapping[str, float]) -> None:
@@ -99,6 +105,7 @@ class Report:
             f"{self.step}/{self._total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
             f"{record.tokens / record.seconds:,.0f} tokens/s  MFU {self._mfu(record):.1%}  {self._time_left()} left"
             + ("" if result.finite else f"  SKIPPED: not finite at loss scale {result.loss_scale:g}")
+            + f"  {record.split}"
         )
 
     def finish(self) -> None:
@@ -161,6 +168,7 @@ class Report:
             "throughput": steps.tokens / steps.seconds,
             "mfu": self._mfu(steps),
             "step_seconds": steps.seconds / steps.steps,
+            **self._unlogged_split.figures(steps.seconds / steps.steps),
         }
         figures |= {name: total / steps.scored_examples for name, total in steps.metrics.items()}
         if ACCURACY in figures:

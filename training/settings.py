@@ -128,6 +128,8 @@ class OutputKeys(Keys):
     """Plain lines on a terminal too"""
     plot_loss: bool = False
     """Draw the loss curves at the end"""
+    timeline_step: PositiveInt | None = None
+    """Write [what every rank did](models.md#the-timeline) in this step. The first few steps are slower than the rest"""
     report_to: Names = ()
     """`tensorboard`, `wandb` or `all`. One that cannot be used gets a warning, and training goes on"""
     logging_dir: str | None = None
@@ -178,6 +180,16 @@ class PlanKeys(Keys):
     """Seconds to wait for another rank within a step. Tokenising, loading and saving may take up to a week"""
 
 
+class CompressionKeys(Keys):
+    """Compression
+
+    Unlike the plan, this changes the result.
+    """
+
+    pipeline_compression: Literal["none", "int8"] = "none"
+    """`int8` [rounds what crosses between stages](models.md#compression-between-stages) to about a byte a value"""
+
+
 class Settings(
     ModelKeys,
     MethodKeys,
@@ -191,6 +203,7 @@ class Settings(
     OutputKeys,
     CheckpointKeys,
     PlanKeys,
+    CompressionKeys,
 ):
     @model_validator(mode="after")
     def _consistent(self) -> "Settings":

@@ -123,7 +123,8 @@ def start(settings: Settings, world: World, display: Display) -> Run:
 
     adam = AdamSettings(settings.adam_beta1, settings.adam_beta2, settings.adam_epsilon, settings.weight_decay)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
-    engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest)
+    compress = settings.pipeline_compression == "int8"
+    engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress)
     steps = range(resumed.state.step if resumed else 0, len(rates))
     reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)
     tensors = saved_tensors(settings, model, resumed.shards if resumed else base.weights if base else None)

@@ -44,6 +44,7 @@ class Setup:
     defer: bool = False
     layers_per_stage: tuple | None = None
     rank_order: tuple | None = None
+    nodes: tuple | None = None  # by rank
     buffer_size: int | None = None  # so that a small model has many buckets, and many chunks of logits
     dtype: torch.dtype = torch.float32
     gpu: bool = False
@@ -190,7 +191,7 @@ def trace_rank_as_on_ampere(*arguments):
 
 def shardline_trace(folder, steps, setup, rank_function=trace_rank):
     """Also checks that all ranks report the same figures, and that all copies of a piece have the same bits."""
-    ranks = run_ranks(setup.ranks, rank_function, folder, steps, setup).values
+    ranks = run_ranks(setup.ranks, rank_function, folder, steps, setup, nodes=setup.nodes).values
     assert all((rank.losses, rank.grad_norms) == (ranks[0].losses, ranks[0].grad_norms) for rank in ranks)
     gradients = [_assembled(rank.gradients[step] for rank in ranks) for step in range(len(steps))]
     return Trace(ranks[0].losses, ranks[0].grad_norms, gradients, _assembled(rank.weights for rank in ranks))

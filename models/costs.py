@@ -1,32 +1,23 @@
-"""What the decoder costs. FLOPs count 6 a matrix weight a token, causal attention at half, and no recomputation."""
+"""What the decoder computes, moves and keeps, counted from its shards.
 
+A product is 2 FLOPs a weight a token, causal attention counts at half, and nothing is recomputed.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..parallel.linear import Linear
+from ..parallel.shards import Parameter
 from .alibi import widened_head_size
 from .architecture import Architecture
-from .shards import shard_model
+from .shards import LayerShard, StageShard, fullest_shard
 from .tuning import Tuning
-
-
-def layer_flops(architecture: Architecture, length: int) -> int:
-    """One layer, forward and backward, on one example."""
-    query_size = architecture.query_heads * architecture.head_size
-    key_size = architecture.key_value_heads * architecture.head_size
-    weights = architecture.hidden_size * (2 * query_size + 2 * key_size + 3 * architecture.mlp_size)
-    return 6 * length * (weights + query_size * length)
-
-
-def head_flops(architecture: Architecture, tokens: int) -> int:
-    return 6 * tokens * architecture.hidden_size * architecture.vocabulary_size
-
-
-def example_flops(architecture: Architecture, length: int) -> int:
-    return architecture.layers * layer_flops(architecture, length) + head_flops(architecture, length)
 
 
 @dataclass(frozen=True)
 class TrainingFlops:
-    """What a run really computes: a product counts 2 forward, 2 for its input's gradient and 2 for its own."""
+    """A matrix has one product forward, one for its input's gradient and, if it trains, one for its own."""
 
     per_token: int
     per_squared_length: int
@@ -34,13 +25,12 @@ class TrainingFlops:
 
     @classmethod
     def of(cls, architecture: Architecture, tuning: Tuning) -> "TrainingFlops":
-        (shard,) = shard_model(architecture, [architecture.layers], 1, tuning).values()
+        shard = fullest_shard(architecture, 1, tuning)
         assert shard.output is not None
         per_token = per_squared_length = 0
         for layer in shard.layers:
             backward = layer.index >= shard.frozen_layers
-            matrices = (parameter for parameter in layer.parameters() if len(parameter.shape) == 2)
-            per_token += sum(2 * (1 + backward + matrix.trains) * matrix.size for matrix in matrices)
+            per_token += sum(2 * (1 + backward + matrix.trains) * matrix.size for matrix in _matrices(layer))
             per_squared_length += (6 if backward else 2) * architecture.query_heads * architecture.head_size
         head = shard.output.head.weight
         return cls(per_token, per_squared_length, 2 * (2 + head.trains) * head.size)
@@ -48,11 +38,79 @@ class TrainingFlops:
     def __call__(self, length: int, labels: int) -> int:
         return (self.per_token + self.per_squared_length * length) * length + self.per_label * labels
 
+    def of_length(self, length: int) -> int:
+        """With every token labelled. Micro-batches are balanced by this."""
+        return self(length, length)
 
-def saved_values_per_token(architecture: Architecture) -> int:
-    """What one layer keeps for its backward pass, summed over TP ranks, with fused kernels."""
-    heads, head_size = 2 * architecture.query_heads + 2 * architecture.key_value_heads, architecture.head_size
-    attention = heads * head_size
-    if architecture.rope is None:  # the output is kept twice: widened, and cut back
-        attention = heads * widened_head_size(head_size) + architecture.query_heads * head_size
-    return 4 * architecture.hidden_size + attention + 3 * architecture.mlp_size
+
+class Work(NamedTuple):
+    """One pass over some layers, on one rank."""
+
+    weights: float = 0  # that each token is multiplied by
+    attention: float = 0  # FLOPs, over the square of an example's length
+    moved: float = 0  # values a token that the operations between the large products read or write
+    calls: float = 0  # operations that Python starts
+    collectives: float = 0  # under TP, each of a hidden state a token
+
+
+class Size(NamedTuple):
+    weights: float = 0
+    trained: float = 0
+    saved: float = 0  # values a token, from the forward pass to the backward pass
+    deferred: float = 0  # and from there to weight gradients that come later
+
+
+class Costs(NamedTuple):
+    forward: Work = Work()
+    input_gradient: Work = Work()
+    weight_gradient: Work = Work()
+    size: Size = Size()
+
+
+def total(parts: Sequence[Costs]) -> Costs:
+    *passes, size = (map(sum, zip(*field, strict=True)) for field in zip(Costs(), *parts, strict=True))
+    forward, input_gradient, weight_gradient = (Work(*sums) for sums in passes)
+    return Costs(forward, input_gradient, weight_gradient, Size(*size))
+
+
+def size_of(parameters: Iterable[Parameter]) -> Size:
+    sizes = [(parameter.size, parameter.trains) for parameter in parameters]
+    return Size(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+
+
+def layer_costs(shard: StageShard, layer: LayerShard, tp: int) -> Costs:
+    architecture, linears = shard.architecture, (layer.qkv, layer.attention_output, layer.gate_up, layer.down)
+    share, mlp, qkv = architecture.hidden_size / tp, layer.down.weight.shape[1], layer.qkv.weight.shape[0]
+    head_size = architecture.head_size if architecture.rope else widened_head_size(architecture.head_size)
+    attention = 2 * len(shard.heads.query) * head_size
+    weights = sum(matrix.size for matrix in _matrices(layer))
+    moved = 8 * share + 2 * qkv + 3 * mlp  # two norms with their sums, the rotation and the gate
+    adapted = [linear for linear in linears if linear.adapter]
+    outputs, inputs = (sum(linear.weight.shape[axis] for linear in adapted) for axis in (0, 1))
+    adapter_calls = sum(map(_adapter_calls, adapted))
+    forward = Work(weights, attention, moved + inputs + 2 * outputs, 14 + adapter_calls, 4)
+    size = size_of(layer.parameters())
+    if layer.index < shard.frozen_layers:
+        return Costs(forward, Work(), Work(), size)
+
+    input_gradient = Work(weights, 2.5 * attention, 1.5 * moved + 2 * inputs + outputs, 16 + adapter_calls, 4)
+    trained = [matrix.size for matrix in _matrices(layer) if matrix.trains]
+    regathered = layer.qkv.keeps_inputs + layer.gate_up.keeps_inputs  # of which only a share was kept
+    weight_gradient = Work(sum(trained), 0, inputs + outputs, len(trained) + adapter_calls / 2, regathered)
+    heads = 2 * (len(shard.heads.query) + len(shard.heads.key_value))
+    saved = 2 * share + heads * head_size + 2 * mlp + (qkv if layer.qk_norms else 0)
+    saved += share * regathered + mlp * layer.down.keeps_inputs
+    if architecture.rope is None and layer.attention_output.keeps_inputs:  # the output again, cut back
+        saved += layer.attention_output.weight.shape[1]
+    deferred = sum(sum(linear.weight.shape) for linear in linears if linear.keeps_inputs)
+    return Costs(forward, input_gradient, weight_gradient, size._replace(saved=saved, deferred=deferred))
+
+
+def _matrices(layer: LayerShard) -> list[Parameter]:
+    return [parameter for parameter in layer.parameters() if len(parameter.shape) == 2]
+
+
+def _adapter_calls(linear: Linear) -> int:
+    assert linear.adapter is not None
+    dropping = 3 * len(linear.adapter.down.pieces) if linear.adapter.dropout else 0
+    return 2 + len(linear.adapter.branches) + dropping

@@ -63,17 +63,21 @@ def shard_model(
     architecture: Architecture, layers_per_stage: Sequence[int], tp: int, tuning: Tuning = FULL
 ) -> dict[Holder, StageShard]:
     """Describes every rank's shard. Nothing is allocated."""
-    architecture = replace(architecture, tied=False) if tuning.unties else architecture
     shards = {}
     trained_before = False
     for stage in range(len(layers_per_stage)):
         for holder in (Holder(stage, index) for index in range(tp)):
-            shard = _stage_shard(architecture, layers_per_stage, tp, holder, tuning.lora)
-            for parameter in shard.parameters():
-                parameter.frozen = frozenset(piece for piece in parameter.pieces if not tuning.trains(piece.name))
-            shards[holder] = shard if trained_before else replace(shard, frozen_layers=_frozen_layers(shard))
+            shard = _tuned_shard(architecture, layers_per_stage, tp, holder, tuning)
+            shards[holder] = replace(shard, frozen_layers=0) if trained_before else shard
         trained_before |= shard.trains
     return shards
+
+
+def fullest_shard(architecture: Architecture, tp: int, tuning: Tuning) -> StageShard:
+    """The whole model as one stage, on the TP rank with the most heads."""
+    heads = [deal_heads(architecture.query_heads, architecture.key_value_heads, tp, index) for index in range(tp)]
+    fullest = max(range(tp), key=lambda index: len(heads[index].query))
+    return _tuned_shard(architecture, [architecture.layers], tp, Holder(0, fullest), tuning)
 
 
 def piece_holders(shards: dict[Holder, StageShard]) -> Holders:
@@ -93,6 +97,17 @@ def trained_shapes(architecture: Architecture, tuning: Tuning) -> dict[str, tupl
 def parameter_count(architecture: Architecture, tuning: Tuning = FULL) -> int:
     """Of those that train."""
     return sum(map(math.prod, trained_shapes(architecture, tuning).values()))
+
+
+def _tuned_shard(
+    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder, tuning: Tuning
+) -> StageShard:
+    """As if nothing trained before its stage."""
+    architecture = replace(architecture, tied=False) if tuning.unties else architecture
+    shard = _stage_shard(architecture, layers_per_stage, tp, holder, tuning.lora)
+    for parameter in shard.parameters():
+        parameter.frozen = frozenset(piece for piece in parameter.pieces if not tuning.trains(piece.name))
+    return replace(shard, frozen_layers=_frozen_layers(shard))
 
 
 def _frozen_layers(shard: StageShard) -> int:

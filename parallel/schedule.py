@@ -1,5 +1,6 @@
 """A pipeline schedule is data: for each stage, the list of what it does in one step."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -19,23 +20,20 @@ class Action(NamedTuple):
 Schedule = list[list[Action]]
 
 
-def micro_batches_in_flight(stage: int, stages: int, warmup: int) -> int:
-    """How many forward passes a stage runs before its first backward pass."""
-    return 1 + (1 + warmup) * (stages - 1 - stage)
+def micro_batches_in_flight(warmups: Sequence[int]) -> list[int]:
+    """By stage: how many forward passes it runs before its first backward pass."""
+    return [1 + sum(1 + warmup for warmup in warmups[stage:]) for stage in range(len(warmups) + 1)]
 
 
-def build_schedule(stages: int, micro_batches: int, warmup: int, defer_weight_gradients: bool) -> Schedule:
-    """One forward, one backward, with `warmup` more micro-batches in flight for each link downstream.
+def build_schedule(micro_batches: int, warmups: Sequence[int], lags: Sequence[int], frozen_stages: int = 0) -> Schedule:
+    """One forward, one backward, with `warmups[s]` more micro-batches in flight before the link after stage s.
 
-    The extra ones keep a stage busy while transfers are under way. With `defer_weight_gradients`, stage s computes
-    its weight gradients s micro-batches late, which fills the wait at the end of the step. A deferred micro-batch
-    takes about the memory of one in flight, so no stage then holds more than the first does.
+    The extra ones keep a stage busy while transfers are under way. Stage s computes its weight gradients `lags[s]`
+    micro-batches late, so its gradients leave sooner and it has work for the wait at the end of the step.
     """
     return [
-        _stage_actions(
-            micro_batches, micro_batches_in_flight(stage, stages, warmup), stage if defer_weight_gradients else 0
-        )
-        for stage in range(stages)
+        forward_only(micro_batches) if stage < frozen_stages else _stage_actions(micro_batches, in_flight, lag)
+        for stage, (in_flight, lag) in enumerate(zip(micro_batches_in_flight(warmups), lags, strict=True))
     ]
 
 

@@ -1,8 +1,10 @@
 """Runs a schedule on paper: prices it, and proves that it ends with each message at the receive meant for it."""
 
-from collections import deque
-from collections.abc import Sequence
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .schedule import Action, Kind, Schedule
 
@@ -11,109 +13,170 @@ class BrokenSchedule(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class StageTimes:
+class StageTimes(NamedTuple):
     forward: float
     input_gradient: float
     weight_gradient: float
 
-    def of(self, kind: Kind) -> float:
-        return {
-            Kind.FORWARD: self.forward,
-            Kind.BACKWARD: self.input_gradient + self.weight_gradient,
-            Kind.INPUT_GRADIENT: self.input_gradient,
-            Kind.WEIGHT_GRADIENT: self.weight_gradient,
-        }[kind]
+
+class Hop(NamedTuple):
+    """Between two neighbouring stages."""
+
+    seconds: float  # for which a message occupies it
+    latency: float = 0.0
+    nodes: tuple[int, int] | None = None  # at its ends, if they differ: all that leaves one node takes turns
+
+
+class Load(NamedTuple):
+    """A micro-batch, in proportion to the one that the times are for."""
+
+    work: float = 1.0
+    size: float = 1.0
 
 
 @dataclass(frozen=True)
 class Simulation:
-    duration: float
+    ends: list[float]  # by stage
     busy_share: float  # the mean over stages
     most_held: list[int]  # by stage: micro-batches between their forward pass and their weight gradients
 
+    @property
+    def duration(self) -> float:
+        return max(self.ends)
+
 
 @dataclass
-class _Link:
-    """One direction between two stages. It has no tags, and carries one message at a time, in order."""
-
-    transfer_time: float
-    posted: deque[float]  # when each open receive was posted
-    sent: deque[tuple[int, float]] = field(default_factory=deque)
+class _Port:
     free_at: float = 0.0
+
+
+@dataclass
+class _Channel:
+    """One direction of a hop. It has no tags, and carries one message at a time, in order."""
+
+    hop: Hop
+    port: _Port
+    receiver: int
+    posted: deque[float]  # when each open receive was posted
+    sent: deque[tuple[int, float, float]] = field(default_factory=deque)
+    free_at: float = 0.0
+
+    def send(self, micro_batch: int, now: float, size: float) -> None:
+        seconds = self.hop.seconds * size
+        self.port.free_at = max(self.port.free_at, now) + seconds
+        self.sent.append((micro_batch, seconds, self.port.free_at))
 
     def receive(self, micro_batch: int, now: float, receives_ahead: int) -> float:
         """Takes the oldest message, and says when it is there. It moves only once its receive is posted."""
-        found, sent_at = self.sent.popleft()
+        found, seconds, left_at = self.sent.popleft()
         if found != micro_batch:
             raise BrokenSchedule(f"the receive for micro-batch {micro_batch} would get micro-batch {found}")
         posted_at = self.posted.popleft() if receives_ahead else now
-        self.free_at = max(self.free_at, sent_at, posted_at) + self.transfer_time
-        arrival = max(now, self.free_at)
+        self.free_at = max(left_at, max(self.free_at, posted_at) + seconds)
+        arrival = max(now, self.free_at + self.hop.latency)
         self.posted.append(arrival)
         return arrival
+
+
+class _Step(NamedTuple):
+    """What one kind of action is on one stage."""
+
+    seconds: float
+    comes_after: Kind | None
+    holds_on: bool
+    inbound: _Channel | None
+    outbound: _Channel | None
 
 
 @dataclass
 class _Stage:
     actions: deque[Action]
-    times: StageTimes
+    steps: dict[Kind, _Step]
+    running: bool = False
     clock: float = 0.0
     busy: float = 0.0
     last_done: dict[int, Kind] = field(default_factory=dict)  # of the micro-batches held
     most_held: int = 0
 
-    def run_next(self) -> None:
-        kind, micro_batch = self.actions.popleft()
-        if self.last_done.pop(micro_batch, None) is not _COMES_AFTER[kind]:
+    def start_next(self, loads: Sequence[Load], receives_ahead: int) -> tuple[int, _Channel | None] | None:
+        """If its input has been sent. Gives the micro-batch, and where its result goes at `clock`."""
+        if self.running or not self.actions:
+            return None
+        kind, micro_batch = self.actions[0]
+        seconds, comes_after, holds_on, inbound, outbound = self.steps[kind]
+        if inbound:
+            if not inbound.sent:
+                return None
+            self.clock = inbound.receive(micro_batch, self.clock, receives_ahead)
+        self.actions.popleft()
+        if self.last_done.pop(micro_batch, None) is not comes_after:
             raise BrokenSchedule(f"{kind.name} of micro-batch {micro_batch} is out of order")
-        if kind in (Kind.FORWARD, Kind.INPUT_GRADIENT):
+        if holds_on:
             self.last_done[micro_batch] = kind
-        self.most_held = max(self.most_held, len(self.last_done))
-        self.clock += self.times.of(kind)
-        self.busy += self.times.of(kind)
-
-
-_COMES_AFTER = {
-    Kind.FORWARD: None,
-    Kind.BACKWARD: Kind.FORWARD,
-    Kind.INPUT_GRADIENT: Kind.FORWARD,
-    Kind.WEIGHT_GRADIENT: Kind.INPUT_GRADIENT,
-}
-_DIRECTION = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.INPUT_GRADIENT: -1, Kind.WEIGHT_GRADIENT: 0}
+            self.most_held = max(self.most_held, len(self.last_done))
+        seconds *= loads[micro_batch].work
+        self.clock += seconds
+        self.busy += seconds
+        self.running = True
+        return micro_batch, outbound
 
 
 def simulate(
-    schedule: Schedule, stage_times: Sequence[StageTimes], transfer_times: Sequence[float], receives_ahead: int
+    schedule: Schedule,
+    stage_times: Sequence[StageTimes],
+    hops: Sequence[Hop],
+    receives_ahead: int,
+    loads: Sequence[Load] | None = None,
+    frozen_stages: int = 0,
 ) -> Simulation:
-    """`transfer_times[s]` is one message between stages s and s + 1. Raises `BrokenSchedule`."""
-    stages = [_Stage(deque(actions), times) for actions, times in zip(schedule, stage_times, strict=True)]
-    links = {
-        ends: _Link(transfer_time, deque([0.0] * receives_ahead))
-        for index, transfer_time in enumerate(transfer_times)
-        for ends in ((index, index + 1), (index + 1, index))
-    }
+    """`hops[s]` follows stage s. No gradient goes to the first `frozen_stages`. Raises `BrokenSchedule`."""
+    loads = loads or [Load()] * len(schedule[0])
+    channels = _channels(hops, receives_ahead, frozen_stages)
+    stages = [
+        _Stage(deque(actions), _steps(index, times, channels, index < frozen_stages))
+        for index, (actions, times) in enumerate(zip(schedule, stage_times, strict=True))
+    ]
+    running: list[tuple[float, int, int, _Channel | None]] = []
 
-    def try_next_action(index: int) -> bool:
-        stage = stages[index]
-        if not stage.actions:
-            return False
-        kind, micro_batch = stage.actions[0]
-        if inbound := links.get((index - _DIRECTION[kind], index)):
-            if not inbound.sent:
-                return False
-            stage.clock = inbound.receive(micro_batch, stage.clock, receives_ahead)
-        stage.run_next()
-        if outbound := links.get((index, index + _DIRECTION[kind])):
-            outbound.sent.append((micro_batch, stage.clock))
-        return True
+    def start(index: int) -> None:
+        if started := stages[index].start_next(loads, receives_ahead):
+            heapq.heappush(running, (stages[index].clock, index, *started))
 
-    while any(stage.actions for stage in stages):
-        if not sum(map(try_next_action, range(len(stages)))):
-            waiting = {index: stage.actions[0] for index, stage in enumerate(stages) if stage.actions}
-            raise BrokenSchedule(f"deadlock: stages wait at {waiting}")
-    if any(stage.last_done for stage in stages) or any(link.sent for link in links.values()):
+    for index in range(len(stages)):
+        start(index)
+    while running:  # in the order of their ends, so that a node's messages queue as they would
+        now, index, micro_batch, outbound = heapq.heappop(running)
+        stages[index].running = False
+        if outbound:
+            outbound.send(micro_batch, now, loads[micro_batch].size)
+            start(outbound.receiver)
+        start(index)
+    if waiting := {index: stage.actions[0] for index, stage in enumerate(stages) if stage.actions}:
+        raise BrokenSchedule(f"deadlock: stages wait at {waiting}")
+    if any(stage.last_done for stage in stages) or any(channel.sent for channel in channels.values()):
         raise BrokenSchedule("a micro-batch is left unfinished")
-    duration = max(stage.clock for stage in stages)
-    busy_share = sum(stage.busy for stage in stages) / (len(stages) * duration) if duration else 0.0
-    return Simulation(duration, busy_share, [stage.most_held for stage in stages])
+    ends = [stage.clock for stage in stages]
+    busy_share = sum(stage.busy for stage in stages) / (len(stages) * max(ends)) if max(ends) else 0.0
+    return Simulation(ends, busy_share, [stage.most_held for stage in stages])
+
+
+def _channels(hops: Sequence[Hop], receives_ahead: int, frozen_stages: int) -> dict[tuple[int, int], _Channel]:
+    ports: defaultdict[Hashable, _Port] = defaultdict(_Port)
+    channels = {}
+    for stage, hop in enumerate(hops):
+        for end in (0, 1) if stage >= frozen_stages else (0,):
+            sender, receiver = stage + end, stage + 1 - end
+            port = ports[hop.nodes[end] if hop.nodes else (sender, receiver)]
+            channels[sender, receiver] = _Channel(hop, port, receiver, deque([0.0] * receives_ahead))
+    return channels
+
+
+def _steps(stage: int, times: StageTimes, channels: dict[tuple[int, int], _Channel], frozen: bool) -> dict[Kind, _Step]:
+    downstream = channels.get((stage - 1, stage)), channels.get((stage, stage + 1))
+    upstream = channels.get((stage + 1, stage)), channels.get((stage, stage - 1))
+    return {
+        Kind.FORWARD: _Step(times.forward, None, not frozen, *downstream),
+        Kind.BACKWARD: _Step(times.input_gradient + times.weight_gradient, Kind.FORWARD, False, *upstream),
+        Kind.INPUT_GRADIENT: _Step(times.input_gradient, Kind.FORWARD, True, *upstream),
+        Kind.WEIGHT_GRADIENT: _Step(times.weight_gradient, Kind.INPUT_GRADIENT, False, None, None),
+    }

@@ -114,9 +114,7 @@ class VocabularyHead:
 
     def _chunks(self, count: int, split: TokenSplit) -> list[slice]:
         # Sized from the whole vocabulary, because ranks with unequal shares must agree on the chunks.
-        logits_per_token = self.weight.pieces[0].whole_shape[0] // split.group.size
-        budget = FUSED_CHUNK_LOGITS if fuses(self.weight.data) else EAGER_CHUNK_LOGITS
-        length = 2 ** (max(1, budget // logits_per_token).bit_length() - 1)
+        length = chunk_tokens(self.weight.pieces[0].whole_shape[0] // split.group.size, fuses(self.weight.data))
         return [slice(start, start + length) for start in range(0, count, length)]
 
 
@@ -140,6 +138,12 @@ class NormalisedHead(VocabularyHead):
             norms = rows.float().norm(dim=1, keepdim=True).clamp(min=SMALLEST_NORM)
             scaled = rows / norms
             grad.addcmul_(scaled, (grad * scaled).sum(1, keepdim=True), value=-1).div_(norms)
+
+
+def chunk_tokens(logits_per_token: int, fusing: bool) -> int:
+    """How many tokens' logits exist at once."""
+    budget = FUSED_CHUNK_LOGITS if fusing else EAGER_CHUNK_LOGITS
+    return 1 << (max(1, budget // logits_per_token).bit_length() - 1)
 
 
 def _losses(logits: Tensor, rows: Tensor, held: Tensor, group: Group) -> tuple[Tensor, Tensor]:

@@ -14,14 +14,14 @@ COMMANDS = {
 
 def read_arguments(command: str, arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(f"shardline {command}", description=COMMANDS[command], allow_abbrev=False)
-    add, positive = parser.add_argument, functools.partial(_whole_number, 1)
+    add, positive = parser.add_argument, functools.partial(whole_number, 1)
     if command == "convert":
         add("source", nargs="+", metavar="MODEL", help="a folder or hub name, or each node's folder of shards")
         add("out", metavar="OUT", help="a new or empty folder")
         add("--tp", type=positive, default=1, metavar="N", help="tensor-parallel ranks (default 1)")
         add("--pp", type=positive, default=1, metavar="N", help="pipeline stages (default 1)")
         add("--nodes", type=positive, metavar="N", help="write only the share of one of so many nodes")
-        add("--node-rank", type=functools.partial(_whole_number, 0), metavar="R", help="that node, counted from 0")
+        add("--node-rank", type=functools.partial(whole_number, 0), metavar="R", help="that node, counted from 0")
     elif command == "merge":
         add("shards", nargs="+", metavar="SHARDS", help="a folder, or one from each node")
         add("out", metavar="OUT", help="a new or empty folder")
@@ -34,7 +34,7 @@ def read_arguments(command: str, arguments: Sequence[str]) -> argparse.Namespace
     return parser.parse_intermixed_args(arguments)
 
 
-def _whole_number(least: int, text: str) -> int:
+def whole_number(least: int, text: str) -> int:
     if not text.isdecimal() or int(text) < least:
         raise argparse.ArgumentTypeError(f"`{text}` is not a whole number, {least} or more")
     return int(text)

@@ -10,7 +10,6 @@ from typing import NoReturn
 import torch
 
 from ..errors import UserError
-from ..training.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -22,19 +21,27 @@ class Placement:
     master_port: int | None
 
 
-def read_placement(settings: Settings) -> Placement:
-    """By default a node runs a rank for each GPU or, without one, as many as the job's TP and PP need."""
+def read_placement(use_cpu: bool = False, model_ranks: int = 1) -> Placement:
+    """By default a node runs a rank for each GPU or, without one, its share of `model_ranks`."""
     nodes = _number("NNODES", 1) or 1
     node_rank = _number("NODE_RANK", 0)
     if nodes > 1 and (node_rank is None or not os.environ.get("MASTER_ADDR")):
         raise UserError(f"NNODES is {nodes}: set MASTER_ADDR to node 0's address, and NODE_RANK on each node from 0.")
     if (node_rank or 0) >= nodes:
         raise UserError(f"NODE_RANK is {node_rank}, but NNODES is {nodes}. Node ranks count from 0.")
-    gpus = 0 if settings.use_cpu else torch.cuda.device_count()
-    model_ranks = (settings.tensor_model_parallel_size or 1) * (settings.stages or 1)
+    gpus = 0 if use_cpu else torch.cuda.device_count()
     ranks_per_node = _number("NPROC_PER_NODE", 1) or gpus or -(-model_ranks // nodes)
     port = _number("MASTER_PORT", 1) or (29500 if nodes > 1 else None)
     return Placement(nodes, node_rank or 0, ranks_per_node, os.environ.get("MASTER_ADDR") or "127.0.0.1", port)
+
+
+def configure_torch() -> None:
+    """Before it touches a GPU."""
+    # Micro-batches of changing sizes would otherwise fragment the GPU's memory.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # The kernels are few and small, and a pool of compilers for each rank takes longer to start than they to build.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 def launch(placement: Placement, worker: Sequence[str]) -> NoReturn:

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import UserError
 from .checkpoint_arguments import COMMANDS, read_arguments
+from .plan_arguments import read_plan_arguments
 
 JOB_COMMANDS = ("train", "preview", "export")
 
 USAGE = """\
 usage: shardline train [JOB.yaml] [key=value | --key value | --flag]...
+       shardline plan [the same arguments] --nodes N --gpus-per-node N --gpu NAME --link RATE
+                                                     the best layouts, with no cluster and no weights
+       shardline netcheck                            measure the links, on every node at once
        shardline preview [the same arguments]        the rows, and the tokens that would be trained
        shardline export [JOB.yaml] [key=value]...    merge LoRA adapters into their model
        shardline convert MODEL OUT --tp N --pp N     a model to shards
@@ -25,7 +29,7 @@ A job has LLaMA-Factory's keys; docs/job-keys.md lists them. The least that it n
   shardline train model_name_or_path=MODEL dataset=chats.jsonl output_dir=out
 
 The method:  stage (sft, dpo, pt), finetuning_type (lora, freeze, full)
-The layout:  tensor_model_parallel_size, pipeline_model_parallel_size, global_batch_size
+The layout:  tensor_model_parallel_size, pipeline_model_parallel_size; left out, the planner chooses
 The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT"""
 
 
@@ -47,6 +51,15 @@ def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) 
         from .checkpoints import run_convert, run_merge, run_verify
 
         {"convert": run_convert, "merge": run_merge, "verify": run_verify}[command](options)
+    elif command == "plan":
+        options, job = read_plan_arguments(arguments)
+        from .plan import run_plan
+
+        run_plan(options, job)
+    elif command == "netcheck" and not {"-h", "--help"} & set(arguments):
+        from .netcheck import run_netcheck
+
+        run_netcheck(arguments)
     elif {"-h", "--help"} & {command, *arguments}:
         print(USAGE)
     elif command == "--version":

@@ -14,19 +14,16 @@ from ..training.settings import Settings
 from ..training.start import check_on_one_node
 from ..training.world import is_launched
 from .arguments import read_job
-from .launcher import Placement, launch, read_placement
+from .launcher import Placement, configure_torch, launch, read_placement
 
 
 def run_train(arguments: Sequence[str], worker_command: Sequence[str]) -> None:
     settings, notices = read_settings(read_job(arguments))
-    # Micro-batches of changing sizes would otherwise fragment the GPU's memory.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # The kernels are few and small, and a pool of compilers for each rank takes longer to start than they to build.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    configure_torch()
+    model_ranks = (settings.tensor_model_parallel_size or 1) * (settings.stages or 1)
     if is_launched():
         _train_as_one_of_many(settings, notices)
-    elif (placement := read_placement(settings)).nodes * placement.ranks_per_node == 1:
+    elif (placement := read_placement(settings.use_cpu, model_ranks)).nodes * placement.ranks_per_node == 1:
         _train(settings, notices)
     else:
         _check_before_launch(settings, placement)

@@ -9,8 +9,6 @@ bf16: true
 template: baichuan2
 cutoff_len: 1024
 
-tensor_model_parallel_size: 1
-pipeline_model_parallel_size: 1
 global_batch_size: 32
 
 num_train_epochs: 3

@@ -7,8 +7,6 @@ bf16: true
 
 cutoff_len: 2048
 
-tensor_model_parallel_size: 8
-pipeline_model_parallel_size: 4
 global_batch_size: 384
 
 num_train_epochs: 1

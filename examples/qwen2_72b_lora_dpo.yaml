@@ -11,8 +11,6 @@ bf16: true
 template: qwen
 cutoff_len: 2048
 
-tensor_model_parallel_size: 8
-pipeline_model_parallel_size: 1
 global_batch_size: 128  # pairs
 
 num_train_epochs: 1

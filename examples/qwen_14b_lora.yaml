@@ -11,8 +11,6 @@ default_system: You are a helpful assistant.  # the template's own is that of Qw
 cutoff_len: 1024
 val_size: 0.1
 
-tensor_model_parallel_size: 1
-pipeline_model_parallel_size: 2
 global_batch_size: 4
 
 num_train_epochs: 3

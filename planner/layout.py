@@ -1,17 +1,16 @@
-"""Chooses TP, PP and DP, and places the ranks: TP inside a node, stages across nodes."""
+"""The ways to lay TP, PP and DP over a cluster's ranks."""
 
-import math
+from collections.abc import Iterator
 
 from ..errors import UserError
 from ..models.architecture import Architecture
 from ..parallel.mesh import Layout
-from .plan import Cluster, Wishes
+from .cluster import Cluster
+from .plan import Wishes
 
 
-def choose_layout(architecture: Architecture, cluster: Cluster, wishes: Wishes) -> Layout:
-    """Unless the job says otherwise: a stage for each node, TP over a node's ranks, and DP for what remains."""
-    ranks = len(cluster.node_of_rank)
-    tp, pp = wishes.tp, wishes.pp
+def check_wishes(architecture: Architecture, ranks: int, wishes: Wishes) -> None:
+    tp, pp, counts = wishes.tp, wishes.pp, wishes.layers_per_stage
     if tp and tp > architecture.max_tensor_ranks:
         raise UserError(
             f"tensor_model_parallel_size is {tp}, but this model ({architecture.query_heads} attention heads) splits "
@@ -24,19 +23,26 @@ def choose_layout(architecture: Architecture, cluster: Cluster, wishes: Wishes) 
             f"tensor_model_parallel_size {tp or 1} x pipeline_model_parallel_size {pp or 1} must divide the number of "
             f"ranks, which is {ranks}. Change these keys, or NNODES and NPROC_PER_NODE."
         )
-    if tp is None:
-        within_nodes = math.gcd(ranks // (pp or 1), *cluster.node_sizes)
-        tp = _largest_divisor(within_nodes, architecture.max_tensor_ranks)
-    if pp is None:
-        pp = _largest_divisor(ranks // tp, min(len(cluster.node_sizes), architecture.layers))
+    if counts and (len(counts) != pp or sum(counts) != architecture.layers or not all(counts[:-1])):
+        raise UserError(
+            f"layers_per_stage is {list(counts)}. Give {pp} numbers, one a stage, that add up to the model's "
+            f"{architecture.layers} layers. Only the last may be 0."
+        )
+
+
+def layouts(architecture: Architecture, cluster: Cluster, wishes: Wishes) -> Iterator[Layout]:
+    """A TP group is consecutive ranks of a node, as far as it can be. Either stages or replicas then cross nodes."""
+    ranks = len(cluster.node_of_rank)
     by_node = sorted(range(ranks), key=lambda rank: cluster.node_of_rank[rank])
-    return Layout(tp, pp, ranks // (tp * pp), tuple(by_node))
+    for tp in _sizes(ranks, architecture.max_tensor_ranks, wishes.tp):
+        groups = [by_node[start : start + tp] for start in range(0, ranks, tp)]
+        for pp in _sizes(ranks // tp, architecture.layers, wishes.pp):
+            orders = [by_node]
+            if len(cluster.node_sizes) > 1:
+                orders.append([rank for stage in range(pp) for group in groups[stage::pp] for rank in group])
+            for order in [wishes.rank_order] if wishes.rank_order else dict.fromkeys(map(tuple, orders)):
+                yield Layout(tp, pp, ranks // (tp * pp), order)
 
 
-def tensor_groups_cross_nodes(layout: Layout, cluster: Cluster) -> bool:
-    nodes = [cluster.node_of_rank[rank] for rank in layout.rank_order]
-    return any(len(set(nodes[start : start + layout.tp])) > 1 for start in range(0, len(nodes), layout.tp))
-
-
-def _largest_divisor(number: int, limit: int) -> int:
-    return next(divisor for divisor in range(min(number, limit), 0, -1) if number % divisor == 0)
+def _sizes(ranks: int, limit: int, wish: int | None) -> list[int]:
+    return [size for size in range(1, min(ranks, limit) + 1) if ranks % size == 0 and wish in (None, size)]

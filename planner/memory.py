@@ -1,42 +1,76 @@
-"""Estimates of a rank's GPU memory."""
+"""A rank's peak memory, on the heaviest step that the data can give."""
 
 from collections.abc import Sequence
 
-from ..errors import UserError
-from ..models.architecture import Architecture
-from ..models.costs import saved_values_per_token
-from ..models.shards import shard_model
-from ..parallel.mesh import Layout
-from ..parallel.schedule import micro_batches_in_flight
-from ..parallel.shards import Parameter
-from .plan import Cluster, Plan, Workload
+from ..parallel.buckets import BUCKET_ELEMENTS
+from ..parallel.channels import RECEIVES_AHEAD
+from ..parallel.vocabulary import NORMALISED_ROWS, chunk_tokens
+from .candidate import Candidate
+from .cluster import Device
+from .rank_model import Stage
+from .traffic import GRADIENT_BYTES
+
+EAGER_SAVED = 1.5  # unfused norms keep their fp32 intermediates
+EAGER_TEMPORARY_BYTES = 16  # for each value of an unfused operation
+USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
+CONTEXT_BYTES = 1.25 * 2**30  # CUDA's and NCCL's own
+PROCESS_BYTES = 4 * 2**30  # in host memory: Python, torch, CUDA's libraries, and the tensors being loaded
+CHECKPOINT_BYTES = 12  # for a weight that trains: its master and two moments
 
 
-def state_bytes(architecture: Architecture, layout: Layout, layers_per_stage: Sequence[int], workload: Workload) -> int:
-    """Weights, gradients, masters and Adam's moments on the fullest rank. This much is needed whatever the batch."""
-    sharded = 8 if workload.value_bytes == 4 else 12  # fp32 weights are their own masters
-
-    def on_rank(parameters: Sequence[Parameter]) -> int:
-        weights = sum(parameter.size for parameter in parameters)
-        trained = sum(parameter.size for parameter in parameters if parameter.trains)
-        return weights * workload.value_bytes + trained * 4 + trained * sharded // layout.dp
-
-    shards = shard_model(architecture, layers_per_stage, layout.tp, workload.tuning).values()
-    return max(on_rank(shard.parameters()) for shard in shards)
+def usable_bytes(device: Device) -> float:
+    return USABLE_SHARE * device.memory - CONTEXT_BYTES * device.is_gpu
 
 
-def activation_bytes(architecture: Architecture, plan: Plan, workload: Workload) -> int:
-    """On the first stage, which holds the most micro-batches, if nothing is recomputed."""
-    tokens = max(plan.micro_batch_tokens, workload.longest_example)
-    held = tokens * micro_batches_in_flight(0, plan.layout.pp, plan.pipeline_warmup)
-    per_token = max(plan.layers_per_stage) * saved_values_per_token(architecture) * workload.value_bytes
-    return held * per_token // plan.layout.tp
+def state_bytes(candidate: Candidate, stage: Stage) -> float:
+    """Weights, gradients, masters and Adam's moments. This much is needed whatever the batch."""
+    size, value_bytes = candidate.model.size(stage), candidate.workload.value_bytes
+    sharded = 8 if value_bytes == 4 else 12  # fp32 weights are their own masters
+    return size.weights * value_bytes + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.dp)
 
 
-def check_state_fits(needed: int, layout: Layout, cluster: Cluster) -> None:
-    if cluster.gpu_bytes is not None and needed > cluster.gpu_bytes:
-        raise UserError(
-            f"At {layout}, weights, gradients and optimizer state need {needed / 2**30:.1f} GiB a GPU before any "
-            f"activations, and a GPU here has {cluster.gpu_bytes / 2**30:.1f} GiB. Use more or larger GPUs: this part "
-            "shrinks in proportion to tensor_model_parallel_size x pipeline_model_parallel_size."
-        )
+def peak_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: int, lag: int) -> float:
+    model, workload = candidate.model, candidate.workload
+    tokens, micro_batches = candidate.heaviest_step
+    in_flight = min(in_flight, micro_batches)
+    layers = model.with_backward(stage)
+    kept = model.costs(layers[recomputed:]).size
+    share = workload.architecture.hidden_size / candidate.layout.tp
+    saved = kept.saved + share * (1 + len(layers[:recomputed]))
+    values = saved * (1 if model.is_frozen(stage) else in_flight)
+    values += max(0, model.costs(layers[:recomputed][:1]).size.saved - kept.saved)  # a layer as it runs again
+    values *= 1 if candidate.cluster.fused else EAGER_SAVED
+    if lag:
+        values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
+    return state_bytes(candidate, stage) + tokens * values * workload.value_bytes + _passing_bytes(candidate, stage)
+
+
+def host_bytes(candidate: Candidate, stages: Sequence[Stage]) -> tuple[float, float]:
+    """On the fullest node: what the job needs, and how much more it takes to save in the background."""
+    workload, layout, nodes = candidate.workload, candidate.layout, candidate.cluster.node_of_rank
+    message = candidate.heaviest_step[0] * workload.architecture.hidden_size * workload.value_bytes / layout.tp
+    per_rank = PROCESS_BYTES + (layout.pp > 1) * 4 * RECEIVES_AHEAD * message  # two channels each way
+    snapshots = dict.fromkeys(nodes, 0.0)
+    for place, rank in enumerate(layout.rank_order):
+        size = candidate.model.size(stages[place // (layout.tp * layout.dp)])
+        frozen = 0 if workload.tuning.lora else (size.weights - size.trained) * workload.value_bytes
+        snapshots[nodes[rank]] += (size.trained * CHECKPOINT_BYTES + frozen) / layout.dp
+    return per_rank * max(candidate.cluster.node_sizes.values()), max(snapshots.values())
+
+
+def _passing_bytes(candidate: Candidate, stage: Stage) -> float:
+    """The largest set of temporaries: a layer's backward pass or the head's, beside a bucket of gradients."""
+    model, workload, layout, fused = candidate.model, candidate.workload, candidate.layout, candidate.cluster.fused
+    architecture, tokens = workload.architecture, candidate.heaviest_step[0]
+    hidden, value_bytes = architecture.hidden_size, workload.value_bytes
+    working_bytes = value_bytes if fused else EAGER_TEMPORARY_BYTES
+    largest: float = tokens * (2 * model.mlp_size * working_bytes + 2 * hidden * value_bytes)
+    if stage.is_last:
+        logits = architecture.vocabulary_size // layout.tp
+        chunk = min(tokens, chunk_tokens(logits, fused))
+        head = chunk * logits * working_bytes + 2 * (tokens + chunk) * hidden * value_bytes
+        if architecture.normalised_head:
+            head += model.head.weights * value_bytes + 2 * 4 * min(logits, NORMALISED_ROWS) * hidden
+        largest = max(largest, head)
+    bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
+    return largest + (layout.dp > 1) * 2 * bucket

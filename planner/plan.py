@@ -1,44 +1,23 @@
-"""What the planner is given, and what it decides."""
+"""What a job fixes of its plan, and the plan."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..models.tuning import FULL, Tuning
+from pydantic import TypeAdapter
+
 from ..parallel.mesh import Layout
 from ..parallel.schedule import Schedule, build_schedule
 
 
 @dataclass(frozen=True)
-class Cluster:
-    node_of_rank: tuple[int, ...]  # as the launcher says; host names are not consulted
-    gpu_bytes: int | None = None  # the memory of the smallest GPU; None on the CPU
-    why_eager: str | None = None  # why the GPUs cannot fuse operations, if they cannot
-
-    @property
-    def node_sizes(self) -> list[int]:
-        return list(Counter(self.node_of_rank).values())
-
-
-@dataclass(frozen=True)
-class Workload:
-    examples_per_step: int
-    longest_example: int  # a preference pair counts as one
-    value_bytes: int  # of the compute dtype
-    tuning: Tuning = FULL
-    mean_example: int | None = None  # None until the data is read
-
-
-@dataclass(frozen=True)
 class Wishes:
-    """The parts of a plan that the job fixes."""
-
     tp: int | None = None
     pp: int | None = None
     layers_per_stage: tuple[int, ...] | None = None
     micro_batch_tokens: int | None = None
     recompute_layers: int | None = None
     pipeline_warmup: int | None = None
+    rank_order: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,16 +25,35 @@ class Plan:
     """Everything that decides how fast a job runs, and nothing that decides its result."""
 
     layout: Layout
+    node_of_rank: tuple[int, ...]  # that it was made for
     layers_per_stage: tuple[int, ...]
     micro_batch_tokens: int
-    recompute_layers: int  # the first so many of each stage
-    pipeline_warmup: int
-    defer_weight_gradients: bool
+    recompute_by_stage: tuple[int, ...]  # the first so many layers that have a backward pass
+    warmup_by_link: tuple[int, ...]
+    lag_by_stage: tuple[int, ...]  # of its weight gradients, in micro-batches
 
-    def schedule(self, micro_batches: int) -> Schedule:
-        return build_schedule(self.layout.pp, micro_batches, self.pipeline_warmup, self.defer_weight_gradients)
+    def schedule(self, micro_batches: int, frozen_stages: int = 0) -> Schedule:
+        return build_schedule(micro_batches, self.warmup_by_link, self.lag_by_stage, frozen_stages)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **asdict(self),
+            "recompute_layers": max(self.recompute_by_stage),
+            "pipeline_warmup": max(self.warmup_by_link, default=0),
+            "defer_weight_gradients": any(self.lag_by_stage),
+        }
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Plan":
-        layout = Layout(**{**values["layout"], "rank_order": tuple(values["layout"]["rank_order"])})
-        return cls(**{**values, "layout": layout, "layers_per_stage": tuple(values["layers_per_stage"])})
+    def from_json(cls, values: object) -> "Plan":
+        """Raises `ValueError`."""
+        plan = TypeAdapter(cls).validate_python(values)
+        layout = plan.layout
+        by_stage = (plan.layers_per_stage, plan.recompute_by_stage, (*plan.warmup_by_link, 0), plan.lag_by_stage)
+        if (
+            min(layout.tp, layout.pp, layout.dp, plan.micro_batch_tokens) < 1
+            or len(layout.rank_order) != layout.tp * layout.pp * layout.dp
+            or sorted(layout.rank_order) != list(range(len(plan.node_of_rank)))
+            or any(len(numbers) != layout.pp or min(numbers) < 0 for numbers in by_stage)
+        ):
+            raise ValueError("its parts do not belong together")
+        return plan

@@ -1,44 +1,49 @@
-"""What each stage costs, and the split of layers that makes the dearest stage cheapest."""
+"""The split of layers that makes the dearest stage cheapest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from ..errors import UserError
 from ..models.architecture import Architecture
-from ..models.costs import head_flops, layer_flops
-from ..parallel.channels import RECEIVES_AHEAD
-from ..parallel.simulator import StageTimes, simulate
-from .plan import Plan
+from ..models.costs import TrainingFlops
+from ..models.tuning import FULL
+from ..parallel.splits import deal
+from .rank_model import Stage, stages_of
 
 
-def split_layers(architecture: Architecture, stages: int, length: int) -> tuple[int, ...]:
-    """The head counts, so the last stage gets fewer layers, or none. Of equals, the later stage gets the layer."""
-    layer, head = layer_flops(architecture, length), head_flops(architecture, length)
-    counts = [1] * (stages - 1) + [0]
-    for _ in range(architecture.layers - sum(counts)):
-        cheapest = min(reversed(range(stages)), key=lambda stage: counts[stage] * layer + (stage == stages - 1) * head)
-        counts[cheapest] += 1
+def balance(layers: int, stages: int, cost: Callable[[Stage], tuple[float, ...]]) -> tuple[int, ...]:
+    """From an even split, the dearest stage gives a layer to the one that takes it most cheaply, while that helps.
+
+    Only the last stage, which has the head, may end with none. Of equals, the later stage gets the layer.
+    """
+
+    def dearest_first(counts: list[int]) -> list[tuple[tuple[float, ...], int]]:
+        return sorted(((cost(stage), -stage.number) for stage in stages_of(counts)), reverse=True)
+
+    def with_another_layer(stage: Stage, giver: int) -> tuple[float, ...]:
+        first, end = stage.layers.start, stage.layers.stop
+        return cost(stage._replace(layers=range(first - 1, end) if giver < stage.number else range(first, end + 1)))
+
+    counts = [len(deal(layers, stages, stage)) for stage in reversed(range(stages))]
+    ranking = dearest_first(counts)
+    while stages > 1:
+        givers = (-number for _, number in ranking if counts[-number] > (-number < stages - 1))
+        if (giver := next(givers, None)) is None:
+            break
+        others = [stage for stage in reversed(stages_of(counts)) if stage.number != giver]
+        taker = min(others, key=lambda stage: with_another_layer(stage, giver)).number
+        moved = [count + (stage == taker) - (stage == giver) for stage, count in enumerate(counts)]
+        if (after := dearest_first(moved)) >= ranking:
+            break
+        counts, ranking = moved, after
     return tuple(counts)
 
 
+def split_layers(architecture: Architecture, stages: int, length: int) -> tuple[int, ...]:
+    """By the FLOPs of full training alone, for when there is no job."""
+    flops = TrainingFlops.of(architecture, FULL)
+    layer, head = flops(length, 0) // architecture.layers, flops(0, length)
+    return balance(architecture.layers, stages, lambda stage: (len(stage.layers) * layer + stage.is_last * head,))
+
+
 def stages_of_node(stages: int, nodes: int, node: int) -> range:
-    """Those that have ranks on the node, as `choose_layout` places them on nodes of one size."""
+    """Those that have ranks on the node, where stages cross nodes of one size."""
     return range(node * stages // nodes, -(-(node + 1) * stages // nodes))
-
-
-def check_split(architecture: Architecture, stages: int, counts: Sequence[int]) -> None:
-    if len(counts) != stages or sum(counts) != architecture.layers or not all(counts[:-1]):
-        raise UserError(
-            f"layers_per_stage is {list(counts)}. Give {stages} numbers, one a stage, that add up to the model's "
-            f"{architecture.layers} layers. Only the last may be 0."
-        )
-
-
-def predicted_busy_share(architecture: Architecture, plan: Plan, length: int, micro_batches: int) -> float:
-    """The share of a step in which the average stage computes, if time follows FLOPs and transfers take none."""
-    one_pass = layer_flops(architecture, length) / 3
-    times = []
-    for stage, layers in enumerate(plan.layers_per_stage):
-        head = head_flops(architecture, length) if stage == plan.layout.pp - 1 else 0  # all of it runs in the forward
-        recomputed = min(layers, plan.recompute_layers)
-        times.append(StageTimes(layers * one_pass + head, (layers + recomputed) * one_pass, layers * one_pass))
-    return simulate(plan.schedule(micro_batches), times, [0.0] * (plan.layout.pp - 1), RECEIVES_AHEAD).busy_share

@@ -1,18 +1,13 @@
 """Tells the user what is about to run."""
 
-import numpy as np
-import torch
+from collections import Counter
 
 from ..checkpoints_tools.weights import dtype_name
-from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus
-from ..corpus.regroup import regroup
-from ..models.architecture import Architecture
 from ..models.shards import parameter_count
-from ..planner.layout import tensor_groups_cross_nodes
 from ..planner.plan import Plan
-from ..planner.stages import predicted_busy_share
+from ..planner.routes import routes_of
 from .inputs import Model
 from .settings import Settings
 from .world import World
@@ -68,23 +63,11 @@ def _describe_method(model: Model) -> list[str]:
     return lines
 
 
-def describe_plan(
-    settings: Settings, world: World, architecture: Architecture, examples: Examples, order: BatchOrder, plan: Plan
-) -> list[str]:
-    layout, on_gpu = plan.layout, world.device.type == "cuda"
-    device = torch.cuda.get_device_name() if on_gpu else "CPU"
-    lines = [
-        f"Plan: {layout} on {len(world.cluster.node_sizes)} node(s), {device}, {dtype_name(settings.dtype)}; "
-        f"layers_per_stage {list(plan.layers_per_stage)}, micro_batch_tokens {plan.micro_batch_tokens}, "
-        f"recompute_layers {plan.recompute_layers}, pipeline_warmup {plan.pipeline_warmup}"
-    ]
-    if layout.pp > 1:
-        lengths = [len(ids) for index in order.step_examples(0) for ids, _ in examples[index]]
-        lengths = np.reshape(lengths, (-1, settings.examples_together)).sum(1).tolist()
-        count = len(regroup(lengths, int, layout.dp, plan.micro_batch_tokens)[0])
-        busy = predicted_busy_share(architecture, plan, examples.longest, count)
-        lines.append(f"With {count} micro-batches a step, the stages are predicted to be busy {busy:.0%} of the time.")
-    if tensor_groups_cross_nodes(layout, world.cluster):
+def describe_devices(settings: Settings, world: World, plan: Plan) -> list[str]:
+    cluster = world.cluster
+    devices = ", ".join(f"{count} x {name}" for name, count in Counter(own.name for own in cluster.devices).items())
+    lines = [f"Ranks: {devices}, in {dtype_name(settings.dtype)}"]
+    if settings.tensor_model_parallel_size and "TP" in routes_of(plan.layout, cluster.node_of_rank).crossing:
         lines.append(
             "Warning: TP crosses nodes, which is slow. Make tensor_model_parallel_size divide each node's ranks."
         )

@@ -1,6 +1,5 @@
 """One optimizer step, or one pass without gradients, on one rank."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 from ..checkpoints_tools.weights import KINDS, Kind
 from ..corpus.regroup import regroup
 from ..models.architecture import Architecture
-from ..models.costs import example_flops
+from ..models.costs import TrainingFlops
 from ..models.decoder import DecoderPass, Tokens
 from ..models.shards import piece_holders, shard_model
 from ..models.tuning import Tuning
@@ -74,7 +73,7 @@ class Engine:
         compress_pipeline: bool = False,
     ) -> None:
         self._plan, self._mesh, self._longest_example = plan, mesh, longest_example
-        self._cost = functools.partial(example_flops, architecture)
+        self._cost = TrainingFlops.of(architecture, tuning).of_length
         shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp, tuning)
         self._shard, self._holders = shards[mesh.holder], piece_holders(shards)
         self._frozen_stages = min(holder.stage for holder, shard in shards.items() if shard.trains)
@@ -174,7 +173,8 @@ class Engine:
             seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
             tokens = Tokens.of([examples[index].ids for index in indices], self._longest_example, mesh.device, seeds)
             criterion = objective.criterion(indices, self.loss_scale.value, sums)
-            passes.append(DecoderPass(self._shard, tokens, mesh.tensor, plan.recompute_layers, criterion))
+            recomputed = plan.recompute_by_stage[mesh.holder.stage]
+            passes.append(DecoderPass(self._shard, tokens, mesh.tensor, recomputed, criterion))
         return passes, sums
 
     @torch.no_grad()

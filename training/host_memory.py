@@ -1,4 +1,4 @@
-"""How much host memory a rank may still take."""
+"""How much host memory a rank may take."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +14,11 @@ def spare_bytes(ranks_on_node: int) -> int:
     own = psutil.Process().memory_info().rss
     shares = (limit // ranks_on_node - own for limit in _cgroup_limits())
     return min([int(psutil.virtual_memory().available) // ranks_on_node, *shares])
+
+
+def total_bytes(ranks_on_node: int) -> int:
+    """This rank's share of the machine, or of a limit on it, whatever is in use."""
+    return min([int(psutil.virtual_memory().total), *_cgroup_limits()]) // ranks_on_node
 
 
 def _cgroup_limits() -> Iterator[int]:

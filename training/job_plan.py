@@ -2,28 +2,46 @@
 
 import numpy as np
 
+from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
-from ..corpus.prepare import Corpus
+from ..corpus.rows import IGNORED_LABEL
 from ..errors import UserError
-from ..planner.defaults import make_plan
-from ..planner.plan import Cluster, Plan, Wishes, Workload
+from ..planner.plan import Wishes
+from ..planner.workload import Tokens, Workload, typical_step
 from .inputs import Model
 from .settings import Settings
 
-SAMPLED_ITEMS = 256
+SAMPLED_ITEMS = 512
 
 
-def plan_job(settings: Settings, cluster: Cluster, model: Model, global_batch: int, corpus: Corpus | None) -> Plan:
-    """Before the data is read, `cutoff_len` stands in for it."""
-    longest, mean = settings.cutoff_len, None
-    if corpus:
-        items = corpus.train
-        sample = np.linspace(0, len(items) - 1, SAMPLED_ITEMS, dtype=int).tolist()
-        longest, mean = items.longest, sum(len(ids) for index in sample for ids, _ in items[index]) // SAMPLED_ITEMS
-    workload = Workload(
-        global_batch, longest * settings.examples_together, settings.dtype.itemsize, model.method.tuning, mean
+def job_workload(settings: Settings, model: Model, global_batch: int, items: Examples | None) -> Workload:
+    """Without data, every row has `cutoff_len` tokens."""
+    together = settings.examples_together
+    step, longest = [Tokens.of_sequences(settings.cutoff_len, together)] * global_batch, settings.cutoff_len
+    if items:
+        indices = np.linspace(0, len(items) - 1, min(len(items), SAMPLED_ITEMS), dtype=int).tolist()
+        all_reach_the_head = bool(model.architecture.z_loss_weight) and settings.stage != "dpo"
+        sequences = [
+            (len(ids), len(ids) ** 2, len(ids) if all_reach_the_head else int((labels != IGNORED_LABEL).sum()))
+            for index in indices
+            for ids, labels in items[index]
+        ]
+        sample = [Tokens(*row) for row in np.reshape(sequences, (-1, together, 3)).sum(1).tolist()]
+        step = typical_step(sample, round(global_batch * len(sample) / len(indices)))  # a pack holds several rows
+        longest = items.longest
+    return Workload(
+        model.architecture,
+        step,
+        longest * together,
+        settings.dtype.itemsize,
+        model.method.tuning,
+        pairs=settings.stage == "dpo",
+        compressed=settings.pipeline_compression == "int8",
     )
-    wishes = Wishes(
+
+
+def job_wishes(settings: Settings) -> Wishes:
+    return Wishes(
         tp=settings.tensor_model_parallel_size,
         pp=settings.stages,
         layers_per_stage=settings.layers_per_stage,
@@ -31,7 +49,6 @@ def plan_job(settings: Settings, cluster: Cluster, model: Model, global_batch: i
         recompute_layers=0 if settings.disable_gradient_checkpointing else settings.recompute_layers,
         pipeline_warmup=settings.pipeline_warmup,
     )
-    return make_plan(model.architecture, cluster, workload, wishes)
 
 
 def batch_order(settings: Settings, examples: int, ranks: int) -> BatchOrder:

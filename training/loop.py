@@ -17,10 +17,10 @@ from .engine import waiting_for_all
 from .evaluation import evaluate, evaluation_interval
 from .objective import NextTokenLoss, Objective
 from .output import export, writing
-from .peak import peak_flops
 from .preference import PreferenceLoss
 from .report import Report, StepRecord
 from .settings import Settings
+from .speed import peak_flops
 from .start import Run, start
 from .step_split import StepSplit
 from .timeline_files import PICTURE, TRACE, gather_rows, remove_timeline, write_timeline
@@ -29,7 +29,7 @@ from .world import World, join_world
 
 
 def train(settings: Settings, notices: Sequence[str]) -> None:
-    world = join_world(settings.use_cpu, settings.ddp_timeout)
+    world = join_world(settings.use_cpu, settings.ddp_timeout, settings.dtype.itemsize)
     display = Display(visible=world.local_rank == 0, live=not settings.disable_tqdm)
     if world.local_rank:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

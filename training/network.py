@@ -24,6 +24,8 @@ def choose_interface(store: dist.Store, rank: int, size: int, one_node: bool) ->
     for_nccl = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")
     if chosen := [for_nccl] if for_nccl in interfaces else by_route:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", chosen[0])
+    if for_gloo := os.environ.get("GLOO_SOCKET_IFNAME"):  # NCCL's own choice may be a bridge that leads nowhere
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={for_gloo}")
 
 
 def _own_address_towards(host: str) -> str:

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -152,7 +152,7 @@ class Report:
             "best_metric": best_loss,
             "best_model_checkpoint": best_step and str(self._settings.output_path / checkpoint_name(best_step)),
             "log_history": [*map(_as_entry, self.history.log_lines), *last_entries],
-            "plan": asdict(self._plan),
+            "plan": self._plan.to_json(),
         }
         return (json.dumps(state, indent=2) + "\n").encode()
 

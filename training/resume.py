@@ -74,7 +74,7 @@ def check_same_frozen_weights(resumed: Resumed, base: Base) -> None:
 
 
 def names_another_reference(resumed: Resumed, settings: Settings) -> bool:
-    return bool({"ref_model", "ref_model_adapters"} & _changed_keys(resumed, settings).keys())
+    return bool({"ref_model", "ref_model_adapters"} & changed_keys(resumed, settings).keys())
 
 
 def check_same_reference(resumed: Resumed, source: Base) -> None:
@@ -111,7 +111,7 @@ def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples
     """The checkpoint's step is a place in one order of one set of examples."""
     then, now, order = resumed.state.data, DataIdentity.of(examples), resumed.state.order
     if now != then:
-        keys = _changed_keys(resumed, settings)
+        keys = changed_keys(resumed, settings)
         causes = [change for key, change in keys.items() if key in CorpusSettings.model_fields] or [
             "its files or the tokenizer"
         ]
@@ -140,7 +140,7 @@ def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[st
             "num_train_epochs, or set `overwrite_output_dir: true` to start at step 0."
         )
     lines = [f"Resuming from {resumed.name}, at step {state.step:,}, with its batch of {state.order.global_batch:,}"]
-    if changes := [change for key, change in _changed_keys(resumed, settings).items() if key not in _UNREMARKABLE_KEYS]:
+    if changes := [change for key, change in changed_keys(resumed, settings).items() if key not in _UNREMARKABLE_KEYS]:
         lines.append(f"Changed since then: {', '.join(changes)}")
     if state.order.step_examples(state.step)[:NEXT_EXAMPLES] != state.next_examples:
         lines.append(
@@ -153,7 +153,7 @@ def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[st
     return lines
 
 
-def _changed_keys(resumed: Resumed, settings: Settings) -> dict[str, str]:
+def changed_keys(resumed: Resumed, settings: Settings) -> dict[str, str]:
     then, now = resumed.state.job, settings.model_dump(mode="json")
     return {key: f"`{key}` ({then[key]} to {now[key]})" for key in now if then.get(key, now[key]) != now[key]}
 

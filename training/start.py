@@ -2,7 +2,8 @@
 
 import math
 import uuid
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -12,15 +13,17 @@ from ..corpus.prepare import Corpus, check_datasets
 from ..errors import UserError
 from ..parallel.mesh import Mesh
 from ..parallel.optimizer import AdamSettings
-from ..planner.plan import Cluster, Plan
-from .announce import describe_job, describe_plan
+from ..planner.layout import check_wishes
+from ..planner.plan import Plan
+from .announce import describe_devices, describe_job
 from .display import Display
 from .engine import Engine
 from .first_weights import load_first_weights
 from .inputs import Model, open_base, open_corpus, open_model, open_reference_model, saved_tensors
-from .job_plan import batch_order, plan_job
+from .job_plan import batch_order, job_wishes, job_workload
 from .learning_rate import learning_rates
 from .output import Output, check_output_folder, open_output
+from .plan_choice import check_weights_fit, choose_plan
 from .reference import Reference
 from .resume import (
     check_same_examples,
@@ -65,7 +68,7 @@ def check_on_one_node(settings: Settings, ranks: int) -> None:
     """What is quick to check before any rank starts."""
     resumed = choose_checkpoint(settings, [look_around(settings, 0)]).resumed
     silent = Display(visible=False)
-    model = _check_job(settings, Cluster((0,) * ranks), 0, resumed, silent)
+    model = _check_job(settings, (0,) * ranks, 0, resumed, silent)
     if not resumed:
         open_base(settings, model, silent)
 
@@ -81,13 +84,16 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     with control.together():
         if settings.bf16 and world.device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
             raise UserError(f"The {torch.cuda.get_device_name()} has no bf16. Set `fp16: true` instead.")
-        model = _check_job(settings, world.cluster, control.rank, choice.resumed, display)
+        model = _check_job(settings, world.cluster.node_of_rank, control.rank, choice.resumed, display)
+        if control.rank == 0:
+            assumed = job_workload(settings, model, settings.global_batch(control.size), None)
+            check_weights_fit(assumed, world.cluster, job_wishes(settings))
     architecture, method = model.architecture, model.method
     check_ranks_agree(world, {"The model's config": repr(architecture)})
     output = open_output(settings, control, {save.first.sha256 for save in [*choice.in_output, choice.resumed] if save})
     resumed = open_checkpoint(choice.resumed, architecture, world.node, control) if choice.resumed else None
 
-    decided = None
+    rates = []
     with control.together():
         if resumed:
             check_same_method(resumed, model)
@@ -108,18 +114,17 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         if control.rank == 0:
             by_epochs = math.ceil(settings.num_train_epochs * order.steps_per_epoch)
             rates = learning_rates(settings, settings.max_steps if settings.max_steps > 0 else by_epochs)
-            decided = [asdict(plan_job(settings, world.cluster, model, order.global_batch, corpus)), rates]
         warnings = warn_of_stop_token(corpus.stop_token, base, architecture, method.tuning) if base else []
     fingerprint = base.fingerprint(method.continued) if base else None
     sets = {"The data": corpus.train, "The validation data": corpus.validation}
     data = {name: items and f"{items.account()} (SHA-256 {items.digest})" for name, items in sets.items()}
     weights = {"The fingerprint of the weights": fingerprint, "The manifest of the shards": base and base.conversion}
     check_ranks_agree(world, {**data, **weights})
-    plan_values, rates = control.share(decided)
-    plan = Plan.from_json(plan_values)
+    rates = control.share(rates)
     display.say(*describe_job(settings, model, corpus, order, len(rates), control.size, bool(resumed)), *warnings)
     display.say(*(describe_resume(resumed, settings, len(rates)) if resumed else ()))
-    display.say(*describe_plan(settings, world, architecture, corpus.train, order, plan))
+    plan, lines = choose_plan(settings, world, job_workload(settings, model, order.global_batch, corpus.train), resumed)
+    display.say(*describe_devices(settings, world, plan), *lines)
 
     adam = AdamSettings(settings.adam_beta1, settings.adam_beta2, settings.adam_epsilon, settings.weight_decay)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
@@ -142,11 +147,13 @@ def _choose_checkpoint(settings: Settings, world: World) -> Choice:
     return choose_checkpoint(settings, [view for view in world.control.gather(view) if view])
 
 
-def _check_job(settings: Settings, cluster: Cluster, rank: int, resumed: Checkpoint | None, display: Display) -> Model:
+def _check_job(
+    settings: Settings, node_of_rank: Sequence[int], rank: int, resumed: Checkpoint | None, display: Display
+) -> Model:
     """What is quick to check, and so comes before what is slow to prepare."""
-    model = open_model(settings, resumed, cluster.node_of_rank[rank], display)
+    model = open_model(settings, resumed, node_of_rank[rank], display)
     check_datasets(settings)
-    plan_job(settings, cluster, model, settings.global_batch(len(cluster.node_of_rank)), None)
+    check_wishes(model.architecture, len(node_of_rank), job_wishes(settings))
     if rank == 0:
         check_output_folder(settings, model)
     return model

@@ -10,14 +10,16 @@ import torch.distributed as dist
 from ..errors import UserError
 from ..parallel.control import Control
 from ..parallel.kernels import start_fusing, why_fusing_fails
-from ..planner.plan import Cluster
+from ..planner.cluster import Cluster, Device
+from ..planner.hardware import nominal_cluster, nominal_device
+from .host_memory import total_bytes
 from .network import choose_interface
 
 
 @dataclass(frozen=True)
 class World:
     control: Control
-    cluster: Cluster
+    cluster: Cluster  # with nominal speeds
     device: torch.device
     local_rank: int
     ranks_per_device: int
@@ -37,7 +39,8 @@ def is_launched() -> bool:
     return all(name in os.environ for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE"))
 
 
-def join_world(use_cpu: bool, timeout_seconds: int) -> World:
+def join_world(use_cpu: bool, timeout_seconds: int, value_bytes: int = 2) -> World:
+    """`value_bytes` are those of the job's precision."""
     rank, size, local_rank = 0, 1, 0
     if is_launched():
         rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
@@ -45,10 +48,8 @@ def join_world(use_cpu: bool, timeout_seconds: int) -> World:
     gpus = 0 if use_cpu else torch.cuda.device_count()
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
     ranks_per_device = -(-local_size // gpus) if gpus else 1
-    gpu_bytes = None
     if gpus:
         torch.cuda.set_device(device)
-        gpu_bytes = torch.cuda.get_device_properties(device).total_memory // ranks_per_device
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or a collective queues behind the product it overlaps
         if ranks_per_device > 1:  # NCCL refuses two ranks of one host on a GPU
             os.environ["NCCL_HOSTID"] = f"shardline-rank-{rank}"
@@ -58,21 +59,31 @@ def join_world(use_cpu: bool, timeout_seconds: int) -> World:
     choose_interface(store, rank, size, one_node=local_size == size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     control = Control(timeout)
-    cluster = _survey(control, int(os.environ.get("GROUP_RANK", rank - local_rank)), gpu_bytes)
+    own = _describe(device, ranks_per_device if gpus else local_size, value_bytes)
+    cluster = _survey(control, int(os.environ.get("GROUP_RANK", rank - local_rank)), own)
     if gpus and cluster.why_eager is None:
         start_fusing()
     return World(control, cluster, device, local_rank, ranks_per_device, timeout)
 
 
-def _survey(control: Control, node: int, gpu_bytes: int | None) -> Cluster:
-    why_eager = why_fusing_fails() if gpu_bytes else None
-    nodes, memories, reasons = zip(*control.gather([node, gpu_bytes, why_eager]), strict=True)
-    if any(memories) and not all(memories):
+def _describe(device: torch.device, sharers: int, value_bytes: int) -> Device:
+    if device.type == "cpu":
+        return nominal_device("CPU", total_bytes(sharers), 0, value_bytes)
+    found = torch.cuda.get_device_properties(device)
+    share = min(1 / sharers, torch.cuda.get_per_process_memory_fraction(device))
+    return nominal_device(found.name, int(share * found.total_memory), found.major, value_bytes)
+
+
+def _survey(control: Control, node: int, own: Device) -> Cluster:
+    why_eager = why_fusing_fails() if own.is_gpu else None
+    nodes, described, reasons = zip(*control.gather([node, own, why_eager]), strict=True)
+    devices = [Device(*values) for values in described]
+    if any(on_gpu := [device.is_gpu for device in devices]) and not all(on_gpu):
         raise UserError(
-            f"Rank {memories.index(None)} sees no GPU, but others do. Check its driver and CUDA_VISIBLE_DEVICES."
+            f"Rank {on_gpu.index(False)} sees no GPU, but others do. Check its driver and CUDA_VISIBLE_DEVICES."
         )
     obstacles = (f"on node {node}, {reason}" for node, reason in zip(nodes, reasons, strict=True) if reason)
-    return Cluster(nodes, min(memories) if gpu_bytes else None, next(obstacles, None))
+    return nominal_cluster(nodes, devices, next(obstacles, None))
 
 
 def check_ranks_agree(world: World, items: dict[str, object]) -> None:

@@ -1,0 +1,109 @@
+"""`shardline plan`: a job's best layouts on a cluster that is only described."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..corpus.prepare import prepare_corpus
+from ..corpus.sources import find_sources
+from ..corpus.tokenized_path import saved_sources
+from ..errors import UserError
+from ..planner.advice import on_fewer_nodes, remarks, what_is_short
+from ..planner.cluster import Cluster
+from ..planner.hardware import described_cluster, named_gpu
+from ..planner.layout import check_wishes
+from ..planner.search import fastest_plans, smallest_plan
+from ..planner.units import read_rate
+from ..planner.wording import describe_plan, describe_prediction
+from ..planner.workload import Workload
+from ..planner.zero3 import zero3
+from ..training.display import Display
+from ..training.inputs import Model, open_model
+from ..training.job_plan import job_wishes, job_workload
+from ..training.keys import read_settings
+from ..training.rehearsal import Rehearser
+from ..training.settings import Settings
+from .arguments import read_job
+from .launcher import configure_torch
+from .plan_output import describe_rehearsal, layout_entry, print_table
+
+LAYOUTS_SHOWN = 5
+ROWS_READ = 2000  # of each dataset
+NO_DATASET = "\0"
+
+
+def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
+    def say(*lines: str) -> None:
+        for line in lines:
+            print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
+
+    settings, notices = _read_settings(arguments)
+    cluster, wishes = _cluster(options, settings), job_wishes(settings)
+    ranks = len(cluster.node_of_rank)
+    model = open_model(settings, None, 0, Display(visible=False))
+    check_wishes(model.architecture, ranks, wishes)
+    workload, about_rows = _workload(settings, model, settings.global_batch(ranks))
+    say(*notices, about_rows)
+
+    on_all = fastest_plans(workload, cluster, wishes, LAYOUTS_SHOWN)
+    fewer = on_fewer_nodes(workload, cluster, wishes)
+    if not (ranking := sorted([*on_all, *fewer], key=lambda estimate: estimate.step_seconds)):
+        smallest = smallest_plan(workload, cluster, wishes)
+        assert smallest is not None
+        raise UserError(f"No plan fits. {what_is_short(smallest, wishes)}")
+    rival = zero3(workload, cluster, settings.per_device_train_batch_size)
+    chosen = (on_all or ranking)[0]
+    if not options.json:
+        print_table(ranking, rival, cluster)
+        say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else []))
+    result = {"layouts": list(map(layout_entry, ranking)), "zero3": rival._asdict()}
+    if options.rehearse:
+        configure_torch()
+        rehearser, rehearsals = Rehearser(settings, chosen), []
+        for rank in rehearser.ranks(options.rank):
+            rehearsals.append(rehearser.run(rank))
+            say(describe_rehearsal(rehearsals[-1]))
+        result["rehearsals"] = [rehearsal._asdict() for rehearsal in rehearsals]
+    if options.json:
+        print(json.dumps(result, indent=2))
+
+
+def _read_settings(arguments: Sequence[str]) -> tuple[Settings, list[str]]:
+    """A plan needs no output folder, and no data."""
+    job = {key: value for key, value in read_job(arguments).items() if value is not None}
+    data = {} if "tokenized_path" in job else {"dataset": NO_DATASET}
+    return read_settings({"output_dir": "unused", **data, **job})
+
+
+def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
+    gpus = [named_gpu(name.strip()) for name in options.gpu.split(",")]
+    if len(gpus) not in (1, options.nodes):
+        raise UserError(f"--gpu has {len(gpus)} names for --nodes {options.nodes}. Give one, or one for each node.")
+    network, inside = (read_rate(text) if text else None for text in (options.link, options.gpu_link))
+    gpus *= options.nodes // len(gpus)
+    return described_cluster(gpus, options.gpus_per_node, settings.dtype.itemsize, network, inside)
+
+
+def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Workload, str]:
+    """From the first rows of the data, if it is on this machine. Nothing is downloaded."""
+    items = "pairs" if settings.stage == "dpo" else "examples"
+    step = f"A step has {global_batch:,} {items}"
+    try:
+        if settings.dataset == (NO_DATASET,):
+            raise UserError("The job names no dataset.")
+        sampling = settings
+        if saved_sources(settings) is None:
+            if len(find_sources(settings.dataset, settings, ["train"], download=False)) < max(1, len(settings.dataset)):
+                raise UserError("The data is not on this machine.")
+            most = min(ROWS_READ, settings.max_samples or ROWS_READ)
+            sampling = settings.model_copy(update={"max_samples": most, "tokenized_path": None, "eval_dataset": ()})
+        examples = prepare_corpus(sampling, model.folder, model.architecture.vocabulary_size, lambda *_: None).train
+    except UserError as error:
+        assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
+        return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
+    workload = job_workload(settings, model, global_batch, examples)
+    if not workload.uniform:  # a later row may be longer than any that was read
+        workload = replace(workload, longest=max(workload.longest, settings.cutoff_len * settings.examples_together))
+    return workload, f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."

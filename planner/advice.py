@@ -1,0 +1,90 @@
+"""What to tell the user beside a plan: what is short if none fits, and what would be faster."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..models.module_names import lora_modules
+from ..models.tuning import Lora, Tuning
+from . import units
+from .cluster import Cluster
+from .estimate import Estimate
+from .memory import state_bytes, usable_bytes
+from .plan import Wishes
+from .search import fastest_plans, smallest_plan
+from .workload import Tokens, Workload
+
+NOTABLY_FASTER = 0.95
+MUCH_FASTER = 0.85  # what it takes to suggest a change to the result
+SHORTEST_ROWS = 128
+
+
+def on_fewer_nodes(workload: Workload, cluster: Cluster, wishes: Wishes) -> list[Estimate]:
+    """The best plan on one node less, and on each power of two, as far as they fit. The fastest nodes stay."""
+    flops: Counter[int] = Counter()
+    for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
+        flops[node] += int(device.flops)
+    nodes = [node for node, _ in flops.most_common()]
+    counts = {len(nodes) - 1, *(2**power for power in range(len(nodes).bit_length()))} - {0, len(nodes)}
+    return [
+        best for count in sorted(counts) for best in fastest_plans(workload, cluster.only(nodes[:count]), wishes, 1)
+    ]
+
+
+def remarks(chosen: Estimate, fewer: list[Estimate]) -> list[str]:
+    """`fewer` are those of `on_fewer_nodes`."""
+    lines, workload = [], chosen.candidate.workload
+    if best := min(fewer, key=lambda estimate: estimate.step_seconds, default=None):
+        nodes = f"{best.nodes} node{'s' * (best.nodes > 1)}"
+        other = f"{units.seconds(best.step_seconds)} a step at {best.plan.layout}, with the same batch"
+        if best.step_seconds < NOTABLY_FASTER * chosen.step_seconds:
+            lines.append(f"Warning: fewer nodes would be faster. On {nodes}, the prediction is {other}.")
+        else:
+            lines.append(f"That is {best.step_seconds / chosen.step_seconds:.2f} times as fast as {nodes} ({other}).")
+    if chosen.plan.layout.pp > 1 and not workload.compressed:
+        compressed = Estimate.of(replace(workload, compressed=True), chosen.candidate.cluster, chosen.plan)
+        if compressed.step_seconds < MUCH_FASTER * chosen.step_seconds:
+            lines.append(
+                "The link between stages is the limit. `pipeline_compression: int8` is predicted to give "
+                f"{units.seconds(compressed.step_seconds)} a step, but changes the result a little."
+            )
+    return lines
+
+
+def what_is_short(smallest: Estimate, wishes: Wishes) -> str:
+    candidate, stage = smallest.candidate, smallest.shortfall[1]
+    device, layout = candidate.devices[stage.number], smallest.plan.layout
+    remedies = list(_what_would_fit(candidate.workload, candidate.cluster, wishes))
+    return (
+        f"The smallest plan, {layout}, needs {units.gibibytes(smallest.peak_bytes[stage.number])} on a rank"
+        f"{f' of stage {stage.number}' * (layout.pp > 1)}, of which weights, gradients and optimizer state are "
+        f"{units.gibibytes(state_bytes(candidate, stage))}. Of its {device.name}'s {units.gibibytes(device.memory)}, "
+        f"about {units.gibibytes(max(0, usable_bytes(device)))} can be used. "
+        + (f"It would fit {'; or '.join(remedies)}." if remedies else "Use larger GPUs, or a smaller model.")
+    )
+
+
+def _what_would_fit(workload: Workload, cluster: Cluster, wishes: Wishes) -> Iterator[str]:
+    def fits(workload: Workload = workload, cluster: Cluster = cluster, wishes: Wishes = wishes) -> bool:
+        return bool((plan := smallest_plan(workload, cluster, wishes)) and plan.fits)
+
+    if wishes != Wishes() and fits(wishes=Wishes()):
+        yield "if the job left the layout and the other keys of the plan to the planner"
+        return
+    nodes, architecture = len(cluster.node_sizes), workload.architecture
+    for count in sorted({*range(nodes + 1, nodes + 5), *(nodes << shift for shift in range(1, 7))}):
+        if fits(cluster=(grown := cluster.grown(count - nodes)), wishes=Wishes()):
+            unwished = "" if fits(cluster=grown) else ", with the plan left to the planner"
+            yield f"on {len(grown.node_of_rank)} ranks, in {count} such nodes{unwished}"
+            break
+    if workload.value_bytes == 4 and fits(replace(workload, value_bytes=2)):
+        yield "with `bf16: true`"
+    sequences = 1 + workload.pairs
+    for length in (1 << shift for shift in reversed(range((workload.longest // sequences - 1).bit_length()))):
+        step = [Tokens.of_sequences(length, sequences)] * len(workload.step)
+        if length >= SHORTEST_ROWS and fits(replace(workload, step=step, longest=length * sequences)):
+            yield f"with `cutoff_len: {length}`"
+            break
+    lora = Tuning(frozenset(), Lora(frozenset(lora_modules(architecture, ("all",))), rank=8, scale=2))
+    if not workload.tuning.lora and fits(replace(workload, tuning=lora)):
+        yield "with `finetuning_type: lora`"

@@ -1,0 +1,49 @@
+"""A workload on a cluster, in one layout and with one size of micro-batch: what the cost models start from."""
+
+import functools
+from dataclasses import dataclass
+
+from ..parallel.mesh import Layout
+from .cluster import Cluster, Device
+from .rank_model import RankModel, rank_model
+from .routes import Routes, routes_of
+from .workload import Tokens, Workload
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    workload: Workload
+    cluster: Cluster
+    layout: Layout
+    micro_batch_tokens: int
+
+    @functools.cached_property
+    def model(self) -> RankModel:
+        return rank_model(self.workload.architecture, self.workload.tuning, self.layout.tp)
+
+    @functools.cached_property
+    def routes(self) -> Routes:
+        return routes_of(self.layout, self.cluster.node_of_rank)
+
+    @functools.cached_property
+    def devices(self) -> list[Device]:
+        """By stage. Its ranks wait for each other and hold the same, so the weakest in each respect counts."""
+        size, devices = self.layout.tp * self.layout.dp, [self.cluster.devices[rank] for rank in self.layout.rank_order]
+        stages = (set(devices[start : start + size]) for start in range(0, len(devices), size))
+        return [Device(*map(min, zip(*stage, strict=True))) for stage in stages]
+
+    @functools.cached_property
+    def micro_batches(self) -> list[Tokens]:
+        return self.workload.micro_batches(self.layout.dp, self.micro_batch_tokens)
+
+    @functools.cached_property
+    def mean(self) -> Tokens:
+        return Tokens(*(sum(values) / len(values) for values in zip(*self.micro_batches, strict=True)))
+
+    @functools.cached_property
+    def heaviest_step(self) -> tuple[int, int]:
+        """The most tokens in a micro-batch, and the most micro-batches, that the data can give a replica."""
+        longest, rows = self.workload.longest, -(-len(self.workload.step) // self.layout.dp)
+        rows_together = max(1, self.micro_batch_tokens // longest)
+        tokens = min(rows_together, rows) * longest if self.workload.uniform else self.micro_batch_tokens
+        return max(longest, min(tokens, rows * longest)), -(-rows // rows_together)

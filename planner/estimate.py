@@ -1,0 +1,106 @@
+"""What a plan is predicted to take: time, memory and bytes between nodes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..parallel.channels import RECEIVES_AHEAD
+from ..parallel.schedule import micro_batches_in_flight
+from ..parallel.simulator import Load, Simulation, StageTimes, simulate
+from . import memory, timing
+from .candidate import Candidate
+from .cluster import Cluster
+from .plan import Plan
+from .rank_model import Stage, stages_of
+from .routes import most_from_one_node
+from .traffic import GRADIENT_BYTES, Traffic, step_traffic
+from .workload import Workload
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Each figure is worked out when it is first asked for."""
+
+    candidate: Candidate
+    plan: Plan
+
+    @classmethod
+    def of(cls, workload: Workload, cluster: Cluster, plan: Plan) -> "Estimate":
+        return cls(Candidate(workload, cluster, plan.layout, plan.micro_batch_tokens), plan)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.candidate.cluster.node_sizes)
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.plan.layers_per_stage)
+
+    @functools.cached_property
+    def stage_times(self) -> list[StageTimes]:
+        choices = zip(self.stages, self.plan.recompute_by_stage, self.plan.lag_by_stage, strict=True)
+        return [timing.stage_times(self.candidate, stage, recomputed, lag > 0) for stage, recomputed, lag in choices]
+
+    @functools.cached_property
+    def step_seconds(self) -> float:
+        updates = [timing.update_seconds(self.candidate, stage) for stage in self.stages]
+        return self.step_seconds_with(self.stage_times, updates)
+
+    def step_seconds_with(self, stage_times: Sequence[StageTimes], update_seconds: Sequence[float]) -> float:
+        """The links' part is predicted, and the stages' own times are given."""
+        candidate = self.candidate
+        ends = self._simulate(stage_times).ends
+        reductions = timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES)
+        gathers = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
+        # Buckets are reduced while the last micro-batch's weight gradients are computed.
+        hidden = (
+            times.weight_gradient + times.input_gradient * (lag == 0)
+            for times, lag in zip(stage_times, self.plan.lag_by_stage, strict=True)
+        )
+        reduced = max(end + max(0, whole - part) for end, whole, part in zip(ends, reductions, hidden, strict=True))
+        return reduced + timing.tied_seconds(candidate) + max(map(sum, zip(update_seconds, gathers, strict=True)))
+
+    @property
+    def compute_seconds(self) -> float:
+        """The mean over stages."""
+        passes = len(self.candidate.micro_batches) * sum(map(sum, self.stage_times))
+        return (passes + sum(timing.update_seconds(self.candidate, stage) for stage in self.stages)) / len(self.stages)
+
+    @functools.cached_property
+    def peak_bytes(self) -> list[float]:
+        """By stage."""
+        plan, in_flight = self.plan, micro_batches_in_flight(self.plan.warmup_by_link)
+        choices = zip(self.stages, in_flight, plan.recompute_by_stage, plan.lag_by_stage, strict=True)
+        return [memory.peak_bytes(self.candidate, *choice) for choice in choices]
+
+    @functools.cached_property
+    def shortfall(self) -> tuple[float, Stage]:
+        """The bytes by which the worst stage exceeds what can be used of its device, and that stage."""
+        usable = map(memory.usable_bytes, self.candidate.devices)
+        excess = [peak - room for peak, room in zip(self.peak_bytes, usable, strict=True)]
+        return max(excess), self.stages[excess.index(max(excess))]
+
+    @property
+    def fits(self) -> bool:
+        return self.shortfall[0] <= 0
+
+    @property
+    def link_bytes(self) -> float:
+        """The most that goes from one node to one other."""
+        return max(self._traffic.values(), default=0)
+
+    @property
+    def sent_bytes(self) -> float:
+        """The most that one node sends to all others."""
+        return most_from_one_node(self._traffic.items())
+
+    @functools.cached_property
+    def _traffic(self) -> Traffic:
+        return step_traffic(self.candidate, self.stages, self.plan.recompute_by_stage)
+
+    def _simulate(self, stage_times: Sequence[StageTimes]) -> Simulation:
+        candidate, mean = self.candidate, self.candidate.mean
+        loads = [Load(tokens.length / mean.length, tokens.length / mean.length) for tokens in candidate.micro_batches]
+        frozen = sum(map(candidate.model.is_frozen, self.stages))
+        schedule = self.plan.schedule(len(loads), frozen)
+        return simulate(schedule, stage_times, timing.hops(candidate), RECEIVES_AHEAD, loads, frozen)

@@ -1,0 +1,90 @@
+"""Fits a candidate's pipeline to its links and its memory: the split, recomputation, warm-up and deferral."""
+
+import bisect
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..parallel.schedule import micro_batches_in_flight
+from . import memory, timing
+from .candidate import Candidate
+from .estimate import Estimate
+from .plan import Plan, Wishes
+from .rank_model import Stage, stages_of
+from .stages import balance
+
+# A link's round trip, in micro-batches of work, is rounded up after taking off each of these in turn.
+WARMUP_ALLOWANCES = (0.5, 0.02, -1, -3)
+
+
+class Scheduler:
+    def __init__(self, candidate: Candidate, wishes: Wishes) -> None:
+        self._candidate, self._wishes = candidate, wishes
+        self._cost = functools.cache(self._stage_cost)
+
+    def shallowest(self) -> Estimate:
+        """The plan that needs the least memory."""
+        return self._with_warmups((self._wishes.pipeline_warmup or 0,) * (self._candidate.layout.pp - 1))
+
+    def deeper(self, shallowest: Estimate) -> Iterator[Estimate]:
+        """Ever more micro-batches in flight before the links that take time, while they fit."""
+        period = max(map(sum, shallowest.stage_times))
+        round_trips = [2 * (hop.seconds + hop.latency) / period for hop in timing.hops(self._candidate)]
+        # A link that is busy all the time needs no more than one that just keeps up.
+        round_trips = [trip / max(1, max(round_trips) / 2) for trip in round_trips]
+        tried = {shallowest.plan.warmup_by_link}
+        for allowance in WARMUP_ALLOWANCES if self._wishes.pipeline_warmup is None else ():
+            warmups = tuple(max(0, math.ceil(trip - allowance)) if trip > 0.02 else 0 for trip in round_trips)
+            if warmups not in tried:
+                tried.add(warmups)
+                if not (estimate := self._with_warmups(warmups)).fits:
+                    return
+                yield estimate
+
+    def deferring(self, estimate: Estimate) -> Iterator[Estimate]:
+        """With weight gradients put off for the pipeline's depth, and then for its links too, as memory allows.
+
+        Deferring would keep what recomputation frees, and LoRA's weight gradients are too small to fill a wait.
+        """
+        plan, in_flight = estimate.plan, micro_batches_in_flight(estimate.plan.warmup_by_link)
+        tried = {plan.lag_by_stage}
+        for wanted in (range(len(in_flight)), [in_flight[0] - count for count in in_flight]):
+            choices = zip(estimate.stages, in_flight, plan.recompute_by_stage, wanted, strict=True)
+            lags = tuple(0 if again else self._longest_lag(stage, held, most) for stage, held, again, most in choices)
+            if lags not in tried and not self._candidate.workload.tuning.lora:
+                tried.add(lags)
+                yield Estimate(self._candidate, replace(plan, lag_by_stage=lags))
+
+    def _with_warmups(self, warmups: tuple[int, ...]) -> Estimate:
+        candidate, in_flight = self._candidate, micro_batches_in_flight(warmups)
+        layout, layers = candidate.layout, candidate.workload.architecture.layers
+        split = self._wishes.layers_per_stage or balance(
+            layers, layout.pp, lambda stage: self._cost(stage, in_flight[stage.number])
+        )
+        recomputed = tuple(self._recomputed(stage, in_flight[stage.number]) for stage in stages_of(split))
+        nodes, tokens = candidate.cluster.node_of_rank, candidate.micro_batch_tokens
+        return Estimate(candidate, Plan(layout, nodes, split, tokens, recomputed, warmups, (0,) * layout.pp))
+
+    def _stage_cost(self, stage: Stage, in_flight: int) -> tuple[float, float]:
+        """What it lacks in memory comes before its time."""
+        recomputed = self._recomputed(stage, in_flight)
+        times = timing.stage_times(self._candidate, stage, recomputed, deferring=False)
+        return max(0, self._excess(stage, in_flight, recomputed, 0)), sum(times)
+
+    def _recomputed(self, stage: Stage, in_flight: int) -> int:
+        """As few as fit, or all."""
+        if self._wishes.recompute_layers is not None:
+            return self._wishes.recompute_layers
+        if self._excess(stage, in_flight, 0, 0) <= 0:
+            return 0
+        counts = range(len(self._candidate.model.with_backward(stage)))
+        return bisect.bisect_left(counts, True, key=lambda count: self._excess(stage, in_flight, count, 0) <= 0)
+
+    def _longest_lag(self, stage: Stage, in_flight: int, most: int) -> int:
+        lags: Sequence[int] = range(1, 1 + most * (not self._candidate.model.is_frozen(stage)))
+        return bisect.bisect_left(lags, True, key=lambda lag: self._excess(stage, in_flight, 0, lag) > 0)
+
+    def _excess(self, stage: Stage, in_flight: int, recomputed: int, lag: int) -> float:
+        usable = memory.usable_bytes(self._candidate.devices[stage.number])
+        return memory.peak_bytes(self._candidate, stage, in_flight, recomputed, lag) - usable

@@ -1,0 +1,39 @@
+"""Rates, sizes and times as people write them."""
+
+import math
+import re
+
+from rich.filesize import decimal
+
+from ..errors import UserError
+
+_PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_RATE = re.compile(r"([\d.]+(?:e\d+)?) *([kmgtKMGT]?)(i?)(B/s|Bps|bits?/s|bit|b/s|bps)")
+
+
+def read_rate(text: str) -> float:
+    """Bytes a second. As is usual, `B` is a byte and `b` a bit."""
+    try:
+        number, prefix, binary, unit = match.groups() if (match := _RATE.fullmatch(text.strip())) else ("",) * 4
+        rate = float(number) * (1024 if binary else 1000) ** _PREFIXES[prefix.lower()] / (1 if unit[0] == "B" else 8)
+    except ValueError:
+        rate = 0
+    if not 1 <= rate < math.inf:
+        raise UserError(f"`{text}` is not a rate. Write it like 150MB/s or 25Gbit/s.")
+    return float(rate)
+
+
+def size(count: float) -> str:
+    return decimal(round(count))
+
+
+def rate(bytes_a_second: float) -> str:
+    return f"{size(bytes_a_second)}/s"
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB"
+
+
+def seconds(count: float) -> str:
+    return f"{count:,.0f} s" if count >= 100 else f"{count:.3g} s" if count >= 0.01 else f"{count * 1000:.2g} ms"

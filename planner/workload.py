@@ -1,0 +1,71 @@
+"""What is to be trained: the model, and a typical step of its rows."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..corpus.regroup import regroup
+from ..models.architecture import Architecture
+from ..models.costs import TrainingFlops
+from ..models.tuning import FULL, Tuning
+
+
+class Tokens(NamedTuple):
+    """An example, a preference pair or a micro-batch."""
+
+    length: float
+    squares: float  # of its sequences' lengths
+    labels: float
+
+    @classmethod
+    def of_sequences(cls, length: int, sequences: int = 1) -> "Tokens":
+        return cls(sequences * length, sequences * length**2, sequences * length)
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    architecture: Architecture
+    step: Sequence[Tokens]
+    longest: int  # the tokens of the longest example or pair in the data
+    value_bytes: int = 2  # of the compute dtype
+    tuning: Tuning = FULL
+    pairs: bool = False
+    compressed: bool = False
+
+    @functools.cached_property
+    def uniform(self) -> bool:
+        return all(row.length == self.longest for row in self.step)
+
+    @functools.cached_property
+    def tokens(self) -> float:
+        return sum(row.length for row in self.step)
+
+    @functools.cached_property
+    def flops(self) -> TrainingFlops:
+        return TrainingFlops.of(self.architecture, self.tuning)
+
+    def micro_batches(self, replicas: int, limit: int) -> list[Tokens]:
+        """Those of the replica with the most to do, as the engine groups them."""
+        rows = _dearest_share(self, replicas)
+        (groups,) = regroup([round(row.length) for row in rows], self.flops.of_length, 1, limit)
+        return [Tokens(*map(sum, zip(*(rows[index] for index in group), strict=True))) for group in groups]
+
+
+@functools.lru_cache(maxsize=64)
+def _dearest_share(workload: Workload, replicas: int) -> list[Tokens]:
+    lengths, cost = [round(row.length) for row in workload.step], workload.flops.of_length
+    shares = [groups[0] for groups in regroup(lengths, cost, replicas, sum(lengths)) if groups]
+    dearest = max(shares, key=lambda share: sum(cost(lengths[index]) for index in share))
+    return [workload.step[index] for index in dearest]
+
+
+def typical_step(sample: Sequence[Tokens], rows: int) -> list[Tokens]:
+    """The means of `rows` equal slices of the sample by length, which keeps both its spread and its mean."""
+    ordered = np.repeat(np.array(sorted(sample), dtype=np.float64), -(-rows // len(sample)), axis=0)
+    sums = np.vstack([np.zeros(3), ordered.cumsum(0)])
+    cuts, places = np.linspace(0, len(ordered), rows + 1), np.arange(len(sums))
+    means = np.diff([np.interp(cuts, places, column) for column in sums.T]).T * rows / len(ordered)
+    return [Tokens(*row) for row in means.round().tolist()]

@@ -1,0 +1,147 @@
+"""Runs one rank of a plan at full size with its peers faked, for its real memory and compute time."""
+
+import gc
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..corpus.rows import IGNORED_LABEL, Example
+from ..errors import UserError
+from ..models.tuning import is_lora
+from ..parallel.lone_mesh import LoneMesh
+from ..parallel.optimizer import AdamSettings
+from ..parallel.schedule import micro_batches_in_flight
+from ..parallel.shards import Holder
+from ..parallel.timeline import Activity, Span
+from ..planner import timing, units
+from ..planner.cluster import Link, Links
+from ..planner.estimate import Estimate
+from ..planner.workload import Tokens
+from .engine import Engine
+from .objective import NextTokenLoss, Objective
+from .preference import PreferenceLoss
+from .settings import Settings
+from .world import is_launched, join_world
+
+TIMED_MICRO_BATCHES = 3
+INSTANT = Links(Link(math.inf, 0), Link(math.inf, 0))
+
+
+class Rehearsal(NamedTuple):
+    """Both compute times are for this device, and leave out all transfers."""
+
+    rank: int
+    stage: int
+    device: str
+    peak_gpu_bytes: int | None
+    predicted_peak_gpu_bytes: int
+    compute_seconds: float
+    predicted_compute_seconds: float
+
+
+class Rehearser:
+    def __init__(self, settings: Settings, estimate: Estimate) -> None:
+        if is_launched():
+            raise UserError("A rehearsal is one process. Run it without torchrun.")
+        if not settings.use_cpu and not torch.cuda.is_available():
+            raise UserError(
+                "A rehearsal needs a GPU, and there is none. `use_cpu=true` times a small model on the CPU."
+            )
+        self._settings, self._plan, self._workload = settings, estimate.plan, estimate.candidate.workload
+        self._world = join_world(settings.use_cpu, settings.ddp_timeout, settings.dtype.itemsize)
+        here, planned = self._world.cluster, estimate.candidate.cluster
+        alone = replace(here, node_of_rank=planned.node_of_rank, devices=here.devices * len(planned.devices))
+        self._estimate = Estimate.of(self._workload, replace(alone, inside=INSTANT, between=INSTANT), self._plan)
+        self._random = np.random.default_rng(settings.seed)
+
+    def ranks(self, wanted: Sequence[int] | None) -> list[int]:
+        layout = self._plan.layout
+        if wanted and max(wanted) >= len(layout.rank_order):
+            raise UserError(
+                f"--rank {max(wanted)} is not in {layout}. Choose one from 0 to {len(layout.rank_order) - 1}."
+            )
+        return list(dict.fromkeys(wanted or (layout.rank_at(Holder(stage, 0), 0) for stage in (0, layout.pp - 1))))
+
+    def run(self, rank: int) -> Rehearsal:
+        """The heaviest step that the data can give, for the memory, and then part of a typical one, for the time."""
+        estimate, device, stage = (
+            self._estimate,
+            self._world.cluster.devices[0],
+            self._plan.layout.place_of(rank)[0].stage,
+        )
+        gc.collect()  # the last rank's engine
+        if device.is_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        try:
+            engine = self._engine(rank)
+            self._step(engine, self._heaviest_rows(stage))
+            rows = self._typical_rows()
+            *_, spans = (self._step(engine, rows) for _ in range(2))  # new shapes compile in the first
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"Rank {rank} ran out of memory on this {device.name}, which has {units.gibibytes(device.memory)}. "
+                f"It is predicted to need {units.gibibytes(estimate.peak_bytes[stage])}. Rehearse on a larger GPU, or "
+                "raise recompute_layers."
+            ) from None
+        candidate = estimate.candidate
+        update = sum(span.seconds for span in spans if span.kind is Activity.UPDATE)
+        passes = sum(span.seconds for span in spans if span.kind.is_compute) - update
+        whole_step = len(candidate.micro_batches) * candidate.mean.length / sum(row.length for row in rows)
+        predicted = len(candidate.micro_batches) * sum(estimate.stage_times[stage])
+        return Rehearsal(
+            rank,
+            stage,
+            device.name,
+            torch.cuda.max_memory_allocated() if device.is_gpu else None,
+            round(estimate.peak_bytes[stage]),
+            passes * whole_step + update,
+            predicted + timing.update_seconds(candidate, estimate.stages[stage]),
+        )
+
+    def _engine(self, rank: int) -> Engine:
+        plan, workload, architecture = self._plan, self._workload, self._workload.architecture
+        mesh = LoneMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
+        longest = workload.longest // self._settings.examples_together
+        dtype, adam = self._settings.dtype, AdamSettings()
+        engine = Engine(architecture, workload.tuning, plan, mesh, dtype, adam, longest, workload.compressed)
+        engine.loss_scale.value = 1.0  # fp16's first steps would overflow, and skip the update
+        for _, piece, value in engine.weights():
+            if value.ndim == 1 and not piece.name.endswith(".bias"):
+                value.fill_(1)
+            else:  # zeros would draw less power, and run faster than real weights
+                value.normal_(std=architecture.initial_deviation / (10 if is_lora(piece.name) else 1))
+        engine.optimizer.publish_masters()
+        return engine
+
+    def _heaviest_rows(self, stage: int) -> list[Tokens]:
+        """One replica's: as many full micro-batches as the stage ever holds, and one more."""
+        tokens, most = self._estimate.candidate.heaviest_step
+        held = micro_batches_in_flight(self._plan.warmup_by_link)[stage] + self._plan.lag_by_stage[stage]
+        rows, together = -(-tokens // self._workload.longest), self._settings.examples_together
+        return [Tokens.of_sequences(tokens // (rows * together), together)] * (rows * min(held + 1, most))
+
+    def _typical_rows(self) -> list[Tokens]:
+        step, micro_batches = self._workload.step, len(self._estimate.candidate.micro_batches)
+        share = min(1, TIMED_MICRO_BATCHES / micro_batches) / self._plan.layout.dp
+        count = max(1, round(len(step) * share))
+        return [step[int((index + 0.5) * len(step) / count)] for index in range(count)]
+
+    def _step(self, engine: Engine, rows: Sequence[Tokens]) -> list[Span]:
+        settings, together = self._settings, self._settings.examples_together
+        everyones = [row for row in rows for _ in range(self._plan.layout.dp)]
+        examples = [self._example(row, together) for row in everyones for _ in range(together)]
+        objective: Objective = NextTokenLoss(examples, self._workload.architecture.z_loss_weight)
+        if self._workload.pairs:
+            objective = PreferenceLoss(examples, torch.zeros(len(everyones), 2).double(), settings)
+        result = engine.compute_gradients(objective, () if self._workload.pairs else (settings.seed, 0))
+        engine.update(result, learning_rate=0, max_grad_norm=settings.max_grad_norm)
+        return engine.timeline.take()
+
+    def _example(self, row: Tokens, together: int) -> Example:
+        length, labelled = (max(1, round(count / together)) for count in (row.length, row.labels))
+        ids = self._random.integers(self._workload.architecture.vocabulary_size, size=length, dtype=np.int32)
+        return Example(ids, np.where(np.arange(length) < length - labelled, IGNORED_LABEL, ids))

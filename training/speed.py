@@ -1,0 +1,52 @@
+"""Times a device."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from ..parallel.kernels import product
+from ..planner.hardware import find_gpu
+
+BURST_SECONDS = 0.02
+BURSTS = 9  # a GPU's clock takes a tenth of a second to settle
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Against which MFU is stated: from the data sheet where it is known, and otherwise timed."""
+    if device.type == "cuda" and dtype != torch.float32 and (gpu := find_gpu(torch.cuda.get_device_name(device))):
+        return gpu.half_teraflops * 1e12
+    return product_flops(device, dtype, burst_seconds=0)
+
+
+def product_flops(device: torch.device, dtype: torch.dtype, burst_seconds: float = BURST_SECONDS) -> float:
+    side: int = 4096 if device.type == "cuda" else 512
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    return 2.0 * side**3 / _seconds(lambda: product(matrix, matrix.T), device, burst_seconds)
+
+
+def memory_bandwidth(device: torch.device) -> float:
+    """Bytes a second, read and written together."""
+    source, copy = torch.zeros(2, 2**27 if device.type == "cuda" else 2**24, dtype=torch.uint8, device=device)
+    return 2 * source.nbytes / _seconds(lambda: copy.copy_(source), device, BURST_SECONDS / 4)
+
+
+def finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _seconds(operation: Callable[[], object], device: torch.device, burst_seconds: float) -> float:
+    """For one call, in the median burst of them."""
+
+    def burst(calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            operation()
+        finish(device)
+        return (time.perf_counter() - started) / calls
+
+    burst(1)  # loads the kernel
+    calls = 1 + int(burst_seconds / burst(1))
+    return statistics.median(burst(calls) for _ in range(BURSTS))

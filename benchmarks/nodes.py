@@ -34,6 +34,7 @@ class NodeFailed(RuntimeError):
 class Nodes:
     def __init__(self, switch: str, namespaces: list[str], counter_tables: list[Path]) -> None:
         self._switch, self._namespaces, self._counter_tables = switch, namespaces, counter_tables
+        self.rate: float | None = None
 
     def set_rate(self, rate: float | None) -> None:
         """Bytes a second that each node can send, and receive. None leaves the links unshaped."""
@@ -46,6 +47,7 @@ class Nodes:
             shape = f"tbf rate {8 * rate:.0f}bit burst {burst:.0f} limit {QUEUE_BYTES}"
         for namespace, interface in ends:
             _call(f"tc -n {namespace} qdisc replace dev {interface} root {shape}")
+        self.rate = rate
 
     def sent_bytes(self) -> list[int]:
         """What each node's interface has sent so far, headers included."""

@@ -43,6 +43,9 @@ def test_every_family_in_every_layout(tiny_model, kind, layout):
         ("qwen2-tied", Setup((2, 2, 1), layers_per_stage=(4, 0), recompute_layers=4)),
         ("qwen2-window", Setup((2, 2, 1))),
         ("qwen3", Setup((2, 2, 2), defer=True, recompute_layers=1, buffer_size=600)),
+        ("llama-mha", Setup((1, 3, 1), recompute_layers=(1, 0, 0), warmup=(0, 2), defer=(0, 3, 1))),
+        ("qwen2-tied", Setup((1, 2, 2), recompute_layers=(0, 1), warmup=(9,), defer=(9, 0), buffer_size=600)),
+        ("llama", Setup((2, 3, 1), micro_batch_tokens=1, recompute_layers=(1, 0, 2), warmup=(3, 0), defer=(2, 1, 0))),
     ],
     ids=str,
 )

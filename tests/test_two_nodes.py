@@ -113,6 +113,7 @@ def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, smollm2, tmp_path):
         dataset=CORPUS,
         output_dir="out",
         tensor_model_parallel_size=2,
+        pipeline_model_parallel_size=2,
         cutoff_len=LENGTH,
         global_batch_size=ROWS,
         micro_batch_tokens=2 * LENGTH,

@@ -39,9 +39,9 @@ MAX_GRAD_NORM = 0.1  # low enough to clip at every step
 class Setup:
     layout: tuple = (1, 1, 1)
     micro_batch_tokens: int = 48
-    recompute_layers: int = 0
-    warmup: int = 0
-    defer: bool = False
+    recompute_layers: int | tuple = 0  # for all stages, or by stage
+    warmup: int | tuple = 0  # for all links, or by link
+    defer: bool | tuple = False  # for the pipeline's depth, or the lag by stage
     layers_per_stage: tuple | None = None
     rank_order: tuple | None = None
     nodes: tuple | None = None  # by rank
@@ -83,7 +83,13 @@ def random_steps(lengths_by_step, vocabulary_size, seed=0):
 def plan_of(setup, architecture, longest):
     layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))
     split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
-    return Plan(layout, split, setup.micro_batch_tokens, setup.recompute_layers, setup.warmup, setup.defer)
+    recomputed, warmups = _each(setup.recompute_layers, layout.pp), _each(setup.warmup, layout.pp - 1)
+    lags = tuple(range(layout.pp)) if setup.defer is True else _each(setup.defer or 0, layout.pp)
+    return Plan(layout, setup.nodes or (0,) * setup.ranks, split, setup.micro_batch_tokens, recomputed, warmups, lags)
+
+
+def _each(value, count):
+    return value if isinstance(value, tuple) else (value,) * count
 
 
 def build_engine(folder, setup, longest):

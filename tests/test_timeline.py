@@ -52,10 +52,10 @@ def test_spans_follow_the_schedule_without_gaps_and_leave_out_evaluation(tiny_mo
 @pytest.mark.parametrize(
     ("kind", "layout", "waits"),
     [
-        ("llama", (1, 1, 1), set()),
-        ("llama", (1, 1, 2), {Activity.GRADIENT_SYNC}),
-        ("llama", (1, 2, 1), {Activity.PIPELINE_WAIT}),
-        ("qwen2-tied", (1, 2, 1), {Activity.PIPELINE_WAIT, Activity.GRADIENT_SYNC}),
+        ("llama", (1, 1, 1), []),
+        ("llama", (1, 1, 2), [Activity.GRADIENT_SYNC]),
+        ("llama", (1, 2, 1), [Activity.PIPELINE_WAIT]),
+        ("qwen2-tied", (1, 2, 1), [Activity.PIPELINE_WAIT, Activity.GRADIENT_SYNC]),
     ],
     ids=str,
 )

@@ -1,21 +1,37 @@
+"""The planner as pure functions. No test pins a predicted time or size, or a choice that is nearly a tie."""
+
 import itertools
+import json
+import random
+import re
 from dataclasses import replace
 
 import pytest
 
 from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
-from shardline.models.costs import head_flops, layer_flops
+from shardline.models.costs import TrainingFlops
+from shardline.models.module_names import lora_modules
+from shardline.models.shards import shard_model, trained_shapes
+from shardline.models.tuning import FULL, Lora, Tuning
+from shardline.parallel.channels import RECEIVES_AHEAD
 from shardline.parallel.shards import Holder
-from shardline.planner.defaults import make_plan
-from shardline.planner.layout import tensor_groups_cross_nodes
-from shardline.planner.plan import Cluster, Wishes, Workload
+from shardline.parallel.simulator import Hop, StageTimes, simulate
+from shardline.planner.advice import on_fewer_nodes, remarks, what_is_short
+from shardline.planner.estimate import Estimate
+from shardline.planner.hardware import described_cluster, find_gpu, named_gpu
+from shardline.planner.layout import check_wishes
+from shardline.planner.plan import Plan, Wishes
+from shardline.planner.search import fastest_plans, smallest_plan
 from shardline.planner.stages import split_layers
+from shardline.planner.units import read_rate
+from shardline.planner.workload import Tokens, Workload, typical_step
+from shardline.training.plan_choice import check_weights_fit
 
-GIB = 2**30
+MB, GB = 1e6, 1e9
 
 
-def qwen(layers, hidden, mlp, heads, groups):
+def qwen(layers, hidden, mlp, heads, groups, **others):
     values = {
         "model_type": "qwen2",
         "num_hidden_layers": layers,
@@ -25,59 +41,155 @@ def qwen(layers, hidden, mlp, heads, groups):
         "num_key_value_heads": groups,
         "vocab_size": 152064,
     }
-    return read_architecture(values, "config.json")
+    return read_architecture(values | others, "config.json")
 
 
 QWEN_7B, QWEN_72B = qwen(28, 3584, 18944, 28, 4), qwen(80, 8192, 29568, 64, 8)
 
 
-def cluster_of(*sizes, gpu_bytes=None):
-    return Cluster(tuple(node for node, size in enumerate(sizes) for _ in range(size)), gpu_bytes)
+def lora(architecture):
+    return Tuning(frozenset(), Lora(frozenset(lora_modules(architecture, ("all",))), rank=8, scale=2))
 
 
-def plan_for(cluster, architecture=QWEN_7B, length=4096, **wishes):
-    return make_plan(architecture, cluster, Workload(256, length, 2), Wishes(**wishes))
+def last_layer(architecture):
+    return Tuning(frozenset(n for n in trained_shapes(architecture, FULL) if f".{architecture.layers - 1}." in n))
 
 
-@pytest.mark.parametrize(
-    ("sizes", "wishes", "expected"),
-    [
-        ((1,), {}, (1, 1, 1)),
-        ((8,), {}, (8, 1, 1)),
-        ((8, 8), {}, (8, 2, 1)),
-        ((1, 1), {}, (1, 2, 1)),
-        ((4, 2), {}, (2, 1, 3)),
-        ((8, 8), {"tp": 2}, (2, 2, 4)),
-        ((8, 8), {"pp": 1}, (8, 1, 2)),
-        ((8, 8), {"pp": 4}, (4, 4, 1)),
-        ((32,), {}, (16, 1, 2)),
-    ],
-)
-def test_default_layouts(sizes, wishes, expected):
-    layout = plan_for(cluster_of(*sizes), **wishes).layout
-    assert (layout.tp, layout.pp, layout.dp) == expected
-    assert not tensor_groups_cross_nodes(layout, cluster_of(*sizes))
+def job(architecture=QWEN_7B, rows=32, length=2048, **others):
+    return Workload(architecture, [Tokens.of_sequences(length)] * rows, length, **others)
+
+
+def cluster_of(nodes, size, link=GB, gpu="A100-80G", value_bytes=2):
+    return described_cluster([named_gpu(gpu)] * nodes, size, value_bytes, link)
+
+
+def with_node_0(cluster, **factors):
+    first = cluster.devices[0]
+    first = first._replace(**{name: factor * getattr(first, name) for name, factor in factors.items()})
+    devices = (own if node else first for node, own in zip(cluster.node_of_rank, cluster.devices, strict=True))
+    return replace(cluster, devices=tuple(devices))
+
+
+def best(workload, cluster, **wishes):
+    (estimate,) = fastest_plans(workload, cluster, Wishes(**wishes), 1)
+    return estimate
+
+
+def random_case(chance):
+    shape = chance.randint(1, 12), 1536, 4096, 12, chance.choice([1, 3, 12])
+    architecture = qwen(*shape, vocab_size=chance.choice([500, 152064]), tie_word_embeddings=chance.random() < 0.5)
+    lengths = [chance.randint(1, 3000) for _ in range(chance.choice([1, 9]))]
+    step = typical_step([Tokens.of_sequences(length) for length in lengths], chance.choice([1, 3, 16]))
+    tuning = chance.choice([FULL, FULL, lora(architecture), last_layer(architecture)])
+    workload = Workload(architecture, step, max(lengths), 2, tuning, *(chance.random() < 0.3 for _ in range(2)))
+
+    nodes = [node for node in range(chance.randint(1, 3)) for _ in range(chance.choice([1, 2, 2, 3]))]
+    chance.shuffle(nodes)
+    cluster = cluster_of(1, len(nodes), 10 ** chance.uniform(6, 11))
+    devices = [cluster.devices[0]._replace(memory=int(GB * chance.choice([4, 8, 80])))] * len(nodes)
+    cluster = with_node_0(replace(cluster, node_of_rank=tuple(nodes), devices=devices), flops=chance.choice([0.3, 1]))
+
+    tp = chance.choice([size for size in range(1, 10) if len(nodes) % size == 0])
+    pp = chance.choice([size for size in range(1, architecture.layers + 1) if len(nodes) % (tp * size) == 0])
+    keys = {"tp": tp, "pp": pp, "micro_batch_tokens": chance.randint(1, 5000)}
+    keys |= {"recompute_layers": chance.randint(0, 13), "pipeline_warmup": chance.randint(0, 5)}
+    keys = {key: value for key, value in keys.items() if chance.random() < 0.3}
+    if "pp" in keys and chance.random() < 0.5:
+        cuts = [0, *sorted(chance.sample(range(1, architecture.layers + 1), pp - 1)), architecture.layers]
+        keys["layers_per_stage"] = tuple(end - start for start, end in itertools.pairwise(cuts))
+    return workload, cluster, Wishes(**keys)
+
+
+def check_plan(plan, workload, cluster, wishes):
+    layout, architecture = plan.layout, workload.architecture
+    assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
+    assert plan.node_of_rank == cluster.node_of_rank
+    check_wishes(architecture, len(cluster.devices), Wishes(layout.tp, layout.pp, plan.layers_per_stage))
+
+    assert wishes.tp in (None, layout.tp)
+    assert wishes.pp in (None, layout.pp)
+    assert wishes.layers_per_stage in (None, plan.layers_per_stage)
+    assert wishes.micro_batch_tokens in (None, plan.micro_batch_tokens)
+    assert all(wishes.recompute_layers in (None, count) for count in plan.recompute_by_stage)
+    assert all(wishes.pipeline_warmup in (None, warmup) for warmup in plan.warmup_by_link)
+
+    shards = shard_model(architecture, plan.layers_per_stage, layout.tp, workload.tuning)
+    frozen = min(holder.stage for holder, shard in shards.items() if shard.trains)  # as the engine finds them
+    times, hops = [StageTimes(1, 1, 1)] * layout.pp, [Hop(1)] * (layout.pp - 1)
+    for count in (1, 2, 11):
+        simulate(plan.schedule(count, frozen), times, hops, RECEIVES_AHEAD, frozen_stages=frozen)
+
+
+def test_every_plan_is_valid_ends_and_honours_the_job():
+    found = []
+    for seed in range(120):
+        workload, cluster, _ = case = random_case(random.Random(seed))
+        ranking, smallest = fastest_plans(*case, 3), smallest_plan(*case)
+        for estimate in (*ranking, smallest):
+            check_plan(estimate.plan, *case)
+        assert all(estimate.fits for estimate in ranking), seed
+        assert bool(ranking) == smallest.fits, seed
+        seconds = [Estimate.of(workload, cluster, estimate.plan).step_seconds for estimate in ranking]
+        assert seconds == sorted(seconds) == [estimate.step_seconds for estimate in ranking], seed
+        assert len({estimate.plan.layout for estimate in ranking}) == len(ranking), seed
+        found += [estimate.plan for estimate in ranking] or [None]
+    assert None in found
+    for part in ("recompute_by_stage", "warmup_by_link", "lag_by_stage"):
+        assert any(len(set(getattr(plan, part))) > 1 for plan in found if plan), part
 
 
 @pytest.mark.parametrize("nodes", [(0, 0, 0, 0, 1, 1, 1, 1), (0, 1, 0, 1, 0, 1, 0, 1), (1, 0, 0, 1, 1, 1, 0, 0)])
-def test_only_stages_cross_nodes_however_ranks_are_numbered(nodes):
-    layout = plan_for(Cluster(nodes), tp=2).layout
-    for stage, index, replica in itertools.product(range(2), repeat=3):
-        assert nodes[layout.rank_at(Holder(stage, index), replica)] == stage
+def test_in_full_training_only_stages_cross_a_slow_link_however_ranks_are_numbered(nodes):
+    layout = best(job(), replace(cluster_of(2, 4, 300 * MB), node_of_rank=nodes)).plan.layout
+    for stage, index, replica in itertools.product(range(layout.pp), range(layout.tp), range(layout.dp)):
+        assert nodes[layout.rank_at(Holder(stage, index), replica)] == 2 * stage // layout.pp
+
+
+def test_lora_that_fits_a_node_crosses_a_slow_link_as_replicas():
+    layout = best(job(tuning=lora(QWEN_7B)), cluster_of(2, 1, 30 * MB)).plan.layout
+    assert (layout.tp, layout.pp, layout.dp) == (1, 1, 2)
+    assert best(job(tuning=lora(QWEN_7B)), cluster_of(2, 2, 30 * MB), pp=2, tp=1).candidate.routes.crossing == ["DP"]
 
 
 def test_tp_across_nodes_is_noticed():
-    assert tensor_groups_cross_nodes(plan_for(cluster_of(2, 2), tp=4).layout, cluster_of(2, 2))
+    assert best(job(), cluster_of(2, 2), tp=4).candidate.routes.crossing == ["TP"]
+
+
+def test_only_a_slow_link_gets_a_deeper_warm_up():
+    cluster = cluster_of(2, 2)
+    instant = cluster.inside.stages._replace(rate=1e15, latency=0, stream_rate=1e15)
+    cluster = replace(cluster, inside=cluster.inside._replace(stages=instant))
+    slow = replace(cluster, between=cluster.between._replace(stages=instant._replace(rate=100 * MB)))
+    fast = replace(cluster, between=cluster.inside)
+    workload, keys = job(rows=64, tuning=lora(QWEN_7B)), {"pp": 4, "micro_batch_tokens": 2048}
+    assert best(workload, fast, **keys).plan.warmup_by_link == (0, 0, 0)
+    deep = best(workload, slow, **keys)
+    assert [warmup > 0 for warmup in deep.plan.warmup_by_link] == [False, True, False]
+    assert deep.step_seconds < 0.8 * best(workload, slow, **keys, pipeline_warmup=0).step_seconds
+
+
+def test_weight_gradients_are_deferred_where_they_fill_a_bubble():
+    cluster, keys = cluster_of(1, 4), {"pp": 4, "micro_batch_tokens": 2048}
+    assert any(best(job(rows=8), cluster, **keys).plan.lag_by_stage)
+    assert not any(best(job(rows=8), cluster, **keys, recompute_layers=1).plan.lag_by_stage)
+    assert not any(best(job(rows=8, tuning=lora(QWEN_7B)), cluster, **keys).plan.lag_by_stage)
+
+
+@pytest.mark.parametrize(("factors", "more"), [({"flops": 3}, True), ({"flops": 0.3}, False), ({"memory": 0.4}, False)])
+def test_a_faster_or_larger_node_gets_more_layers(factors, more):
+    even = cluster_of(2, 1, gpu="H200")
+    before, after = (best(job(), nodes, pp=2).plan.layers_per_stage for nodes in (even, with_node_0(even, **factors)))
+    assert after[0] >= before[0] + 3 if more else after[0] <= before[0] - 3
 
 
 def test_no_split_has_a_cheaper_dearest_stage():
     def dearest(split):
-        costs = [count * layer_flops(architecture, 512) for count in split]
-        return max([*costs[:-1], costs[-1] + head_flops(architecture, 512)])
+        costs = [count * flops(512, 0) // layers for count in split]
+        return max([*costs[:-1], costs[-1] + flops(0, 512)])
 
     for layers, stages, vocabulary in itertools.product((4, 7, 11), (1, 2, 3, 4), (100, 152064, 900000)):
-        architecture = replace(QWEN_7B, layers=layers, vocabulary_size=vocabulary)
-        splits = itertools.product(range(layers + 1), repeat=stages)
+        architecture = qwen(layers, 3584, 18944, 28, 4, vocab_size=vocabulary)
+        flops, splits = TrainingFlops.of(architecture, FULL), itertools.product(range(layers + 1), repeat=stages)
         chosen = split_layers(architecture, stages, 512)
         assert sum(chosen) == layers
         assert dearest(chosen) == min(dearest(split) for split in splits if sum(split) == layers)
@@ -87,24 +199,148 @@ def test_the_last_stage_gets_fewer_layers():
     assert split_layers(QWEN_7B, 2, 4096) == (15, 13)
 
 
-def test_layers_are_recomputed_only_where_activations_would_not_fit():
-    cluster = cluster_of(8, 8, 8, 8, gpu_bytes=80 * GIB)
-    assert plan_for(cluster, QWEN_7B, tp=4).recompute_layers == 0
-    assert plan_for(cluster, QWEN_72B, length=32768).recompute_layers == 21
-    assert plan_for(cluster, QWEN_72B, length=32768, recompute_layers=3).recompute_layers == 3
+def test_no_more_layers_are_recomputed_than_it_takes_to_fit():
+    cluster = cluster_of(4, 8, 10 * GB)
+    assert best(job(rows=64), cluster, tp=8, pp=4).plan.recompute_by_stage == (0,) * 4
+    workload = job(QWEN_72B, length=32768)
+    plan = best(workload, cluster, tp=8, pp=4).plan
+    first, *others = plan.recompute_by_stage
+    assert first > others[-1]  # it has the most in flight
+    assert not Estimate.of(workload, cluster, replace(plan, recompute_by_stage=(first - 1, *others))).fits
+
+
+def test_it_says_when_fewer_nodes_or_compression_would_be_faster():
+    def said(link, **others):
+        workload, cluster = job(**others), cluster_of(2, 4, link)
+        return "\n".join(remarks(best(workload, cluster), on_fewer_nodes(workload, cluster, Wishes())))
+
+    assert re.search(r"fewer nodes would be faster\. On 1 node,.*\n.*`pipeline_compression: int8`", said(10 * MB))
+    assert "int8" not in said(10 * MB, compressed=True)
+    assert re.fullmatch(r"That is [12]\.\d\d times as fast as 1 node .*", said(100 * GB, rows=256))
+
+
+def test_of_fewer_nodes_the_fastest_stay():
+    cluster = with_node_0(cluster_of(2, 1), flops=0.1)
+    (one,) = on_fewer_nodes(job(tuning=lora(QWEN_7B)), cluster, Wishes())
+    assert one.candidate.cluster.devices == cluster.devices[1:]
 
 
 @pytest.mark.parametrize(
-    ("cluster", "wishes", "message"),
+    ("workload", "shape", "wishes", "expected"),
     [
-        (cluster_of(8), {"tp": 3}, "must divide the number of ranks, which is 8"),
-        (cluster_of(32), {"tp": 32}, "28 attention heads"),
-        (cluster_of(32), {"pp": 32}, "28 layers"),
-        (cluster_of(2), {"pp": 2, "layers_per_stage": (14, 13)}, "add up to the model's 28"),
-        (cluster_of(2), {"pp": 2, "layers_per_stage": (0, 28)}, "Only the last may be 0"),
-        (cluster_of(2, gpu_bytes=24 * GIB), {}, "need 63.8 GiB a GPU .* has 24.0 GiB"),
+        (job(), {"nodes": 1, "size": 2, "gpu": "A10"}, {}, {"nodes", "lora"}),
+        (job(length=2**17, tuning=lora(QWEN_7B)), {"nodes": 1, "size": 1, "gpu": "A10"}, {}, {"cutoff_len"}),
+        (job(value_bytes=4, tuning=lora(QWEN_7B)), {"nodes": 1, "size": 1, "gpu": "A10"}, {}, {"nodes", "bf16"}),
+        (job(), {"nodes": 1, "size": 8, "gpu": "A100-40G"}, {"tp": 1, "pp": 1}, {"planner"}),
+        (job(), {"nodes": 1, "size": 2, "gpu": "A10"}, {"tp": 1, "pp": 1}, {"nodes", "planner"}),
     ],
 )
-def test_impossible_plans_are_refused(cluster, wishes, message):
+def test_if_nothing_fits_it_says_what_is_short_and_what_would_fit(workload, shape, wishes, expected):
+    cluster, wishes = cluster_of(**shape), Wishes(**wishes)
+    assert not fastest_plans(workload, cluster, wishes, 1)
+    shortage, remedies = what_is_short(smallest_plan(workload, cluster, wishes), wishes).split("It would fit ")
+    needed, state, memory, usable = map(float, re.findall(r"([\d.]+) GiB", shortage))
+    assert state < needed > usable < memory == pytest.approx(cluster.devices[0].memory / 2**30, abs=0.05)
+    assert all(word in remedies for word in expected)
+    for remedy in remedies.split("; or "):
+        changed, nodes = workload, shape["nodes"]
+        if found := re.search(r"in (\d+) such nodes", remedy):
+            nodes = int(found[1])
+        elif found := re.search(r"`cutoff_len: (\d+)`", remedy):
+            changed = job(length=int(found[1]), value_bytes=workload.value_bytes, tuning=workload.tuning)
+        elif "`bf16: true`" in remedy:
+            changed = replace(workload, value_bytes=2)
+        elif "`finetuning_type: lora`" in remedy:
+            changed = replace(workload, tuning=lora(QWEN_7B))
+        keys = Wishes() if "to the planner" in remedy else wishes
+        assert fastest_plans(changed, cluster_of(**shape | {"nodes": nodes}), keys, 1), remedy
+
+
+def test_before_the_data_is_read_only_weights_that_cannot_fit_are_refused():
+    check_weights_fit(job(length=2**20), cluster_of(1, 8), Wishes())
+    with pytest.raises(UserError, match=r"No plan fits.* A10's 22\.0 GiB"):
+        check_weights_fit(job(), cluster_of(1, 2, gpu="A10"), Wishes())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "wishes", "message"),
+    [
+        (8, {"tp": 3}, "must divide the number of ranks, which is 8"),
+        (32, {"tp": 32}, "28 attention heads"),
+        (32, {"pp": 32}, "28 layers"),
+        (2, {"pp": 2, "layers_per_stage": (14, 13)}, "add up to the model's 28"),
+        (2, {"pp": 2, "layers_per_stage": (0, 28)}, "Only the last may be 0"),
+    ],
+)
+def test_impossible_keys_are_refused(ranks, wishes, message):
     with pytest.raises(UserError, match=message):
-        plan_for(cluster, **wishes)
+        check_wishes(QWEN_7B, ranks, Wishes(**wishes))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"layout": None},
+        {"layout": {"tp": 1, "pp": 2, "dp": 1, "rank_order": [0, 0]}},
+        {"layout": {"tp": 2, "pp": 2, "dp": 1, "rank_order": [0, 1]}},
+        {"layout": {"tp": -1, "pp": 2, "dp": -1, "rank_order": [0, 1]}},
+        {"node_of_rank": [0]},
+        {"micro_batch_tokens": 0},
+        {"micro_batch_tokens": "many"},
+        {"layers_per_stage": [28]},
+        {"recompute_by_stage": [0, -1]},
+        {"warmup_by_link": []},
+        {"lag_by_stage": [0, 0.5]},
+    ],
+    ids=str,
+)
+def test_a_damaged_plan_is_not_read(damage):
+    values = best(job(), cluster_of(2, 1, gpu="H200"), pp=2).plan.to_json()
+    with pytest.raises(ValueError, match=r"validation error|do not belong together"):
+        Plan.from_json(values | damage)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 7, 64])
+def test_a_typical_step_has_the_mean_of_the_data(rows):
+    sample = [Tokens.of_sequences(length) for length in (5000, 100, 100, 200, 300, 900, 400)]
+    lengths = [row.length for row in typical_step(sample, rows)]
+    assert sum(lengths) / rows == pytest.approx(1000, abs=0.5)
+    assert rows < len(sample) or (min(lengths), max(lengths)) == (100, 5000)
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"),
+    [
+        ("150MB/s", 150e6),
+        ("150 MBps", 150e6),
+        ("150Mb/s", 150e6 / 8),
+        ("25Gbit/s", 25e9 / 8),
+        (" 25gbps ", 25e9 / 8),
+        ("0.3GB/s", 3e8),
+        ("1e3kB/s", 1e6),
+        ("2GiB/s", 2**31),
+    ],
+)
+def test_rates(text, rate):
+    assert read_rate(text) == pytest.approx(rate)
+
+
+@pytest.mark.parametrize("text", ["", "150", "150MB", "fast", "0GB/s", "-1GB/s", "1.2.3GB/s", "1e999B/s", "1XB/s"])
+def test_what_is_not_a_rate(text):
+    with pytest.raises(UserError, match="is not a rate"):
+        read_rate(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("a10", "A10"),
+        ("NVIDIA A100-SXM4-40GB", "A100-40G"),
+        ("NVIDIA A800 80GB PCIe", "A800-80G"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H100 PCIe", "H100-PCIe"),
+        ("NVIDIA GeForce RTX 3090", "RTX3090"),
+    ],
+)
+def test_a_gpu_is_known_by_the_drivers_name(name, expected):
+    assert find_gpu(name).name == expected

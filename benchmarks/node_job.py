@@ -34,7 +34,9 @@ class Job:
     timed_steps: int
     warm_up_steps: int = 1
     dtype: str = "float32"
-    on_gpu: bool = False  # otherwise a node is one core with one thread
+    on_gpu: bool = False  # otherwise a rank has one thread
+    ranks_per_node: int = 1
+    shares_cores: bool = False  # otherwise a node on the CPU has one core to itself
     peer_micro_batch_rows: int | None = None  # None: all of a node's rows at once
     zero3_settings: dict[str, int] = field(default_factory=dict)  # beside DeepSpeed's defaults
 

@@ -179,7 +179,10 @@ def _run(
             after_step(int(match[1]))
 
     environment = {**environment_for(job), **environment}
-    nodes.run(commands, environment, pinned=not job.on_gpu, connected=connected, on_line=on_line)
+    pinned = not (job.on_gpu or job.shares_cores)
+    nodes.run(
+        commands, environment, ranks_per_node=job.ranks_per_node, pinned=pinned, connected=connected, on_line=on_line
+    )
     return counters
 
 

@@ -18,12 +18,14 @@ from shardline.planner.estimate import Estimate
 from shardline.planner.hardware import described_cluster, named_gpu
 from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
+from shardline.planner.timing import replica_seconds
 from shardline.planner.workload import Tokens, Workload
 
 TARGET_ERROR = 0.15
 TARGET_GAIN_POINTS = 5
 GPUS_PER_NODE = 8
 RDMA_LATENCY = 15e-6
+MICRO_BATCH_ROWS = (1, 2, 4)  # Megatron-LM's table gives none, so the fastest counts
 
 
 class MegatronRun(NamedTuple):
@@ -85,7 +87,7 @@ def rdma_cluster(gpu: str, gpus: int, bits_a_gpu: float) -> Cluster:
     return replace(cluster, inside=Links(inside, inside), between=Links(network, network))
 
 
-def step_seconds(workload: Workload, cluster: Cluster, tp: int, pp: int, rows: int, deferring: bool) -> float:
+def estimate(workload: Workload, cluster: Cluster, tp: int, pp: int, rows: int, deferring: bool) -> Estimate:
     ranks = len(cluster.node_of_rank)
     plan = Plan(
         Layout(tp, pp, ranks // (tp * pp), tuple(range(ranks))),
@@ -96,18 +98,29 @@ def step_seconds(workload: Workload, cluster: Cluster, tp: int, pp: int, rows: i
         warmup_by_link=(0,) * (pp - 1),
         lag_by_stage=tuple(stage * deferring for stage in range(pp)),
     )
-    return Estimate.of(workload, cluster, plan).step_seconds
+    return Estimate.of(workload, cluster, plan)
+
+
+def seconds_with_hidden_gather(estimate: Estimate) -> float:
+    """Megatron-LM's runs had `--overlap-param-gather`: new weights are gathered during the next forward pass."""
+    gather = max(replica_seconds(estimate.candidate, estimate.stages, estimate.candidate.workload.value_bytes))
+    return estimate.step_seconds - min(gather, *(times.forward for times in estimate.stage_times))
 
 
 def megatron_errors() -> list[float]:
-    print("| Hidden | TP x PP | GPUs | Published TFLOP/s a GPU | Predicted | Error |\n|---|---|---|---|---|---|")
+    print("| Hidden | TP x PP | GPUs | Published TFLOP/s a GPU | Predicted | Without the hidden gather |")
+    print("|---|---|---|---|---|---|")
     errors = []
     for run in MEGATRON:
         workload = gpt(run.layers, run.hidden, 131072, run.batch, 4096)
-        seconds = step_seconds(workload, rdma_cluster("H100", run.gpus, 400e9), run.tp, run.pp, 1, deferring=False)
-        predicted = run.batch * workload.flops.of_length(4096) / (seconds * run.gpus * 1e12)
-        errors.append(predicted / run.teraflops - 1)
-        print(f"| {run.hidden} | {run.tp} x {run.pp} | {run.gpus} | {run.teraflops} | {predicted:.0f} | {errors[-1]:+.1%} |")
+        cluster = rdma_cluster("H100", run.gpus, 400e9)
+        estimates = [estimate(workload, cluster, run.tp, run.pp, rows, deferring=False) for rows in MICRO_BATCH_ROWS]
+        work = run.batch * workload.flops.of_length(4096) / (run.gpus * 1e12)
+        theirs = work / min(map(seconds_with_hidden_gather, estimates))
+        ours = work / min(each.step_seconds for each in estimates)
+        errors.append(theirs / run.teraflops - 1)
+        cells = (f"{predicted:.0f} ({predicted / run.teraflops - 1:+.1%})" for predicted in (theirs, ours))
+        print(f"| {run.hidden} | {run.tp} x {run.pp} | {run.gpus} | {run.teraflops} | {' | '.join(cells)} |")
     return errors
 
 
@@ -120,7 +133,8 @@ def zero_bubble_errors() -> tuple[list[float], list[float]]:
         batch = run.rows * run.micro_batches
         workload, cluster = gpt(run.layers, run.hidden, 50304, batch, 1024), rdma_cluster("A100-80G", run.pp, 100e9)
         plain, deferred = (
-            batch / (run.pp * step_seconds(workload, cluster, 1, run.pp, run.rows, late)) for late in (False, True)
+            batch / (run.pp * estimate(workload, cluster, 1, run.pp, run.rows, late).step_seconds)
+            for late in (False, True)
         )
         errors += [plain / run.plain - 1, deferred / run.deferred - 1]
         gaps.append(100 * (deferred / plain - run.deferred / run.plain))

@@ -51,6 +51,7 @@ class Work(NamedTuple):
     moved: float = 0  # values a token that the operations between the large products read or write
     calls: float = 0  # operations that Python starts
     collectives: float = 0  # under TP, each of a hidden state a token
+    fusable: float = 0  # of the calls: norms, the rotation, the gate and attention
 
 
 class Size(NamedTuple):
@@ -88,12 +89,12 @@ def layer_costs(shard: StageShard, layer: LayerShard, tp: int) -> Costs:
     adapted = [linear for linear in linears if linear.adapter]
     outputs, inputs = (sum(linear.weight.shape[axis] for linear in adapted) for axis in (0, 1))
     adapter_calls = sum(map(_adapter_calls, adapted))
-    forward = Work(weights, attention, moved + inputs + 2 * outputs, 14 + adapter_calls, 4)
+    forward = Work(weights, attention, moved + inputs + 2 * outputs, 14 + adapter_calls, 4, 5)
     size = size_of(layer.parameters())
     if layer.index < shard.frozen_layers:
         return Costs(forward, Work(), Work(), size)
 
-    input_gradient = Work(weights, 2.5 * attention, 1.5 * moved + 2 * inputs + outputs, 16 + adapter_calls, 4)
+    input_gradient = Work(weights, 2.5 * attention, 1.5 * moved + 2 * inputs + outputs, 16 + adapter_calls, 4, 5)
     trained = [matrix.size for matrix in _matrices(layer) if matrix.trains]
     regathered = layer.qkv.keeps_inputs + layer.gate_up.keeps_inputs  # of which only a share was kept
     weight_gradient = Work(sum(trained), 0, inputs + outputs, len(trained) + adapter_calls / 2, regathered)

@@ -61,6 +61,21 @@ class Estimate:
         return reduced + timing.tied_seconds(candidate) + max(map(sum, zip(update_seconds, gathers, strict=True)))
 
     @property
+    def least_seconds(self) -> float:
+        """What the busiest stage or link needs. It bounds `step_seconds`, and takes no simulation."""
+        candidate, hops = self.candidate, timing.hops(self.candidate)
+        sends = [
+            (ends, hop.seconds)
+            for stage, hop in zip(self.stages, hops, strict=False)
+            if hop.nodes
+            for ends in (hop.nodes, hop.nodes[::-1])[: 1 if candidate.model.is_frozen(stage) else 2]
+        ]
+        passes = len(candidate.micro_batches) * max(most_from_one_node(sends), *map(sum, self.stage_times))
+        reduction = max(timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES))
+        gather = max(timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes))
+        return max(passes, reduction) + gather
+
+    @property
     def compute_seconds(self) -> float:
         """The mean over stages."""
         passes = len(self.candidate.micro_batches) * sum(map(sum, self.stage_times))

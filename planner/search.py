@@ -12,9 +12,7 @@ from .estimate import Estimate
 from .layout import layouts
 from .plan import Wishes
 from .rank_model import stages_of
-from .routes import most_from_one_node
 from .scheduler import Scheduler
-from .traffic import step_traffic
 from .workload import Workload
 
 # Larger micro-batches take more memory, and are no faster.
@@ -56,8 +54,7 @@ def _scheduled(scheduler: Scheduler, least: float, to_beat: float) -> Estimate |
     """The best of a candidate's schedules, if it beats that time."""
 
     def promising(estimate: Estimate) -> bool:
-        busiest = len(estimate.candidate.micro_batches) * max(map(sum, estimate.stage_times))
-        return max(least, busiest) < WORTHWHILE * to_beat
+        return max(least, estimate.least_seconds) < WORTHWHILE * to_beat
 
     best, shallowest = None, scheduler.shallowest()
     for plain in (shallowest, *scheduler.deeper(shallowest)) if shallowest.fits else ():
@@ -82,14 +79,11 @@ def _micro_batch_sizes(workload: Workload, cluster: Cluster, layout: Layout, wis
 
 
 def _least_seconds(candidate: Candidate) -> float:
-    """With perfect balance and nothing recomputed, or with only the network's time."""
+    """With perfect balance, nothing recomputed and no waiting."""
     layout, layers = candidate.layout, candidate.workload.architecture.layers
     stages = stages_of([len(deal(layers, layout.pp, stage)) for stage in range(layout.pp)])
     times = [timing.stage_times(candidate, stage, 0, deferring=False) for stage in stages]
     slowest = min(device.flops for device in candidate.devices)
     fastest = max(device.flops for device in candidate.devices)
     filling = sum(stage.forward for stage in times[:-1])
-    computing = (filling + len(candidate.micro_batches) * sum(map(sum, times)) / layout.pp) * slowest / fastest
-    between = candidate.cluster.between
-    sent = most_from_one_node(step_traffic(candidate, stages, [0] * layout.pp).items())
-    return max(computing, sent / max(between.collectives.rate, between.stages.rate))
+    return (filling + len(candidate.micro_batches) * sum(map(sum, times)) / layout.pp) * slowest / fastest

@@ -11,12 +11,13 @@ from .rank_model import Stage
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, boundary_bytes, replica_traffic, tied_bytes
 
-# Of the speed of large products. Hopper's fast attention kernel takes only rows of one length.
+# Shares of the speed of large products. Hopper's fast attention kernel takes only rows of one length.
+LAYER_PRODUCT_SHARE = 0.9
 ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
 CALL_SECONDS = 50e-6  # for Python to start an operation
-COLLECTIVE_CALLS = 2
+FUSED_CALL_SECONDS = 270e-6  # more for a compiled one, which first checks its arguments
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
 UPDATE_BYTES = 34  # for a weight: its gradient's norm, and AdamW
 
@@ -89,7 +90,8 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
         + work.attention * tokens.squares / attention_flops
         + _moving_seconds(candidate, device, work.moved * tokens.length)
     )
-    starting = CALL_SECONDS * (work.calls + COLLECTIVE_CALLS * work.collectives * (candidate.layout.tp > 1))
+    starting = CALL_SECONDS * (work.calls + work.collectives * (candidate.layout.tp > 1))
+    starting += FUSED_CALL_SECONDS * work.fusable * device.is_gpu  # unfused, each is several calls
     return max(busy, starting) if device.is_gpu else busy + starting
 
 
@@ -103,7 +105,7 @@ def _head_seconds(candidate: Candidate, device: Device) -> float:
 
 def _product_seconds(device: Device, weights: float, tokens: float, bytes_per_weight: int) -> float:
     """Bound by arithmetic with many tokens, and by fetching the weights with few."""
-    return weights * math.hypot(2 * tokens / device.flops, bytes_per_weight / device.bandwidth)
+    return weights * math.hypot(2 * tokens / (LAYER_PRODUCT_SHARE * device.flops), bytes_per_weight / device.bandwidth)
 
 
 def _moving_seconds(candidate: Candidate, device: Device, values: float) -> float:
@@ -114,5 +116,6 @@ def _moving_seconds(candidate: Candidate, device: Device, values: float) -> floa
 def _collective_seconds(candidate: Candidate, stage: Stage) -> float:
     tp, workload, cluster = candidate.layout.tp, candidate.workload, candidate.cluster
     size = candidate.mean.length * workload.architecture.hidden_size * workload.value_bytes * (tp - 1) / tp
-    link = (cluster.between if candidate.routes.tensor[stage.number] else cluster.inside).collectives
-    return size / link.rate + link.latency * math.log2(tp)
+    lanes = most_from_one_node(candidate.routes.tensor[stage.number].items())
+    link = (cluster.between if lanes else cluster.inside).collectives
+    return size * max(1, lanes) / link.rate + link.latency * math.log2(tp)

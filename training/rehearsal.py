@@ -16,6 +16,7 @@ from ..parallel.lone_mesh import LoneMesh
 from ..parallel.optimizer import AdamSettings
 from ..parallel.schedule import micro_batches_in_flight
 from ..parallel.shards import Holder
+from ..parallel.splits import deal_aligned
 from ..parallel.timeline import Activity, Span
 from ..planner import timing, units
 from ..planner.cluster import Link, Links
@@ -32,7 +33,7 @@ INSTANT = Links(Link(math.inf, 0), Link(math.inf, 0))
 
 
 class Rehearsal(NamedTuple):
-    """Both compute times are for this device, and leave out all transfers."""
+    """All times are a step's on this device. Those of compute leave out the transfers, even TP's."""
 
     rank: int
     stage: int
@@ -41,6 +42,7 @@ class Rehearsal(NamedTuple):
     predicted_peak_gpu_bytes: int
     compute_seconds: float
     predicted_compute_seconds: float
+    predicted_link_seconds: float  # what the planned links and the other stages add
 
 
 class Rehearser:
@@ -54,8 +56,9 @@ class Rehearser:
         self._settings, self._plan, self._workload = settings, estimate.plan, estimate.candidate.workload
         self._world = join_world(settings.use_cpu, settings.ddp_timeout, settings.dtype.itemsize)
         here, planned = self._world.cluster, estimate.candidate.cluster
-        alone = replace(here, node_of_rank=planned.node_of_rank, devices=here.devices * len(planned.devices))
-        self._estimate = Estimate.of(self._workload, replace(alone, inside=INSTANT, between=INSTANT), self._plan)
+        linked = replace(planned, devices=here.devices * len(planned.devices), why_eager=here.why_eager)
+        self._step_seconds = Estimate.of(self._workload, linked, self._plan).step_seconds
+        self._estimate = Estimate.of(self._workload, replace(linked, inside=INSTANT, between=INSTANT), self._plan)
         self._random = np.random.default_rng(settings.seed)
 
     def ranks(self, wanted: Sequence[int] | None) -> list[int]:
@@ -68,19 +71,19 @@ class Rehearser:
 
     def run(self, rank: int) -> Rehearsal:
         """The heaviest step that the data can give, for the memory, and then part of a typical one, for the time."""
-        estimate, device, stage = (
-            self._estimate,
-            self._world.cluster.devices[0],
-            self._plan.layout.place_of(rank)[0].stage,
-        )
+        estimate, device = self._estimate, self._world.cluster.devices[0]
+        stage, tensor_index = self._plan.layout.place_of(rank)[0]
+        # Other tokens would be embedded as zeros, and the gradient through their norms would overflow.
+        ids = deal_aligned(self._workload.architecture.vocabulary_size, self._plan.layout.tp, tensor_index)
         gc.collect()  # the last rank's engine
         if device.is_gpu:
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         try:
             engine = self._engine(rank)
-            self._step(engine, self._heaviest_rows(stage))
+            self._step(engine, self._heaviest_rows(stage), ids)
             rows = self._typical_rows()
-            *_, spans = (self._step(engine, rows) for _ in range(2))  # new shapes compile in the first
+            *_, spans = (self._step(engine, rows, ids) for _ in range(2))  # new shapes compile in the first
         except torch.OutOfMemoryError:
             raise UserError(
                 f"Rank {rank} ran out of memory on this {device.name}, which has {units.gibibytes(device.memory)}. "
@@ -92,6 +95,7 @@ class Rehearser:
         passes = sum(span.seconds for span in spans if span.kind.is_compute) - update
         whole_step = len(candidate.micro_batches) * candidate.mean.length / sum(row.length for row in rows)
         predicted = len(candidate.micro_batches) * sum(estimate.stage_times[stage])
+        predicted += timing.update_seconds(candidate, estimate.stages[stage])
         return Rehearsal(
             rank,
             stage,
@@ -99,7 +103,8 @@ class Rehearser:
             torch.cuda.max_memory_allocated() if device.is_gpu else None,
             round(estimate.peak_bytes[stage]),
             passes * whole_step + update,
-            predicted + timing.update_seconds(candidate, estimate.stages[stage]),
+            predicted,
+            self._step_seconds - predicted,
         )
 
     def _engine(self, rank: int) -> Engine:
@@ -130,10 +135,10 @@ class Rehearser:
         count = max(1, round(len(step) * share))
         return [step[int((index + 0.5) * len(step) / count)] for index in range(count)]
 
-    def _step(self, engine: Engine, rows: Sequence[Tokens]) -> list[Span]:
+    def _step(self, engine: Engine, rows: Sequence[Tokens], ids: range) -> list[Span]:
         settings, together = self._settings, self._settings.examples_together
         everyones = [row for row in rows for _ in range(self._plan.layout.dp)]
-        examples = [self._example(row, together) for row in everyones for _ in range(together)]
+        examples = [self._example(row, together, ids) for row in everyones for _ in range(together)]
         objective: Objective = NextTokenLoss(examples, self._workload.architecture.z_loss_weight)
         if self._workload.pairs:
             objective = PreferenceLoss(examples, torch.zeros(len(everyones), 2).double(), settings)
@@ -141,7 +146,7 @@ class Rehearser:
         engine.update(result, learning_rate=0, max_grad_norm=settings.max_grad_norm)
         return engine.timeline.take()
 
-    def _example(self, row: Tokens, together: int) -> Example:
+    def _example(self, row: Tokens, together: int, vocabulary: range) -> Example:
         length, labelled = (max(1, round(count / together)) for count in (row.length, row.labels))
-        ids = self._random.integers(self._workload.architecture.vocabulary_size, size=length, dtype=np.int32)
+        ids = self._random.integers(vocabulary.start, vocabulary.stop, size=length, dtype=np.int32)
         return Example(ids, np.where(np.arange(length) < length - labelled, IGNORED_LABEL, ids))

@@ -1,0 +1,136 @@
+"""One node of step_time.py. Its last line is JSON: each case's layout, name, and measured and predicted seconds."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardline.corpus.rows import Example
+from shardline.models.architecture import read_architecture
+from shardline.models.tuning import FULL
+from shardline.parallel.executor import StagePass
+from shardline.parallel.mesh import Layout, Mesh
+from shardline.parallel.optimizer import AdamSettings
+from shardline.parallel.simulator import StageTimes
+from shardline.planner.cluster import Cluster
+from shardline.planner.estimate import Estimate
+from shardline.planner.plan import Plan
+from shardline.planner.workload import Tokens, Workload
+from shardline.training.engine import Engine
+from shardline.training.objective import NextTokenLoss, Objective
+from shardline.training.probe import measure
+from shardline.training.world import World, join_world
+
+HIDDEN, ROW_TOKENS, MICRO_BATCH_ROWS, MICRO_BATCHES = 128, 64, 8, 16  # a transfer is 262 kB
+TIMED_STEPS = 3
+USUAL = StageTimes(0.05, 0.05, 0.05)
+
+
+class Case(NamedTuple):
+    name: str
+    dp: int = 1
+    warmup: int = 1
+    deferring: bool = False
+    times: StageTimes = USUAL
+    last_stage_factor: float = 1
+
+
+def cases(nodes: int) -> list[Case]:
+    return [
+        Case("no extra warm-up", warmup=0),
+        Case("warm-up 1"),
+        Case("deferred weight gradients", deferring=True),
+        Case("a slow last stage", last_stage_factor=1.5),
+        Case("bound by the link", warmup=2, times=StageTimes(0.025, 0.025, 0.025)),
+        Case("stages and replicas", dp=2),
+        Case("replicas alone", dp=nodes),
+    ]
+
+
+@contextmanager
+def lasting(seconds: float) -> Iterator[None]:
+    end = time.perf_counter() + seconds
+    yield
+    time.sleep(max(0, end - time.perf_counter()))
+
+
+class WaitingPass:
+    def __init__(self, inner: StagePass, times: StageTimes) -> None:
+        self._inner, self._times, self.boundary_shape = inner, times, inner.boundary_shape
+
+    def forward(self, activation: Tensor | None) -> Tensor:
+        with lasting(self._times.forward):
+            return self._inner.forward(activation)
+
+    def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
+        with lasting(self._times.input_gradient):
+            return self._inner.input_gradient(output_grad, defer_weight_gradients)
+
+    def weight_gradients(self) -> None:
+        with lasting(self._times.weight_gradient):
+            self._inner.weight_gradients()
+
+
+class WaitingEngine(Engine):
+    times: StageTimes
+
+    def _passes(self, objective: Objective, dropout_seed: Sequence[int]) -> tuple[list[Any], Tensor]:
+        passes, sums = super()._passes(objective, dropout_seed)
+        return [WaitingPass(each, self.times) for each in passes], sums
+
+
+def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, float]:
+    ranks = world.control.size
+    pp = ranks // case.dp
+    layers = max(1, case.dp // 2)  # a stage; with more replicas, enough that their gradients count
+    config = {"model_type": "llama", "hidden_size": HIDDEN, "num_attention_heads": 2, "intermediate_size": 8}
+    architecture = read_architecture(config | {"num_hidden_layers": pp * layers, "vocab_size": 16}, "the model")
+    plan = Plan(
+        Layout(1, pp, case.dp, tuple(range(ranks))),
+        cluster.node_of_rank,
+        layers_per_stage=(layers,) * pp,
+        micro_batch_tokens=MICRO_BATCH_ROWS * ROW_TOKENS,
+        recompute_by_stage=(0,) * pp,
+        warmup_by_link=(case.warmup,) * (pp - 1),
+        lag_by_stage=tuple(stage * case.deferring for stage in range(pp)),
+    )
+    times = [*[case.times] * (pp - 1), StageTimes(*(case.last_stage_factor * seconds for seconds in case.times))]
+    rows = np.zeros((MICRO_BATCHES * MICRO_BATCH_ROWS, ROW_TOKENS), dtype=np.int32)
+    workload = Workload(architecture, [Tokens.of_sequences(ROW_TOKENS)] * len(rows), ROW_TOKENS, value_bytes=4)
+    predicted = Estimate.of(workload, cluster, plan).step_seconds_with(times, [0] * pp)
+
+    mesh = Mesh(plan.layout, world.device, world.timeout, plan.node_of_rank)
+    engine = WaitingEngine(architecture, FULL, plan, mesh, torch.float32, AdamSettings(), ROW_TOKENS)
+    engine.times = times[mesh.holder.stage]
+    for held in engine.weights():
+        held.value.normal_(std=0.02)
+    engine.optimizer.publish_masters()
+    ends = []
+    for _ in range(1 + TIMED_STEPS):
+        result = engine.compute_gradients(NextTokenLoss([Example(row, row) for row in rows], 0))
+        engine.update(result, learning_rate=1e-4, max_grad_norm=1)
+        ends.append(time.perf_counter())
+    return str(plan.layout), case.name, float(statistics.median(np.diff(ends))), predicted
+
+
+def main() -> None:
+    node, nodes = os.environ["NODE_RANK"], os.environ["NNODES"]
+    os.environ.update(RANK=node, WORLD_SIZE=nodes, LOCAL_RANK="0")
+    world = join_world(use_cpu=True, timeout_seconds=300, value_bytes=4)
+    cluster = measure(world, torch.float32).applied_to(world.cluster)
+    results = [run(world, cluster, case) for case in cases(int(nodes))]
+    dist.barrier()
+    dist.destroy_process_group()
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

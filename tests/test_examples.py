@@ -1,5 +1,6 @@
 """The jobs in examples/ run on a tiny model of their family, and fit the hardware that they name."""
 
+import json
 import shutil
 
 import pytest
@@ -8,10 +9,8 @@ from transformers import AutoTokenizer
 
 from shardline.cli.arguments import read_job
 from shardline.cli.main import main
-from shardline.planner.plan import Cluster
-from shardline.training.display import Display
-from shardline.training.inputs import open_model
-from shardline.training.job_plan import plan_job
+from shardline.planner.plan import Plan
+from shardline.planner.routes import routes_of
 from shardline.training.keys import read_settings
 
 from support.baichuan import stored_tensors
@@ -43,20 +42,19 @@ def golden_with_tokenizer(folder, name, source):
 
 
 @pytest.mark.parametrize(
-    ("name", "model", "dataset"),
+    ("name", "model", "dataset", "tp", "pp"),
     [
-        ("qwen2_72b_lora_dpo", QWEN, "pairs_alpaca.jsonl"),
-        ("baichuan2_13b_lora", ("baichuan2-13b", LLAMA), "alpaca.json"),
-        ("qwen_14b_lora", ("qwen1", QWEN), "alpaca.json"),
-        ("llama_65b_full", LLAMA, "text.jsonl"),
-        ("llama_7b_full", LLAMA, "text.jsonl"),
+        ("qwen2_72b_lora_dpo", QWEN, "pairs_alpaca.jsonl", 2, 1),
+        ("baichuan2_13b_lora", ("baichuan2-13b", LLAMA), "alpaca.json", 1, 1),
+        ("qwen_14b_lora", ("qwen1", QWEN), "alpaca.json", 1, 2),
+        ("llama_65b_full", LLAMA, "text.jsonl", 2, 2),
+        ("llama_7b_full", LLAMA, "text.jsonl", 1, 2),
     ],
 )
-def test_in_miniature(tmp_path, monkeypatch, name, model, dataset):
+def test_in_miniature(tmp_path, monkeypatch, name, model, dataset, tp, pp):
     monkeypatch.chdir(tmp_path)
     model = golden_with_tokenizer(tmp_path / "model", *model) if isinstance(model, tuple) else model
     settings = settings_of(name)
-    tp, pp = min(2, settings.tensor_model_parallel_size), min(2, settings.pipeline_model_parallel_size)
     changes = f"""model_name_or_path={model} dataset={REFERENCE / "data" / dataset} max_samples=12 cutoff_len=192
         tensor_model_parallel_size={tp} pipeline_model_parallel_size={pp} use_cpu=true max_steps=4 logging_steps=1
         learning_rate=1e-3 disable_shuffling=true global_batch_size=64"""
@@ -73,18 +71,22 @@ def test_in_miniature(tmp_path, monkeypatch, name, model, dataset):
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the publishers' configs")
 @pytest.mark.parametrize(
-    ("name", "config", "nodes", "gpus", "gib", "layout"),
+    ("name", "config", "nodes", "gpus", "hardware", "crossing"),
     [
-        ("qwen2_72b_lora_dpo", "Qwen2-72B", 2, 8, 39, (8, 1, 2)),
-        ("baichuan2_13b_lora", "Baichuan2-13B-Chat", 2, 2, 79, (1, 1, 4)),
-        ("qwen_14b_lora", "Qwen-14B-Chat", 2, 1, 22, (1, 2, 1)),
-        ("llama_65b_full", "Llama-65B", 4, 8, 79, (8, 4, 1)),
-        ("llama_7b_full", "Llama-7B", 1, 8, 23, (1, 8, 1)),
+        ("qwen2_72b_lora_dpo", "Qwen2-72B", 2, 8, "--gpu A100-40G --link 3GB/s", [["DP"], ["PP"]]),
+        ("baichuan2_13b_lora", "Baichuan2-13B-Chat", 2, 2, "--gpu A800-80G --link 750MB/s --gpu-link 2GB/s", [["DP"]]),
+        ("qwen_14b_lora", "Qwen-14B-Chat", 2, 1, "--gpu A10 --link 150MB/s", [["PP"]]),
+        ("llama_65b_full", "Llama-65B", 4, 8, "--gpu A100-80G --link 300MB/s", [["PP"]]),
+        ("llama_7b_full", "Llama-7B", 1, 8, "--gpu RTX3090", [[]]),
     ],
 )
-def test_the_plan_accepts_their_hardware(name, config, nodes, gpus, gib, layout):
-    settings = settings_of(name, f"model_name_or_path={PUBLISHED / 'configs' / config}")
-    cluster = Cluster(tuple(rank // gpus for rank in range(nodes * gpus)), gib * 2**30)
-    plan = plan_job(settings, cluster, open_model(settings, None, 0, Display(False)), settings.global_batch_size, None)
-    print(plan)
-    assert (plan.layout.tp, plan.layout.pp, plan.layout.dp) == layout
+def test_the_planner_fits_them_to_their_hardware(capsys, name, config, nodes, gpus, hardware, crossing):
+    cluster = ["--nodes", nodes, "--gpus-per-node", gpus, *hardware.split()]
+    model = f"model_name_or_path={PUBLISHED / 'configs' / config}"
+    command("plan", EXAMPLES / f"{name}.yaml", model, *cluster, "--json")
+    result = json.loads(capsys.readouterr().out)
+    best = next(entry for entry in result["layouts"] if entry["nodes"] == nodes)
+    plan = Plan.from_json(best["plan"])
+    assert best["tp"] * best["pp"] * best["dp"] == nodes * gpus
+    assert routes_of(plan.layout, plan.node_of_rank).crossing in crossing
+    assert best["step_seconds"] < result["zero3"]["step_seconds"]

@@ -3,7 +3,10 @@
 import json
 import math
 import os
+import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -26,8 +29,9 @@ from support.engine import (
     trace_rank,
     trace_rank_as_on_ampere,
 )
-from support.jobs import GOLDEN, change_config, logged, read_state, run_job, run_on_nodes, write_rows
+from support.jobs import GOLDEN, change_config, job_arguments, logged, read_state, run_job, run_on_nodes, write_rows
 from support.plain import VOCABULARY, assert_same_training, load_model, plain_trace, save_model
+from support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -230,3 +234,31 @@ def test_a_compressed_pipeline_learns_and_reports_its_steps(learnable_job, tmp_p
     events = json.loads((tmp_path / "out" / "timeline.json").read_text())["traceEvents"]
     assert all(event["dur"] >= 0 for event in events if event["ph"] == "X")
     assert sum(event["name"] == "forward" and event["dur"] > 0 for event in events) == 2 * 4
+
+
+def test_two_nodes_with_no_layout_given_probe_with_nccl_and_follow_one(learnable_job, tmp_path):
+    job = learnable_job | {"bf16": True, "max_steps": 10, "save_strategy": "no"}
+    run_job(output_dir=tmp_path / "one", **job)
+    arguments = ["train", *job_arguments(output_dir=tmp_path / "four", **job)]
+    outcome = run_ranks(4, partial(_as_own_host, main), arguments, nodes=[1, 0, 0, 1])
+    assert re.search(r"Measured: .* inside a node, .* between nodes", outcome.output)
+    assert logged(tmp_path / "four", "loss") == pytest.approx(logged(tmp_path / "one", "loss"), rel=0.01)
+
+
+def test_netcheck_names_the_transport_of_nccl(monkeypatch):
+    monkeypatch.delenv("NCCL_DEBUG", raising=False)
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    for output in run_ranks(2, partial(_as_own_host, main), ["netcheck"], nodes=[0, 1]).outputs:
+        assert "NCCL over TCP" in output
+        assert re.search(r"Node 0 to node 1: .* over TCP; .* with NCCL", output)
+
+
+def test_a_rehearsal_reports_the_memory_of_the_first_and_last_stage(learnable_job):
+    model = learnable_job["model_name_or_path"]
+    job = job_arguments((2, 2, 1), model_name_or_path=model, bf16=True, cutoff_len=256, use_cpu=False)
+    options = ["--nodes=2", "--gpus-per-node=2", "--gpu=H100", "--link=1GB/s", "--rehearse", "--json"]
+    printed = subprocess.check_output([sys.executable, "-m", "shardline", "plan", *job, *options])
+    rehearsals = json.loads(printed)["rehearsals"]
+    assert [entry["stage"] for entry in rehearsals] == [0, 1]
+    embedding_state = WIDE["vocab_size"] // 2 * WIDE["hidden_size"] * 18
+    assert all(entry["peak_gpu_bytes"] > embedding_state and entry["compute_seconds"] > 0 for entry in rehearsals)

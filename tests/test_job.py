@@ -6,8 +6,9 @@ import runpy
 
 import pytest
 
+from shardline.cli import train
 from shardline.cli.arguments import read_job
-from shardline.cli.launcher import Placement, read_placement
+from shardline.cli.launcher import Placement
 from shardline.errors import UserError
 from shardline.training.key_tables import IGNORED, OLD_NAMES, UNSUPPORTED
 from shardline.training.keys import read_export_settings, read_settings
@@ -267,7 +268,12 @@ def test_the_loss_scale_forgives_one_overflow_and_grows_after_a_clean_window():
 def placement_with(monkeypatch, variables):
     for name, value in (pair.split("=") for pair in variables.split()):
         monkeypatch.setenv(name, value)
-    return read_placement(settings_of("use_cpu=true", "tensor_model_parallel_size=2", "layers_per_stage=2,2"))
+    launched = []
+    monkeypatch.setattr(train, "launch", lambda placement, worker: launched.append(placement))
+    for name in ("configure_torch", "check_on_one_node"):
+        monkeypatch.setattr(train, name, lambda *_: None)
+    train.run_train([*LEAST, "use_cpu=true", "tensor_model_parallel_size=2", "layers_per_stage=2,2"], [])
+    return launched[0]
 
 
 @pytest.mark.parametrize(

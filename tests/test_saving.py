@@ -149,6 +149,7 @@ def test_kills_at_random_moments_lose_no_committed_checkpoint(job, nodes, undist
     """One node or both die. A checkpoint is committed once any node shows it, or has said so."""
     chance, kills, committed, cut_short = random.Random(0), request.config.getoption("--kills"), 0, 0
     job |= {"save_steps": 1, "save_total_limit": 1, "ddp_timeout": 10}
+    run_on_nodes(nodes, PIPELINE, **job | {"max_steps": 1})  # with a plan to keep, no kill is spent on the probe
     for _ in range(kills):
         kill = functools.partial(faults.killed_after, chance.uniform(0, 1), chance.choice([0, 1, None]))
         outcome = run_on_nodes(chance.sample(nodes, 2), PIPELINE, kill, **job | {"max_steps": 10_000}, check=False)

@@ -17,6 +17,14 @@ from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read
 from support.plain import VOCABULARY, save_model
 
 CORPUS = PUBLISHED / "real" / "data" / "c4_demo.jsonl"
+SCRIPT = ROOT / "scripts" / "train.py"
+WITH_A_SMALL_PROBE = """
+from shardline.cli.main import main
+from shardline.training import probe
+
+probe.SMALLEST_MESSAGE = probe.LARGEST_MESSAGE = 1024
+main()
+"""
 STEPS, ROWS, LENGTH, RATE, SEED = 5, 8, 128, 1e-4, 42
 
 
@@ -39,7 +47,7 @@ def namespaces():
         yield names
 
 
-def train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node, master_on_node_0="192.168.92.1"):
+def train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node, master_on_node_0="192.168.92.1", script=SCRIPT):
     with contextlib.ExitStack() as stack:
         agents = []
         for node, name in enumerate(namespaces):
@@ -49,7 +57,7 @@ def train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node, master_on_node
             del environment["GLOO_SOCKET_IFNAME"]
             master = "192.168.92.1" if node else master_on_node_0
             place = f"--nnodes 2 --node-rank {node} --nproc-per-node {ranks_per_node} --master-addr {master}"
-            torchrun = [sys.executable, "-m", "torch.distributed.run", *place.split(), ROOT / "scripts" / "train.py"]
+            torchrun = [sys.executable, "-m", "torch.distributed.run", *place.split(), script]
             agent = subprocess.Popen(["ip", "netns", "exec", name, *torchrun, *job], cwd=folder, env=environment)
             agents.append(stack.enter_context(agent))
             stack.callback(agent.terminate)
@@ -74,11 +82,14 @@ def test_resuming_on_swapped_nodes_whose_master_knows_its_own_name_as_loopback(n
 
 @pytest.mark.parametrize("layout", [(1, 1, 4), (2, 2, 1), (4, 1, 1)], ids=str)
 def test_the_logged_bytes_are_those_that_the_interface_counts(namespaces, tmp_path, layout):
-    """On node 0, which sends nothing for the export."""
+    """On node 0, which sends nothing for the export. The probe belongs to no step."""
+    script = tmp_path / "train.py"
+    script.write_text(WITH_A_SMALL_PROBE)
     model = save_model(tmp_path / "model", "llama", hidden_size=512, num_hidden_layers=2)
     rows = write_examples(tmp_path / "rows.jsonl", random_steps([[256] * 4], VOCABULARY)[0])
     job = {"model_name_or_path": model, "dataset": rows, "global_batch_size": 4, "max_steps": 8, "save_strategy": "no"}
-    out = train_on_two_nodes(namespaces, tmp_path, job_arguments(layout, output_dir="out", **job), ranks_per_node=2)
+    arguments = ["train", *job_arguments(layout, output_dir="out", **job)]
+    out = train_on_two_nodes(namespaces, tmp_path, arguments, ranks_per_node=2, script=script)
     (link,) = json.loads(
         subprocess.check_output(["ip", "-n", namespaces[0], "-json", "-stats", "link", "show", "wire"])
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from shardline.cli.launcher import reserve_port
+from shardline.training import probe
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -77,4 +78,5 @@ def _rank(environment, cwd, log, function, arguments):
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     torch.set_num_threads(1)
+    probe.LARGEST_MESSAGE = 2**20  # or timing loopback would take longer than most of these jobs
     torch.save(function(*arguments), log.with_suffix(".pt"))

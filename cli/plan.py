@@ -10,7 +10,7 @@ from ..corpus.prepare import prepare_corpus
 from ..corpus.sources import find_sources
 from ..corpus.tokenized_path import saved_sources
 from ..errors import UserError
-from ..planner.advice import on_fewer_nodes, remarks, what_is_short
+from ..planner.advice import on_fewer_nodes, ranked, remarks, what_is_short
 from ..planner.cluster import Cluster
 from ..planner.hardware import described_cluster, named_gpu
 from ..planner.layout import check_wishes
@@ -49,7 +49,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
 
     on_all = fastest_plans(workload, cluster, wishes, LAYOUTS_SHOWN)
     fewer = on_fewer_nodes(workload, cluster, wishes)
-    if not (ranking := sorted([*on_all, *fewer], key=lambda estimate: estimate.step_seconds)):
+    if not (ranking := ranked(on_all, fewer)):
         smallest = smallest_plan(workload, cluster, wishes)
         assert smallest is not None
         raise UserError(f"No plan fits. {what_is_short(smallest, wishes)}")
@@ -57,7 +57,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     chosen = (on_all or ranking)[0]
     if not options.json:
         print_table(ranking, rival, cluster)
-        say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else []))
+    say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else []))
     result = {"layouts": list(map(layout_entry, ranking)), "zero3": rival._asdict()}
     if options.rehearse:
         configure_torch()

@@ -67,5 +67,6 @@ def describe_rehearsal(rehearsal: Rehearsal) -> str:
     return (
         f"Rehearsed rank {rehearsal.rank}, of stage {rehearsal.stage}, on this {rehearsal.device}: {memory}"
         f"{units.seconds(rehearsal.compute_seconds)} of compute a step "
-        f"(predicted for it: {units.seconds(rehearsal.predicted_compute_seconds)})."
+        f"(predicted for it: {units.seconds(rehearsal.predicted_compute_seconds)}). The links and the other stages "
+        f"are predicted to add {units.seconds(rehearsal.predicted_link_seconds)}."
     )

@@ -31,6 +31,13 @@ def on_fewer_nodes(workload: Workload, cluster: Cluster, wishes: Wishes) -> list
     ]
 
 
+def ranked(on_all: list[Estimate], fewer: list[Estimate]) -> list[Estimate]:
+    """The fastest first. Fewer nodes lead only by a margin that a prediction can tell."""
+    best = on_all[0].step_seconds if on_all else 0
+    clear = [estimate for estimate in fewer if not NOTABLY_FASTER * best <= estimate.step_seconds < best]
+    return sorted([*on_all, *clear], key=lambda estimate: estimate.step_seconds)
+
+
 def remarks(chosen: Estimate, fewer: list[Estimate]) -> list[str]:
     """`fewer` are those of `on_fewer_nodes`."""
     lines, workload = [], chosen.candidate.workload

@@ -104,7 +104,7 @@ class Rehearser:
             round(estimate.peak_bytes[stage]),
             passes * whole_step + update,
             predicted,
-            self._step_seconds - predicted,
+            max(0, self._step_seconds - predicted),
         )
 
     def _engine(self, rank: int) -> Engine:

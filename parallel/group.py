@@ -52,15 +52,9 @@ class Group:
         if self.size == 1:
             return Pending(None, lambda: whole)
         whole = _reordered(whole.contiguous(), self.ranks, tuple(sorted(self.ranks)))
-        if whole.is_cuda:
-            share = whole.new_empty((len(whole) // self.size, *whole.shape[1:]))
-            self._count_ring_pass(whole)
-            return Pending(self._start_reduce_scatter(share, whole), lambda: share)
-        # Gloo's own reduce-scatter is an all-reduce underneath, and moves twice the bytes of this.
-        terms = whole.new_empty(whole.shape)
-        for rank in self.ranks:
-            self.count_sent(rank, whole.nbytes // self.size)
-        return Pending(self._start_all_to_all(terms, whole), lambda: terms.unflatten(0, (self.size, -1)).sum(0))
+        share = whole.new_empty((len(whole) // self.size, *whole.shape[1:]))
+        self._count_ring_pass(whole)
+        return Pending(self._start_reduce_scatter(share, whole), lambda: share)
 
     def sum_in_place(self, tensor: Tensor) -> None:
         if self.size > 1:
@@ -82,12 +76,24 @@ class Group:
         return work
 
     def _start_reduce_scatter(self, share: Tensor, whole: Tensor) -> dist.Work | None:
+        if not whole.is_cuda:
+            self._sum_round_the_ring(share, whole)
+            return None
         work: dist.Work | None = _reduce_scatter(share, whole, group=self.handle, async_op=True)
         return work
 
-    def _start_all_to_all(self, received: Tensor, sent: Tensor) -> dist.Work | None:
-        work: dist.Work | None = dist.all_to_all_single(received, sent, group=self.handle, async_op=True)
-        return work
+    def _sum_round_the_ring(self, share: Tensor, whole: Tensor) -> None:
+        """Gloo's own reduce-scatter moves twice the bytes, and the streams of its all-to-all hold each other up."""
+        ring, terms = sorted(self.ranks), whole.view(self.size, *share.shape)
+        own = ring.index(self.ranks[self.index])
+        sums = [*torch.empty_like(terms[2:]), share]
+        # Before any send, or the two directions would take turns.
+        receives = [dist.irecv(part, ring[own - 1], self.handle) for part in sums]
+        outgoing = terms[own - 1]
+        for distance, (receiving, part) in enumerate(zip(receives, sums, strict=True), start=2):
+            for transfer in filter(None, (dist.isend(outgoing, ring[(own + 1) % self.size], self.handle), receiving)):
+                transfer.wait()
+            outgoing = part.add_(terms[own - distance])
 
     def _all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self.handle)

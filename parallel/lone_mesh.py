@@ -51,9 +51,6 @@ class _LoneGroup(Group):
     def _start_reduce_scatter(self, share: Tensor, whole: Tensor) -> None:
         share.copy_(whole.view(self.size, *share.shape)[sorted(self.ranks).index(self.ranks[self.index])])
 
-    def _start_all_to_all(self, received: Tensor, sent: Tensor) -> None:
-        received.copy_(sent)
-
     def _all_reduce(self, tensor: Tensor) -> None:
         """The rank's own term stands for the sum."""
 

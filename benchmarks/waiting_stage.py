@@ -29,7 +29,7 @@ from shardline.training.objective import NextTokenLoss, Objective
 from shardline.training.probe import measure
 from shardline.training.world import World, join_world
 
-HIDDEN, ROW_TOKENS, MICRO_BATCH_ROWS, MICRO_BATCHES = 128, 64, 8, 16  # a transfer is 262 kB
+HIDDEN, MICRO_BATCH_ROWS, MICRO_BATCHES = 128, 8, 16
 TIMED_STEPS = 3
 USUAL = StageTimes(0.05, 0.05, 0.05)
 
@@ -41,6 +41,8 @@ class Case(NamedTuple):
     deferring: bool = False
     times: StageTimes = USUAL
     last_stage_factor: float = 1
+    row_tokens: int = 64  # a transfer is then 262 kB
+    mlp_size: int = 8
 
 
 def cases(nodes: int) -> list[Case]:
@@ -51,7 +53,7 @@ def cases(nodes: int) -> list[Case]:
         Case("a slow last stage", last_stage_factor=1.5),
         Case("bound by the link", warmup=2, times=StageTimes(0.025, 0.025, 0.025)),
         Case("stages and replicas", dp=2),
-        Case("replicas alone", dp=nodes),
+        Case("replicas alone", dp=nodes, row_tokens=2, mlp_size=1024),  # 1.8 MB of gradients, and little to compute
     ]
 
 
@@ -63,20 +65,24 @@ def lasting(seconds: float) -> Iterator[None]:
 
 
 class WaitingPass:
+    """As in a real pass, weight gradients that are not deferred hold up the input gradient, and are ready last."""
+
     def __init__(self, inner: StagePass, times: StageTimes) -> None:
         self._inner, self._times, self.boundary_shape = inner, times, inner.boundary_shape
+        self._deferred_seconds = 0.0
 
     def forward(self, activation: Tensor | None) -> Tensor:
         with lasting(self._times.forward):
             return self._inner.forward(activation)
 
     def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
-        with lasting(self._times.input_gradient):
-            return self._inner.input_gradient(output_grad, defer_weight_gradients)
+        self._deferred_seconds = self._times.weight_gradient * defer_weight_gradients
+        with lasting(self._times.input_gradient + self._times.weight_gradient - self._deferred_seconds):
+            return self._inner.input_gradient(output_grad, defer_weight_gradients=True)
 
     def weight_gradients(self) -> None:
-        with lasting(self._times.weight_gradient):
-            self._inner.weight_gradients()
+        time.sleep(self._deferred_seconds)
+        self._inner.weight_gradients()
 
 
 class WaitingEngine(Engine):
@@ -89,26 +95,30 @@ class WaitingEngine(Engine):
 
 def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, float]:
     ranks = world.control.size
-    pp = ranks // case.dp
-    layers = max(1, case.dp // 2)  # a stage; with more replicas, enough that their gradients count
-    config = {"model_type": "llama", "hidden_size": HIDDEN, "num_attention_heads": 2, "intermediate_size": 8}
-    architecture = read_architecture(config | {"num_hidden_layers": pp * layers, "vocab_size": 16}, "the model")
+    pp, row_tokens = ranks // case.dp, case.row_tokens
+    config = {
+        "model_type": "llama",
+        "hidden_size": HIDDEN,
+        "num_attention_heads": 2,
+        "intermediate_size": case.mlp_size,
+    }
+    architecture = read_architecture(config | {"num_hidden_layers": pp, "vocab_size": 16}, "the model")
     plan = Plan(
         Layout(1, pp, case.dp, tuple(range(ranks))),
         cluster.node_of_rank,
-        layers_per_stage=(layers,) * pp,
-        micro_batch_tokens=MICRO_BATCH_ROWS * ROW_TOKENS,
+        layers_per_stage=(1,) * pp,
+        micro_batch_tokens=MICRO_BATCH_ROWS * row_tokens,
         recompute_by_stage=(0,) * pp,
         warmup_by_link=(case.warmup,) * (pp - 1),
         lag_by_stage=tuple(stage * case.deferring for stage in range(pp)),
     )
     times = [*[case.times] * (pp - 1), StageTimes(*(case.last_stage_factor * seconds for seconds in case.times))]
-    rows = np.zeros((MICRO_BATCHES * MICRO_BATCH_ROWS, ROW_TOKENS), dtype=np.int32)
-    workload = Workload(architecture, [Tokens.of_sequences(ROW_TOKENS)] * len(rows), ROW_TOKENS, value_bytes=4)
+    rows = np.zeros((MICRO_BATCHES * MICRO_BATCH_ROWS, row_tokens), dtype=np.int32)
+    workload = Workload(architecture, [Tokens.of_sequences(row_tokens)] * len(rows), row_tokens, value_bytes=4)
     predicted = Estimate.of(workload, cluster, plan).step_seconds_with(times, [0] * pp)
 
     mesh = Mesh(plan.layout, world.device, world.timeout, plan.node_of_rank)
-    engine = WaitingEngine(architecture, FULL, plan, mesh, torch.float32, AdamSettings(), ROW_TOKENS)
+    engine = WaitingEngine(architecture, FULL, plan, mesh, torch.float32, AdamSettings(), row_tokens)
     engine.times = times[mesh.holder.stage]
     for held in engine.weights():
         held.value.normal_(std=0.02)

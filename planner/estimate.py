@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..parallel.buckets import BUCKET_ELEMENTS
 from ..parallel.channels import RECEIVES_AHEAD
 from ..parallel.schedule import micro_batches_in_flight
 from ..parallel.simulator import Load, Simulation, StageTimes, simulate
@@ -52,12 +53,12 @@ class Estimate:
         ends = self._simulate(stage_times).ends
         reductions = timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES)
         gathers = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
-        # Buckets are reduced while the last micro-batch's weight gradients are computed.
-        hidden = (
-            times.weight_gradient + times.input_gradient * (lag == 0)
-            for times, lag in zip(stage_times, self.plan.lag_by_stage, strict=True)
-        )
-        reduced = max(end + max(0, whole - part) for end, whole, part in zip(ends, reductions, hidden, strict=True))
+        reduced = 0.0
+        for stage, times, lag in zip(self.stages, stage_times, self.plan.lag_by_stage, strict=True):
+            # A bucket is reduced once the last micro-batch's weight gradients have filled it.
+            buckets = max(1, candidate.model.size(stage).trained / BUCKET_ELEMENTS)
+            whole, filling = reductions[stage.number], times.weight_gradient + times.input_gradient * (lag == 0)
+            reduced = max(reduced, ends[stage.number] + whole - min(whole, filling) * (1 - 1 / buckets))
         return reduced + timing.tied_seconds(candidate) + max(map(sum, zip(update_seconds, gathers, strict=True)))
 
     @property

@@ -156,8 +156,8 @@ class CheckpointKeys(Keys):
 class PlanKeys(Keys):
     """Plan
 
-    These change speed and memory, and the result only by rounding. [The default plan](multi-node.md#the-default-plan)
-    fills in those that are left out.
+    These change speed and memory, and the result only by rounding. [The planner](planning.md) chooses those that are
+    left out.
     """
 
     tensor_model_parallel_size: PositiveInt | None = None

@@ -1,8 +1,9 @@
 """Times one node against two over a slow link, for Shardline and for DeepSpeed ZeRO-3, and checks the targets.
 
-python benchmarks/two_nodes.py [FIGURES.json]     needs root, iproute2, two idle cores and `pip install deepspeed peft`
+python benchmarks/two_nodes.py [FIGURES.json]
 
-A node is one core. Unless a rate is given, the link is set so that ZeRO-3 is five times slower on two nodes.
+It needs root, iproute2, two idle cores and `pip install -e . deepspeed peft`. A node is one core.
+Unless a rate is given, the link is set so that ZeRO-3 is five times slower on two nodes.
 """
 
 import argparse
@@ -29,19 +30,24 @@ from node_runs import (
 )
 from nodes import Nodes, make_nodes
 
+from shardline.planner.search import MOST_CPU_TOKENS
+
 TARGET_SPEED_UP = 1.7
 ZERO3_SLOWDOWN = 5
 LOSS_TOLERANCE = 1e-4
 METHODS = {"LoRA": True, "full": False}
 
+# 35M parameters
+LLAMA = SMALL_LLAMA | {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 2048}
+
 # DeepSpeed's defaults would keep all of so small a model on every rank. Its caches get about a seventh of the
 # model, as the defaults give them of a 7B one. Adapters and norms stay whole, which saves many small gathers.
 ZERO3_SETTINGS = {
-    "stage3_max_live_parameters": 2_500_000,
-    "stage3_max_reuse_distance": 2_500_000,
-    "stage3_prefetch_bucket_size": 1_000_000,
-    "reduce_bucket_size": 1_250_000,
-    "stage3_param_persistence_threshold": 10_000,
+    "stage3_max_live_parameters": 5_000_000,
+    "stage3_max_reuse_distance": 5_000_000,
+    "stage3_prefetch_bucket_size": 2_000_000,
+    "reduce_bucket_size": 2_500_000,
+    "stage3_param_persistence_threshold": 20_000,
 }
 
 
@@ -97,15 +103,19 @@ class Results:
         }
 
 
+def for_zero3(job: Job, timed_steps: int) -> Job:
+    """It gathers the model for each micro-batch, so it gets the largest that Shardline would take."""
+    rows = max(1, min(MOST_CPU_TOKENS // job.row_tokens, job.rows_per_step // 2))
+    return replace(job, timed_steps=timed_steps, peer_micro_batch_rows=rows, zero3_settings=ZERO3_SETTINGS)
+
+
 def time_zero3(nodes: Nodes, count: int, method: str, job: Job) -> Run:
-    """A node's rows are one micro-batch, which is the least that ZeRO-3 can send: it gathers the model for each."""
-    job = replace(job, timed_steps=2, zero3_settings=ZERO3_SETTINGS)
-    return note_progress(f"{method}, ZeRO-3 on {count}", time_peer(nodes, count, job, "zero3"))
+    return note_progress(f"{method}, ZeRO-3 on {count}", time_peer(nodes, count, for_zero3(job, 2), "zero3"))
 
 
 def rate_that_slows_zero3(nodes: Nodes, job: Job, one_node: Run) -> float:
     """At this rate its bytes alone take that many steps of one node. LoRA sends the least, so it sets the rate."""
-    counted = time_peer(nodes, 2, replace(job, timed_steps=1, zero3_settings=ZERO3_SETTINGS), "zero3")
+    counted = time_peer(nodes, 2, for_zero3(job, 1), "zero3")
     return most_bytes([counted]) / (ZERO3_SLOWDOWN * one_node.seconds)
 
 
@@ -157,12 +167,11 @@ def main() -> int:
     parser.add_argument("--rate", type=float, help="of the link, in MB/s")
     parser.add_argument("--rounds", type=int, default=5, help="Shardline's runs of each kind")
     parser.add_argument("--steps", type=int, default=2, help="timed in each of those, after one that warms up")
-    parser.add_argument("--rows", type=int, default=16, help="a step")
+    parser.add_argument("--rows", type=int, default=64, help="a step")
     parser.add_argument("--row-tokens", type=int, default=128)
     options = parser.parse_args()
     jobs = {
-        method: Job(SMALL_LLAMA, lora, options.rows, options.row_tokens, options.steps)
-        for method, lora in METHODS.items()
+        method: Job(LLAMA, lora, options.rows, options.row_tokens, options.steps) for method, lora in METHODS.items()
     }
     with make_nodes(2) as nodes:
         results = measure(nodes, jobs, options.rate and options.rate * 1e6, options.rounds)

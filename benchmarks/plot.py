@@ -21,6 +21,7 @@ def draw_method(axes: Axes, figures: dict[str, Any], right: float) -> None:
         speed = figures[key]
         bar = axes.barh(name, speed, height=0.62, color=color)
         inside = speed > right / 4  # where the label cannot run into the ceiling's line
+        place: dict[str, Any]
         place = {"padding": -36, "color": "white"} if inside else {"padding": 4, "color": INK}
         axes.bar_label(bar, [f"{speed:.2f}\N{MULTIPLICATION SIGN}"], fontweight="bold", **place)
     for speed, label, style in ((1, "one node", "-"), (figures["ceiling"], f"ceiling {figures['ceiling']:.2f}", "--")):

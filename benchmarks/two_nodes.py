@@ -150,7 +150,7 @@ def print_table(results: dict[str, Results]) -> None:
 
 
 def check_targets(results: dict[str, Results]) -> bool:
-    checks = {}
+    checks: dict[str, bool] = {}
     for method, result in results.items():
         slowdown, speed, difference = 1 / result.zero3_speed, result.speed(result.two), result.loss_difference
         checks |= {

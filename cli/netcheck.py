@@ -11,8 +11,8 @@ from ..planner import units
 from ..planner.cluster import Cluster, Link, Links
 from ..planner.link_advice import what_links_mean
 from ..training.display import Display
-from ..training.probe import Measurements, measure
-from ..training.transports import Transports, nccl_log, transports_in_use
+from ..training.probe import Measurements, NcclFailed, measure
+from ..training.transports import Transports, nccl_log, nccl_warnings, transports_in_use
 from ..training.world import is_launched, join_world
 from .launcher import launch, read_placement
 
@@ -31,7 +31,10 @@ def run_netcheck(arguments: Sequence[str]) -> None:
         launch(placement, ["-m", "shardline", "netcheck"])
     with nccl_log() as log:
         world = join_world(use_cpu=False, timeout_seconds=TIMEOUT_SECONDS)
-        found = measure(world, torch.float16 if world.cluster.on_gpu else torch.float32)
+        try:
+            found = measure(world, torch.float16 if world.cluster.on_gpu else torch.float32)
+        except NcclFailed as error:
+            raise UserError("\n".join([str(error), *nccl_warnings(log)])) from None
         by_rank = [Transports(*values) for values in world.control.gather(transports_in_use(log))]
     dist.destroy_process_group()
     cluster = found.applied_to(world.cluster)

@@ -57,7 +57,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     chosen = (on_all or ranking)[0]
     if not options.json:
         print_table(ranking, rival, cluster)
-    say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else []))
+    say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else [], wishes))
     result = {"layouts": list(map(layout_entry, ranking)), "zero3": rival._asdict()}
     if options.rehearse:
         configure_torch()
@@ -98,12 +98,17 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
             if len(find_sources(settings.dataset, settings, ["train"], download=False)) < max(1, len(settings.dataset)):
                 raise UserError("The data is not on this machine.")
             most = min(ROWS_READ, settings.max_samples or ROWS_READ)
-            sampling = settings.model_copy(update={"max_samples": most, "tokenized_path": None, "eval_dataset": ()})
+            only_training = {"tokenized_path": None, "eval_dataset": (), "val_size": 0}
+            sampling = settings.model_copy(update={"max_samples": most, **only_training})
         examples = prepare_corpus(sampling, model.folder, model.architecture.vocabulary_size, lambda *_: None).train
     except UserError as error:
         assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
         return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
     workload = job_workload(settings, model, global_batch, examples)
-    if not workload.uniform:  # a later row may be longer than any that was read
-        workload = replace(workload, longest=max(workload.longest, settings.cutoff_len * settings.examples_together))
-    return workload, f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."
+    found = f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."
+    # Allowing for rows that were read and dropped.
+    has_more = sampling.max_samples != settings.max_samples and examples.rows > ROWS_READ / 2
+    longest = settings.cutoff_len * settings.examples_together
+    if has_more and not workload.uniform and longest > workload.longest:
+        return replace(workload, longest=longest), f"{found} Memory is for later rows of up to `cutoff_len`."
+    return workload, found

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from .group import Group, Pending
@@ -37,4 +38,4 @@ class TieredGroup(Group):
 
 def _transposed(shares: Tensor, rows: int, columns: int) -> Tensor:
     """The first axis holds a table of equal shares row by row, and afterwards column by column."""
-    return shares.unflatten(0, (rows, columns, -1)).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(shares, 0, (rows, columns, -1)).transpose(0, 1).flatten(0, 2)

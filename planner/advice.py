@@ -16,6 +16,7 @@ from .workload import Tokens, Workload
 
 NOTABLY_FASTER = 0.95
 MUCH_FASTER = 0.85  # what it takes to suggest a change to the result
+LINK_BOUND = 0.5  # of a step
 SHORTEST_ROWS = 128
 
 
@@ -38,7 +39,7 @@ def ranked(on_all: list[Estimate], fewer: list[Estimate]) -> list[Estimate]:
     return sorted([*on_all, *clear], key=lambda estimate: estimate.step_seconds)
 
 
-def remarks(chosen: Estimate, fewer: list[Estimate]) -> list[str]:
+def remarks(chosen: Estimate, fewer: list[Estimate], wishes: Wishes) -> list[str]:
     """`fewer` are those of `on_fewer_nodes`."""
     lines, workload = [], chosen.candidate.workload
     if best := min(fewer, key=lambda estimate: estimate.step_seconds, default=None):
@@ -48,6 +49,13 @@ def remarks(chosen: Estimate, fewer: list[Estimate]) -> list[str]:
             lines.append(f"Warning: fewer nodes would be faster. On {nodes}, the prediction is {other}.")
         else:
             lines.append(f"That is {best.step_seconds / chosen.step_seconds:.2f} times as fast as {nodes} ({other}).")
+    link_share = chosen.sent_bytes / (chosen.candidate.cluster.between.collectives.rate * chosen.step_seconds)
+    if wishes == Wishes() and "TP" in chosen.candidate.routes.crossing and link_share > LINK_BOUND:
+        lines.append(
+            "Warning: TP crosses nodes, and waits for their link. No faster layout is sure to have the memory for "
+            f"a step of the longest rows, of {workload.longest:,} tokens. Lower `cutoff_len`, or add a node, or "
+            "try one all the same by setting `tensor_model_parallel_size` and `pipeline_model_parallel_size`."
+        )
     if chosen.plan.layout.pp > 1 and not workload.compressed:
         compressed = Estimate.of(replace(workload, compressed=True), chosen.candidate.cluster, chosen.plan)
         if compressed.step_seconds < MUCH_FASTER * chosen.step_seconds:

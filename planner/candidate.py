@@ -1,6 +1,7 @@
 """A workload on a cluster, in one layout and with one size of micro-batch: what the cost models start from."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..parallel.mesh import Layout
@@ -30,7 +31,7 @@ class Candidate:
         """By stage. Its ranks wait for each other and hold the same, so the weakest in each respect counts."""
         size, devices = self.layout.tp * self.layout.dp, [self.cluster.devices[rank] for rank in self.layout.rank_order]
         stages = (set(devices[start : start + size]) for start in range(0, len(devices), size))
-        return [Device(*map(min, zip(*stage, strict=True))) for stage in stages]
+        return list(map(_weakest, stages))
 
     @functools.cached_property
     def micro_batches(self) -> list[Tokens]:
@@ -47,3 +48,8 @@ class Candidate:
         rows_together = max(1, self.micro_batch_tokens // longest)
         tokens = min(rows_together, rows) * longest if self.workload.uniform else self.micro_batch_tokens
         return max(longest, min(tokens, rows * longest)), -(-rows // rows_together)
+
+
+def _weakest(devices: Collection[Device]) -> Device:
+    smallest = min(devices, key=lambda device: (device.memory, device.name))
+    return Device(*map(min, zip(*devices, strict=True)))._replace(name=smallest.name)

@@ -68,7 +68,7 @@ def _passing_bytes(candidate: Candidate, stage: Stage) -> float:
     if stage.is_last:
         logits = architecture.vocabulary_size // layout.tp
         chunk = min(tokens, chunk_tokens(logits, fused))
-        head = chunk * logits * working_bytes + 2 * (tokens + chunk) * hidden * value_bytes
+        head: float = chunk * logits * working_bytes + 2 * (tokens + chunk) * hidden * value_bytes
         if architecture.normalised_head:
             head += model.head.weights * value_bytes + 2 * 4 * min(logits, NORMALISED_ROWS) * hidden
         largest = max(largest, head)

@@ -13,6 +13,8 @@ _RATE = re.compile(r"([\d.]+(?:e\d+)?) *([kmgtKMGT]?)(i?)(B/s|Bps|bits?/s|bit|b/
 
 def read_rate(text: str) -> float:
     """Bytes a second. As is usual, `B` is a byte and `b` a bit."""
+    if re.search("[kmgt]b/s", text):
+        raise UserError(f"`{text}` could mean bytes or bits. Write it like 150MB/s or 150Mbit/s.")
     try:
         number, prefix, binary, unit = match.groups() if (match := _RATE.fullmatch(text.strip())) else ("",) * 4
         rate = float(number) * (1024 if binary else 1000) ** _PREFIXES[prefix.lower()] / (1 if unit[0] == "B" else 8)

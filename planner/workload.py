@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,11 +47,20 @@ class Workload:
     def flops(self) -> TrainingFlops:
         return TrainingFlops.of(self.architecture, self.tuning)
 
+    def with_mean_rows(self) -> "Workload":
+        (mean,) = typical_step(self.step, 1)
+        return replace(self, step=[mean] * len(self.step), longest=round(mean.length))
+
     def micro_batches(self, replicas: int, limit: int) -> list[Tokens]:
         """Those of the replica with the most to do, as the engine groups them."""
-        rows = _dearest_share(self, replicas)
-        (groups,) = regroup([round(row.length) for row in rows], self.flops.of_length, 1, limit)
-        return [Tokens(*map(sum, zip(*(rows[index] for index in group), strict=True))) for group in groups]
+        return _micro_batches(self, replicas, limit)
+
+
+@functools.lru_cache(maxsize=512)
+def _micro_batches(workload: Workload, replicas: int, limit: int) -> list[Tokens]:
+    rows = _dearest_share(workload, replicas)
+    (groups,) = regroup([round(row.length) for row in rows], workload.flops.of_length, 1, limit)
+    return [Tokens(*map(sum, zip(*(rows[index] for index in group), strict=True))) for group in groups]
 
 
 @functools.lru_cache(maxsize=64)

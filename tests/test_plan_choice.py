@@ -28,6 +28,7 @@ PLAN_OF_0_3_0 = {
     "pipeline_warmup": 1,
     "defer_weight_gradients": True,
 }
+TP_OF_0_3_0 = PLAN_OF_0_3_0 | {"layout": {"tp": 2, "pp": 1, "dp": 1, "rank_order": [0, 1]}, "layers_per_stage": [4]}
 
 
 def _train(arguments, slow_rank):
@@ -100,17 +101,24 @@ def test_the_plan_that_is_kept_is_the_saved_one_and_survives_other_keys(stopped,
     assert read_state(stopped)["plan"]["micro_batch_tokens"] == 37
 
 
+def test_a_plan_of_0_3_0_is_kept(stopped, long_job):
+    change_saved_plan(stopped, lambda plan: PLAN_OF_0_3_0)
+    assert "This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job).output
+    by_stage = {"node_of_rank": [0, 1], "recompute_by_stage": [0, 0], "warmup_by_link": [1], "lag_by_stage": [0, 1]}
+    assert read_state(stopped)["plan"] == PLAN_OF_0_3_0 | by_stage
+
+
 @pytest.mark.parametrize(
     ("nodes", "keys", "change", "reason"),
     [
         ([0], {}, dict, "the ranks or their nodes have changed"),
         ([0, 0], {}, dict, "the ranks or their nodes have changed"),
         ([0, 1], {"recompute_layers": 1}, dict, "`recompute_layers` has changed"),
-        ([0, 1], {}, lambda plan: PLAN_OF_0_3_0, "holds no plan that this version can use"),
-        ([0, 1], {}, lambda plan: plan | {"lag_by_stage": []}, "holds no plan that this version can use"),
+        ([0, 1], {}, lambda plan: TP_OF_0_3_0, "holds no plan that can be used here"),
+        ([0, 1], {}, lambda plan: plan | {"lag_by_stage": []}, "holds no plan that can be used here"),
         ([0, 1], {}, lambda plan: plan | {"layers_per_stage": [9] * plan["layout"]["pp"]}, "is not for this model"),
     ],
-    ids=["ranks", "nodes", "key", "0.3.0", "damaged", "another-model"],
+    ids=["ranks", "nodes", "key", "0.3.0-on-one-node", "damaged", "another-model"],
 )
 def test_a_resumed_run_plans_anew_and_says_why(unplanned, stopped, long_job, nodes, keys, change, reason):
     change_saved_plan(stopped, change)
@@ -126,12 +134,14 @@ def test_a_state_file_that_is_cut_short_does_not_stop_a_resume(stopped, long_job
     assert len(logged(stopped, "loss")) == 4
 
 
-def test_a_slow_node_gets_fewer_layers_and_a_given_layout_keeps_its_bits(long_job, tiny_model, tmp_path):
+@pytest.mark.parametrize("compression", ["none", "int8"])
+def test_a_slow_node_gets_fewer_layers_and_a_given_layout_keeps_its_bits(long_job, tiny_model, tmp_path, compression):
     outs = [tmp_path / "first is slow", tmp_path / "last is slow"]
     job = long_job | {"model_name_or_path": tiny_model("llama-mha"), "save_strategy": "no"}
     for rank, out in enumerate(outs):
-        train([0, 1], (1, 2, 1), slow_rank=rank, output_dir=out, **job)
-    assert [read_state(out)["plan"]["layers_per_stage"] for out in outs] == [[1, 6], [7, 0]]
+        train([0, 1], (1, 2, 1), slow_rank=rank, output_dir=out, pipeline_compression=compression, **job)
+    splits = [read_state(out)["plan"]["layers_per_stage"] for out in outs]
+    assert splits == ([[1, 6], [7, 0]] if compression == "none" else [splits[0]] * 2)  # int8 rounds at the cut
     assert logged(outs[0], "loss") == logged(outs[1], "loss")
     torch.testing.assert_close(*map(stored_tensors, outs), atol=0, rtol=0)
 

@@ -3,11 +3,14 @@
 import json
 import os
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
 from shardline.cli.main import main
 from shardline.planner.plan import Plan
+from shardline.training import probe
 
 from support.jobs import command, write_rows
 from support.ranks import run_ranks
@@ -97,6 +100,15 @@ def test_the_rows_are_read_if_they_are_there(plan, tmp_path):
     assert re.search("stands in for their lengths.*absent.jsonl", plan(f"{CLUSTER} dataset=absent.jsonl").out)
 
 
+@pytest.mark.parametrize(("rows", "allows_for_more"), [(32, False), (3000, True)])
+def test_cutoff_len_sets_the_memory_only_if_rows_are_left_unread(plan, tmp_path, rows, allows_for_more):
+    write_rows(tmp_path / "rows.jsonl", ({"input_ids": [1] * length} for length in [10, 30] * (rows // 2)))
+    job = f"--gpu H100 finetuning_type=lora dataset=rows.jsonl val_size={rows - 10} --json"
+    short, long = (plan(f"{job} cutoff_len={length}") for length in (64, 8192))
+    assert f"in the {min(rows, 2000):,} rows read" in long.err
+    assert ("Memory is for later rows" in long.err) == (short.out != long.out) == allows_for_more
+
+
 def test_conversations_are_tokenised(plan, chat_job):
     output = plan(" ".join(["--gpu A10", *(f"{key}={value}" for key, value in chat_job.items())])).out
     assert re.search(r"A step has 4 examples, with \d+ tokens on average in the 14 rows read", output)
@@ -112,6 +124,8 @@ def test_conversations_are_tokenised(plan, chat_job):
         ("--gpu Z1", "`Z1` is not known.*A100-40G"),
         ("--gpu A10,A10,A10 --nodes 2 --link 1GB/s", "3 names for --nodes 2"),
         ("--gpu A10 --nodes 2 --link 150", "`150` is not a rate"),
+        ("--gpu A10 --nodes 2 --link 150mb/s", "could mean bytes or bits"),
+        ("--gpu A100-80G,RTX3090 --nodes 2 --link 1GB/s pipeline_model_parallel_size=1", r"RTX3090's 23\.6 GiB"),
         ("--gpu A10 --gpu-link quick", "`quick` is not a rate"),
         ("--gpu A10 tensor_model_parallel_size=2", "must divide the number of ranks"),
         ("--gpu A10 cutof_len=5", "cutof_len"),
@@ -171,6 +185,27 @@ def test_netcheck_on_one_rank():
     assert "One rank has no links" in output
     with pytest.raises(SystemExit, match="takes no arguments, such as `--link`"):
         command("netcheck", "--link")
+
+
+def _netcheck_with_broken_nccl():
+    def refuse(*_, **__):
+        Path(os.environ["NCCL_DEBUG_FILE"]).write_text("NCCL INFO started\nNCCL WARN no route\n")
+        raise torch.distributed.DistBackendError("unhandled system error")
+
+    def links(world, rings, _):
+        torch.distributed.new_group = refuse
+        return real_links(world, rings, with_nccl=True)
+
+    real_links, probe._links = probe._links, links
+    main(["netcheck"])
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_netcheck_keeps_what_a_failing_nccl_says(monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    for output in run_ranks(2, _netcheck_with_broken_nccl, nodes=[0, 1], check=False).outputs:
+        assert re.search(r"NCCL failed.*unhandled system error\n.*NCCL_IB_DISABLE.*\nNCCL WARN no route", output)
+        assert "Traceback" not in output
 
 
 @pytest.mark.usefixtures("no_gpu")

@@ -5,6 +5,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +18,7 @@ from shardline.models.tuning import FULL, Lora, Tuning
 from shardline.parallel.channels import RECEIVES_AHEAD
 from shardline.parallel.shards import Holder
 from shardline.parallel.simulator import Hop, StageTimes, simulate
-from shardline.planner.advice import on_fewer_nodes, remarks, what_is_short
+from shardline.planner.advice import on_fewer_nodes, ranked, remarks, what_is_short
 from shardline.planner.estimate import Estimate
 from shardline.planner.hardware import described_cluster, find_gpu, named_gpu
 from shardline.planner.layout import check_wishes
@@ -26,7 +27,7 @@ from shardline.planner.search import fastest_plans, smallest_plan
 from shardline.planner.stages import split_layers
 from shardline.planner.units import read_rate
 from shardline.planner.workload import Tokens, Workload, typical_step
-from shardline.training.plan_choice import check_weights_fit
+from shardline.training.plan_choice import _about_memory, _as_measured, _best, check_weights_fit
 
 MB, GB = 1e6, 1e9
 
@@ -155,6 +156,37 @@ def test_tp_across_nodes_is_noticed():
     assert best(job(), cluster_of(2, 2), tp=4).candidate.routes.crossing == ["TP"]
 
 
+def test_it_warns_when_long_rows_leave_only_tp_across_a_slow_link():
+    model, cluster = qwen(40, 5120, 13696, 40, 40), cluster_of(2, 1, 150 * MB, "A10")
+    warned = {}
+    for longest in range(2000, 24_000, 1000):
+        workload = replace(job(model, length=500, tuning=lora(model)), longest=longest)
+        for chosen in fastest_plans(workload, cluster, Wishes(), 1):
+            said = "".join(remarks(chosen, [], Wishes()))
+            warned[chosen.plan.layout.tp, f"longest rows, of {longest:,} tokens" in said] = True
+    assert set(warned) == {(1, False), (2, True)}
+
+
+def test_a_given_layout_is_placed_anew_only_for_a_far_slower_link():
+    workload, wishes = job(tuning=lora(QWEN_7B)), Wishes(tp=1, pp=2)
+    replicas_cross = best(workload, cluster_of(2, 2, 30 * MB), tp=1, pp=2)
+    order = best(job(), cluster_of(2, 2, 30 * MB), tp=1, pp=2).plan.layout.rank_order
+    stages_cross = best(workload, cluster_of(2, 2), tp=1, pp=2, rank_order=order)
+    assert stages_cross.plan.layout != replicas_cross.plan.layout
+    for link, expected in ((30 * MB, replicas_cross), (GB, stages_cross)):
+        assert _as_measured(workload, cluster_of(2, 2, link), wishes, stages_cross).plan.layout == expected.plan.layout
+
+
+def test_one_long_row_gets_a_warning_and_many_an_error():
+    wishes, cluster = Wishes(micro_batch_tokens=65536, recompute_layers=0), cluster_of(1, 2, gpu="A100-40G")
+    one = replace(job(rows=128, length=50, tuning=lora(QWEN_7B)), longest=4096)
+    (warning,) = _about_memory(_best(one, cluster, wishes), wishes, layout_is_given=False)
+    assert warning.startswith("Warning: memory")
+    many = job(rows=128, length=4096, tuning=lora(QWEN_7B))
+    with pytest.raises(UserError, match="No plan fits"):
+        _about_memory(_best(many, cluster, wishes), wishes, layout_is_given=False)
+
+
 def test_only_a_slow_link_gets_a_deeper_warm_up():
     cluster = cluster_of(2, 2)
     instant = cluster.inside.stages._replace(rate=1e15, latency=0, stream_rate=1e15)
@@ -212,11 +244,20 @@ def test_no_more_layers_are_recomputed_than_it_takes_to_fit():
 def test_it_says_when_fewer_nodes_or_compression_would_be_faster():
     def said(link, **others):
         workload, cluster = job(**others), cluster_of(2, 4, link)
-        return "\n".join(remarks(best(workload, cluster), on_fewer_nodes(workload, cluster, Wishes())))
+        return "\n".join(remarks(best(workload, cluster), on_fewer_nodes(workload, cluster, Wishes()), Wishes()))
 
     assert re.search(r"fewer nodes would be faster\. On 1 node,.*\n.*`pipeline_compression: int8`", said(10 * MB))
     assert "int8" not in said(10 * MB, compressed=True)
     assert re.fullmatch(r"That is [12]\.\d\d times as fast as 1 node .*", said(100 * GB, rows=256))
+
+
+@pytest.mark.parametrize(
+    ("on_all", "fewer", "order"),
+    [([10, 12], [9, 11], [9, 10, 11, 12]), ([10, 12], [9.9, 13], [10, 12, 13]), ([], [13, 9], [9, 13])],
+)
+def test_fewer_nodes_lead_only_by_a_clear_margin(on_all, fewer, order):
+    estimates = ([SimpleNamespace(step_seconds=seconds) for seconds in times] for times in (on_all, fewer))
+    assert [estimate.step_seconds for estimate in ranked(*estimates)] == order
 
 
 def test_of_fewer_nodes_the_fastest_stay():

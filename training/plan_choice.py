@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ..errors import UserError
 from ..planner.advice import on_fewer_nodes, remarks, what_is_short
@@ -12,6 +13,7 @@ from ..planner.estimate import Estimate
 from ..planner.layout import check_wishes, layouts
 from ..planner.memory import state_bytes
 from ..planner.plan import Plan, Wishes
+from ..planner.routes import routes_of
 from ..planner.search import fastest_plans, smallest_plan
 from ..planner.wording import describe_measured, describe_plan, describe_prediction
 from ..planner.workload import Tokens, Workload
@@ -23,6 +25,7 @@ from .settings import PlanKeys, Settings
 from .world import World
 
 _KEYS_THAT_PLAN_ANEW = {*PlanKeys.model_fields, "bf16", "fp16", "pipeline_compression"} - {"ddp_timeout"}
+_WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of ranks must cut a step
 
 
 def check_weights_fit(workload: Workload, cluster: Cluster, wishes: Wishes) -> None:
@@ -39,7 +42,7 @@ def choose_plan(
     control, nominal, wishes = world.control, world.cluster, job_wishes(settings)
     lines = []
     if resumed:
-        saved = next(filter(None, control.gather(_saved_plan(resumed))), None)
+        saved = next(filter(None, control.gather(_saved_plan(resumed, nominal.node_of_rank))), None)
         reason = _why_not_kept(saved, settings, workload, nominal, resumed)
         if reason is None:
             plan = Plan.from_json(saved)
@@ -60,10 +63,11 @@ def choose_plan(
     decided = None
     with control.together():
         if control.rank == 0:
-            chosen = settled if settled and cluster is nominal else _best(workload, cluster, _kept(wishes, settled))
+            chosen = settled if settled and cluster is nominal else _as_measured(workload, cluster, wishes, settled)
             lines += [describe_plan(chosen.plan), *_about_memory(chosen, wishes, layout_is_given=bool(settled))]
             if cluster is not nominal:
-                lines += [describe_prediction(chosen), *remarks(chosen, on_fewer_nodes(workload, cluster, wishes))]
+                fewer = on_fewer_nodes(workload, cluster, wishes)
+                lines += [describe_prediction(chosen), *remarks(chosen, fewer, wishes)]
             decided = [chosen.plan.to_json(), lines]
     values, lines = control.share(decided)
     return Plan.from_json(values), lines
@@ -80,19 +84,27 @@ def _smallest(workload: Workload, cluster: Cluster, wishes: Wishes) -> Estimate:
     return smallest
 
 
-def _kept(wishes: Wishes, settled: Estimate | None) -> Wishes:
+def _as_measured(workload: Workload, cluster: Cluster, wishes: Wishes, settled: Estimate | None) -> Estimate:
+    """What bears on rounding stays as it is `settled`, unless the wrong ranks would then cross a slow link."""
+    free = _best(workload, cluster, wishes)
     if settled is None:
-        return wishes
+        return free
     plan = settled.plan
-    return replace(wishes, micro_batch_tokens=plan.micro_batch_tokens, rank_order=plan.layout.rank_order)
+    kept = replace(wishes, micro_batch_tokens=plan.micro_batch_tokens, rank_order=plan.layout.rank_order)
+    if workload.compressed:
+        kept = replace(kept, layers_per_stage=plan.layers_per_stage)
+    steady = _best(workload, cluster, kept)
+    better_placed = free.plan.layout != plan.layout and free.step_seconds < _WORTH_OTHER_BITS * steady.step_seconds
+    return free if better_placed else steady
 
 
 def _about_memory(chosen: Estimate, wishes: Wishes, layout_is_given: bool) -> list[str]:
-    """The estimate is for the longest rows, which a run may never meet. So a job's own layout is tried if it can be."""
+    """The estimate is for a step of the longest rows, which a run may never meet. So a plan is tried if it can be."""
     if chosen.fits:
         return []
     candidate = chosen.candidate
-    beyond_doubt = any(peak > device.memory for peak, device in zip(chosen.peak_bytes, candidate.devices, strict=True))
+    usual = Estimate.of(candidate.workload.with_mean_rows(), candidate.cluster, chosen.plan)
+    beyond_doubt = any(peak > device.memory for peak, device in zip(usual.peak_bytes, candidate.devices, strict=True))
     if candidate.cluster.on_gpu and (not _holds_its_state(chosen) or (beyond_doubt and not layout_is_given)):
         raise _no_room(chosen, wishes)
     return [f"Warning: memory will probably run out. {what_is_short(chosen, wishes)}"]
@@ -107,18 +119,32 @@ def _no_room(smallest: Estimate, wishes: Wishes) -> UserError:
     return UserError(f"No plan fits. {what_is_short(smallest, wishes)}")
 
 
-def _saved_plan(resumed: Resumed) -> object:
+def _saved_plan(resumed: Resumed, node_of_rank: tuple[int, ...]) -> object:
     for folder in resumed.folders:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            return Plan.from_json(json.loads((folder / STATE_FILE).read_bytes())["plan"]).to_json()
+            values = json.loads((folder / STATE_FILE).read_bytes())["plan"]
+            plan = Plan.from_json(values) if "node_of_rank" in values else _plan_before_0_4(values, node_of_rank)
+            return plan and plan.to_json()
     return None
+
+
+def _plan_before_0_4(values: dict[str, Any], node_of_rank: tuple[int, ...]) -> Plan | None:
+    """It has one value for all stages, and does not name its nodes. TP across them shows that they have changed."""
+    stages = range(len(values["layers_per_stage"]))
+    by_stage = {
+        "recompute_by_stage": [values["recompute_layers"] for _ in stages],
+        "warmup_by_link": [values["pipeline_warmup"] for _ in stages[1:]],
+        "lag_by_stage": [stage * values["defer_weight_gradients"] for stage in stages],
+    }
+    plan = Plan.from_json({**values, **by_stage, "node_of_rank": node_of_rank})
+    return None if "TP" in routes_of(plan.layout, node_of_rank).crossing else plan
 
 
 def _why_not_kept(
     saved: object, settings: Settings, workload: Workload, cluster: Cluster, resumed: Resumed
 ) -> str | None:
     if saved is None:
-        return f"the checkpoint's {STATE_FILE} holds no plan that this version can use"
+        return f"the checkpoint's {STATE_FILE} holds no plan that can be used here"
     plan = Plan.from_json(saved)
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"

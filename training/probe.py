@@ -3,13 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ..errors import UserError
 from ..parallel.control import Control
 from ..parallel.group import Group
 from ..planner.cluster import Cluster, Device, Link, Links
@@ -20,12 +21,17 @@ SMALLEST_MESSAGE = 2**16
 LARGEST_MESSAGE = 2**26
 ENOUGH_SECONDS = 0.2  # for one transfer, so that TCP's start and a shaper's burst do not count for much
 LATENCY_ROUNDS = 9
+NCCL_TIMEOUT = timedelta(minutes=3)  # many jobs set `ddp_timeout` to years
 SAME_SPEED = 1.25  # devices of one kind within this factor differ only by noise
 
 Rings = Sequence[Sequence[int]]
 # Given the bytes that each rank is to send, makes the buffers and gives what starts the exchange and waits for it.
 Exchange = Callable[[int], Callable[[], object]]
 Key = TypeVar("Key")
+
+
+class NcclFailed(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -76,17 +82,29 @@ def _links(world: World, rings: Rings, with_nccl: bool) -> list[Links]:
         return []
     control = world.control
     own = next((tuple(ring) for ring in rings if control.rank in ring), None)
-    stages = collectives = _time(control, _passing_on(own, control.rank) if own else _idle)
-    with ExitStack() as stack:
-        exchange: Exchange = _idle
-        for ring in rings if with_nccl else ():
-            handle = dist.new_group(list(ring), timeout=world.timeout, backend="nccl")
-            if own and tuple(ring) == own:
-                stack.callback(dist.destroy_process_group, handle)
-                exchange = _gathering(Group(own, own.index(control.rank), handle), world.device)
-        if with_nccl:
-            collectives = _time(control, exchange)
+    stages = _time(control, _passing_on(own, control.rank) if own else _idle)
+    try:
+        collectives = _time_nccl(world, rings, own) if with_nccl else stages
+    except dist.DistError as error:
+        raise NcclFailed(
+            f"NCCL failed between ranks that TCP connects: {str(error).strip()}\nCheck NCCL_SOCKET_IFNAME, or try "
+            "NCCL_IB_DISABLE=1. A job whose keys make each node one stage needs NCCL between nodes only for a tied "
+            "embedding."
+        ) from None
     return [Links(*ends) for ends in zip(collectives, stages, strict=True)]
+
+
+def _time_nccl(world: World, rings: Rings, own: tuple[int, ...] | None) -> list[Link]:
+    exchange: Exchange = _idle
+    own_handle = None
+    for ring in rings:
+        handle = dist.new_group(list(ring), timeout=min(world.timeout, NCCL_TIMEOUT), backend="nccl")
+        if own and tuple(ring) == own:
+            own_handle, exchange = handle, _gathering(Group(own, own.index(world.control.rank), handle), world.device)
+    links = _time(world.control, exchange)
+    if own_handle:  # not after a failure, when it would wait for its peers
+        dist.destroy_process_group(own_handle)
+    return links
 
 
 def _time(control: Control, exchange: Exchange) -> list[Link]:

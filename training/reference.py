@@ -47,7 +47,8 @@ class Reference:
         """With the weights that the engine holds."""
         done, total = 0, sum(len(indices) for _, indices in batches)
         with display.progress("Reference", total) as show:
-            for pairs, indices in batches:
+            # A kernel's first build is for one shape, and may round otherwise than the one that step 1 will run.
+            for pairs, indices in reversed(batches):
                 values = log_probabilities(engine, pairs, indices, together=2)[0].view(-1, 2)
                 if not values.isfinite().all():
                     raise UserError("The reference's log-probabilities are not finite. Check its weights, or use bf16.")

@@ -29,7 +29,7 @@ def product_flops(device: torch.device, dtype: torch.dtype, burst_seconds: float
 def memory_bandwidth(device: torch.device) -> float:
     """Bytes a second, read and written together."""
     source, copy = torch.zeros(2, 2**27 if device.type == "cuda" else 2**24, dtype=torch.uint8, device=device)
-    return 2 * source.nbytes / _seconds(lambda: copy.copy_(source), device, BURST_SECONDS / 4)
+    return 2 * int(source.nbytes) / _seconds(lambda: copy.copy_(source), device, BURST_SECONDS / 4)
 
 
 def finish(device: torch.device) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
+WARNINGS_SHOWN = 10
 _TRANSPORT = re.compile(r" via (P2P|SHM|NET/\w+)")
 
 
@@ -31,8 +32,16 @@ def nccl_log() -> Iterator[Path]:
         yield path
 
 
+def nccl_warnings(log: Path) -> list[str]:
+    return [line for line in _read(log).splitlines() if "NCCL WARN" in line][:WARNINGS_SHOWN]
+
+
 def transports_in_use(log: Path) -> Transports:
     name = os.environ.get("GLOO_SOCKET_IFNAME", "")
     stated = psutil.net_if_stats().get(name)
-    nccl = sorted(set(_TRANSPORT.findall(log.read_text(errors="replace")))) if log.exists() else []
+    nccl = sorted(set(_TRANSPORT.findall(_read(log))))
     return Transports(name or "unknown", stated.speed * 1e6 / 8 if stated else 0, nccl, any(RDMA_DEVICES.glob("*")))
+
+
+def _read(log: Path) -> str:
+    return log.read_text(errors="replace") if log.exists() else ""

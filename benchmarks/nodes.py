@@ -153,7 +153,9 @@ def _run_together(commands: Sequence[Command], on_line: Callable[[int, str], Non
     processes: list[subprocess.Popen[str]] = []
 
     def read(node: int) -> None:
-        with processes[node].stdout or contextlib.nullcontext([]) as lines:
+        lines = processes[node].stdout
+        assert lines is not None
+        with lines:
             for line in lines:
                 events.put((node, line))
         events.put((node, None))

@@ -92,7 +92,8 @@ def _blocks(width: int) -> int:
 
 def _in_blocks(tensor: Tensor) -> Tensor:
     padding = -tensor.shape[-1] % BLOCK
-    return (F.pad(tensor, (0, padding)) if padding else tensor).unflatten(-1, (_blocks(tensor.shape[-1]), BLOCK))
+    padded = F.pad(tensor, (0, padding)) if padding else tensor
+    return torch.unflatten(padded, -1, (_blocks(tensor.shape[-1]), BLOCK))
 
 
 def _rounded_up(magnitudes: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What `pipeline_compression: int8` costs a real model, and what it saves: python benchmarks/compression.py TEXT.jsonl
+"""What `pipeline_compression: int8` costs a real model, and what it saves: python benchmarks/compression.py ROWS.json
 
 Trains all of SmolLM2-135M on the CPU in two stages on two nodes, once exactly and once with int8, and scores both on
 held-out text with plain transformers. It fails unless int8 keeps enough of the exact run's fall in that loss.
@@ -31,7 +31,7 @@ MOST_BYTES_A_VALUE = 1.1
 def read_rows(path: Path, model: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows to train on, and held-out ones."""
     tokenizer = AutoTokenizer.from_pretrained(model)
-    documents = [_text(json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()]
+    documents = [json.dumps(row, ensure_ascii=False) for row in json.loads(path.read_bytes())]
 
     def rows(held_out: bool, count: int) -> torch.Tensor:
         texts = [text for index, text in enumerate(documents) if (index % HELD_OUT_EVERY == 0) == held_out]
@@ -42,11 +42,6 @@ def read_rows(path: Path, model: Path) -> tuple[torch.Tensor, torch.Tensor]:
         return blocks[torch.randperm(len(blocks), generator=torch.Generator().manual_seed(0))[:count]]
 
     return rows(False, STEPS * ROWS), rows(True, HELD_OUT_ROWS)
-
-
-def _text(row: dict[str, object]) -> str:
-    """A row's `text`, or else all of it as JSON."""
-    return str(row["text"]) if "text" in row else json.dumps(row, ensure_ascii=False)
 
 
 def train(model: Path, rows: Path, folder: Path, compression: str, learning_rate: float) -> float:
@@ -96,7 +91,7 @@ def row_losses(folder: Path, rows: torch.Tensor) -> torch.Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="JSONL, a document a row. Text unlike the web's gives a clearer fall")
+    parser.add_argument("text", type=Path, help="a JSON list, whose rows are read as text. On web text nothing falls")
     parser.add_argument("--learning-rate", type=float, default=2e-4)
     arguments = parser.parse_args()
     model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))

@@ -28,7 +28,7 @@ def row_lengths(dataset: str, tokenizer: Path) -> list[int]:
 
 
 def time_shardline(folder: Path) -> dict[str, list[float]]:
-    """The plan is the default one."""
+    """The plan is the planner's."""
     (folder / "config.json").write_text(json.dumps(CONFIG))
     keys = {
         "lora_rank": RANK,

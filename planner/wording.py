@@ -28,9 +28,10 @@ def describe_plan(plan: Plan) -> str:
 def describe_prediction(estimate: Estimate) -> str:
     count = len(estimate.candidate.micro_batches)
     sent = f", {units.size(estimate.sent_bytes)} from the busiest node" if estimate.nodes > 1 else ""
+    busy = "compute and TP's transfers" if estimate.plan.layout.tp > 1 else "compute"
     return (
         f"Predicted: {units.seconds(estimate.step_seconds)} a step of {count} micro-batch{'es' * (count > 1)}, "
-        f"{estimate.compute_seconds / estimate.step_seconds:.0%} of it compute{sent}, and at most "
+        f"{estimate.compute_seconds / estimate.step_seconds:.0%} of it {busy}{sent}, and at most "
         f"{units.gibibytes(max(estimate.peak_bytes))} a rank."
     )
 

@@ -78,9 +78,8 @@ def _best(workload: Workload, cluster: Cluster, wishes: Wishes) -> Estimate:
 
 
 def _smallest(workload: Workload, cluster: Cluster, wishes: Wishes) -> Estimate:
-    check_wishes(workload.architecture, len(cluster.node_of_rank), wishes)
     smallest = smallest_plan(workload, cluster, wishes)
-    assert smallest is not None
+    assert smallest is not None  # the wishes were checked with the job
     return smallest
 
 

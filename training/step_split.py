@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from rich.filesize import decimal
 
 from ..parallel.control import sum_over_world
 from ..parallel.timeline import Activity, Span
+from ..planner import units
 
 # Each part's name in the log, and in the status line.
 PARTS = {
@@ -55,7 +55,7 @@ class StepSplit:
     def __str__(self) -> str:
         """Without what the layout does not have."""
         parts = " ".join(f"{PARTS[name]} {share:.0%}" for name, share in self._shares().items() if share)
-        return parts + (f"  sent {decimal(self.sent_bytes // self.steps)}" if self.sent_bytes else "")
+        return parts + (f"  sent {units.size(self.sent_bytes // self.steps)}" if self.sent_bytes else "")
 
     def _shares(self) -> dict[str, float]:
         total = sum(self.rank_seconds.values())

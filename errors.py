@@ -9,6 +9,13 @@ from pydantic import ValidationError
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
 
+    exit_status = 1
+
+    def __init__(self, cause: str, rank: int | None = None) -> None:
+        """`rank` is where it happened, if all ranks raise what only one has found."""
+        super().__init__(cause if rank is None else f"on rank {rank}: {cause}")
+        self.cause, self.rank = cause, rank
+
 
 def describe_invalid(error: ValidationError, spellings: Mapping[str, str] | None = None) -> str:
     """One indented line for each bad key. `spellings` are the user's names of keys that were renamed for checking."""

@@ -7,6 +7,7 @@ held-out text with plain transformers. It fails unless int8 keeps enough of the 
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,8 +17,6 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from shardline.cli.launcher import reserve_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, ROWS, ROW_TOKENS = 50, 4, 128
@@ -66,7 +65,9 @@ def train(model: Path, rows: Path, folder: Path, compression: str, learning_rate
         "save_strategy": "no",
     }
     command = [sys.executable, "-m", "shardline", "train", *(f"{key}={value}" for key, value in job.items())]
-    with reserve_port() as reservation, ExitStack() as stack:
+    with socket.socket() as reservation, ExitStack() as stack:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # node 0 may listen on it, and nobody else
+        reservation.bind(("127.0.0.1", 0))
         address, port = reservation.getsockname()
         environment = os.environ | {"NNODES": "2", "NPROC_PER_NODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         environment |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), "SHARDLINE_CACHE": str(rows.parent / "cache")}

@@ -33,6 +33,10 @@ class HFWeights:
             self.tensors[embedding] = SourceTensor(tied.shape, tied.dtype, tuple(dict.fromkeys([*tied.names, head])))
         check_holds_model(folder, self.tensors, architecture)
 
+    @property
+    def paths(self) -> list[Path]:
+        return sorted(set(self._file_of.values()))
+
     def dtype_of(self, name: str) -> torch.dtype:
         return dtype_named(self.tensors[name].dtype)
 

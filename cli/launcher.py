@@ -1,38 +1,30 @@
-"""Starts a node's ranks through torchrun, as the environment places them."""
+"""Starts a node's ranks through torchrun, once all nodes have come, and ends with the cause of any failure."""
 
+import logging
 import os
+import signal
 import socket
-import sys
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
-import torch
+import torch.distributed as dist
 
 from ..errors import UserError
+from ..training.handshake import LEFT, meet
+from ..training.network import is_loopback, own_address_towards
+from ..training.place import Place
+from ..training.store import Server, ask
+from ..training.supervision import leave
+from ..training.timeouts import read_timeouts
+from ..watch.fault import Fault, show
+from ..watch.process import ending
+from .placement import Placement
 
-
-@dataclass(frozen=True)
-class Placement:
-    nodes: int
-    node_rank: int
-    ranks_per_node: int
-    master_address: str
-    master_port: int | None
-
-
-def read_placement(use_cpu: bool = False, model_ranks: int = 1) -> Placement:
-    """By default a node runs a rank for each GPU or, without one, its share of `model_ranks`."""
-    nodes = _number("NNODES", 1) or 1
-    node_rank = _number("NODE_RANK", 0)
-    if nodes > 1 and (node_rank is None or not os.environ.get("MASTER_ADDR")):
-        raise UserError(f"NNODES is {nodes}: set MASTER_ADDR to node 0's address, and NODE_RANK on each node from 0.")
-    if (node_rank or 0) >= nodes:
-        raise UserError(f"NODE_RANK is {node_rank}, but NNODES is {nodes}. Node ranks count from 0.")
-    gpus = 0 if use_cpu else torch.cuda.device_count()
-    ranks_per_node = _number("NPROC_PER_NODE", 1) or gpus or -(-model_ranks // nodes)
-    port = _number("MASTER_PORT", 1) or (29500 if nodes > 1 else None)
-    return Placement(nodes, node_rank or 0, ranks_per_node, os.environ.get("MASTER_ADDR") or "127.0.0.1", port)
+SECONDS_TO_SAVE = 600  # after SIGTERM, in place of torchrun's 30
+SECONDS_FOR_A_REPORT = 2  # from the watcher of a rank that was killed
 
 
 def configure_torch() -> None:
@@ -44,33 +36,115 @@ def configure_torch() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
-def launch(placement: Placement, worker: Sequence[str]) -> NoReturn:
-    """Replaces this process with torchrun, so that signals and the exit status are torchrun's."""
+def tell_other_nodes(placement: Placement, problem: UserError) -> None:
+    """That this one cannot start. They would otherwise wait for it, and not learn why."""
+    if placement.nodes > 1 and not placement.rendezvous_id:
+        with suppress(UserError):
+            meet(_place_of(placement), "node", read_timeouts().start, str(problem))
+
+
+def launch(placement: Placement, command: Sequence[str], arguments: Sequence[str] = ()) -> NoReturn:
+    """This process becomes torchrun's agent. `command` is what Python runs for each rank."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // placement.ranks_per_node)))
-    reservation = reserve_port()
-    reservation.set_inheritable(True)  # torchrun takes seconds to start listening
-    options = {
-        "nnodes": placement.nodes,
-        "node-rank": placement.node_rank,
-        "nproc-per-node": placement.ranks_per_node,
-        "master-addr": placement.master_address,
-        "master-port": placement.master_port or reservation.getsockname()[1],
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
+    place, seconds = _place_of(placement), read_timeouts().start
+    options: dict[str, object] = {"nproc-per-node": placement.ranks_per_node, "max-restarts": placement.max_restarts}
+    store: dist.Store | None = None
+    if placement.rendezvous_id:
+        options |= _elastic_options(placement, seconds)
+    else:
+        # The agent finds the store that is open in this process, and so listens only on loopback on one node.
+        try:
+            meeting = meet(place, "node", seconds)
+            server = Server(place.master_port, one_node=True) if placement.nodes == 1 else meeting.server
+        except OSError as error:
+            raise UserError(
+                f"Cannot listen on port {place.master_port}: {error.strerror}. Unset MASTER_PORT."
+            ) from None
+        except UserError as error:
+            _end(Fault(None, str(error)))
+        store = meeting.store
+        store.delete_key(LEFT)
+        port = server.port if server else place.master_port
+        options |= {"nnodes": place.size, "node-rank": place.rank, "master-addr": place.master_address}
+        options |= {"master-port": port}
+
+    fault, reported = _run_torchrun(placement, options, command, arguments)
+    if fault is None:
+        leave(0)
+    may_return = placement.max_restarts and fault.exit_status == 128 + signal.SIGTERM
+    if store and not may_return:  # ranks that have not met yet have no watcher to tell them
+        text = f"Node {place.node} (host {socket.gethostname()}) has ended. {fault.cause}"
+        with suppress(UserError):
+            ask(lambda: store.set(LEFT, text), place, deadline=0)
+    if reported:
+        leave(fault.exit_status)
+    _end(fault)
+
+
+def _place_of(placement: Placement) -> Place:
+    node, nodes = placement.node_rank, placement.nodes
+    return Place(node, nodes, 0, node, nodes == 1, placement.master_address, placement.master_port or 0)
+
+
+def _elastic_options(placement: Placement, seconds: int) -> dict[str, object]:
+    """torchrun would go by host names, both to find the master and to tell the others where a node is."""
+    master = placement.master_address
+    own = own_address_towards(master)
+    try:
+        is_master = is_loopback(own) or own in {found[4][0] for found in socket.getaddrinfo(master, None)}
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"MASTER_ADDR is `{master}`, which is unknown here ({error}). Give an IP address.") from None
+    return {
+        "nnodes": f"{placement.fewest_nodes or placement.nodes}:{placement.nodes}",
+        "rdzv-backend": "c10d",
+        "rdzv-id": placement.rendezvous_id,
+        "rdzv-endpoint": f"{f'[{master}]' if ':' in master else master}:{placement.master_port}",
+        "rdzv-conf": f"join_timeout={seconds},read_timeout={seconds}"
+        + ",is_host=1" * (is_master and not is_loopback(own)),
+        "local-addr": master if is_master else own,
     }
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *flags, *worker])
 
 
-def _number(name: str, minimum: int) -> int | None:
-    text = os.environ.get(name, "").strip()
-    if text and not (text.isdecimal() and int(text) >= minimum):
-        raise UserError(f"{name} is `{text}`. Set it to a whole number, {minimum} or more.")
-    return int(text) if text else None
+def _run_torchrun(
+    placement: Placement, options: dict[str, object], command: Sequence[str], arguments: Sequence[str]
+) -> tuple[Fault | None, bool]:
+    """Why the node failed, and whether a watcher has said so."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
+    if "LOGLEVEL" not in os.environ:  # its account of the ranks' deaths would bury their cause
+        for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    parsed = torchrun.parse_args([*(f"--{name}={value}" for name, value in options.items()), *command])
+    # Its parser would take some of the job's flags for its own, and it fills in arguments as templates.
+    parsed.training_script_args += [argument.replace("$", "$$") for argument in arguments]
+    place = f"on node {placement.node_rank} (host {socket.gethostname()})"
+    try:
+        torchrun.run(parsed)
+    except ChildFailedError as error:
+        rank, first = min(error.failures.items(), key=lambda item: item[1].exitcode == -signal.SIGTERM)
+        reported = _is_reported([Path(failure.error_file) for failure in error.failures.values()])
+        status = first.exitcode if first.exitcode > 128 else ending(rank, first.exitcode).exit_status
+        return Fault(rank, f"Rank {rank}: {ending(rank, first.exitcode).cause}", status, place=place), reported
+    except SignalException as error:
+        return Fault(None, f"It got {error.sigval.name}.", 128 + error.sigval, place=place), False
+    except (dist.DistError, RendezvousError) as error:
+        cause = f"torchrun lost the other nodes, whose output may say why. {type(error).__name__}: {error}"
+        return Fault(None, cause.partition("\n")[0], place=place), False
+    return None, False
 
 
-def reserve_port() -> socket.socket:
-    """While the socket is open, the kernel picks its port for nothing else, but torch's store may listen on it."""
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
-    return reservation
+def _is_reported(error_files: Sequence[Path]) -> bool:
+    deadline = time.monotonic() + SECONDS_FOR_A_REPORT
+    while not (found := any(file.is_file() for file in error_files)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return found
+
+
+def _end(fault: Fault) -> NoReturn:
+    show(fault)
+    leave(fault.exit_status)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import UserError
 from .checkpoint_arguments import COMMANDS, read_arguments
+from .hostfile import names_hosts
 from .plan_arguments import read_plan_arguments
 
 JOB_COMMANDS = ("train", "preview", "export")
@@ -30,7 +31,8 @@ A job has LLaMA-Factory's keys; docs/job-keys.md lists them. The least that it n
 
 The method:  stage (sft, dpo, pt), finetuning_type (lora, freeze, full)
 The layout:  tensor_model_parallel_size, pipeline_model_parallel_size; left out, the planner chooses
-The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT"""
+The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT, MAX_RESTARTS; or srun;
+             or, from one node over SSH, --hostfile FILE [--include a:0,1@b | --exclude b:3]"""
 
 
 def main(arguments: Sequence[str] | None = None, worker_command: Sequence[str] = ("-m", "shardline", "train")) -> None:
@@ -39,7 +41,10 @@ def main(arguments: Sequence[str] | None = None, worker_command: Sequence[str] =
     try:
         _run(command, rest, worker_command)
     except UserError as error:
-        sys.exit(f"shardline: error: {error}")
+        if error.exit_status == 1:
+            sys.exit(f"shardline: error: {error}")
+        print(f"shardline: stopped: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -74,6 +79,10 @@ def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) 
         from .export import run_export
 
         run_export(arguments)
+    elif names_hosts(arguments):
+        from .ssh import train_over_ssh
+
+        train_over_ssh(arguments, worker_command)
     else:
         # torch's objects live to the end, and searching them for garbage takes a quarter of a rank's start and exit.
         gc.disable()

@@ -11,10 +11,13 @@ from ..planner import units
 from ..planner.cluster import Cluster, Link, Links
 from ..planner.link_advice import what_links_mean
 from ..training.display import Display
+from ..training.place import read_place
 from ..training.probe import Measurements, NcclFailed, measure
+from ..training.supervision import supervised
 from ..training.transports import Transports, nccl_log, nccl_warnings, transports_in_use
-from ..training.world import is_launched, join_world
-from .launcher import launch, read_placement
+from ..training.world import join_world
+from .launcher import launch
+from .placement import read_placement
 
 TIMEOUT_SECONDS = 600
 SUSPICIOUS_SHARE = 0.5  # of what the others reach, or of what the interface states
@@ -27,10 +30,11 @@ def run_netcheck(arguments: Sequence[str]) -> None:
             f"netcheck takes no arguments, such as `{arguments[0]}`. Start it on every node, with NNODES, NODE_RANK "
             "and MASTER_ADDR set as for training."
         )
-    if not is_launched() and (placement := read_placement()).nodes * placement.ranks_per_node > 1:
+    if not read_place() and (placement := read_placement()).needs_torchrun:
         launch(placement, ["-m", "shardline", "netcheck"])
-    with nccl_log() as log:
-        world = join_world(use_cpu=False, timeout_seconds=TIMEOUT_SECONDS)
+    with supervised() as supervision, nccl_log() as log:
+        world = join_world(use_cpu=False, timeout_seconds=TIMEOUT_SECONDS, supervision=supervision)
+        supervision.begin("while measuring the links", may_stall=True)
         try:
             found = measure(world, torch.float16 if world.cluster.on_gpu else torch.float32)
         except NcclFailed as error:

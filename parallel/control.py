@@ -55,7 +55,7 @@ class Control:
         messages = self.gather(message)
         for rank, found in enumerate(messages):
             if found is not None:
-                raise UserError(found if all(other == found for other in messages) else f"on rank {rank}: {found}")
+                raise UserError(found, None if all(other == found for other in messages) else rank)
 
     def send(self, tensor: Tensor, destination: int) -> None:
         _wait(dist.isend(tensor.cpu().contiguous(), destination, self._group))

@@ -1,4 +1,4 @@
-"""The entry for torchrun: `torchrun ... scripts/train.py [the arguments of shardline train]`.
+"""The entry for torchrun, deepspeed, accelerate and srun: `torchrun ... scripts/train.py [the arguments of train]`.
 
 It runs the checkout that it lies in, whether or not that is installed.
 """
@@ -21,4 +21,4 @@ if __name__ == "__main__":
     import_checkout()
     from shardline.cli.main import main
 
-    main(["train", *sys.argv[1:]], worker_command=[__file__])
+    main(["train", *sys.argv[1:]], worker_command=[str(Path(__file__).absolute())])

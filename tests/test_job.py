@@ -8,7 +8,7 @@ import pytest
 
 from shardline.cli import train
 from shardline.cli.arguments import read_job
-from shardline.cli.launcher import Placement
+from shardline.cli.placement import Placement
 from shardline.errors import UserError
 from shardline.training.key_tables import IGNORED, OLD_NAMES, UNSUPPORTED
 from shardline.training.keys import read_export_settings, read_settings
@@ -269,7 +269,7 @@ def placement_with(monkeypatch, variables):
     for name, value in (pair.split("=") for pair in variables.split()):
         monkeypatch.setenv(name, value)
     launched = []
-    monkeypatch.setattr(train, "launch", lambda placement, worker: launched.append(placement))
+    monkeypatch.setattr(train, "launch", lambda placement, *worker: launched.append(placement))
     for name in ("configure_torch", "check_on_one_node"):
         monkeypatch.setattr(train, name, lambda *_: None)
     train.run_train([*LEAST, "use_cpu=true", "tensor_model_parallel_size=2", "layers_per_stage=2,2"], [])

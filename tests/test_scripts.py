@@ -1,6 +1,5 @@
 """The ways in that users are given: the scripts, and an installation outside the checkout."""
 
-import errno
 import os
 import shutil
 import subprocess
@@ -74,21 +73,6 @@ def test_the_quickstart_without_a_hub(checkout, tmp_path):
     assert "trains a tiny model from scratch" in output
     assert "TP 2 x PP 2" in output
     assert "transformers loaded out/quickstart as Qwen2ForCausalLM" in output
-
-
-def test_no_other_program_gets_the_port_before_torchrun_listens(tmp_path):
-    torchrun = tmp_path / "torchrun.py"
-    torchrun.write_text(
-        "import socket, sys\n"
-        "(port,) = (flag.partition('=')[2] for flag in sys.argv if flag.startswith('--master-port'))\n"
-        "socket.socket().bind(('127.0.0.1', int(port)))\n"
-    )
-    python = stand_in(tmp_path, "python", f'exec "{sys.executable}" "{torchrun}" "$@"')
-    launch = (
-        "import sys; from shardline.cli.launcher import Placement, launch; "
-        "sys.executable = sys.argv[1]; launch(Placement(1, 0, 2, '127.0.0.1', None), [])"
-    )
-    assert os.strerror(errno.EADDRINUSE) in run([sys.executable, "-c", launch, python], tmp_path, check=False)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -1,5 +1,6 @@
 """Tells the user what is about to run."""
 
+import os
 from collections import Counter
 
 from ..checkpoints_tools.weights import dtype_name
@@ -9,8 +10,25 @@ from ..models.shards import parameter_count
 from ..planner.plan import Plan
 from ..planner.routes import routes_of
 from .inputs import Model
+from .place import number
 from .settings import Settings
 from .world import World
+
+
+def describe_launch(settings: Settings, world: World) -> list[str]:
+    lines = []
+    if restart := number("TORCHELASTIC_RESTART_COUNT"):
+        lines.append(f"Restart {restart} of at most {number('TORCHELASTIC_MAX_RESTARTS')}")
+    if len(world.cluster.node_sizes) > 1:
+        lines += [f"Node {node}: {description}" for node, description in world.nodes.items()]
+    # In transformers these two come from accelerate's config where the job is silent.
+    for name, key, own in (
+        ("MIXED_PRECISION", "`bf16` or `fp16`", "bf16" if settings.bf16 else "fp16" if settings.fp16 else "no"),
+        ("GRADIENT_ACCUMULATION_STEPS", "`gradient_accumulation_steps`", str(settings.gradient_accumulation_steps)),
+    ):
+        if (theirs := os.environ.get(f"ACCELERATE_{name}", own)) not in (own, "no", "auto", "1", "None"):
+            lines.append(f"Warning: accelerate's {name.lower()} of {theirs} has no effect. Set {key} in the job.")
+    return lines
 
 
 def describe_job(

@@ -48,9 +48,22 @@ class Checkpointing:
         if self._due and self._has_room() and (reason := self._why_no_room(most)):
             display.say(f"Warning: {reason}, and the run will hold {most} more. Make room, or lower save_total_limit.")
 
-    def after_step(self, report: Report) -> None:
+    def before_stopping(self, report: Report) -> str:
+        """Saves the step, and says what has become of it."""
+        if self._settings.save_strategy == "no":
+            return "Nothing is saved, as `save_strategy` is `no`."
+        self.after_step(report, stopping=True)
+        self.finish()
+        if self._saver.saved_step != report.step:
+            return "This step could not be saved."
+        if self._settings.save_only_model:
+            return "The weights are saved, but with `save_only_model` the run cannot be resumed."
+        asks = self._settings.overwrite_output_dir or self._settings.resume_path
+        return f"The step is saved. The same command{', with `resume_from_checkpoint: true`,' * bool(asks)} continues."
+
+    def after_step(self, report: Report, stopping: bool = False) -> None:
         step, run, best_step = report.step, self._run, report.best[0]
-        due = step in self._due or step == best_step
+        due = stopping or step in self._due or step == best_step
         self.finish(wait=due)
         if not due or not self._has_room():
             return
@@ -91,7 +104,7 @@ class Checkpointing:
             yield
         except UserError as error:
             if self._settings.demands_checkpoints:
-                raise SaveFailed(str(error)) from None
+                raise SaveFailed(error.cause, error.rank) from None
             self._display.say(f"Warning: training goes on WITHOUT A CHECKPOINT. {error}")
 
 

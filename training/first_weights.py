@@ -8,6 +8,7 @@ from .inputs import Model, open_base, open_reference_model
 from .loading import Base, load_adapter, load_base, load_checkpoint
 from .reference import REFERENCE_FILE, Reference, batches_to_come
 from .resume import Resumed, check_same_reference, names_another_reference
+from .same_weights import check_same_weight_files
 from .settings import Settings
 from .world import World, check_ranks_agree
 
@@ -44,8 +45,11 @@ def load_first_weights(
             {"The fingerprint of the reference": reference.source, "The manifest of its shards": source.conversion},
         )
         if lacking:
+            check_same_weight_files(world, None if source is base else source, display)
             load_base(engine, loaded := source, model.architecture, settings.seed, control)
+            world.supervision.begin("while computing DPO's reference", may_stall=True)
             reference.compute(lacking, engine, display)
+            world.supervision.begin("while loading the weights")
     if base and base is not loaded:
         load_base(engine, base, model.architecture, settings.seed, control)
     if resumed:

@@ -24,9 +24,10 @@ from ..planner.estimate import Estimate
 from ..planner.workload import Tokens
 from .engine import Engine
 from .objective import NextTokenLoss, Objective
+from .place import read_place
 from .preference import PreferenceLoss
 from .settings import Settings
-from .world import is_launched, join_world
+from .world import join_world
 
 TIMED_MICRO_BATCHES = 3
 INSTANT = Links(Link(math.inf, 0), Link(math.inf, 0))
@@ -47,7 +48,7 @@ class Rehearsal(NamedTuple):
 
 class Rehearser:
     def __init__(self, settings: Settings, estimate: Estimate) -> None:
-        if is_launched():
+        if read_place():
             raise UserError("A rehearsal is one process. Run it without torchrun.")
         if not settings.use_cpu and not torch.cuda.is_available():
             raise UserError(

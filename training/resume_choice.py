@@ -10,6 +10,7 @@ from ..checkpoints_tools.hf_writer import holds_weights
 from ..checkpoints_tools.shard_reader import describe_lacking
 from ..errors import UserError
 from .checkpoint_folders import AS_MODEL, Sighting, read_export_note, sight, survey
+from .restarts import Launch, Launchers, continued_launch, own_launchers, read_launch_note
 from .saved_state import Origin
 from .settings import Settings
 
@@ -64,6 +65,7 @@ class Choice:
     resumed: Checkpoint | None
     attempt: int  # of this start
     notices: list[str]
+    launch: Launch  # that this start is part of
 
 
 def look_around(settings: Settings, node: int) -> dict[str, Any]:
@@ -73,6 +75,8 @@ def look_around(settings: Settings, node: int) -> dict[str, Any]:
         return {
             "in_output": [asdict(sighting) for sighting in survey(settings.output_path, node)],
             "named": [asdict(sight(named, node))] if named and named.exists() else [],
+            "launchers": own_launchers(settings),
+            "launch": read_launch_note(settings.output_path),
             "holds_model": holds_weights(settings.output_path),
             "export": read_export_note(settings.output_path) if holds_weights(settings.output_path) else None,
         }
@@ -91,9 +95,16 @@ def choose_checkpoint(settings: Settings, views: Sequence[dict[str, Any]]) -> Ch
     in_output = [save for save in saves if save.counts]
     exports = [Origin(**view["export"]) for view in views if view["export"]]
     attempts = [*(found.attempt for found in [*seen, *named]), *(export.attempt for export in exports)]
+    attempt = 1 + max(attempts, default=0)
+    launchers = [Launchers(*view["launchers"]) for view in views]
+    continued = continued_launch((Launch(**view["launch"]) for view in views if view["launch"]), launchers)
+    first_attempt = continued.first_attempt if continued else attempt
+    launch = Launch(launchers=[name for each in launchers for name in each.present], first_attempt=first_attempt)
 
     resumed = None
-    if settings.resume_path:
+    if own_saves := [save for save in in_output if save.first.attempt >= first_attempt]:
+        resumed, notices = _newest_usable(own_saves, [])
+    elif settings.resume_path:
         resumed, notices = _named(settings.resume_path, named, seen), []
     elif settings.overwrite_output_dir and not settings.resume_from_checkpoint:
         hint = "`overwrite_output_dir` starts at step 0. `resume_from_checkpoint: true` would continue from"
@@ -106,7 +117,7 @@ def choose_checkpoint(settings: Settings, views: Sequence[dict[str, Any]]) -> Ch
         for save in saves
         if not save.counts
     ]
-    return Choice(in_output, resumed, 1 + max(attempts, default=0), notices)
+    return Choice(in_output, resumed, attempt, notices, launch)
 
 
 def _check_nothing_is_lost(
@@ -128,7 +139,7 @@ def _named(path: Path, named: Sequence[Sighting], in_output: Sequence[Sighting])
     readable = [sighting for sighting in named if not sighting.problem]
     if not readable:
         absent = f"resume_from_checkpoint {path} is not a folder on any node. Check the path."
-        raise UserError(named[0].problem if named else absent)
+        raise UserError(str(named[0].problem) if named else absent)
     for other in readable:
         if other.sha256 != readable[0].sha256:
             raise UserError(

@@ -53,6 +53,7 @@ class Saver:
         self._world, self._output, self._contents = world, output, contents
         self._whole, self._limit = sorted(earlier), limit
         self._spared_step: int | None = None
+        self.saved_step: int | None = None  # the last that it has committed
         self._background = Control(world.timeout)  # a group of its own, as its messages cross those of the steps
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[list[str]] | None = None
@@ -129,11 +130,12 @@ class Saver:
             if kept:
                 shutil.rmtree(folder, ignore_errors=True)
             last = f" The checkpoint of step {self._whole[-1][1]} is intact." if self._whole else ""
-            raise UserError(f"{error}{last}") from None
+            raise UserError(f"{error.cause}{last}", error.rank) from None
         with control.together(), writing(name):
             if kept:
                 commit(kept, folder, step)
         self._whole = [*(age for age in self._whole if age[1] != step), (state["origin"]["attempt"], step)]
+        self.saved_step = step
         return [f"Saved {name}", *self._keep_to_the_limit()]
 
     def _agree_on_manifest(

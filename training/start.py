@@ -22,9 +22,11 @@ from .first_weights import load_first_weights
 from .inputs import Model, open_base, open_corpus, open_model, open_reference_model, saved_tensors
 from .job_plan import batch_order, job_wishes, job_workload
 from .learning_rate import learning_rates
-from .output import Output, check_output_folder, open_output
+from .out_of_memory import remedy_in_a_step
+from .output import Output, check_output_folder, open_output, writing
 from .plan_choice import check_weights_fit, choose_plan
 from .reference import Reference
+from .restarts import LAUNCH_NOTE
 from .resume import (
     check_same_examples,
     check_same_frozen_weights,
@@ -34,6 +36,7 @@ from .resume import (
     open_checkpoint,
 )
 from .resume_choice import Checkpoint, Choice, choose_checkpoint, look_around
+from .same_weights import check_same_weight_files
 from .saved_state import History, Origin
 from .settings import Settings
 from .stop_token import warn_of_stop_token
@@ -74,7 +77,7 @@ def check_on_one_node(settings: Settings, ranks: int) -> None:
 
 
 def start(settings: Settings, world: World, display: Display) -> Run:
-    control = world.control
+    control, begin = world.control, world.supervision.begin
     keys = settings.model_dump(mode="json", exclude=_MAY_DIFFER)
     keys["resume_from_checkpoint"] = "a path" if settings.resume_path else bool(settings.resume_from_checkpoint)
     keys["ref_model"] = bool(settings.ref_model)
@@ -91,6 +94,9 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     architecture, method = model.architecture, model.method
     check_ranks_agree(world, {"The model's config": repr(architecture)})
     output = open_output(settings, control, {save.first.sha256 for save in [*choice.in_output, choice.resumed] if save})
+    with control.together(), writing(f"to output_dir {output.path}"):
+        if output.kept and choice.launch.launchers:
+            output.kept.note(LAUNCH_NOTE, choice.launch.model_dump())
     resumed = open_checkpoint(choice.resumed, architecture, world.node, control) if choice.resumed else None
 
     rates = []
@@ -105,6 +111,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             check_same_source(resumed, settings, model, base)
         if not resumed:
             open_reference_model(settings, model)  # a wrong one is found before the data is prepared
+        begin("while preparing the data")
         # Whichever rank of a node comes first tokenises, so any rank may show this.
         corpus = open_corpus(settings, model, Display(True, live=not settings.disable_tqdm))
         model = model.with_files(corpus.tokenizer_changes)
@@ -115,23 +122,29 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             by_epochs = math.ceil(settings.num_train_epochs * order.steps_per_epoch)
             rates = learning_rates(settings, settings.max_steps if settings.max_steps > 0 else by_epochs)
         warnings = warn_of_stop_token(corpus.stop_token, base, architecture, method.tuning) if base else []
+    begin("while comparing the nodes")
     fingerprint = base.fingerprint(method.continued) if base else None
     sets = {"The data": corpus.train, "The validation data": corpus.validation}
     data = {name: items and f"{items.account()} (SHA-256 {items.digest})" for name, items in sets.items()}
     weights = {"The fingerprint of the weights": fingerprint, "The manifest of the shards": base and base.conversion}
     check_ranks_agree(world, {**data, **weights})
+    check_same_weight_files(world, base, display)
     rates = control.share(rates)
     display.say(*describe_job(settings, model, corpus, order, len(rates), control.size, bool(resumed)), *warnings)
     display.say(*(describe_resume(resumed, settings, len(rates)) if resumed else ()))
+    begin("while measuring the links and planning", may_stall=True)
     plan, lines = choose_plan(settings, world, job_workload(settings, model, order.global_batch, corpus.train), resumed)
     display.say(*describe_devices(settings, world, plan), *lines)
 
     adam = AdamSettings(settings.adam_beta1, settings.adam_beta2, settings.adam_epsilon, settings.weight_decay)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
+    world.supervision.take_stage(mesh.holder.stage)
+    begin("while loading the weights")
     compress = settings.pipeline_compression == "int8"
     engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress)
     steps = range(resumed.state.step if resumed else 0, len(rates))
     reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)
+    world.supervision.memory_remedy = remedy_in_a_step(plan, mesh.holder.stage, corpus.train.longest)
     tensors = saved_tensors(settings, model, resumed.shards if resumed else base.weights if base else None)
     origin, history = Origin(run=control.share(uuid.uuid4().hex), attempt=choice.attempt, source=fingerprint), History()
     if resumed:

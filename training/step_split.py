@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-
-from ..parallel.control import sum_over_world
 from ..parallel.timeline import Activity, Span
 from ..planner import units
 
@@ -32,14 +29,18 @@ class StepSplit:
     sent_bytes: int = 0  # by each step's busiest node
 
     @classmethod
-    def over_all_ranks(cls, spans: Sequence[Span], sent_bytes: int, node: int, nodes: Sequence[int]) -> "StepSplit":
-        """All ranks call it with their own figures of one step, and leave it together."""
+    def of_sums(cls, sums: Sequence[float]) -> "StepSplit":
+        """Of all ranks' `terms`."""
+        return cls(1, dict(zip(PARTS, sums, strict=False)), round(max(sums[len(PARTS) :])))
+
+    @staticmethod
+    def terms(spans: Sequence[Span], sent_bytes: int, node: int, nodes: Sequence[int]) -> list[float]:
+        """One rank's figures of one step."""
         seconds = dict.fromkeys(PARTS, 0.0)
         for span in spans:
             seconds[_NOT_COMPUTE.get(span.kind, "compute_seconds")] += span.seconds
         by_node = [sent_bytes * (other == node) for other in sorted(set(nodes))]
-        sums = sum_over_world(torch.tensor([*seconds.values(), *by_node], dtype=torch.float64))
-        return cls(1, dict(zip(PARTS, sums, strict=False)), round(max(sums[len(PARTS) :])))
+        return [*seconds.values(), *by_node]
 
     def add(self, other: "StepSplit") -> None:
         self.steps += other.steps

@@ -13,7 +13,8 @@ from ..parallel.kernels import start_fusing, why_fusing_fails
 from ..planner.cluster import Cluster, Device
 from ..planner.hardware import nominal_cluster, nominal_device
 from .host_memory import total_bytes
-from .network import choose_interface
+from .network import choose_interface, interface_in_use
+from .supervision import Supervision, unwatched
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class World:
     local_rank: int
     ranks_per_device: int
     timeout: timedelta
+    supervision: Supervision
+    nodes: dict[int, str]  # each one's host and interface, in words
 
     @property
     def node(self) -> int:
@@ -34,36 +37,45 @@ class World:
         return self.cluster.node_of_rank.count(self.node)
 
 
-def is_launched() -> bool:
-    """Whether a launcher such as torchrun started this process as one rank."""
-    return all(name in os.environ for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE"))
-
-
-def join_world(use_cpu: bool, timeout_seconds: int, value_bytes: int = 2) -> World:
+def join_world(
+    use_cpu: bool, timeout_seconds: int, value_bytes: int = 2, supervision: Supervision | None = None
+) -> World:
     """`value_bytes` are those of the job's precision."""
-    rank, size, local_rank = 0, 1, 0
-    if is_launched():
-        rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if size > 1 else 1
+    supervision = supervision or unwatched()
+    meeting, timeout = supervision.meeting, timedelta(seconds=timeout_seconds)
+    place, members = meeting.place, meeting.members
     gpus = 0 if use_cpu else torch.cuda.device_count()
-    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
-    ranks_per_device = -(-local_size // gpus) if gpus else 1
+    device = torch.device("cuda", place.local_rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or a collective queues behind the product it overlaps
-        if ranks_per_device > 1:  # NCCL refuses two ranks of one host on a GPU
-            os.environ["NCCL_HOSTID"] = f"shardline-rank-{rank}"
 
-    timeout = timedelta(seconds=timeout_seconds)
-    store = next(dist.rendezvous("env://", timeout=timeout))[0] if size > 1 else dist.HashStore()
-    choose_interface(store, rank, size, one_node=local_size == size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    choose_interface(members[place.rank].address, [member.address for member in members], place.one_node)
+    interface, address = interface_in_use()
+    supervision.begin(f"while connecting over {interface or 'the network'}", may_stall=True)
+    store = dist.PrefixStore(meeting.token, meeting.store)  # a restart must not find the addresses of the last start
+    store.set_timeout(timeout)
+    dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.size, timeout=timeout)
     control = Control(timeout)
-    own = _describe(device, ranks_per_device if gpus else local_size, value_bytes)
-    cluster = _survey(control, int(os.environ.get("GROUP_RANK", rank - local_rank)), own)
+    supervision.begin("while starting")
+
+    # srun may show each task only its own GPU, so neither its number nor the node's ranks tell which ranks share one.
+    card = [place.node, str(torch.cuda.get_device_properties(device).uuid) if gpus else None]
+    cards, interfaces, endpoints = zip(
+        *control.gather([card, interface, [address, supervision.ping_port]]), strict=True
+    )
+    ranks_per_device = cards.count(card) if gpus else 1
+    if gpus and any(cards.count(other) > 1 for other in cards if other[0] == place.node):
+        os.environ["NCCL_HOSTID"] = f"shardline-rank-{place.rank}"  # NCCL refuses two ranks of one host on a GPU
+    supervision.ping({rank: at for rank, at in enumerate(endpoints) if all(at) and members[rank].node != place.node})
+    nodes = {
+        member.node: f"host {member.host}, interface {name or 'unknown'}" + f" ({at[0]})" * bool(at[0])
+        for member, name, at in zip(members, interfaces, endpoints, strict=True)
+    }
+    cluster = _survey(control, place.node, _describe(device, cards.count(card), value_bytes))
     if gpus and cluster.why_eager is None:
         start_fusing()
-    return World(control, cluster, device, local_rank, ranks_per_device, timeout)
+    return World(control, cluster, device, place.local_rank, ranks_per_device, timeout, supervision, nodes)
 
 
 def _describe(device: torch.device, sharers: int, value_bytes: int) -> Device:
@@ -94,5 +106,6 @@ def check_ranks_agree(world: World, items: dict[str, object]) -> None:
             if value != everyone[0][item]:
                 raise UserError(
                     f"{item} on node {world.cluster.node_of_rank[rank]} (rank {rank}) differs from rank 0's: "
-                    f"{value} against {everyone[0][item]}. Give every node the same job, data and model files."
+                    f"{value} against {everyone[0][item]}. Give every node the same job, data and model files.",
+                    rank,
                 )

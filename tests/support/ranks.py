@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.connection
 import os
+import socket
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from shardline.cli.launcher import reserve_port
 from shardline.training import probe
 
 _context = multiprocessing.get_context("forkserver")
@@ -28,6 +28,14 @@ class Outcome:
     @property
     def output(self):
         return "".join(self.outputs)
+
+
+def reserve_port():
+    """While the socket is open, the kernel picks its port for nothing else, but torch's store may listen on it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
 
 
 def run_ranks(count, function, *arguments, nodes=None, cwd=None, check=True):

@@ -1,0 +1,39 @@
+"""Notices a run that goes on and learns nothing. `loss_scale.py` watches for steps that are not finite."""
+
+import math
+
+from ..errors import UserError
+from .engine import StepResult
+
+SHARE_OF_A_GUESS = 0.9  # of ln(vocabulary). Pretrained models start far below it, even in a new language
+FATAL_ZERO_STREAK = 5
+SOLVED_LOSS = 1e-3  # below it a gradient may be 0 with good reason: no label, a hinge that is met, or underflow
+
+
+def warn_of_guessing(first_loss: float, vocabulary_size: int) -> list[str]:
+    """For the next-token loss of a model that is meant to be pretrained."""
+    guess = math.log(vocabulary_size)
+    if not first_loss >= SHARE_OF_A_GUESS * guess:
+        return []
+    return [
+        f"Warning: the first loss is {first_loss:.2f}, and guessing among {vocabulary_size:,} tokens gives "
+        f"{guess:.2f}. A pretrained model does far better, so this one is untrained or damaged, or the tokens are "
+        "another tokenizer's. Look at them with `shardline preview`."
+    ]
+
+
+class ZeroGradients:
+    def __init__(self) -> None:
+        self._streak = 0
+
+    def check(self, result: StepResult) -> None:
+        if result.grad_norm != 0:
+            self._streak = 0
+        elif result.loss > SOLVED_LOSS:
+            self._streak += 1
+        if self._streak == FATAL_ZERO_STREAK:
+            raise UserError(
+                f"The gradient was 0 for {FATAL_ZERO_STREAK} steps in a row, at a loss of {result.loss:.4g}, so "
+                "nothing is learned. Check that the weights or the adapter are not all zeros, and in DPO that the "
+                "chosen and rejected answers differ within cutoff_len: `shardline preview` shows them."
+            )

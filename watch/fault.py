@@ -1,0 +1,56 @@
+"""What ends a job, and how each node says so."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+_SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides it
+
+
+class Member(NamedTuple):
+    """One rank, as the others know it."""
+
+    rank: int
+    node: int
+    local_rank: int
+    host: str
+    address: str  # its own, on the route to node 0
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (node {self.node}, host {self.host})"
+
+
+class Fault(NamedTuple):
+    rank: int | None  # the culprit; None if all ranks have it alike
+    cause: str
+    exit_status: int = 1
+    traceback: str = ""  # only of an error that nobody foresaw, and which may thus be the echo of another's
+    place: str = ""  # who and when, in words
+
+    def __str__(self) -> str:
+        kind = "error" if self.exit_status == 1 else "stopped"
+        return f"shardline: {kind}{' ' * bool(self.place)}{self.place}: {self.cause}"
+
+
+def show(fault: Fault) -> None:
+    try:
+        sys.stderr.write(f"{(_SHOW_CURSOR + chr(10)) * os.isatty(1) * os.isatty(2)}{fault.traceback}{fault}\n")
+        sys.stderr.flush()
+    except OSError:  # the terminal may be gone
+        pass
+
+
+def tell_torchrun(fault: Fault) -> None:
+    """It then gives the fault as the root cause in its ChildFailedError."""
+    if not (name := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return
+    details = {"py_callstack": f"{fault.traceback}{fault}", "timestamp": str(int(time.time()))}
+    try:
+        draft = Path(f"{name}.{os.getpid()}")
+        draft.write_text(json.dumps({"message": {"message": str(fault), "extraInfo": details}}), encoding="utf-8")
+        draft.replace(name)
+    except OSError:  # a full disk
+        pass

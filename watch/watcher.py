@@ -1,0 +1,186 @@
+"""Watches one rank from outside, and talks to the other watchers through that of rank 0.
+
+A thread could not do this: it stops with its rank, dies with it, and falls silent while a library holds the GIL.
+"""
+
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from .fault import Fault, Member, show, tell_torchrun
+from .judge import SECONDS_FOR_A_FIRST_CAUSE, Judge, Status
+from .line import Line, Message
+from .pings import Pings
+from .process import death_of, is_stopped
+
+BEAT_SECONDS = 0.5
+SECONDS_TO_END = 2  # for a rank, once it is told
+SECONDS_FOR_A_VERDICT = SECONDS_FOR_A_FIRST_CAUSE + 2  # after which a watcher gives its own
+
+
+class Setup(NamedTuple):
+    rank: int
+    pid: int
+    members: list[Member]
+    lines: dict[str, int]  # descriptors by rank: to all the others on rank 0, and elsewhere to rank 0
+    pings: int | None
+    token: str
+    timeout: float
+
+
+class Watcher:
+    def __init__(self, setup: Setup, own: Line) -> None:
+        self._rank, self._pid, self._timeout, self._own = setup.rank, setup.pid, setup.timeout, own
+        self._members = [Member(*values) for values in setup.members]
+        self._peers = {int(rank): Line(socket.socket(fileno=descriptor)) for rank, descriptor in setup.lines.items()}
+        self._pings = None if setup.pings is None else Pings(setup.pings, setup.token, setup.rank)
+        self._judge, self._status = Judge(self._members), Status()
+        self._now = self._next_beat = self._last_running = 0.0
+        self._heard = dict.fromkeys(self._peers, 0.0)
+        self._verdict: Fault | None = None
+        self._reported = self._finished = False
+        self._selector = selectors.DefaultSelector()
+        for rank, line in {**self._peers, self._rank: own}.items():
+            line.socket.setblocking(False)
+            self._selector.register(line, selectors.EVENT_READ, rank)
+
+    def run(self) -> None:
+        while not self._finished and self._verdict is None:
+            began = time.monotonic()
+            ready = self._selector.select(max(0.0, self._next_beat - self._now))
+            # Time in which this process was suspended too, as by `scontrol suspend`, is nobody's silence.
+            self._now += min(time.monotonic() - began, 2 * BEAT_SECONDS)
+            for key, _ in ready:
+                self._read(key.data)
+            if self._now >= self._next_beat:
+                self._next_beat = self._now + BEAT_SECONDS
+                self._beat()
+            self._verdict = self._verdict or self._judge.verdict(self._now)
+        if self._finished:
+            self._tell_peers(finished=True)
+        elif self._verdict:
+            self._end(self._verdict)
+
+    def _read(self, rank: int) -> None:
+        line = self._own if rank == self._rank else self._peers[rank]
+        message = line.receive()
+        if line.closed:
+            self._selector.unregister(line)
+        if "status" in message:
+            self._judge.note(rank, Status(*message["status"]), self._now)
+        if rank == self._rank:
+            self._from_own_rank(message)
+        elif rank in self._heard:
+            self._from_peer(rank, message)
+
+    def _from_own_rank(self, message: Message) -> None:
+        if "status" in message:
+            previous, self._status = self._status, Status(*message["status"])
+            if self._status.doing != previous.doing:
+                self._tell_peers(status=self._status)
+        if "pings" in message and self._pings:
+            self._pings.addresses = message["pings"]
+        if "fault" in message:
+            self._report(Fault(*message["fault"]), certain=False)
+        self._finished = "finished" in message
+        if self._own.closed:
+            self._report(death_of(self._pid, self._rank))
+
+    def _from_peer(self, rank: int, message: Message) -> None:
+        self._heard[rank] = self._now
+        if "fault" in message:
+            self._judge.hear(rank, Fault(*message["fault"]), self._now, message["certain"])
+        if "verdict" in message:
+            self._verdict = Fault(*message["verdict"])
+        if "finished" in message:
+            del self._heard[rank]
+            self._pings = None  # the job is past its last collective
+        elif self._peers[rank].closed:
+            self._lose(rank, "It is gone without a word. Its node was shut down, or all its processes were killed.")
+
+    def _beat(self) -> None:
+        self._tell_peers(status=self._status)
+        seconds, oldest = f"{self._timeout:g} s", self._now - self._timeout
+        if not is_stopped(self._pid):
+            self._last_running = self._now
+        if os.getppid() != self._pid:  # a child of the rank may hold its end of the line open
+            self._report(death_of(self._pid, self._rank))
+        elif self._last_running < oldest:
+            self._report(Fault(self._rank, f"Its process has been stopped for {seconds}, by a signal or a debugger."))
+        for rank in [rank for rank, heard in self._heard.items() if heard < oldest]:
+            self._lose(rank, f"No heartbeat for {seconds}. {self._explain_silence(rank)}")
+        if self._pings:
+            self._pings.exchange(self._now)
+            # A little later, so that a link which carries both is reported by its heartbeat.
+            for rank in [rank for rank, heard in self._pings.heard.items() if heard < oldest - 4 * BEAT_SECONDS]:
+                self._report(Fault(rank, f"Silent for {seconds} on the job's interface. {self._explain_silence(rank)}"))
+        if self._rank == 0 and (stall := self._judge.stall(self._now)):
+            self._report(stall)
+
+    def _explain_silence(self, rank: int) -> str:
+        here, there = self._members[self._rank], self._members[rank]
+        if here.node == there.node:
+            return "Its processes are frozen."
+        return (
+            f"The link between node {here.node} (host {here.host}) and node {there.node} is down, or node {there.node} "
+            "is off or frozen. To sit out longer gaps, raise SHARDLINE_HEARTBEAT_TIMEOUT."
+        )
+
+    def _lose(self, rank: int, cause: str) -> None:
+        del self._heard[rank]
+        self._judge.hear(self._rank, Fault(rank, cause), self._now, certain=True)
+
+    def _report(self, fault: Fault, certain: bool = True) -> None:
+        """Rank 0's watcher decides. Any other does so only if no answer comes."""
+        if self._reported:
+            return
+        self._reported = True
+        asks = self._rank != 0 and 0 in self._heard
+        if asks:
+            self._peers[0].send(fault=fault, certain=certain)
+        self._judge.hear(self._rank, fault, self._now + SECONDS_FOR_A_VERDICT * asks, certain)
+
+    def _tell_peers(self, **message: object) -> None:
+        for line in self._peers.values():
+            line.send(**message)
+
+    def _end(self, verdict: Fault) -> None:
+        signal.signal(signal.SIGALRM, lambda *_: self._kill_rank_and_exit())
+        signal.alarm(SECONDS_TO_END)  # writing may block too
+        self._tell_peers(verdict=verdict)
+        tell_torchrun(verdict)
+        if self._speaks_for_its_node(verdict):
+            show(verdict)
+        self._own.send(end=verdict.exit_status)
+        # Closing a socket with unread heartbeats would throw away a verdict that is still on its way.
+        for line in [self._own, *(self._peers[rank] for rank in self._heard if self._rank == 0)]:
+            line.socket.setblocking(True)
+            while not line.closed and "ending" not in line.receive():
+                pass
+
+    def _speaks_for_its_node(self, verdict: Fault) -> bool:
+        """The node's first rank does. If it is the culprit, its watcher may be gone too, so the second does instead."""
+        node = [member.rank for member in self._members if member.node == self._members[self._rank].node]
+        return self._rank == min(node, key=lambda rank: rank == verdict.rank)
+
+    def _kill_rank_and_exit(self) -> None:
+        if os.getppid() == self._pid:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+        os._exit(1)
+
+
+def main() -> None:
+    """The last argument is the descriptor of its line to the rank. Signals to the whole job are for the rank."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    own = Line(socket.socket(fileno=int(sys.argv[-1])))
+    while not (message := own.receive()) and not own.closed:
+        pass
+    if message:
+        Watcher(Setup(**message), own).run()

@@ -1,11 +1,13 @@
 import contextlib
 import functools
 import os
+import re
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
+from support.cluster import LoopbackNodes, WiredNodes
 from support.engine import random_steps
 from support.jobs import REFERENCE, write_examples
 from support.plain import VOCABULARY, save_model
@@ -13,6 +15,8 @@ from support.plain import VOCABULARY, save_model
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="how often test_saving.py kills a run at a random moment")
+    parser.addoption("--faults", type=int, default=20, help="how many faults the drill of test_restarts.py has")
+    parser.addoption("--drill-seed", type=int, default=0, help="which faults those are")
 
 
 def pytest_configure():
@@ -23,7 +27,8 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker ends alone."""
-    items.sort(key=lambda item: item.path.name not in ("test_two_nodes.py", "test_scripts.py", "test_smollm2.py"))
+    longest = ("test_restarts.py", "test_launchers.py", "test_two_nodes.py", "test_scripts.py", "test_smollm2.py")
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +36,23 @@ def _isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SHARDLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the command sets it too late for forked ranks
-    for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR", "MASTER_PORT"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if re.match(
+            r"\w*NNODES|\w*RANK$|NPROC_PER|MASTER_|SLURM_|MAX_RESTARTS|RDZV_ID|FORCE_TORCHRUN|SHARDLINE_.*OUT", name
+        ):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def loopback(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield LoopbackNodes(tmp_path, stack)
+
+
+@pytest.fixture
+def wired(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield WiredNodes(tmp_path, stack)
 
 
 @pytest.fixture(scope="session")

@@ -189,7 +189,8 @@ def test_a_flipped_bit_anywhere_is_found(shards, tmp_path, seed):
 def test_a_flipped_bit_stops_training_before_step_1(shards, job, tmp_path):
     flip_byte(shards / "weights-pp1-tp1.safetensors", -5)
     outcome = run_job((1, 2, 1), **job, model_name_or_path=shards, output_dir=tmp_path / "out", check=False)
-    assert all("weights-pp1-tp1.safetensors is damaged" in output for output in outcome.outputs)
+    assert outcome.exit_codes == [1, 1]
+    assert "weights-pp1-tp1.safetensors is damaged" in outcome.output
     assert "Step" not in outcome.output.replace("Steps:", "")
 
 

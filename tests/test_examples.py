@@ -1,11 +1,8 @@
 """The jobs in examples/ run on a tiny model of their family, and fit the hardware that they name."""
 
 import json
-import shutil
 
 import pytest
-from safetensors.torch import save_file
-from transformers import AutoTokenizer
 
 from shardline.cli.arguments import read_job
 from shardline.cli.main import main
@@ -14,7 +11,8 @@ from shardline.planner.routes import routes_of
 from shardline.training.keys import read_settings
 
 from support.baichuan import stored_tensors
-from support.jobs import GOLDEN, PUBLISHED, REFERENCE, ROOT, change_config, command, logged
+from support.families import golden_with_tokenizer
+from support.jobs import PUBLISHED, REFERENCE, ROOT, command, logged
 from support.ranks import run_ranks
 
 EXAMPLES, QWEN, LLAMA = ROOT / "examples", REFERENCE / "models" / "qwen2", REFERENCE / "models" / "llama"
@@ -24,21 +22,6 @@ def settings_of(name, *arguments):
     settings, notices = read_settings(read_job([str(EXAMPLES / f"{name}.yaml"), "dataset=d", *arguments]))
     assert not notices
     return settings
-
-
-def golden_with_tokenizer(folder, name, source):
-    """Its own vocabulary is too small for any tokenizer here, so rows repeat."""
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    tokenizer.add_tokens(["<reserved_106>", "<reserved_107>"], special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    shutil.copy(GOLDEN / name / "config.json", folder)
-    change_config(folder, vocab_size=640)
-    tensors = stored_tensors(GOLDEN / name)
-    for key in tensors:
-        if key.split(".")[-2] in ("wte", "embed_tokens", "lm_head"):
-            tensors[key] = tensors[key].repeat(3, 1)[:640].clone()
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from shardline.cli.main import main
 from shardline.parallel.compression import compress, decompress
 from shardline.training.step_split import PARTS
 
+from support import faults
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import PlainBaichuan13B, stored_tensors
 from support.engine import (
@@ -243,6 +244,37 @@ def test_two_nodes_with_no_layout_given_probe_with_nccl_and_follow_one(learnable
     outcome = run_ranks(4, partial(_as_own_host, main), arguments, nodes=[1, 0, 0, 1])
     assert re.search(r"Measured: .* inside a node, .* between nodes", outcome.output)
     assert logged(tmp_path / "four", "loss") == pytest.approx(logged(tmp_path / "one", "loss"), rel=0.01)
+
+
+def _fill_the_gpu(_):
+    torch.empty(2**42, dtype=torch.uint8, device="cuda")
+
+
+def _hang_the_gpu(_):
+    torch.cuda._sleep(10**12)
+
+
+@pytest.mark.parametrize(
+    ("action", "report"),
+    [
+        (
+            _fill_the_gpu,
+            "error on rank 3 .* stage 1, in step 3: The GPU is out of memory. To fit, raise recompute_layers",
+        ),
+        (faults.kill, "error on rank 3 .* stage 1, in step 3: Its process"),
+        (_hang_the_gpu, "error on rank .* in step 3: No rank has moved for 20 s"),
+        (faults.terminate, "stopped on rank 3 .* The step is saved"),
+    ],
+    ids=["memory", "kill", "hang", "sigterm"],
+)
+def test_a_fault_ends_ranks_that_wait_in_nccl(learnable_job, tmp_path, monkeypatch, action, report):
+    monkeypatch.setenv("SHARDLINE_STALL_TIMEOUT", "20")
+    keys = {"bf16": True, "output_dir": "out", "ddp_timeout": 180_000_000, "recompute_layers": 0}
+    disturbed = partial(faults.in_step, 3, 3, action)
+    outcome = run_on_nodes([tmp_path / "a", tmp_path / "b"], (2, 2, 1), disturbed, **learnable_job | keys, check=False)
+    assert all(outcome.exit_codes)
+    for node in (outcome.outputs[:2], outcome.outputs[2:]):
+        assert re.search(report, "".join(node)), outcome.output
 
 
 def test_netcheck_names_the_transport_of_nccl(monkeypatch):

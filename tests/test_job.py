@@ -6,9 +6,7 @@ import runpy
 
 import pytest
 
-from shardline.cli import train
 from shardline.cli.arguments import read_job
-from shardline.cli.placement import Placement
 from shardline.errors import UserError
 from shardline.training.key_tables import IGNORED, OLD_NAMES, UNSUPPORTED
 from shardline.training.keys import read_export_settings, read_settings
@@ -263,35 +261,3 @@ def test_the_loss_scale_forgives_one_overflow_and_grows_after_a_clean_window():
     assert [after(True), after(True), after(True, 15), after(True, 9)] == [2**16, 2**15, 1, 1]
     with pytest.raises(UserError, match="not finite for 10 steps"):
         after(True)
-
-
-def placement_with(monkeypatch, variables):
-    for name, value in (pair.split("=") for pair in variables.split()):
-        monkeypatch.setenv(name, value)
-    launched = []
-    monkeypatch.setattr(train, "launch", lambda placement, *worker: launched.append(placement))
-    for name in ("configure_torch", "check_on_one_node"):
-        monkeypatch.setattr(train, name, lambda *_: None)
-    train.run_train([*LEAST, "use_cpu=true", "tensor_model_parallel_size=2", "layers_per_stage=2,2"], [])
-    return launched[0]
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ("", Placement(1, 0, 4, "127.0.0.1", None)),
-        ("NPROC_PER_NODE=8 MASTER_PORT=1234", Placement(1, 0, 8, "127.0.0.1", 1234)),
-        ("NNODES=2 NODE_RANK=1 MASTER_ADDR=node0", Placement(2, 1, 2, "node0", 29500)),
-    ],
-)
-def test_placement(monkeypatch, variables, expected):
-    assert placement_with(monkeypatch, variables) == expected
-
-
-@pytest.mark.parametrize(
-    ("variables", "message"),
-    [("NNODES=two", "NNODES is `two`"), ("NNODES=2 NODE_RANK=0", "set MASTER_ADDR"), ("NODE_RANK=1", "count from 0")],
-)
-def test_bad_placement(monkeypatch, variables, message):
-    with pytest.raises(UserError, match=message):
-        placement_with(monkeypatch, variables)

@@ -169,7 +169,7 @@ def test_a_full_disk_on_one_node_stops_all_and_keeps_the_last_checkpoint(job, no
     outcome = run_on_nodes(nodes, PIPELINE, full, **job, check=False)
     assert outcome.exit_codes == [1, 1]
     for output in outcome.outputs:
-        assert re.search("on rank 1: Cannot write out/checkpoint-4: No space left.* step 2 is intact", output)
+        assert re.search("on rank 1 .*: Cannot write out/checkpoint-4: No space left.* step 2 is intact", output)
     assert not any(any(node.rglob("*checkpoint-4")) for node in nodes)
     assert resumed_step(run_on_nodes(nodes, PIPELINE, **job)) == 2
     assert_same_weights(stored_tensors(nodes[0] / "out"), undisturbed(8))

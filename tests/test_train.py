@@ -130,7 +130,8 @@ def test_a_run_that_is_not_finite_stops_and_saves_nothing(job):
     weights["model.layers.3.mlp.up_proj.weight"][0, 0] = torch.nan
     save_file(weights, job["model_name_or_path"] / "model.safetensors")
     outcome = run_job((1, 2, 1), **job, max_steps=20, check=False)
-    assert all("not finite for 10 steps" in output for output in outcome.outputs)
+    assert outcome.exit_codes == [1, 1]
+    assert re.search("on all ranks, in step 10: .* not finite for 10 steps", outcome.output)
     assert "loss nan" in outcome.output
     assert not (job["output_dir"] / "model.safetensors").exists()
 
@@ -184,7 +185,7 @@ def test_an_earlier_model_is_not_overwritten_unasked(job):
     run_job(**job, save_strategy="no")
     before = files_in(job["output_dir"])
     outcome = run_job((1, 2, 1), **job, check=False)
-    assert all("overwrite_output_dir: true" in output for output in outcome.outputs)
+    assert re.search("on all ranks, while starting: .*overwrite_output_dir: true", outcome.output)
     assert files_in(job["output_dir"]) == before
     outcome = run_job(**job | {"output_dir": job["model_name_or_path"]}, overwrite_output_dir=True, check=False)
     assert "the model's own folder" in outcome.output
@@ -204,7 +205,7 @@ def test_nodes_are_placed_by_where_their_ranks_are(job):
         ({"max_samples": 11}, "on node 1 .* differs"),
         ({"seed": 1}, "on node 1 .* differs"),
         ({"adam_beta1": 0.8}, "`adam_beta1` on node 1 .* differs"),
-        ({"model_name_or_path": "/absent/model"}, "on rank 1: model_name_or_path `/absent/model` is not a folder"),
+        ({"model_name_or_path": "/absent/model"}, "on rank 1 .*: model_name_or_path `/absent/model` is not a folder"),
     ],
     ids=str,
 )

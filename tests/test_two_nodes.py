@@ -1,17 +1,13 @@
 """Two nodes: network namespaces, each with its own torchrun agent, folder and cache."""
 
-import contextlib
 import json
-import os
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from support.cluster import ended
 from support.engine import random_steps
 from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state, write_examples
 from support.plain import VOCABULARY, save_model
@@ -28,52 +24,20 @@ main()
 STEPS, ROWS, LENGTH, RATE, SEED = 5, 8, 128, 1e-4, 42
 
 
-@pytest.fixture
-def namespaces():
-    if os.geteuid() != 0 or not shutil.which("ip"):
-        pytest.skip("needs root and iproute2")
-    names = [f"shardline-{os.getpid()}-{node}" for node in range(2)]
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            if subprocess.run(["ip", "netns", "add", name]).returncode:
-                pytest.skip("needs the right to make network namespaces")
-            stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-        commands = [f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
-        for node, name in enumerate(names):
-            commands += [f"-n {name} address add 192.168.92.{node + 1}/24 dev wire"]
-            commands += [f"-n {name} link set {interface} up" for interface in ("lo", "wire")]
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield names
+def train_on_two_nodes(wired, job, ranks_per_node, script=SCRIPT):
+    ended(wired.torchrun_on_both(script, job, ranks_per_node=ranks_per_node))
+    return wired.folders[0] / "out"
 
 
-def train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node, master_on_node_0="192.168.92.1", script=SCRIPT):
-    with contextlib.ExitStack() as stack:
-        agents = []
-        for node, name in enumerate(namespaces):
-            folder = tmp_path / f"node{node}"
-            folder.mkdir(exist_ok=True)
-            environment = {**os.environ, "SHARDLINE_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
-            del environment["GLOO_SOCKET_IFNAME"]
-            master = "192.168.92.1" if node else master_on_node_0
-            place = f"--nnodes 2 --node-rank {node} --nproc-per-node {ranks_per_node} --master-addr {master}"
-            torchrun = [sys.executable, "-m", "torch.distributed.run", *place.split(), script]
-            agent = subprocess.Popen(["ip", "netns", "exec", name, *torchrun, *job], cwd=folder, env=environment)
-            agents.append(stack.enter_context(agent))
-            stack.callback(agent.terminate)
-        assert [agent.wait() for agent in agents] == [0, 0]
-    return tmp_path / "node0" / "out"
-
-
-def test_resuming_on_swapped_nodes_whose_master_knows_its_own_name_as_loopback(namespaces, tmp_path):
+def test_resuming_on_swapped_nodes_whose_master_knows_its_own_name_as_loopback(wired, tmp_path):
     paths = {"model_name_or_path": REFERENCE / "models" / "qwen2", "dataset_dir": REFERENCE / "data"}
     keys = job_arguments(**paths, output_dir="out", global_batch_size=8, save_strategy="steps", ddp_timeout=60)
     job = [REFERENCE / "cases" / "pt-full" / "job.yaml", *keys]
-    train_on_two_nodes(namespaces, tmp_path, [*job, "max_steps=1"], ranks_per_node=1)
-    for old, new in (("node0", "spare"), ("node1", "node0"), ("spare", "node1")):
+    train_on_two_nodes(wired, [*job, "max_steps=1"], ranks_per_node=1)
+    for old, new in (("node0/out", "spare"), ("node1/out", "node0/out"), ("spare", "node1/out")):
         (tmp_path / old).rename(tmp_path / new)
     job += ["resume_from_checkpoint=true"]
-    out = train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node=1, master_on_node_0="127.0.1.1")
+    out = train_on_two_nodes(wired, job, ranks_per_node=1)
     assert not (out / "checkpoint-8" / "weights-rank1.safetensors").exists()
     expected = load_file(REFERENCE / "cases" / "pt-full" / "final.safetensors")
     torch.testing.assert_close(load_file(out / "model.safetensors"), expected, atol=2e-4, rtol=0)
@@ -81,7 +45,7 @@ def test_resuming_on_swapped_nodes_whose_master_knows_its_own_name_as_loopback(n
 
 
 @pytest.mark.parametrize("layout", [(1, 1, 4), (2, 2, 1), (4, 1, 1)], ids=str)
-def test_the_logged_bytes_are_those_that_the_interface_counts(namespaces, tmp_path, layout):
+def test_the_logged_bytes_are_those_that_the_interface_counts(wired, tmp_path, layout):
     """On node 0, which sends nothing for the export. The probe belongs to no step."""
     script = tmp_path / "train.py"
     script.write_text(WITH_A_SMALL_PROBE)
@@ -89,10 +53,8 @@ def test_the_logged_bytes_are_those_that_the_interface_counts(namespaces, tmp_pa
     rows = write_examples(tmp_path / "rows.jsonl", random_steps([[256] * 4], VOCABULARY)[0])
     job = {"model_name_or_path": model, "dataset": rows, "global_batch_size": 4, "max_steps": 8, "save_strategy": "no"}
     arguments = ["train", *job_arguments(layout, output_dir="out", **job)]
-    out = train_on_two_nodes(namespaces, tmp_path, arguments, ranks_per_node=2, script=script)
-    (link,) = json.loads(
-        subprocess.check_output(["ip", "-n", namespaces[0], "-json", "-stats", "link", "show", "wire"])
-    )
+    out = train_on_two_nodes(wired, arguments, ranks_per_node=2, script=script)
+    (link,) = json.loads(wired.run(0, "ip", "-json", "-stats", "link", "show", "wire"))
     counted, ours = link["stats64"]["tx"]["bytes"], sum(logged(out, "sent_bytes"))
     if layout[2] > 1:  # replicas share their weights after loading too, which in fp32 is half of a step's bytes
         ours += logged(out, "sent_bytes")[0] // 2
@@ -120,7 +82,7 @@ def plain_losses(folder):
 
 
 @pytest.mark.skipif(not CORPUS.is_file(), reason="needs the C4 sample")
-def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, smollm2, tmp_path):
+def test_smollm2_has_the_losses_of_a_plain_loop(wired, smollm2):
     job = job_arguments(
         model_name_or_path=smollm2,
         dataset=CORPUS,
@@ -136,7 +98,7 @@ def test_smollm2_has_the_losses_of_a_plain_loop(namespaces, smollm2, tmp_path):
         seed=SEED,
         save_strategy="no",
     )
-    out = train_on_two_nodes(namespaces, tmp_path, job, ranks_per_node=4)
+    out = train_on_two_nodes(wired, job, ranks_per_node=4)
     layout = read_state(out)["plan"]["layout"]
     assert (layout["tp"], layout["pp"], layout["dp"]) == (2, 2, 2)
     assert (out / "model.safetensors").is_file()

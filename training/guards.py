@@ -34,6 +34,6 @@ class ZeroGradients:
         if self._streak == FATAL_ZERO_STREAK:
             raise UserError(
                 f"The gradient was 0 for {FATAL_ZERO_STREAK} steps in a row, at a loss of {result.loss:.4g}, so "
-                "nothing is learned. Check that the weights or the adapter are not all zeros, and in DPO that the "
-                "chosen and rejected answers differ within cutoff_len: `shardline preview` shows them."
+                "nothing is learned. The weights or the adapter may be all zeros, as after a ZeRO-3 save that "
+                "did not gather them: check that the model answers in transformers. With `fp16`, try `bf16`."
             )

@@ -1,58 +1,61 @@
 """Tells a rank that works, however slowly, from one that stands still."""
 
-import linecache
+import _thread
+import gc
 import os
 import re
+import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+import traceback
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
 BUSY_LINK_BYTES = 100_000  # between two looks; heartbeats are far below it
+_NUDGE = signal.SIGURG  # nothing else uses it
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _WAITING = re.compile(r"\.(wait|result|synchronize|item|tolist|cpu)\(|\bdist\.|\.to\(.cpu")
 
 
 class Movement:
-    """Python code that compiles or tokenises is somewhere else at each look, and so counts as moving."""
+    """Make it on the main thread, and look from another.
+
+    Python runs a signal's handler only between two instructions of the main thread. So a pretended signal, which
+    interrupts nothing, is handled while that thread computes or compiles, and not while it waits in one call.
+    """
 
     def __init__(self) -> None:
         self.moves = 0
-        self._places: list[tuple[str, int]] = []
+        self._moved = time.monotonic()
         self._link_bytes = 0
+        self._unhandled: dict[int, object] = {}
+        signal.signal(_NUDGE, self._unhandled.pop)  # not a Python function, which torch.compile would see
 
-    def look(self) -> None:
-        # Daemons draw bars and send logs whatever the rank does. Python takes torch's own threads for daemons too.
-        idle = {thread.ident for thread in threading.enumerate() if thread.daemon and "Dummy" not in thread.name}
-        places = [
-            (frame.f_code.co_name, frame.f_lasti)
-            for thread, innermost in sys._current_frames().items()
-            if thread not in idle
-            for frame in _outwards(innermost)
-        ]
+    def look(self) -> float:
+        """The seconds for which it has stood still."""
         link_bytes = _link_bytes()
-        self.moves += places != self._places or link_bytes - self._link_bytes > BUSY_LINK_BYTES
-        self._places, self._link_bytes = places, link_bytes
+        if not self._unhandled or link_bytes - self._link_bytes > BUSY_LINK_BYTES:
+            self.moves, self._moved = self.moves + 1, time.monotonic()
+        self._link_bytes, self._unhandled[_NUDGE] = link_bytes, None
+        _thread.interrupt_main(_NUDGE)
+        return time.monotonic() - self._moved
 
 
 def main_position() -> tuple[str, bool]:
-    """The main thread's innermost line of Shardline's, and whether that waits for another rank or the GPU."""
-    frames = _outwards(sys._current_frames().get(threading.main_thread().ident or 0))
-    frame = next((frame for frame in frames if frame.f_code.co_filename.startswith(_PACKAGE)), None)
-    if frame is None:
-        return "", False
-    file, number = frame.f_code.co_filename, frame.f_lineno or 0
-    source = linecache.getline(file, number).strip()
-    return f"{file.removeprefix(_PACKAGE)}:{number}, {source}", bool(_WAITING.search(source))
+    """The main thread's innermost line of Shardline's, and whether that waits for another rank or the GPU.
 
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
+    Only for a thread that stands still: Python 3.11 can crash when it reads frames that change, or collects meanwhile.
+    """
+    gc.disable()
+    try:
+        frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    finally:
+        gc.enable()
+    own = [frame for frame in frames if frame.filename.startswith(_PACKAGE)] or frames
+    file, number, _, source = own[-1]
+    return f"{file.removeprefix(_PACKAGE)}:{number}, {source}", bool(_WAITING.search(source or ""))
 
 
 def _link_bytes() -> int:

@@ -32,7 +32,7 @@ class SlurmStep:
     nodes: int
     node: int
     first_host: str
-    port: int  # of its own, as other jobs may share the first node
+    port: int  # unless the user names the master, one of its own: other jobs may share the first node
 
 
 def read_place() -> Place | None:
@@ -71,7 +71,7 @@ def read_slurm_step() -> SlurmStep | None:
         number(f"SLURM_{name}") or 0 for name in ("PROCID", "LOCALID", "NODEID", "JOB_ID", "STEP_ID")
     )
     first_host = re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]  # of a list such as gpu[03-10,12],big1
-    port = 20000 + (16 * job + step) % 9000  # below the ports that Linux hands out
+    port = DEFAULT_PORT if master_address() else 20000 + (16 * job + step) % 9000  # below those that Linux hands out
     return SlurmStep(tasks, task, local_task, number("SLURM_STEP_NUM_NODES") or 1, node, first_host, port)
 
 

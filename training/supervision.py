@@ -1,6 +1,7 @@
 """A rank's side of its watcher: it says what it is doing, hands over its errors, and ends when it is told."""
 
 import faulthandler
+import math
 import os
 import signal
 import socket
@@ -86,7 +87,7 @@ class Supervision:
         self._line = Line(ours)
         self._send(**setup._asdict())
         ours.settimeout(BEAT_SECONDS)
-        threading.Thread(target=self._listen, args=[self._line], daemon=True).start()
+        threading.Thread(target=self._listen, args=[self._line, Movement()], daemon=True).start()
 
     def finish(self) -> None:
         self._finished = True
@@ -101,8 +102,7 @@ class Supervision:
         self._watcher.kill()
         self._end_unwatched(fault)
 
-    def _listen(self, line: Line) -> None:
-        movement = Movement()
+    def _listen(self, line: Line, movement: Movement) -> None:
         agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         rank = self.meeting.place.rank
         while not line.closed:
@@ -112,8 +112,8 @@ class Supervision:
                 leave(message["end"])
             if agent and os.getppid() != agent:
                 self._send(fault=Fault(rank, "Its launcher was killed, so nothing could stop or restart it."))
-            movement.look()
-            position, waits = main_position()
+            stands_long = movement.look() > (self.status.patience or math.inf) / 2
+            position, waits = main_position() if stands_long else ("", False)
             with self._sending:  # or an older status could follow a newer one
                 line.send(status=self.status._replace(moves=movement.moves, position=position, waits=waits))
         if not self._finished:

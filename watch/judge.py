@@ -29,8 +29,9 @@ class Judge:
         self._due = float("inf")
 
     def note(self, rank: int, status: Status, now: float) -> None:
-        if status != self._statuses[rank]:
-            self._statuses[rank], self._moved = status, now
+        last, self._statuses[rank] = self._statuses[rank], status
+        if (status.doing, status.moves) != (last.doing, last.moves):
+            self._moved = now
 
     def hear(self, reporter: int, fault: Fault, now: float, certain: bool) -> None:
         """What is `certain` was seen from outside the rank, and needs no second opinion."""

@@ -152,16 +152,16 @@ class Watcher:
     def _end(self, verdict: Fault) -> None:
         signal.signal(signal.SIGALRM, lambda *_: self._kill_rank_and_exit())
         signal.alarm(SECONDS_TO_END)  # writing may block too
-        self._tell_peers(verdict=verdict)
+        self._tell_peers(verdict=verdict, ending=True)
         tell_torchrun(verdict)
         if self._speaks_for_its_node(verdict):
             show(verdict)
         self._own.send(end=verdict.exit_status)
+        _await_ending(self._own)
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
         # Closing a socket with unread heartbeats would throw away a verdict that is still on its way.
-        for line in [self._own, *(self._peers[rank] for rank in self._heard if self._rank == 0)]:
-            line.socket.setblocking(True)
-            while not line.closed and "ending" not in line.receive():
-                pass
+        for rank in self._heard if self._rank == 0 else ():
+            _await_ending(self._peers[rank])
 
     def _speaks_for_its_node(self, verdict: Fault) -> bool:
         """The node's first rank does. If it is the culprit, its watcher may be gone too, so the second does instead."""
@@ -173,6 +173,12 @@ class Watcher:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
         os._exit(1)
+
+
+def _await_ending(line: Line) -> None:
+    line.socket.setblocking(True)
+    while not line.closed and "ending" not in line.receive():
+        pass
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 from shardline.cli.main import main
+from shardline.parallel.gradients import GradientSync
 from shardline.training import saver
 
 
@@ -56,6 +58,29 @@ def failing(number, operation, path_pattern, node, arguments):
 
 
 disk_full_at = functools.partial(failing, errno.ENOSPC, "open")
+
+
+def in_step(step, rank, action, arguments):
+    """`action` is given that rank's gradients of that step, before they are summed."""
+    steps, finish_step = itertools.count(1), GradientSync.finish_step
+
+    def disturbed(gradients):
+        if next(steps) == step:
+            action(gradients)
+        finish_step(gradients)
+
+    if int(os.environ["RANK"]) == rank:
+        GradientSync.finish_step = disturbed
+    main(arguments)
+
+
+def _send_own_process(number, _):
+    os.kill(os.getpid(), number)
+
+
+kill, stop, terminate = (
+    functools.partial(_send_own_process, getattr(signal, f"SIG{n}")) for n in ("KILL", "STOP", "TERM")
+)
 
 
 def slow_disk(path_pattern, log_lines, seconds, spare_bytes, arguments, operation="os.mkdir"):

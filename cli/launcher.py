@@ -10,7 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
 
 from ..errors import UserError
 from ..training.handshake import LEFT, meet
@@ -23,7 +27,6 @@ from ..watch.fault import Fault, show
 from ..watch.process import ending
 from .placement import Placement
 
-SECONDS_TO_SAVE = 600  # after SIGTERM, in place of torchrun's 30
 SECONDS_FOR_A_REPORT = 2  # from the watcher of a rank that was killed
 
 
@@ -47,7 +50,6 @@ def launch(placement: Placement, command: Sequence[str], arguments: Sequence[str
     """This process becomes torchrun's agent. `command` is what Python runs for each rank."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // placement.ranks_per_node)))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     place, seconds = _place_of(placement), read_timeouts().start
     options: dict[str, object] = {"nproc-per-node": placement.ranks_per_node, "max-restarts": placement.max_restarts}
     store: dist.Store | None = None
@@ -111,14 +113,13 @@ def _run_torchrun(
     placement: Placement, options: dict[str, object], command: Sequence[str], arguments: Sequence[str]
 ) -> tuple[Fault | None, bool]:
     """Why the node failed, and whether a watcher has said so."""
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.elastic.rendezvous import RendezvousError
+    from torch.distributed import run as torchrun  # ranks have no use for it
 
     if "LOGLEVEL" not in os.environ:  # its account of the ranks' deaths would bury their cause
         for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
             logging.getLogger(name).setLevel(logging.CRITICAL)
+    signal.signal(signal.SIGTERM, _let_ranks_save)
+    options = options | {"signals-to-handle": "SIGINT,SIGHUP,SIGQUIT"}
     parsed = torchrun.parse_args([*(f"--{name}={value}" for name, value in options.items()), *command])
     # Its parser would take some of the job's flags for its own, and it fills in arguments as templates.
     parsed.training_script_args += [argument.replace("$", "$$") for argument in arguments]
@@ -136,6 +137,17 @@ def _run_torchrun(
         cause = f"torchrun lost the other nodes, whose output may say why. {type(error).__name__}: {error}"
         return Fault(None, cause.partition("\n")[0], place=place), False
     return None, False
+
+
+def _let_ranks_save(number: int, _: object) -> NoReturn:
+    """In place of torchrun's handler, which kills them after 30 s. Their watchers see to it that they end."""
+    signal.signal(number, lambda *_: None)
+    ranks = psutil.Process().children()
+    for rank in ranks:
+        rank.send_signal(number)
+    while any(rank.status() != psutil.STATUS_ZOMBIE for rank in ranks):  # only torchrun collects them
+        time.sleep(0.1)
+    raise SignalException(f"Got signal {number}", signal.Signals(number))
 
 
 def _is_reported(error_files: Sequence[Path]) -> bool:

@@ -259,7 +259,7 @@ def _hang_the_gpu(_):
     [
         (
             _fill_the_gpu,
-            "error on rank 3 .* stage 1, in step 3: The GPU is out of memory. To fit, raise recompute_layers",
+            "on rank 3 .* stage 1, in step 3: The GPU is out of memory. To fit, raise recompute_layers",
         ),
         (faults.kill, "error on rank 3 .* stage 1, in step 3: Its process"),
         (_hang_the_gpu, "error on rank .* in step 3: No rank has moved for 20 s"),

@@ -136,9 +136,6 @@ class Drill:
         self._read = 0
 
     def train_to(self, step):
-        """Past anything that an earlier start has printed."""
-        self._read = max(self._read, self._log.output.rfind("\nPlan: "))
-        self._wait_for(r"\nPlan: ")
         while int(self._wait_for(r"\nStep (\d+)/")[1]) < step:
             pass
         time.sleep(self._chance.uniform(0, 0.2))
@@ -155,6 +152,8 @@ class Drill:
         time.sleep(self._chance.uniform(0, 6))
         with contextlib.suppress(psutil.NoSuchProcess):
             new[0].kill()
+        eventually(lambda: not any(rank.is_running() for rank in new))
+        self._read = len(self._log.output)
 
     def terminate(self):
         self._any_rank().terminate()

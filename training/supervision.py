@@ -107,6 +107,7 @@ class Supervision:
         rank = self.meeting.place.rank
         while not line.closed:
             if "end" in (message := line.receive()):
+                _fall_silent()
                 self._send(ending=True)
                 self._await_watcher()
                 leave(message["end"])
@@ -181,7 +182,12 @@ def _end(fault: Fault) -> NoReturn:
 
 def leave(status: int) -> NoReturn:
     """An orderly exit would wait for transfers that the other ranks will never finish."""
-    for stream in (sys.stdout, sys.stderr):
+    _fall_silent()
+    os._exit(status)
+
+
+def _fall_silent() -> None:
+    for descriptor, stream in enumerate([sys.stdout, sys.stderr], 1):
         with suppress(OSError, ValueError):
             stream.flush()
-    os._exit(status)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

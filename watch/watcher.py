@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -150,18 +151,20 @@ class Watcher:
             line.send(**message)
 
     def _end(self, verdict: Fault) -> None:
+        """The rank first falls silent, so that the verdict is the last line, and exits after its watcher."""
         signal.signal(signal.SIGALRM, lambda *_: self._kill_rank_and_exit())
-        signal.alarm(SECONDS_TO_END)  # writing may block too
+        signal.alarm(SECONDS_TO_END + 1)  # writing may block
         self._tell_peers(verdict=verdict, ending=True)
-        tell_torchrun(verdict)
+        self._own.send(end=verdict.exit_status)
+        obeys = _await_ending([self._own], SECONDS_TO_END)
         if self._speaks_for_its_node(verdict):
             show(verdict)
-        self._own.send(end=verdict.exit_status)
-        _await_ending(self._own)
-        signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
-        # Closing a socket with unread heartbeats would throw away a verdict that is still on its way.
-        for rank in self._heard if self._rank == 0 else ():
-            _await_ending(self._peers[rank])
+        tell_torchrun(verdict)
+        signal.alarm(0)
+        if self._rank == 0:  # closing with unread heartbeats would throw away a verdict that is still on its way
+            _await_ending([self._peers[rank] for rank in self._heard], 1)
+        if not obeys:
+            self._kill_rank_and_exit()
 
     def _speaks_for_its_node(self, verdict: Fault) -> bool:
         """The node's first rank does. If it is the culprit, its watcher may be gone too, so the second does instead."""
@@ -175,10 +178,14 @@ class Watcher:
         os._exit(1)
 
 
-def _await_ending(line: Line) -> None:
-    line.socket.setblocking(True)
-    while not line.closed and "ending" not in line.receive():
-        pass
+def _await_ending(lines: Iterable[Line], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    for line in lines:
+        line.socket.settimeout(0.1)
+        while not line.closed and "ending" not in line.receive():
+            if time.monotonic() > deadline:
+                return False
+    return True
 
 
 def main() -> None:

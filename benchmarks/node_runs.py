@@ -124,7 +124,7 @@ def _train(
         raise SystemExit("Counting bytes takes two timed steps or more.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        keys = {**_write_job(job, folder), **own_keys}
+        keys = {**write_job(job, folder), **own_keys}
         command = [sys.executable, str(HERE.parent / "scripts" / "train.py"), *(f"{k}={v}" for k, v in keys.items())]
         disks = [folder / f"node{node}" for node in range(count)]
         commands = [["env", f"SHARDLINE_CACHE={disk}/cache", *command, f"output_dir={disk}/out"] for disk in disks]
@@ -136,7 +136,7 @@ def _train(
     return [Run([step["step_seconds"] for step in _steps(state)[job.warm_up_steps :]], sent, state) for state in states]
 
 
-def _write_job(job: Job, folder: Path) -> dict[str, object]:
+def write_job(job: Job, folder: Path) -> dict[str, object]:
     """Returns its keys."""
     model, dataset = folder / "model", folder / "rows.jsonl"
     model.mkdir()

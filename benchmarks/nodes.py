@@ -54,6 +54,16 @@ class Nodes:
         lines = (line for table in self._counter_tables for line in table.read_text().splitlines())
         return [int(line.split(":")[1].split()[8]) for line in lines if line.strip().startswith(f"{INTERFACE}:")]
 
+    def address(self, node: int) -> str:
+        return f"10.0.0.{node + 1}"
+
+    def cut_link(self, node: int) -> None:
+        """At the switch, so that no other node is told."""
+        _call(f"ip -n {self._switch} link set port{node} down")
+
+    def pids(self, node: int) -> list[int]:
+        return list(map(int, _call(f"ip netns pids {self._namespaces[node]}").split()))
+
     def run(
         self,
         commands: Sequence[Command],
@@ -63,11 +73,12 @@ class Nodes:
         pinned: bool = False,
         connected: bool = True,
         on_line: Callable[[int, str], None] = lambda node, line: None,
+        check: bool = True,
     ) -> list[str]:
         """Runs the first command on node 0, the next on node 1 and so on, and returns what each printed.
 
         `pinned` gives each node a core of its own. Unless `connected`, each is told that it is the only node.
-        `on_line` gets the node and the line as soon as it is printed. If one command fails, all are ended.
+        `on_line` gets the node and the line as soon as it is printed. With `check`, one failure ends all.
         """
         cores = sorted(os.sched_getaffinity(0))
         if pinned and len(cores) < len(commands):
@@ -78,7 +89,7 @@ class Nodes:
                 "NNODES": len(commands) if connected else 1,
                 "NODE_RANK": node if connected else 0,
                 "NPROC_PER_NODE": ranks_per_node,
-                "MASTER_ADDR": _address(0 if connected else node),
+                "MASTER_ADDR": self.address(0 if connected else node),
                 "MASTER_PORT": 29500,
                 "GLOO_SOCKET_IFNAME": INTERFACE,
                 "NCCL_SOCKET_IFNAME": INTERFACE,
@@ -89,7 +100,7 @@ class Nodes:
             settings = [f"{name}={value}" for name, value in variables.items()]
             pin = ["taskset", "--cpu-list", str(cores[node])] if pinned else []
             launches.append(["ip", "netns", "exec", self._namespaces[node], "env", *settings, *pin, *command])
-        return _run_together(launches, on_line)
+        return _run_together(launches, on_line, check)
 
 
 @contextlib.contextmanager
@@ -108,19 +119,15 @@ def make_nodes(count: int, rate: float | None = None) -> Iterator[Nodes]:
             _call(f"ip netns add {namespace}")
             stack.callback(_remove, namespace)
         _call(f"ip -n {switch} link add bridge0 up type bridge")
+        nodes = Nodes(switch, namespaces, [stack.enter_context(_counter_table(name)) for name in namespaces])
         for node, namespace in enumerate(namespaces):
             _call(f"ip -n {switch} link add port{node} type veth peer name {INTERFACE} netns {namespace}")
             _call(f"ip -n {switch} link set port{node} mtu {FRAME_BYTES} master bridge0 up")
-            _call(f"ip -n {namespace} address add {_address(node)}/24 dev {INTERFACE}")
+            _call(f"ip -n {namespace} address add {nodes.address(node)}/24 dev {INTERFACE}")
             _call(f"ip -n {namespace} link set {INTERFACE} mtu {FRAME_BYTES} up")
             _call(f"ip -n {namespace} link set lo up")
-        nodes = Nodes(switch, namespaces, [stack.enter_context(_counter_table(name)) for name in namespaces])
         nodes.set_rate(rate)
         yield nodes
-
-
-def _address(node: int) -> str:
-    return f"10.0.0.{node + 1}"
 
 
 def _call(command: str) -> str:
@@ -147,7 +154,7 @@ def _counter_table(namespace: str) -> Iterator[Path]:
         yield Path(f"/proc/{process.pid}/net/dev")
 
 
-def _run_together(commands: Sequence[Command], on_line: Callable[[int, str], None]) -> list[str]:
+def _run_together(commands: Sequence[Command], on_line: Callable[[int, str], None], check: bool) -> list[str]:
     events: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
     outputs = [""] * len(commands)
     processes: list[subprocess.Popen[str]] = []
@@ -172,7 +179,7 @@ def _run_together(commands: Sequence[Command], on_line: Callable[[int, str], Non
             if line is not None:
                 outputs[node] += line
                 on_line(node, line)
-            elif status := processes[node].wait():
+            elif (status := processes[node].wait()) and check:
                 ends = (f"--- node {index} ---\n{output[-6000:]}" for index, output in enumerate(outputs))
                 raise NodeFailed("\n".join([f"Node {node} ended with status {status}.", *ends]))
             else:

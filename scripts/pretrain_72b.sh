@@ -52,7 +52,7 @@ else
   keys=(train_from_scratch="${FROM_SCRATCH:-false}")
 fi
 
-# scripts/train.py checks the job, and then becomes this node's torchrun.
+# scripts/train.py checks the job, and then becomes this node's torchrun agent.
 export NNODES NODE_RANK NPROC_PER_NODE MASTER_ADDR
 exec "$PYTHON" "$ROOT/scripts/train.py" "$ROOT/examples/pretrain_72b.yaml" \
   model_name_or_path="$MODEL" dataset="$DATA" output_dir="$OUTPUT_DIR" \

@@ -149,7 +149,8 @@ class Drill:
         self.kill()
         node = self._chance.choice(self.nodes)
         new = eventually(lambda: [rank for rank in node.ranks().values() if rank.pid not in old])
-        time.sleep(self._chance.uniform(0, 6))
+        moment = time.monotonic() + self._chance.uniform(0, 8)
+        eventually(lambda: time.monotonic() > moment or "\nPlan: " in self._log.output[self._read :])
         with contextlib.suppress(psutil.NoSuchProcess):
             new[0].kill()
         eventually(lambda: not any(rank.is_running() for rank in new))

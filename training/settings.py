@@ -177,7 +177,7 @@ class PlanKeys(Keys):
     use_cpu: bool = False
     """Leave the GPUs alone"""
     ddp_timeout: Annotated[int, Field(gt=0, le=10**9)] = 1800
-    """Seconds to wait for another rank within a step. Tokenising, loading and saving may take up to a week"""
+    """Seconds to wait for another rank within a step. [Faults are found](failures.md#timeouts) whatever it is"""
 
 
 class CompressionKeys(Keys):

@@ -20,10 +20,11 @@ JOB = Job(SMALL_LLAMA | {"num_hidden_layers": 4}, lora=False, rows_per_step=4, r
 KEYS = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2, "ddp_timeout": 180_000_000}
 SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts" / "train.py")
 TORCHRUN = "torchrun --nnodes 2 --nproc-per-node 2"
+WITHOUT_HOST_NAMES = "--local-addr $OWN_ADDR --rdzv-conf is_host=$((1 - NODE_RANK))"
 LAUNCHERS = {
     "`shardline train`": "shardline train",
     "torchrun, static": f'{TORCHRUN} --node-rank $NODE_RANK --master-addr $MASTER_ADDR "$0"',
-    "torchrun, c10d": f'{TORCHRUN} --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR --local-addr $OWN_ADDR "$0"',
+    "torchrun, c10d": f'{TORCHRUN} --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR {WITHOUT_HOST_NAMES} "$0"',
 }
 
 

@@ -1,5 +1,6 @@
 """From a launcher's variables, or a hostfile, to a place in the job."""
 
+import os
 import random
 from pathlib import Path
 
@@ -49,11 +50,12 @@ def placement_with(monkeypatch, variables):
         (f"{SRUN} SLURM_STEP_NUM_TASKS=2 MASTER_ADDR=n MASTER_PORT=9", Placement(2, 1, 2, "n", 9)),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=2 NNODES=2 NODE_RANK=1 MASTER_ADDR=n", Placement(2, 1, 2, "n", 29500)),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=8 NNODES=1", Placement(1, 0, 4, "127.0.0.1", None)),
-        (f"{SRUN} SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1", Placement(1, 0, 4, "127.0.0.1", None)),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=1", Placement(2, 1, 2, "gpu03", SRUN_PORT)),
         ("SLURM_NTASKS=16 SLURM_NNODES=2 SLURM_PROCID=0", Placement(1, 0, 4, "127.0.0.1", None)),
     ],
 )
 def test_a_nodes_placement(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: False)
     assert placement_with(monkeypatch, variables) == expected
 
 
@@ -74,6 +76,11 @@ def test_a_nodes_placement(monkeypatch, variables, expected):
 def test_bad_variables(monkeypatch, variables, message):
     with pytest.raises(UserError, match=message):
         placement_with(monkeypatch, variables)
+
+
+def test_a_shell_under_srun_runs_alone(monkeypatch):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: True)
+    assert placement_with(monkeypatch, f"{SRUN} SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1").nodes == 1
 
 
 def test_a_bad_timeout(monkeypatch):

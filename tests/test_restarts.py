@@ -11,10 +11,13 @@ import psutil
 import pytest
 import torch
 
+from shardline.cli.main import main
+from shardline.training import evaluation
+
 from support import faults
 from support.baichuan import stored_tensors
-from support.cluster import ended, eventually
-from support.jobs import ROOT, job_arguments, logged, run_on_nodes
+from support.cluster import TRAIN, ended, eventually
+from support.jobs import ROOT, job_arguments, logged, read_state, run_on_nodes
 
 PIPELINE = (1, 2, 1)
 
@@ -48,6 +51,47 @@ def test_sigterm_on_one_rank_saves_that_step_on_all(job, tmp_path):
         )
     assert resumed_steps(run_on_nodes(folders, (2, 2, 1), **job).outputs[0]) == [3]
     assert_undisturbed(folders[0] / "out", (2, 2, 1), job, tmp_path)
+
+
+def terminated_in_an_evaluation(arguments):
+    evaluation.ITEMS_A_PASS, log_probabilities = 1, evaluation.log_probabilities
+    evaluation.log_probabilities = lambda *given: (faults.terminate(None), log_probabilities(*given))[1]
+    main(arguments)
+
+
+@pytest.mark.parametrize("disturbed", [partial(faults.in_step, 3, 1, faults.terminate), terminated_in_an_evaluation])
+def test_sigterm_puts_an_evaluation_off_until_the_run_resumes(job, tmp_path, disturbed):
+    job |= {"val_size": 3, "eval_strategy": "steps", "eval_steps": 3}
+    outcome = run_on_nodes([tmp_path], PIPELINE, disturbed, **job, check=False)
+    assert "Saved out/checkpoint-3" in outcome.output
+    assert "Evaluation on" not in outcome.output
+    run_on_nodes([tmp_path], PIPELINE, **job)
+    run_on_nodes([tmp_path], PIPELINE, **job | {"output_dir": "plain"})
+    ours, plain = (
+        [
+            (entry["step"], entry["eval_loss"])
+            for entry in read_state(tmp_path / out)["log_history"]
+            if "eval_loss" in entry
+        ]
+        for out in ("out", "plain")
+    )
+    assert ours == plain
+    assert len(ours) == 2
+
+
+@pytest.mark.parametrize("tee_too", [False, True])
+def test_sigterm_saves_when_the_output_goes_through_tee(loopback, job, tee_too):
+    words = ["bash", "-c", 'exec "$@" > >(tee log) 2>&1', "-", *TRAIN, *job_arguments(**job | {"max_steps": 100_000})]
+    node = loopback.start(0, words, FORCE_TORCHRUN=1, NPROC_PER_NODE=1)
+    node.wait_for("Step 2/")
+    for child in psutil.Process(node.process.pid).children():
+        if tee_too and child.name() == "tee":
+            child.terminate()
+    node.process.terminate()
+    ended([node], 143)
+    assert len(list(loopback.folders[0].glob("out/checkpoint-*/manifest.json"))) == 1
+    if not tee_too:
+        eventually(lambda: "The step is saved" in node.last_line, lambda: node.output)
 
 
 def test_sigterm_in_the_last_step_lets_the_run_finish(job, tmp_path):
@@ -85,7 +129,7 @@ def test_a_save_after_sigterm_may_take_longer_than_torchrun_allows(loopback, job
 @pytest.mark.parametrize("named", [False, True], ids=["overwrite", "named"])
 def test_a_restart_continues_its_own_run_and_no_earlier_one(loopback, job, tmp_path, named):
     """The first restart comes before its own first checkpoint, and must not take the later one of the earlier run."""
-    job |= {"max_steps": 200, "save_steps": 100}
+    job |= {"max_steps": 310}
     run_on_nodes(
         loopback.folders, PIPELINE, **job | {"max_steps": 150, "save_steps": 75, "lr_scheduler_type": "constant"}
     )
@@ -104,6 +148,14 @@ def test_a_restart_continues_its_own_run_and_no_earlier_one(loopback, job, tmp_p
     assert resumed_steps(nodes[0].output) == [first, first, 160]
     assert "Restart 2 of at most 2" in nodes[0].output
     assert_undisturbed(loopback.folders[0] / "out", PIPELINE, job, tmp_path)
+
+
+def test_a_requeued_job_continues_even_if_its_keys_have_changed(job, tmp_path, monkeypatch):
+    job |= {"overwrite_output_dir": True}
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    run_on_nodes([tmp_path], (1, 1, 1), partial(faults.in_step, 3, 0, faults.terminate), **job, check=False)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert resumed_steps(run_on_nodes([tmp_path], (1, 1, 1), **job, run_name="second").output) == [3]
 
 
 def test_a_new_launch_of_the_same_command_is_no_restart(loopback, job):

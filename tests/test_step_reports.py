@@ -11,7 +11,7 @@ from matplotlib.image import imread
 from shardline.cli.main import main
 from shardline.parallel.mesh import Layout
 from shardline.parallel.timeline import Activity, Span
-from shardline.training import loop, saver
+from shardline.training import saver, steps
 from shardline.training.step_split import PARTS
 from shardline.training.timeline_files import COLOURS, aligned_rows
 
@@ -75,7 +75,7 @@ def _train_with_slow_saves_and_batches(arguments):
 
     time.perf_counter = lambda: clock() + skipped[0]
     saver.Saver.save = taking(100 * HOUR, saver.Saver.save)
-    loop._objective = taking(HOUR, loop._objective)
+    steps.Steps._objective = taking(HOUR, steps.Steps._objective)
     main(["train", *arguments])
 
 

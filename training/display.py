@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -19,7 +19,8 @@ class Display:
     def say(self, *lines: str) -> None:
         if self._visible:
             for line in lines:
-                print(f"{line}\n", end="", flush=True)  # in one piece, as the saving thread may speak too
+                with suppress(OSError):  # a scheduler's SIGTERM ends a `tee` too, and the run has yet to save
+                    print(f"{line}\n", end="", flush=True)  # in one piece, as the saving thread may speak too
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[float, str, bool], None]]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -35,7 +35,12 @@ def log_probabilities(engine: Engine, items: Examples, indices: Sequence[int], t
 
 
 def evaluate(
-    settings: Settings, engine: Engine, items: Examples, reference: Tensor, display: Display
+    settings: Settings,
+    engine: Engine,
+    items: Examples,
+    reference: Tensor,
+    display: Display,
+    after_pass: Callable[[], None],
 ) -> dict[str, float]:
     """The same on every rank, but for the times. Only DPO reads `reference`."""
     started, parts = time.perf_counter(), []
@@ -43,6 +48,7 @@ def evaluate(
         for indices in in_chunks(len(items)):
             parts.append(log_probabilities(engine, items, indices, settings.examples_together))
             show(indices[-1] + 1, f"{indices[-1] + 1:,} of {len(items):,} examples", False)
+            after_pass()
     values, labels = map(torch.cat, zip(*parts, strict=True))
     if settings.stage == "dpo":
         means = pair_figures(settings, values.view(-1, 2), reference, labels.view(-1, 2)).mean(0)

@@ -19,6 +19,7 @@ from ..errors import UserError
 from ..watch.fault import Member
 from ..watch.line import Line
 from .display import Display
+from .network import is_loopback
 from .place import LOOPBACK, Place
 from .roll import Hello, Unit, what_is_wrong, who_is_missing, why_not_all_came
 from .store import POLL_SECONDS, SECONDS_A_TRY, Server, ask, connect, listen
@@ -91,7 +92,7 @@ class _Handshake:
         guests: dict[Line, Hello] = {}
         with listen(0, place.one_node) as door, selectors.DefaultSelector() as selector:
             selector.register(door, selectors.EVENT_READ)
-            note = json.dumps({"port": door.getsockname()[1], "token": token})
+            note = json.dumps({"port": door.getsockname()[1], "token": token, "address": own.member.address})
             ask(lambda: store.set(self._key, note), place, self._deadline)
             told: set[Line] = set()
             while True:
@@ -154,7 +155,7 @@ class _Handshake:
                 return Meeting(place, [], store)  # it is back after pre-emption, and its ranks meet the others
             if "port" in note:
                 try:
-                    line = _line(socket.create_connection((address, note["port"]), SECONDS_A_TRY))
+                    line = _line(_knock(address, note["address"], note["port"]))
                 except OSError as error:
                     obstacle = f"Port {note['port']} of {address} cannot be reached ({error}). Open all between nodes."
                 else:
@@ -193,6 +194,16 @@ class _Handshake:
 
 class _Refused(UserError):
     pass
+
+
+def _knock(address: str, own_address: str, port: int) -> socket.socket:
+    """MASTER_ADDR may be a proxy for one port, such as a Kubernetes service. Rank 0's own address then serves."""
+    try:
+        return socket.create_connection((address, port), SECONDS_A_TRY)
+    except OSError:
+        if own_address in ("", address) or is_loopback(own_address):
+            raise
+        return socket.create_connection((own_address, port), SECONDS_A_TRY)
 
 
 def _line(connection: socket.socket) -> Line:

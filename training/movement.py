@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-BUSY_LINK_BYTES = 100_000  # between two looks; heartbeats are far below it
+BUSY_LINK_BYTES = 2**20  # between two looks; the heartbeats of a thousand ranks are below it
+LONGEST_TRANSFER_SECONDS = 3600  # the traffic may be another program's
 _NUDGE = signal.SIGURG  # nothing else uses it
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _WAITING = re.compile(r"\.(wait|result|synchronize|item|tolist|cpu)\(|\bdist\.|\.to\(.cpu")
@@ -34,13 +35,15 @@ class Movement:
         signal.signal(_NUDGE, self._unhandled.pop)  # not a Python function, which torch.compile would see
 
     def look(self) -> float:
-        """The seconds for which it has stood still."""
-        link_bytes = _link_bytes()
-        if not self._unhandled or link_bytes - self._link_bytes > BUSY_LINK_BYTES:
-            self.moves, self._moved = self.moves + 1, time.monotonic()
+        """The seconds for which the main thread has stood still."""
+        link_bytes, now = _link_bytes(), time.monotonic()
+        if not self._unhandled:
+            self.moves, self._moved = self.moves + 1, now
+        elif link_bytes - self._link_bytes > BUSY_LINK_BYTES and now - self._moved < LONGEST_TRANSFER_SECONDS:
+            self.moves += 1
         self._link_bytes, self._unhandled[_NUDGE] = link_bytes, None
         _thread.interrupt_main(_NUDGE)
-        return time.monotonic() - self._moved
+        return now - self._moved
 
 
 def main_position() -> tuple[str, bool]:

@@ -65,7 +65,8 @@ def _from_rank_variables() -> Place:
 def read_slurm_step() -> SlurmStep | None:
     """Of srun with several tasks. A batch script and a shell have SLURM's variables too, but run alone."""
     tasks, hosts = number("SLURM_STEP_NUM_TASKS") or 1, os.environ.get("SLURM_STEP_NODELIST")
-    if tasks == 1 or not hosts or "SLURM_PTY_PORT" in os.environ or number("NNODES") == 1:
+    in_a_shell = "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, range(3)))  # tasks inherit only the variable
+    if tasks == 1 or not hosts or in_a_shell or number("NNODES") == 1:
         return None
     task, local_task, node, job, step = (
         number(f"SLURM_{name}") or 0 for name in ("PROCID", "LOCALID", "NODEID", "JOB_ID", "STEP_ID")

@@ -91,6 +91,11 @@ class Report:
         self._log(_finite(figures))
 
     @property
+    def has_evaluation_of_this_step(self) -> bool:
+        """In the log, which may be an earlier start's."""
+        return any(line["current_steps"] == self.step and "eval_loss" in line for line in self.history.log_lines[-1:])
+
+    @property
     def best(self) -> tuple[int, float] | tuple[None, None]:
         """With `save_strategy: best`: the first step that had the lowest evaluation loss so far, and that loss."""
         lines = self.history.log_lines if self._settings.save_strategy == "best" else []

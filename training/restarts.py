@@ -4,7 +4,6 @@ A restart continues its own run, though the job says `overwrite_output_dir: true
 of restarts cannot tell which checkpoints are its own, so each start notes its launchers in the output folder.
 """
 
-import hashlib
 import os
 import socket
 from collections.abc import Iterable, Sequence
@@ -15,7 +14,6 @@ from pydantic import BaseModel, ValidationError
 
 from ..checkpoints_tools.owned_folder import WORK_FOLDER
 from .place import number
-from .settings import Settings
 
 LAUNCH_NOTE = "launch.json"  # in the work folder
 
@@ -26,21 +24,20 @@ class Launch(BaseModel):
 
 
 class Launchers(NamedTuple):
-    """Of one node, each for this very job."""
+    """Of one node."""
 
     present: list[str]
     restarting: list[str]  # those that may have started it before
 
 
-def own_launchers(settings: Settings) -> Launchers:
-    job = hashlib.sha256(settings.model_dump_json().encode()).hexdigest()[:16]
+def own_launchers() -> Launchers:
     agents, slurm = [], []
     if "TORCHELASTIC_RUN_ID" in os.environ:
         # The agent's folder has a random name, whereas containers give every agent the same process id.
         folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
-        agents = [f"{job} torchrun {socket.gethostname()} {folders[2] if folders[3:] else os.getppid()}"]
+        agents = [f"torchrun {socket.gethostname()} {folders[2] if folders[3:] else os.getppid()}"]
     if slurm_job := os.environ.get("SLURM_JOB_ID"):
-        slurm = [f"{job} slurm {slurm_job}"]
+        slurm = [f"slurm {slurm_job}"]
     return Launchers([*agents, *slurm], [*agents, *slurm * bool(number("SLURM_RESTART_COUNT"))])
 
 

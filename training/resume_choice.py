@@ -75,7 +75,7 @@ def look_around(settings: Settings, node: int) -> dict[str, Any]:
         return {
             "in_output": [asdict(sighting) for sighting in survey(settings.output_path, node)],
             "named": [asdict(sight(named, node))] if named and named.exists() else [],
-            "launchers": own_launchers(settings),
+            "launchers": own_launchers(),
             "launch": read_launch_note(settings.output_path),
             "holds_model": holds_weights(settings.output_path),
             "export": read_export_note(settings.output_path) if holds_weights(settings.output_path) else None,
@@ -95,22 +95,22 @@ def choose_checkpoint(settings: Settings, views: Sequence[dict[str, Any]]) -> Ch
     in_output = [save for save in saves if save.counts]
     exports = [Origin(**view["export"]) for view in views if view["export"]]
     attempts = [*(found.attempt for found in [*seen, *named]), *(export.attempt for export in exports)]
-    attempt = 1 + max(attempts, default=0)
     launchers = [Launchers(*view["launchers"]) for view in views]
     continued = continued_launch((Launch(**view["launch"]) for view in views if view["launch"]), launchers)
+    attempt = max(1 + max(attempts, default=0), continued.first_attempt if continued else 0)
     first_attempt = continued.first_attempt if continued else attempt
     launch = Launch(launchers=[name for each in launchers for name in each.present], first_attempt=first_attempt)
 
     resumed = None
     if own_saves := [save for save in in_output if save.first.attempt >= first_attempt]:
-        resumed, notices = _newest_usable(own_saves, [])
+        resumed, notices = _newest_usable(own_saves, [], f"start the command yourself, and {_START_OVER}")
     elif settings.resume_path:
         resumed, notices = _named(settings.resume_path, named, seen), []
     elif settings.overwrite_output_dir and not settings.resume_from_checkpoint:
         hint = "`overwrite_output_dir` starts at step 0. `resume_from_checkpoint: true` would continue from"
         notices = [f"{hint} {save.first.path}." for save in in_output if not save.obstacle][:1]
     else:
-        resumed, notices = _newest_usable(in_output, [sighting for sighting in seen if sighting.problem])
+        resumed, notices = _newest_usable(in_output, [sighting for sighting in seen if sighting.problem], _START_OVER)
         _check_nothing_is_lost(settings, resumed, exports, views[0]["holds_model"])
     notices += [
         f"A save of {save.first.path} was cut short, unless a node that is not in this job has the rest of it."
@@ -152,7 +152,9 @@ def _named(path: Path, named: Sequence[Sighting], in_output: Sequence[Sighting])
     return checkpoint
 
 
-def _newest_usable(saves: Sequence[Checkpoint], unreadable: Sequence[Sighting]) -> tuple[Checkpoint | None, list[str]]:
+def _newest_usable(
+    saves: Sequence[Checkpoint], unreadable: Sequence[Sighting], otherwise: str
+) -> tuple[Checkpoint | None, list[str]]:
     """Of the latest run. Also says why each that seems later was passed over."""
     chosen = next((save for save in saves if not save.obstacle and save.first.run == saves[0].first.run), None)
     reasons = []
@@ -164,5 +166,5 @@ def _newest_usable(saves: Sequence[Checkpoint], unreadable: Sequence[Sighting]) 
     later = (found for found in unreadable if chosen is None or found.step > chosen.first.step)
     reasons += [str(found.problem) for found in sorted(later, key=lambda found: -found.step)]
     if chosen is None and reasons:
-        raise UserError(f"The run in output_dir cannot be resumed. {reasons[0]} Otherwise {_START_OVER}.")
+        raise UserError(f"The run in output_dir cannot be resumed. {reasons[0]} Otherwise {otherwise}.")
     return chosen, [f"Passing over a checkpoint: {reason}" for reason in dict.fromkeys(reasons)]

@@ -12,15 +12,19 @@ class Pings:
         self.addresses: dict[str, tuple[str, int]] = {}  # of one rank on each other node
         self.heard: dict[int, float] = {}  # a rank that was never heard does not count: a firewall may drop UDP
 
-    def exchange(self, now: float) -> None:
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self) -> None:
         for address in self.addresses.values():
             with suppress(OSError):
-                self._socket.sendto(self._ping_of(self._rank), tuple(address))
-        senders = {self._ping_of(rank): int(rank) for rank in self.addresses}
-        with suppress(OSError):
-            for _ in range(16 * len(senders)):
-                if (sender := senders.get(self._socket.recv(256))) is not None:
-                    self.heard[sender] = now
+                self._socket.sendto(f"{self._token} {self._rank}".encode(), tuple(address))
 
-    def _ping_of(self, rank: int | str) -> bytes:
-        return f"{self._token} {rank}".encode()
+    def receive(self, now: float) -> None:
+        with suppress(OSError):
+            token, _, rank = self._socket.recv(256).decode(errors="replace").partition(" ")
+            if token == self._token and rank in self.addresses:
+                self.heard[int(rank)] = now
+
+    def stop(self) -> None:
+        self.addresses, self.heard = {}, {}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from .fault import Fault
 
-_STATE, _EXIT_CODE = 0, 49  # fields of /proc/PID/stat, counted after the name
+_STATE, _FLAGS, _EXIT_CODE = 0, 6, 49  # fields of /proc/PID/stat, counted after the name
+_EXITING = 4  # a flag
 _HINTS = {
     signal.SIGKILL: "Unless someone killed it, the host or its container is out of memory: see `dmesg`.",
     signal.SIGBUS: "A file that it had mapped was cut short, or /dev/shm is full.",
@@ -16,6 +17,11 @@ _REQUESTS = {signal.SIGINT: "Interrupted by Ctrl-C.", signal.SIGTERM: "SIGTERM c
 
 def is_stopped(pid: int) -> bool:
     return _field(pid, _STATE) in ("T", "t")
+
+
+def is_dying(pid: int) -> bool:
+    """Its sockets close only once its memory is freed, which may take seconds."""
+    return bool(int(_field(pid, _FLAGS) or 0) & _EXITING)
 
 
 def death_of(pid: int, rank: int) -> Fault:

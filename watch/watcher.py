@@ -17,7 +17,7 @@ from .fault import Fault, Member, show, tell_torchrun
 from .judge import SECONDS_FOR_A_FIRST_CAUSE, Judge, Status
 from .line import Line, Message
 from .pings import Pings
-from .process import death_of, is_stopped
+from .process import death_of, is_dying, is_stopped
 
 BEAT_SECONDS = 0.5
 SECONDS_TO_END = 2  # for a rank, once it is told
@@ -49,6 +49,8 @@ class Watcher:
         for rank, line in {**self._peers, self._rank: own}.items():
             line.socket.setblocking(False)
             self._selector.register(line, selectors.EVENT_READ, rank)
+        if self._pings:
+            self._selector.register(self._pings, selectors.EVENT_READ)
 
     def run(self) -> None:
         while not self._finished and self._verdict is None:
@@ -57,13 +59,17 @@ class Watcher:
             # Time in which this process was suspended too, as by `scontrol suspend`, is nobody's silence.
             self._now += min(time.monotonic() - began, 2 * BEAT_SECONDS)
             for key, _ in ready:
-                self._read(key.data)
+                if isinstance(key.fileobj, Pings):
+                    key.fileobj.receive(self._now)
+                else:
+                    self._read(key.data)
             if self._now >= self._next_beat:
                 self._next_beat = self._now + BEAT_SECONDS
                 self._beat()
             self._verdict = self._verdict or self._judge.verdict(self._now)
         if self._finished:
-            self._tell_peers(finished=True)
+            self._tell_peers(finished=True, ending=True)
+            self._await_peers()
         elif self._verdict:
             self._end(self._verdict)
 
@@ -100,7 +106,9 @@ class Watcher:
             self._verdict = Fault(*message["verdict"])
         if "finished" in message:
             del self._heard[rank]
-            self._pings = None  # the job is past its last collective
+            self._peers[rank].send(ending=True)
+            if self._pings:  # the job is past its last collective
+                self._pings.stop()
         elif self._peers[rank].closed:
             self._lose(rank, "It is gone without a word. Its node was shut down, or all its processes were killed.")
 
@@ -109,14 +117,14 @@ class Watcher:
         seconds, oldest = f"{self._timeout:g} s", self._now - self._timeout
         if not is_stopped(self._pid):
             self._last_running = self._now
-        if os.getppid() != self._pid:  # a child of the rank may hold its end of the line open
+        if os.getppid() != self._pid or is_dying(self._pid):  # a child of the rank may hold its end of the line open
             self._report(death_of(self._pid, self._rank))
         elif self._last_running < oldest:
             self._report(Fault(self._rank, f"Its process has been stopped for {seconds}, by a signal or a debugger."))
         for rank in [rank for rank, heard in self._heard.items() if heard < oldest]:
             self._lose(rank, f"No heartbeat for {seconds}. {self._explain_silence(rank)}")
         if self._pings:
-            self._pings.exchange(self._now)
+            self._pings.send()
             # A little later, so that a link which carries both is reported by its heartbeat.
             for rank in [rank for rank, heard in self._pings.heard.items() if heard < oldest - 4 * BEAT_SECONDS]:
                 self._report(Fault(rank, f"Silent for {seconds} on the job's interface. {self._explain_silence(rank)}"))
@@ -161,10 +169,14 @@ class Watcher:
             show(verdict)
         tell_torchrun(verdict)
         signal.alarm(0)
-        if self._rank == 0:  # closing with unread heartbeats would throw away a verdict that is still on its way
-            _await_ending([self._peers[rank] for rank in self._heard], 1)
+        if self._rank == 0:
+            self._await_peers()
         if not obeys:
             self._kill_rank_and_exit()
+
+    def _await_peers(self) -> None:
+        """Closing a socket with unread heartbeats would throw away last words that are still on their way."""
+        _await_ending([self._peers[rank] for rank in self._heard], SECONDS_TO_END - BEAT_SECONDS)
 
     def _speaks_for_its_node(self, verdict: Fault) -> bool:
         """The node's first rank does. If it is the culprit, its watcher may be gone too, so the second does instead."""

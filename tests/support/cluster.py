@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -21,8 +22,8 @@ HOSTS, ADDRESSES = ("a", "b"), ("192.168.92.1", "192.168.92.2")
 PATIENCE = 240  # for what is sure to come; it only keeps a broken test from hanging
 
 
-def eventually(condition, describe=lambda: ""):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, describe=lambda: "", seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, describe()
         time.sleep(0.05)
@@ -37,6 +38,7 @@ def needs(*programs):
 class Command:
     def __init__(self, words, log, **options):
         self._log = log
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # under `pytest &` it would inherit an ignored one
         with log.open("wb") as file:
             self.process = subprocess.Popen(
                 list(map(str, words)), stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options
@@ -120,7 +122,7 @@ class LoopbackNodes:
         def left():
             return [process for process in self.processes() if process.name().startswith(("python", "pt_"))]
 
-        eventually(lambda: not left(), lambda: [process.cmdline() for process in left()])
+        eventually(lambda: not left(), lambda: [process.cmdline() for process in left()], seconds=30)
 
     def _on(self, node, words):
         return words

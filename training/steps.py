@@ -1,0 +1,153 @@
+"""The steps of a run, and the logs, evaluations, saves and stops that fall between them."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..corpus.rows import IGNORED_LABEL
+from ..errors import UserError
+from ..models.costs import TrainingFlops
+from ..parallel.control import sum_over_world
+from ..parallel.timeline import Span
+from .checkpointing import Checkpointing
+from .display import Display
+from .engine import StepResult, waiting_for_all
+from .evaluation import evaluate, evaluation_interval
+from .guards import ZeroGradients, warn_of_guessing
+from .objective import NextTokenLoss, Objective
+from .output import writing
+from .preference import PreferenceLoss
+from .report import Report, StepRecord
+from .settings import Settings
+from .start import Run
+from .step_split import StepSplit
+from .stop_signal import Stopped, StopSignal
+from .timeline_files import PICTURE, TRACE, gather_rows, write_timeline
+from .world import World
+
+
+class Steps:
+    """All ranks build it, and call its methods, together."""
+
+    def __init__(
+        self, settings: Settings, world: World, run: Run, display: Display, saves: Checkpointing, report: Report
+    ) -> None:
+        self._settings, self._world, self._run, self._display = settings, world, run, display
+        self._saves, self._report, self._begin = saves, report, world.supervision.begin
+        self._steps, self._logs = len(run.learning_rates), f"the logs in {run.output.path}"
+        self._evaluation_steps = evaluation_interval(settings, self._steps, run.order.steps_per_epoch)
+        self._zero_gradients = ZeroGradients()
+
+    def run(self, stop: StopSignal) -> None:
+        run, report = self._run, self._report
+        flops = TrainingFlops.of(run.model.architecture, run.model.method.tuning)
+        if 0 < report.step < self._steps and not report.has_evaluation_of_this_step:  # SIGTERM put it off
+            self._evaluate_if_due(stop)
+        clock, saving_seconds = time.perf_counter(), 0.0
+        with self._display.progress("Step", self._steps) as show:
+            for step in range(report.step, self._steps):
+                self._begin(f"in step {step + 1:,}", may_stall=True)
+                run.engine.timeline.begin_step()
+                sent_before = run.engine.traffic.sent_bytes
+                indices = run.order.step_examples(step)
+                objective = self._objective(indices)
+                learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
+                result = self._learn(step, objective, learning_rate)
+                spans, split, stopping = self._close_step(run.engine.traffic.sent_bytes - sent_before, stop)
+                self._begin(f"after step {step + 1:,}")
+
+                previous, clock = clock, time.perf_counter()
+                examples = objective.examples
+                record = StepRecord(
+                    result,
+                    learning_rate,
+                    examples=len(indices),
+                    tokens=sum(len(ids) for ids, _ in examples),
+                    flops=sum(flops(len(ids), int((labels != IGNORED_LABEL).sum())) for ids, labels in examples),
+                    seconds=clock - previous - saving_seconds,
+                    saving_seconds=saving_seconds,
+                    split=split,
+                    peak_gpu_bytes=torch.cuda.max_memory_allocated() if self._world.device.type == "cuda" else None,
+                )
+                with writing(self._logs):
+                    logged = report.add(record)
+                show(step + 1, report.status(), logged or not result.finite or step + 1 == self._steps)
+                if step + 1 == self._settings.timeline_step:
+                    self._write_timeline(spans)
+                    clock = time.perf_counter()
+                if stopping:
+                    self._stop_if_signalled(stop)
+                if self._evaluate_if_due(stop):
+                    clock = time.perf_counter()
+                saving_began = time.perf_counter()
+                self._saves.after_step(report)
+                saving_seconds = time.perf_counter() - saving_began
+
+    def evaluate(self, after_pass: Callable[[], None] = lambda: None) -> dict[str, float]:
+        run, items = self._run, self._run.corpus.validation
+        assert items is not None
+        self._begin(f"while evaluating after step {self._report.step:,}", may_stall=True)
+        reference = run.reference.of(items, range(len(items)))
+        figures = evaluate(self._settings, run.engine, items, reference, self._display, after_pass)
+        self._begin(f"after step {self._report.step:,}")
+        self._display.say(f"Evaluation on {len(items):,} examples: loss {figures['eval_loss']:.4f}")
+        return figures
+
+    def _objective(self, indices: Sequence[int]) -> Objective:
+        run = self._run
+        examples = [example for index in indices for example in run.corpus.train[index]]
+        if self._settings.stage == "dpo":
+            return PreferenceLoss(examples, run.reference.of(run.corpus.train, indices), self._settings)
+        return NextTokenLoss(examples, run.model.architecture.z_loss_weight)
+
+    def _learn(self, step: int, objective: Objective, learning_rate: float) -> StepResult:
+        settings, engine, model = self._settings, self._run.engine, self._run.model
+        lora, next_token = model.method.tuning.lora, settings.stage != "dpo"
+        drops = lora is not None and lora.dropout > 0 and next_token
+        result = engine.compute_gradients(objective, (settings.seed, step) if drops else ())
+        if step == 0 and next_token and not settings.train_from_scratch:
+            self._display.say(*warn_of_guessing(result.loss, model.architecture.vocabulary_size))
+        try:
+            self._zero_gradients.check(result)
+            engine.update(result, learning_rate, settings.max_grad_norm)
+        except UserError:  # all ranks stop here, and a save that is under way is worth having
+            self._begin(f"in step {step + 1:,}")
+            self._saves.finish()
+            raise
+        return result
+
+    def _close_step(self, sent_bytes: int, stop: StopSignal) -> tuple[list[Span], StepSplit, bool]:
+        """The spans end with the wait in the step's last collective, which also tells whether any rank is to stop."""
+        spans = self._run.engine.timeline.take()
+        arrived, end = time.perf_counter(), spans[-1].end
+        terms = StepSplit.terms(spans, sent_bytes, self._world.node, self._world.cluster.node_of_rank)
+        stopping, *sums = sum_over_world(torch.tensor([stop.came, *terms], dtype=torch.float64))
+        wait = Span(waiting_for_all(self._run.plan.layout), None, end, end + time.perf_counter() - arrived)
+        return [*spans, wait], StepSplit.of_sums(sums), stopping > 0
+
+    def _evaluate_if_due(self, stop: StopSignal) -> bool:
+        if not self._evaluation_steps or self._report.step % self._evaluation_steps:
+            return False
+        figures = self.evaluate(after_pass=lambda: self._stop_if_signalled(stop))
+        with writing(self._logs):
+            self._report.add_evaluation(figures)
+        return True
+
+    def _stop_if_signalled(self, stop: StopSignal) -> None:
+        """After the last step, the run may as well finish."""
+        step, signalled = self._report.step, self._world.control.gather(stop.came)
+        if any(signalled) and step < self._steps:
+            self._begin(f"after step {step:,}")
+            self._display.say(f"SIGTERM: stopping after step {step:,}")
+            outcome = self._saves.before_stopping(self._report)
+            raise Stopped(f"It got SIGTERM. {outcome}", None if all(signalled) else signalled.index(True))
+
+    def _write_timeline(self, spans: Sequence[Span]) -> None:
+        world, output, layout, step = self._world, self._run.output, self._run.plan.layout, self._report.step
+        self._saves.finish()  # a save under way works in the same folder
+        rows = gather_rows(spans, layout, world.cluster.node_of_rank, world.control)
+        with world.control.together(), writing(f"the timeline in {output.path}"):
+            if world.control.rank == 0 and output.kept:
+                write_timeline(output.kept, rows, f"Step {step:,}, {layout}")
+                self._display.say(f"Wrote the timeline of step {step:,} to {output.path / PICTURE} and {TRACE}")

@@ -66,9 +66,8 @@ def seconds_to_end(launcher: str, fault: Fault) -> tuple[float, bool]:
         outputs = nodes.run(commands, variables, ranks_per_node=2, on_line=on_line, check=False)
         if not began:
             raise SystemExit("\n".join(["The job did not start.", *outputs]))
-        while [nodes.pids(node) for node in range(2)] != idle and time.monotonic() < began[
-            0
-        ] + 2 * fault.target_seconds:
+        deadline = began[0] + 2 * fault.target_seconds
+        while [nodes.pids(node) for node in range(2)] != idle and time.monotonic() < deadline:
             time.sleep(0.05)
         return time.monotonic() - began[0], all(re.search(fault.report, output) for output in outputs)
 

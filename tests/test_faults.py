@@ -16,7 +16,7 @@ from shardline.corpus import cache
 from shardline.training import saver
 
 from support import faults
-from support.cluster import ended
+from support.cluster import TRAIN, ended
 from support.jobs import REFERENCE, ROOT, job_arguments, run_on_nodes
 
 FOREVER = 180_000_000  # LLaMA-Factory's examples have this ddp_timeout
@@ -203,6 +203,18 @@ def test_a_cut_link(wired, job):
             rf"No heartbeat for {TIMEOUT} s. The link between node {here} \(host .\) and node {1 - here} is down",
             node.last_line,
         )
+
+
+def test_a_cut_link_ends_the_launchers_of_a_c10d_rendezvous(wired, job):
+    place = {"RDZV_ID": "job", "NNODES": 2, "MASTER_ADDR": "a", "NPROC_PER_NODE": 1}
+    words = [*TRAIN, *job_arguments((1, 2, 1), **job)]
+    nodes = [wired.start(node, words, **place, SHARDLINE_HEARTBEAT_TIMEOUT=TIMEOUT) for node in range(2)]
+    nodes[1].wait_for("Step 2/")
+    wired.set_link(1, "down")
+    assert [node.wait() for node in nodes] == [1, -signal.SIGKILL]
+    wired.assert_nothing_is_left()
+    assert all("The link between node" in node.output for node in nodes)
+    assert ["Killing torchrun" in node.output for node in nodes] == [False, True]
 
 
 def test_a_cut_in_the_fast_network_beside_a_sound_one(wired, job):

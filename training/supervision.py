@@ -19,6 +19,7 @@ from ..errors import UserError
 from ..watch.fault import Fault, show, tell_torchrun
 from ..watch.judge import Status
 from ..watch.line import Line
+from ..watch.stuck_agent import agent_without_restarts
 from ..watch.watcher import BEAT_SECONDS, SECONDS_FOR_A_VERDICT, SECONDS_TO_END, Setup
 from . import out_of_memory
 from .handshake import Meeting, meet
@@ -79,9 +80,8 @@ class Supervision:
         )
         lines = {str(rank): line.fileno() for rank, line in meeting.lines.items()}
         descriptor = pings.fileno() if pings else None
-        setup = Setup(
-            place.rank, os.getpid(), meeting.members, lines, descriptor, meeting.token, self.timeouts.heartbeat
-        )
+        timeout, agent = self.timeouts.heartbeat, agent_without_restarts()
+        setup = Setup(place.rank, os.getpid(), meeting.members, lines, descriptor, meeting.token, timeout, agent)
         for each in handed:
             each.close()
         self._line = Line(ours)

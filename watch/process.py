@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .fault import Fault
 
-_STATE, _FLAGS, _EXIT_CODE = 0, 6, 49  # fields of /proc/PID/stat, counted after the name
+_STATE, _PARENT, _FLAGS, _THREADS, _EXIT_CODE = 0, 1, 6, 17, 49  # fields of /proc/PID/stat, counted after the name
 _EXITING = 4  # a flag
 _HINTS = {
     signal.SIGKILL: "Unless someone killed it, the host or its container is out of memory: see `dmesg`.",
@@ -22,6 +22,14 @@ def is_stopped(pid: int) -> bool:
 def is_dying(pid: int) -> bool:
     """Its sockets close only once its memory is freed, which may take seconds."""
     return bool(int(_field(pid, _FLAGS) or 0) & _EXITING)
+
+
+def is_uncollected(pid: int) -> bool:
+    return _field(pid, _STATE) == "Z" and _field(pid, _THREADS) == "1"
+
+
+def parent_of(pid: int) -> int | None:
+    return int(_field(pid, _PARENT) or 0) or None
 
 
 def death_of(pid: int, rank: int) -> Fault:

@@ -18,6 +18,7 @@ from .judge import SECONDS_FOR_A_FIRST_CAUSE, Judge, Status
 from .line import Line, Message
 from .pings import Pings
 from .process import death_of, is_dying, is_stopped
+from .stuck_agent import end_if_stuck
 
 BEAT_SECONDS = 0.5
 SECONDS_TO_END = 2  # for a rank, once it is told
@@ -32,11 +33,13 @@ class Setup(NamedTuple):
     pings: int | None
     token: str
     timeout: float
+    agent: int | None  # torchrun, if it is to end with the rank
 
 
 class Watcher:
     def __init__(self, setup: Setup, own: Line) -> None:
         self._rank, self._pid, self._timeout, self._own = setup.rank, setup.pid, setup.timeout, own
+        self._agent = setup.agent
         self._members = [Member(*values) for values in setup.members]
         self._peers = {int(rank): Line(socket.socket(fileno=descriptor)) for rank, descriptor in setup.lines.items()}
         self._pings = None if setup.pings is None else Pings(setup.pings, setup.token, setup.rank)
@@ -171,6 +174,10 @@ class Watcher:
         signal.alarm(0)
         if self._rank == 0:
             self._await_peers()
+        if self._agent and self._speaks_for_its_node(verdict):
+            for line in self._peers.values():
+                line.socket.close()
+            end_if_stuck(self._agent, self._pid)
         if not obeys:
             self._kill_rank_and_exit()
 

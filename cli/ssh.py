@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -27,6 +28,7 @@ PASSED_ON = (  # the variables that begin so
     *("HF_", "WANDB_", "SHARDLINE_", "MAX_RESTARTS"),
 )
 VARIABLES_FILE = ".deepspeed_env"
+_COMMENT = r"\s+#.*"
 SECONDS_TO_FOLLOW = 10  # for the other nodes, once one has failed
 SECONDS_BETWEEN_KEEPALIVES = 5
 SSH_FAILED, NO_SUCH_COMMAND = 255, 127
@@ -176,8 +178,8 @@ def _read_variables_files() -> dict[str, str]:
         for number_of_line, line in enumerate(map(str.strip, lines), 1):
             name, equals, value = line.partition("=")
             if equals and name.isidentifier() and "\0" not in value:
-                quoted = len(value) > 1 and value[0] == value[-1] in "'\""
-                variables[name] = value[1:-1] if quoted else value
+                quoted = re.fullmatch(rf"""(['"])(.*?)\1(?:{_COMMENT})?""", value)
+                variables[name] = quoted[2] if quoted else re.sub(_COMMENT, "", value)
             elif line and not line.startswith("#"):
                 raise UserError(f"{path}, line {number_of_line} is not NAME=value. Correct it, and save it as UTF-8.")
     return variables

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import socket
+import sys
 import time
 
 import pytest
@@ -15,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from shardline.cli.main import main
 from shardline.training import roll
 
-from support.cluster import ended, eventually
-from support.jobs import REFERENCE, job_arguments, logged, run_on_nodes, train_own_job
+from support.cluster import ADDRESSES, ended, eventually
+from support.jobs import REFERENCE, ROOT, job_arguments, logged, run_on_nodes, train_own_job
 from support.ranks import run_ranks
 
 
@@ -94,6 +95,13 @@ def test_ranks_that_do_not_belong_together(job, tmp_path, monkeypatch, ranks, ch
         assert outcome.exit_codes[rank] == 1
         assert re.search(message, outcome.outputs[rank].splitlines()[-1]), outcome.output
     assert not (tmp_path / "out").exists()
+
+
+def test_a_master_address_that_passes_on_one_port_only(wired, job):
+    proxy = wired.start(1, [sys.executable, ROOT / "tests" / "support" / "proxy.py", ADDRESSES[0], wired.port])
+    proxy.wait_for("listening")
+    ended(wired.train_on_both([*job, "max_steps=2"], MASTER_ADDR=ADDRESSES[1]))
+    assert (wired.folders[0] / "out" / "model.safetensors").is_file()
 
 
 def after_strangers(arguments):

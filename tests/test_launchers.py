@@ -70,14 +70,29 @@ def assert_follows_one_rank(wired, out, arguments, global_batch):
     return ours
 
 
-@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs LLaMA-Factory's job files")
-def test_llama_factorys_variables_and_job_file_on_qwen_1(wired):
+def published_lora_job():
+    """The job, and its DeepSpeed file."""
+    if not PUBLISHED.is_dir():
+        pytest.skip("needs LLaMA-Factory's job files")
     jobs = PUBLISHED / "real" / "jobs"
     job = yaml.safe_load((jobs / "v0.8.2__train_lora__llama3_lora_sft_ds3.yaml").read_text())
+    return job, (jobs / "ds_z3_offload_config.json").read_text()
+
+
+def own_lora_job():
+    job = {"stage": "sft", "do_train": True, "finetuning_type": "lora", "dataset": "identity,alpaca_en_demo"}
+    job |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 6, "logging_steps": 1}
+    job |= {"fp16": True, "learning_rate": 1e-3, "cutoff_len": 128, "ddp_timeout": 180_000_000, "output_dir": "out"}
+    return job, json.dumps({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}})
+
+
+@pytest.mark.parametrize("make_job", [published_lora_job, own_lora_job])
+def test_llama_factorys_variables_and_job_file_on_qwen_1(wired, make_job):
+    job, deepspeed = make_job()
     job |= {"model_name_or_path": "tiny model", "template": "qwen", "deepspeed": "z3.json", "max_samples": 8}
     for folder in wired.folders:
         fill_folder(folder, "qwen1", "qwen2", ["identity", "alpaca_en_demo"])
-        shutil.copy(jobs / "ds_z3_offload_config.json", folder / "z3.json")
+        (folder / "z3.json").write_text(deepspeed)
         (folder / "job.yaml").write_text(yaml.safe_dump(job))
     place = {"FORCE_TORCHRUN": 1, "NNODES": 2, "MASTER_ADDR": ADDRESSES[0], "CUDA_VISIBLE_DEVICES": ""}
     ended([wired.start(node, [*TRAIN, "job.yaml"], RANK=node, **place) for node in range(2)])

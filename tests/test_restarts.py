@@ -174,6 +174,23 @@ def test_a_pre_empted_master_ends_the_other_node_too(loopback, job):
     assert all("The step is saved" in node.output for node in nodes)
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["start", "restart"])
+def test_a_starting_rank_does_not_wait_for_a_master_that_has_ended(loopback, job, restart):
+    arguments = job_arguments(PIPELINE, **job | {"max_steps": 100_000})
+    nodes, old = loopback.train_on_both(arguments, MAX_RESTARTS=100, SHARDLINE_START_TIMEOUT=100_000), None
+    if restart:
+        nodes[1].wait_for("Step 2/")
+        (old := nodes[1].ranks()[1]).kill()
+    [rank] = eventually(lambda: [rank for rank in nodes[1].ranks().values() if rank != old])
+    rank.suspend()
+    nodes[0].process.terminate()
+    ended(nodes[:1], 143)
+    rank.resume()
+    ended(nodes[1:], 1)
+    loopback.assert_nothing_is_left()
+    assert "Node 0 has ended" in nodes[1].output
+
+
 class Drill:
     """Each fault is a method that lasts until it has done its harm, and is then mended."""
 

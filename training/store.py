@@ -53,11 +53,20 @@ def listen(port: int, one_node: bool) -> socket.socket:
 def connect(place: Place, deadline: float, on_wait: Callable[[str], None]) -> dist.Store:
     address = LOOPBACK if place.one_node and not place.launcher_has_store else place.master_address
     where = f"{address}:{place.master_port}"
+    refusals_end = time.monotonic() + SECONDS_A_TRY  # a proxy may lag
     while True:
         try:
             socket.create_connection((address, place.master_port), SECONDS_A_TRY).close()
             break
         except (OSError, UnicodeError) as error:
+            # A launcher opens its store before it starts any rank, and never opens it again.
+            if not (place.launcher_has_store and isinstance(error, ConnectionRefusedError)):
+                refusals_end = time.monotonic() + SECONDS_A_TRY
+            elif time.monotonic() > refusals_end:
+                raise UserError(
+                    f"{where} refuses connections. Node 0 has ended, and its output says why. If it still runs, "
+                    "check that no firewall is between, and with the c10d rendezvous give each node --local-addr."
+                ) from None
             if time.monotonic() > deadline:
                 raise UserError(f"Nothing answers at {where} ({error}). {_advice(address)}") from None
             on_wait(f"node 0 at {where}")

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
+from torch.distributed.elastic.multiprocessing import SignalException
+
 from ..errors import UserError
 from ..training.handshake import LEFT, Meeting, meet
 from ..training.network import is_loopback, own_address_towards
@@ -30,10 +32,9 @@ def configure_torch() -> None:
 
 
 def tell_other_nodes(placement: Placement, problem: UserError) -> None:
-    """That this one cannot start. They would otherwise wait for it, and not learn why."""
+    """That this one cannot start, and then ends it. They would otherwise wait for it, and not learn why."""
     if placement.nodes > 1 and not placement.rendezvous_id:
-        with suppress(UserError):
-            meet(_place_of(placement), "node", read_timeouts().start, str(problem))
+        _meet_or_leave(_place_of(placement), read_timeouts().start, str(problem))
 
 
 def launch(placement: Placement, command: Sequence[str], arguments: Sequence[str] = ()) -> NoReturn:
@@ -58,7 +59,7 @@ def launch(placement: Placement, command: Sequence[str], arguments: Sequence[str
     # Ranks that have not met yet have no watcher to tell them. A latecomer may be a mistake, and must not end the job.
     if meeting and meeting.members and not may_return:
         text = f"Node {place.node} (host {socket.gethostname()}) has ended. {fault.cause}"
-        with suppress(UserError):
+        with suppress(UserError, SignalException):  # torchrun's handlers still stand, and raise that on Ctrl-C
             ask(lambda: meeting.store.set(LEFT, text), place, deadline=0)
     if not failure.reported:
         show(fault)
@@ -67,16 +68,23 @@ def launch(placement: Placement, command: Sequence[str], arguments: Sequence[str
 
 def _meet_other_nodes(place: Place, seconds: int) -> Meeting:
     """The agent finds the store that is then open in this process, and so listens only on loopback on one node."""
-    try:
-        meeting = meet(place, "node", seconds)
-    except UserError as error:
-        show(Fault(None, str(error)))
-        leave(1)
+    meeting = _meet_or_leave(place, seconds)
     meeting.store.delete_key(LEFT)
     try:
         return replace(meeting, server=Server(place.master_port, one_node=True)) if place.one_node else meeting
     except OSError as error:
         raise UserError(f"Cannot listen on port {place.master_port}: {error.strerror}. Unset MASTER_PORT.") from None
+
+
+def _meet_or_leave(place: Place, seconds: int, problem: str | None = None) -> Meeting:
+    """No orderly exit may follow: see `ask`."""
+    try:
+        return meet(place, "node", seconds, problem)
+    except UserError as error:
+        show(Fault(None, str(error)))
+        leave(1)
+    except KeyboardInterrupt:
+        leave(128 + signal.SIGINT)
 
 
 def _place_of(placement: Placement) -> Place:

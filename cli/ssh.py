@@ -32,6 +32,7 @@ _COMMENT = r"\s+#.*"
 SECONDS_TO_FOLLOW = 10  # for the other nodes, once one has failed
 SECONDS_BETWEEN_KEEPALIVES = 5
 SSH_FAILED, NO_SUCH_COMMAND = 255, 127
+_WRITING = threading.Lock()
 
 
 class _Node:
@@ -60,7 +61,7 @@ class _Node:
 
     def _relay(self, source: IO[bytes], target: IO[bytes]) -> None:
         for line in source:
-            with suppress(OSError):  # the node must not block on a pipe that nobody empties
+            with _WRITING, suppress(OSError):  # the node must not block on a pipe that nobody empties
                 target.write(f"[{self.host}] ".encode() + line.rstrip(b"\r\n") + b"\n")
                 target.flush()
 
@@ -121,7 +122,9 @@ def _supervise(nodes: Sequence[_Node], signals: list[int]) -> int:
                 node.process.kill()
         time.sleep(0.05)
     for relay in (relay for node in nodes for relay in node.relays):
-        relay.join(1)
+        relay.join(1)  # a shared SSH connection may keep the pipe open
+        while relay.is_alive() and _WRITING.locked():  # for a slow reader, such as a pager
+            relay.join(1)
     failed = failed or next((node for node in nodes if node.process.returncode), None)
     if failed is None:
         return 0

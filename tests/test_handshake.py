@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -193,3 +194,40 @@ def test_ctrl_c_ends_a_node_that_waits(loopback, job):
     eventually(lambda: any(each.net_connections() for each in loopback.processes()))
     node.process.send_signal(signal.SIGINT)
     ended([node], 130)
+
+
+STORE = """
+import sys, time, torch
+store = torch.distributed.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=True, wait_for_workers=False)
+print("listening", flush=True)
+time.sleep(600)
+"""
+WAKES_THE_STORE_AS_PYTHON_SHUTS_DOWN = """
+import os, signal, sys, time
+from shardline.cli.main import main
+
+class Alarm:
+    def __del__(self, kill=os.kill, sleep=time.sleep, store=int(sys.argv[1]), wake=signal.SIGCONT):
+        kill(store, wake)
+        sleep(2)
+
+sys.alarm = Alarm()
+main(sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("mistakes", "interrupt", "status"), [([], True, 130), (["lerning_rate=1"], True, 130), (["seed=x"], False, 1)]
+)
+def test_an_answer_that_comes_too_late_does_not_crash_the_launcher(loopback, job, mistakes, interrupt, status):
+    store = loopback.start(0, [sys.executable, "-c", STORE, loopback.port])
+    store.wait_for("listening")
+    store.process.send_signal(signal.SIGSTOP)
+    words = [sys.executable, "-c", WAKES_THE_STORE_AS_PYTHON_SHUTS_DOWN, store.process.pid, "train", *job, *mistakes]
+    node = loopback.start(1, words, NNODES=2, NODE_RANK=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=loopback.port)
+    if interrupt:
+        eventually(psutil.Process(node.process.pid).net_connections, lambda: node.output)
+        time.sleep(0.5)
+        node.process.send_signal(signal.SIGINT)
+    ended([node], status)
+    assert interrupt or "`seed` is 'x'" in node.last_line

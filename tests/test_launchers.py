@@ -1,12 +1,15 @@
 """Every way in, with the real launcher, between two nodes that have their own folders."""
 
+import contextlib
 import importlib.util
 import json
+import os
 import re
 import shlex
 import shutil
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -150,6 +153,25 @@ def test_a_host_that_ssh_cannot_reach_is_named_and_the_others_end(wired):
     ended([launcher], 1)
     assert "SSH to 192.168.92.3 failed" in launcher.last_line
     wired.assert_nothing_is_left()
+
+
+def test_the_ssh_launcher_waits_for_a_slow_reader_of_its_output(loopback):
+    (loopback.folders[0] / "hostfile").write_text("localhost slots=1\n")
+    pager = 'set -o pipefail; { head -c 65536 /dev/zero; "$@" 2>&1; } | { read -r <go; cat; }'  # behind a full pipe
+    os.mkfifo(go := loopback.folders[0] / "go")
+    launcher = loopback.start(0, ["bash", "-c", pager, "bash", *TRAIN, "--hostfile=hostfile", *JOB, "seed=x"])
+
+    def node_runs():
+        with contextlib.suppress(psutil.Error):
+            return any("ssh_node.py" in " ".join(process.cmdline()) for process in loopback.processes())
+        return True
+
+    eventually(node_runs)
+    eventually(lambda: not node_runs())
+    time.sleep(5)
+    go.write_text("\n")
+    ended([launcher], 1)
+    assert "`seed` is 'x'" in launcher.last_line
 
 
 def test_deepspeeds_launcher(wired):

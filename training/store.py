@@ -76,7 +76,11 @@ def connect(place: Place, deadline: float, on_wait: Callable[[str], None]) -> di
 
 
 def ask(question: Callable[[], Value], place: Place, deadline: float) -> Value:
-    """A call to a store. Over a dead link it would block until TCP gives up."""
+    """A call to a store. Over a dead link it would block until TCP gives up.
+
+    If this raises, the call may still be under way. End the process with `leave` then: it aborts if the call returns
+    while Python shuts down.
+    """
     answer: Future[Value] = Future()
 
     def run() -> None:

@@ -1,5 +1,6 @@
 """A start that cannot succeed ends on every node, and says why."""
 
+import gc
 import json
 import os
 import re
@@ -12,10 +13,12 @@ import time
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from shardline.cli.main import main
 from shardline.training import roll
+from shardline.training.world import join_world
 
 from support.cluster import ADDRESSES, ended, eventually
 from support.jobs import REFERENCE, ROOT, job_arguments, logged, run_on_nodes, train_own_job
@@ -231,3 +234,16 @@ def test_an_answer_that_comes_too_late_does_not_crash_the_launcher(loopback, job
         node.process.send_signal(signal.SIGINT)
     ended([node], status)
     assert interrupt or "`seed` is 'x'" in node.last_line
+
+
+def connect_after_dropping_the_world():
+    join_world(use_cpu=True, timeout_seconds=20)
+    gc.collect()
+    dist.barrier()
+    total = torch.tensor(dist.get_rank() + 1)
+    dist.all_reduce(total, group=dist.new_group())
+    return total.item()
+
+
+def test_the_store_stays_open_for_groups_that_connect_late():
+    assert run_ranks(2, connect_after_dropping_the_world).values == [3, 3]

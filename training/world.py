@@ -14,7 +14,11 @@ from ..planner.cluster import Cluster, Device
 from ..planner.hardware import nominal_cluster, nominal_device
 from .host_memory import total_bytes
 from .network import choose_interface, interface_in_use
+from .store import Server
 from .supervision import Supervision, unwatched
+
+# torch holds only a client of the store, and NCCL needs its server as late as a group's first collective.
+_servers_in_use: list[Server] = []
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ def join_world(
     choose_interface(members[place.rank].address, [member.address for member in members], place.one_node)
     interface, address = interface_in_use()
     supervision.begin(f"while connecting over {interface or 'the network'}", may_stall=True)
+    if meeting.server:
+        _servers_in_use.append(meeting.server)
     store = dist.PrefixStore(meeting.token, meeting.store)  # a restart must not find the addresses of the last start
     store.set_timeout(timeout)
     dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.size, timeout=timeout)

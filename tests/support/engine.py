@@ -187,7 +187,7 @@ def check_neighbours_are_unseen(folder, lengths, setup):
     """The middle example of one micro-batch keeps every bit when the two beside it change."""
     batch, others = random_steps([lengths] * 2, 50)
     one, two = run_ranks(1, _log_probabilities_rank, folder, [batch, [others[0], batch[1], others[2]]], setup).values[0]
-    assert [a == b for a, b in zip(one, two, strict=True)] == [False, True, False]
+    assert [a == b for a, b in zip(one, two, strict=True)] == [False, True, False], (one, two)
 
 
 def trace_rank_as_on_ampere(*arguments):

@@ -2,6 +2,6 @@
 
 from setuptools import setup
 
-FOLDERS = ["parallel", "models", "checkpoints_tools", "corpus", "planner", "training", "cli", "watch"]
+FOLDERS = ["gpu_kernels", "parallel", "models", "checkpoints_tools", "corpus", "planner", "training", "cli", "watch"]
 
 setup(package_dir={"shardline": "."}, packages=["shardline", *(f"shardline.{folder}" for folder in FOLDERS)])

@@ -95,6 +95,7 @@ def estimate(workload: Workload, cluster: Cluster, tp: int, pp: int, rows: int, 
         split_layers(workload.architecture, pp, workload.longest),
         rows * workload.longest,
         recompute_by_stage=(0,) * pp,
+        cheap_recompute_by_stage=(0,) * pp,
         warmup_by_link=(0,) * (pp - 1),
         lag_by_stage=tuple(stage * deferring for stage in range(pp)),
     )

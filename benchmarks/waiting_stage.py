@@ -16,9 +16,9 @@ from torch import Tensor
 from shardline.corpus.rows import Example
 from shardline.models.architecture import read_architecture
 from shardline.models.tuning import FULL
+from shardline.parallel.adamw import AdamSettings
 from shardline.parallel.executor import StagePass
 from shardline.parallel.mesh import Layout, Mesh
-from shardline.parallel.optimizer import AdamSettings
 from shardline.parallel.simulator import StageTimes
 from shardline.planner.cluster import Cluster
 from shardline.planner.estimate import Estimate
@@ -109,6 +109,7 @@ def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, fl
         layers_per_stage=(1,) * pp,
         micro_batch_tokens=MICRO_BATCH_ROWS * row_tokens,
         recompute_by_stage=(0,) * pp,
+        cheap_recompute_by_stage=(0,) * pp,
         warmup_by_link=(case.warmup,) * (pp - 1),
         lag_by_stage=tuple(stage * case.deferring for stage in range(pp)),
     )

@@ -27,8 +27,6 @@ def configure_torch() -> None:
     # Micro-batches of changing sizes would otherwise fragment the GPU's memory.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # The kernels are few and small, and a pool of compilers for each rank takes longer to start than they to build.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 def tell_other_nodes(placement: Placement, problem: UserError) -> None:

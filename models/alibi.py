@@ -1,18 +1,21 @@
-"""ALiBi through the ordinary attention kernels, which take no bias.
+"""Attention with ALiBi's bias, for one micro-batch and one rank's heads. No matrix of scores or biases is stored.
 
-The bias `slope * (j - i)` of query i and key j is itself a dot product, so each head gets further channels that
-give it. No matrix of scores or biases is ever stored.
+torch's kernels take no such bias, so it has a kernel of its own. Where that cannot run, they serve all the same: the
+bias `slope * (j - i)` of query i and key j is itself a dot product, so each head gets further channels that give it.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel.kernels import to_device
-from .attention import Boundaries, attend
+from ..parallel.device import fusing, to_device
+from .attention import Boundaries, attend, gpu_generation, with_gradients
+from .blocks import Inner
 
+KERNEL_HEAD_SIZES = (16, 32, 64, 128)
 POSITION_UNIT = 16  # keeps late positions within the range of fp16. A power of two, so nothing is rounded
 
 
@@ -31,11 +34,38 @@ def alibi_slopes(heads: int) -> list[float]:
     return [2 ** (-4 * exponent / power) for exponent in exponents]
 
 
-class Alibi:
-    """The bias of one micro-batch for one rank's heads, which every layer shares."""
+def has_kernel(generation: int, value_bytes: int, head_size: int) -> bool:
+    return generation >= 8 and value_bytes == 2 and head_size in KERNEL_HEAD_SIZES
 
-    def __init__(self, slopes: list[float], head_size: int, positions: Tensor, dtype: torch.dtype) -> None:
-        self._head_size = head_size
+
+def alibi_attention(
+    slopes: list[float], head_size: int, positions: Tensor, examples: Boundaries, dtype: torch.dtype
+) -> Callable[[Tensor], Inner]:
+    if fusing() and has_kernel(gpu_generation(positions.device), dtype.itemsize, head_size):
+        return KernelAlibi(slopes, examples, positions.device)
+    return WidenedAlibi(slopes, head_size, positions, examples, dtype)
+
+
+class KernelAlibi:
+    def __init__(self, slopes: list[float], examples: Boundaries, device: torch.device) -> None:
+        from ..gpu_kernels import alibi
+
+        self._kernels, self._slopes = alibi, to_device(torch.tensor(slopes), device)
+        self._tiles = to_device(alibi.tile_table(examples.lengths), device)
+        self._blocks = alibi.HOPPER if gpu_generation(device) == 9 else alibi.OTHERS
+
+    def __call__(self, features: Tensor) -> Inner:
+        kernels = self._kernels
+        shared = (features.view(len(features), 3 * len(self._slopes), -1), self._tiles, self._slopes, self._blocks)
+        output, normalisers = kernels.forward(*shared)
+        return Inner(output.flatten(1), lambda grad: kernels.backward(*shared, output, normalisers, grad).flatten(1))
+
+
+class WidenedAlibi:
+    def __init__(
+        self, slopes: list[float], head_size: int, positions: Tensor, examples: Boundaries, dtype: torch.dtype
+    ) -> None:
+        self._head_size, self._examples = head_size, examples
         # The kernel divides the whole score by sqrt(head size), and the bias must come out undivided.
         factors = to_device(torch.tensor(slopes) * (math.sqrt(head_size) * POSITION_UNIT), positions.device)
         slope_terms, position_terms = _two_terms(factors)[None], _two_terms(positions / POSITION_UNIT)[:, None]
@@ -45,11 +75,22 @@ class Alibi:
         zeros = widened_head_size(head_size) - head_size - query.shape[-1]
         self._query, self._key = (F.pad(channels.to(dtype), (0, zeros)) for channels in (query, key))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, examples: Boundaries) -> Tensor:
-        added = self._query.shape[-1]
+    def __call__(self, features: Tensor) -> Inner:
+        size, added = self._head_size, self._query.shape[-1]
+        query, key, value = features.view(len(features), -1, size).chunk(3, dim=1)
         query, key = torch.cat([self._query, query], -1), torch.cat([self._key, key], -1)
-        value = F.pad(value, (0, added))  # flash attention wants one size for all three
-        return attend(query, key, value, examples, None, scale=self._head_size**-0.5)[..., :-added]
+        inputs = (query, key, F.pad(value, (0, added)))  # flash attention wants one size for all three
+        output, back_through_attention = with_gradients(self._attend, inputs)
+
+        def backward(output_grad: Tensor) -> Tensor:
+            query_grad, key_grad, value_grad = back_through_attention(output_grad)
+            return torch.cat([query_grad[..., added:], key_grad[..., added:], value_grad[..., :size]], 1).flatten(1)
+
+        return Inner(output, backward)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = attend(query, key, value, self._examples, None, scale=self._head_size**-0.5)
+        return output[..., : self._head_size].flatten(1)
 
 
 def _two_terms(values: Tensor) -> Tensor:

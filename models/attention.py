@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -39,6 +39,20 @@ def attend(
     reach = (-1 if window is None else window - 1, 0)
     offsets = examples.offsets
     return _flash()(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=reach)
+
+
+def with_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+    """The function's result, and what turns its gradient into the inputs'. It is the decoder's only autograd."""
+    leaves = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in inputs]
+    output = function(*leaves)
+
+    def backward(output_grad: Tensor) -> Sequence[Tensor]:
+        with torch.autograd.set_multithreading_enabled(False):  # another thread takes longer to wake than to launch
+            return torch.autograd.grad(output, leaves, output_grad.view_as(output))
+
+    return output.detach(), backward
 
 
 @functools.cache

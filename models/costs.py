@@ -51,27 +51,28 @@ class Work(NamedTuple):
     moved: float = 0  # values a token that the operations between the large products read or write
     calls: float = 0  # operations that Python starts
     collectives: float = 0  # under TP, each of a hidden state a token
-    fusable: float = 0  # of the calls: norms, the rotation, the gate and attention
 
 
 class Size(NamedTuple):
     weights: float = 0
     trained: float = 0
     saved: float = 0  # values a token, from the forward pass to the backward pass
-    deferred: float = 0  # and from there to weight gradients that come later
+    cheap: float = 0  # of those, the results of the norms and the gate
+    deferred: float = 0  # from the backward pass to weight gradients that come later
 
 
 class Costs(NamedTuple):
     forward: Work = Work()
     input_gradient: Work = Work()
     weight_gradient: Work = Work()
+    cheap_recompute: Work = Work()
     size: Size = Size()
 
 
 def total(parts: Sequence[Costs]) -> Costs:
     *passes, size = (map(sum, zip(*field, strict=True)) for field in zip(Costs(), *parts, strict=True))
-    forward, input_gradient, weight_gradient = (Work(*sums) for sums in passes)
-    return Costs(forward, input_gradient, weight_gradient, Size(*size))
+    forward, input_gradient, weight_gradient, cheap_recompute = (Work(*sums) for sums in passes)
+    return Costs(forward, input_gradient, weight_gradient, cheap_recompute, Size(*size))
 
 
 def size_of(parameters: Iterable[Parameter]) -> Size:
@@ -79,32 +80,36 @@ def size_of(parameters: Iterable[Parameter]) -> Size:
     return Size(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
 
 
-def layer_costs(shard: StageShard, layer: LayerShard, tp: int) -> Costs:
+def layer_costs(shard: StageShard, layer: LayerShard, tp: int, widened: bool) -> Costs:
+    """`widened` is for ALiBi where its kernel cannot run."""
     architecture, linears = shard.architecture, (layer.qkv, layer.attention_output, layer.gate_up, layer.down)
     share, mlp, qkv = architecture.hidden_size / tp, layer.down.weight.shape[1], layer.qkv.weight.shape[0]
-    head_size = architecture.head_size if architecture.rope else widened_head_size(architecture.head_size)
+    head_size = widened_head_size(architecture.head_size) if widened else architecture.head_size
     attention = 2 * len(shard.heads.query) * head_size
     weights = sum(matrix.size for matrix in _matrices(layer))
     moved = 8 * share + 2 * qkv + 3 * mlp  # two norms with their sums, the rotation and the gate
     adapted = [linear for linear in linears if linear.adapter]
     outputs, inputs = (sum(linear.weight.shape[axis] for linear in adapted) for axis in (0, 1))
     adapter_calls = sum(map(_adapter_calls, adapted))
-    forward = Work(weights, attention, moved + inputs + 2 * outputs, 14 + adapter_calls, 4, 5)
+    forward = Work(weights, attention, moved + inputs + outputs, 14 + adapter_calls, 4)
     size = size_of(layer.parameters())
     if layer.index < shard.frozen_layers:
-        return Costs(forward, Work(), Work(), size)
+        return Costs(forward, size=size)
 
-    input_gradient = Work(weights, 2.5 * attention, 1.5 * moved + 2 * inputs + outputs, 16 + adapter_calls, 4, 5)
+    input_gradient = Work(weights, 2.5 * attention, 1.5 * moved + inputs + outputs, 16 + adapter_calls, 4)
     trained = [matrix.size for matrix in _matrices(layer) if matrix.trains]
     regathered = layer.qkv.keeps_inputs + layer.gate_up.keeps_inputs  # of which only a share was kept
     weight_gradient = Work(sum(trained), 0, inputs + outputs, len(trained) + adapter_calls / 2, regathered)
-    heads = 2 * (len(shard.heads.query) + len(shard.heads.key_value))
-    saved = 2 * share + heads * head_size + 2 * mlp + (qkv if layer.qk_norms else 0)
-    saved += share * regathered + mlp * layer.down.keeps_inputs
-    if architecture.rope is None and layer.attention_output.keeps_inputs:  # the output again, cut back
+    gates = int(layer.down.keeps_inputs)
+    cheap = share * regathered + mlp * gates
+    again = Work(0, 0, 2 * share * regathered + 3 * mlp * gates, regathered + gates)
+    heads = len(shard.heads.query) + len(shard.heads.key_value)
+    saved = 2 * share + (3 if layer.qk_norms else 2) * heads * head_size + 2 * mlp + cheap
+    if widened:  # the output again, cut back
         saved += layer.attention_output.weight.shape[1]
     deferred = sum(sum(linear.weight.shape) for linear in linears if linear.keeps_inputs)
-    return Costs(forward, input_gradient, weight_gradient, size._replace(saved=saved, deferred=deferred))
+    size = size._replace(saved=saved, cheap=cheap, deferred=deferred)
+    return Costs(forward, input_gradient, weight_gradient, again, size)
 
 
 def _matrices(layer: LayerShard) -> list[Parameter]:

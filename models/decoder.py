@@ -2,27 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..parallel.device import to_device
 from ..parallel.group import Group
-from ..parallel.kernels import to_device
 from ..parallel.low_rank import random_keys
 from ..parallel.sequence import TokenSplit, share_length
 from ..parallel.vocabulary import VocabularyHead
-from .alibi import Alibi, alibi_slopes
-from .attention import Boundaries, attend
-from .pointwise import add_and_norm, rms_norm, split_and_rotate, swiglu
+from .alibi import alibi_attention, alibi_slopes
+from .attention import Boundaries
+from .blocks import Backward, Block, Inner, back_through_norm, gate
+from .pointwise import add_and_norm
+from .rotary import RotaryAttention
 from .shards import LayerShard, StageShard
 
 # Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient,
 # if a backward pass follows.
 Criterion = Callable[[VocabularyHead, Tensor, TokenSplit], Tensor | None]
 
-Positioning = tuple[Tensor, Tensor] | Alibi  # RoPE's cosine and sine, each `[tokens, 1, head size / 2]`, or the bias
+Attention = Callable[[LayerShard, Tensor], Inner]
+
+
+class Recomputed(NamedTuple):
+    """Of a stage's layers that have a backward pass, from its first."""
+
+    whole: int = 0  # keep only their input
+    cheap: int = 0  # the next so many keep all but the results of their norms and their gate
 
 
 @dataclass(frozen=True)
@@ -57,51 +68,48 @@ class DecoderPass:
     """Under `torch.no_grad` it only goes forward, and keeps nothing."""
 
     def __init__(
-        self, shard: StageShard, tokens: Tokens, group: Group, recompute_layers: int, criterion: Criterion
+        self, shard: StageShard, tokens: Tokens, group: Group, recomputed: Recomputed, criterion: Criterion
     ) -> None:
-        self._shard, self._tokens, self._criterion = shard, tokens, criterion
-        self._frozen, others = shard.layers[: shard.frozen_layers], shard.layers[shard.frozen_layers :]
-        self._recomputed, self._kept = others[:recompute_layers], others[recompute_layers:]
+        self._shard, self._tokens, self._recomputed, self._criterion = shard, tokens, recomputed, criterion
         self._split = TokenSplit(group, len(tokens.ids), tokens.dropout_keys)
         self.boundary_shape = (share_length(len(tokens.ids), group.size), shard.architecture.hidden_size)
-        # What the backward pass needs, which it takes out again so that the memory is freed.
-        self._inputs: list[Tensor] = []  # of each recomputed layer, and then of the first kept one
-        self._output: Tensor | None = None
+        # The backward pass takes these out again, which frees the memory.
+        self._backwards: list[Backward] = []
         self._output_grad: Tensor | None = None
 
     def forward(self, activation: Tensor | None) -> Tensor:
-        shard, split = self._shard, self._split
-        x = shard.embedding.forward(self._tokens.ids, split) if shard.embedding else activation
-        assert x is not None
-        positioning = self._positioning(x.dtype)
-        with torch.no_grad():
-            x = self._through(self._frozen, x, positioning)
-        self._inputs = [x.requires_grad_()]
-        for layer in self._recomputed:
-            with torch.no_grad():
-                x = self._through([layer], x, positioning)
-            self._inputs.append(x.requires_grad_())
-        x = self._through(self._kept, x, positioning)
-        if shard.output:
-            x = rms_norm(x, shard.output.norm.tracked(), shard.architecture.norm_epsilon)
-            self._output_grad = self._criterion(shard.output.head, x.detach(), split)
-        if torch.is_grad_enabled():
-            self._output = x
+        shard, split, epsilon = self._shard, self._split, self._shard.architecture.norm_epsilon
+        stream = shard.embedding.forward(self._tokens.ids, split) if shard.embedding else activation
+        assert stream is not None
+        training, attention, update = torch.is_grad_enabled(), self._attention(stream.dtype), None
+        whole, cheap = self._recomputed
+        for number, layer in enumerate(shard.layers, start=-shard.frozen_layers):
+            keeps, blocks = training and number >= whole, self._blocks(layer, attention)
+            if training and 0 <= number < whole:
+                stream, update = stream if update is None else stream + update, None
+                self._backwards.append(partial(_run_again, blocks, stream, split))
+            with torch.set_grad_enabled(keeps):
+                for block in blocks:
+                    stream, update, backward = block.forward(stream, update, split, number < whole + cheap)
+                    self._backwards += [backward] * keeps
+                    del backward
+        if not shard.output:
+            return stream if update is None else stream + update
+        stream, normed = add_and_norm(stream, update, shard.output.norm.data, epsilon)
+        del update
+        self._output_grad = self._criterion(shard.output.head, normed, split)
+        if training:
+            self._backwards.append(partial(back_through_norm, stream, shard.output.norm, epsilon, stream_grad=None))
         else:
-            self._inputs.clear()
-        return x.detach()
+            self._output_grad = None
+        return normed
 
     def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
         self._split.deferring = defer_weight_gradients
-        gradient = self._output_grad if output_grad is None else output_grad
-        assert self._output is not None
-        gradient = _backward(self._output, gradient, self._inputs.pop())
-        self._output = self._output_grad = None
-        if self._recomputed:
-            positioning = self._positioning(gradient.dtype)
-            for layer in reversed(self._recomputed):
-                x = self._inputs.pop()
-                gradient = _backward(self._through([layer], x, positioning), gradient, x)
+        gradient, self._output_grad = self._output_grad if output_grad is None else output_grad, None
+        assert gradient is not None
+        while self._backwards:
+            gradient = self._backwards.pop()(gradient)
         if self._shard.embedding and self._shard.embedding.weight.trains:
             self._shard.embedding.backward(self._tokens.ids, gradient, self._split)
         return gradient
@@ -109,45 +117,29 @@ class DecoderPass:
     def weight_gradients(self) -> None:
         self._split.compute_weight_gradients()
 
-    def _through(self, layers: Sequence[LayerShard], x: Tensor, positioning: Positioning) -> Tensor:
-        """Each update joins the residual inside the next norm's kernel."""
-        epsilon, split = self._shard.architecture.norm_epsilon, self._split
-        update = None
-        for layer in layers:
-            if update is None:
-                normed = rms_norm(x, layer.attention_norm.tracked(), epsilon)
-            else:
-                x, normed = add_and_norm(x, update, layer.attention_norm.tracked(), epsilon)
-            x, normed = add_and_norm(x, self._attention(layer, normed, positioning), layer.mlp_norm.tracked(), epsilon)
-            update = layer.down(swiglu(layer.gate_up(normed, split)), split)
-        return x if update is None else x + update
+    def _blocks(self, layer: LayerShard, attention: Attention) -> tuple[Block, Block]:
+        epsilon = self._shard.architecture.norm_epsilon
+        return (
+            Block(layer.attention_norm, epsilon, layer.qkv, partial(attention, layer), layer.attention_output),
+            Block(layer.mlp_norm, epsilon, layer.gate_up, gate, layer.down),
+        )
 
-    def _attention(self, layer: LayerShard, normed: Tensor, positioning: Positioning) -> Tensor:
-        architecture, examples = self._shard.architecture, self._tokens.examples
-        heads = self._shard.heads
-        head_counts = [len(heads.query), len(heads.key_value), len(heads.key_value)]
-        qkv = layer.qkv(normed, self._split)
-        if isinstance(positioning, Alibi):
-            query, key, value = qkv.view(len(qkv), sum(head_counts), -1).split(head_counts, dim=1)
-            attended = positioning.attend(query, key, value, examples)
-        else:
-            qk_norms = [norm.tracked() for norm in layer.qk_norms]
-            query, key, value = split_and_rotate(qkv, head_counts, qk_norms, architecture.norm_epsilon, *positioning)
-            attended = attend(query, key, value, examples, architecture.windows[layer.index])
-        return layer.attention_output(attended.flatten(1), self._split)
-
-    def _positioning(self, dtype: torch.dtype) -> Positioning:
-        architecture, positions, heads = self._shard.architecture, self._tokens.positions, self._shard.heads.query
-        rope = architecture.rope
-        if rope is None:
-            slopes = alibi_slopes(architecture.query_heads)[heads.start : heads.stop]
-            return Alibi(slopes, architecture.head_size, positions, dtype)
-        frequencies = rope.token_frequencies(architecture.head_size, self._tokens.examples.lengths)
-        angles = (positions[:, None] * to_device(frequencies, positions.device))[:, None]
-        return angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
+    def _attention(self, dtype: torch.dtype) -> Attention:
+        architecture, tokens, heads = self._shard.architecture, self._tokens, self._shard.heads.query
+        if architecture.rope:
+            return RotaryAttention(architecture, len(heads), tokens.positions, tokens.examples)
+        slopes = alibi_slopes(architecture.query_heads)[heads.start : heads.stop]
+        attention = alibi_attention(slopes, architecture.head_size, tokens.positions, tokens.examples, dtype)
+        return lambda layer, features: attention(features)
 
 
-def _backward(output: Tensor, output_grad: Tensor | None, leaf: Tensor) -> Tensor:
-    output.backward(output_grad)
-    assert leaf.grad is not None
-    return leaf.grad
+def _run_again(blocks: Sequence[Block], stream: Tensor, split: TokenSplit, gradient: Tensor) -> Tensor:
+    """A layer's forward pass, and then its backward pass."""
+    backwards, update = [], None
+    for block in blocks:
+        stream, update, backward = block.forward(stream, update, split, recompute_cheap=False)
+        backwards.append(backward)
+    del update, backward
+    while backwards:
+        gradient = backwards.pop()(gradient)
+    return gradient

@@ -12,7 +12,7 @@ from ..parallel.sequence import TokenSplit
 from ..parallel.shards import PieceReader
 from ..parallel.vocabulary import VocabularyHead
 from .architecture import Architecture
-from .decoder import DecoderPass, Tokens
+from .decoder import DecoderPass, Recomputed, Tokens
 from .shards import shard_model
 
 
@@ -35,7 +35,7 @@ def stream_logits(
             parameter.data = torch.empty(parameter.shape)
             for piece, rows in parameter.placed_pieces():
                 parameter.data[rows] = read(piece)
-        activation = DecoderPass(stage, tokens, alone, 0, keep_logits).forward(activation)
+        activation = DecoderPass(stage, tokens, alone, Recomputed(), keep_logits).forward(activation)
         for parameter in stage.parameters():
             done += parameter.data.nbytes
             del parameter.data

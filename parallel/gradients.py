@@ -41,6 +41,7 @@ class GradientSync:
         self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
         self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
         self.first_copies = [slab for slab in self.owned if holders[slab.source][0] == mesh.holder]
+        self._counted = [slab.grad for slab in self.first_copies]
 
         by_place = sorted(self.owned, key=lambda slab: (slab.piece.name, slab.piece.rows.start))
         sharing = sorted({sharers for sharers in holders.values() if len(sharers) > 1})
@@ -59,15 +60,16 @@ class GradientSync:
             parameter.on_gradient = self._on_gradient
 
     def begin_step(self, micro_batches: int) -> None:
-        if self._parameters:
-            torch._foreach_zero_([parameter.grad for parameter in self._parameters])
         for parameter in self._parameters:
+            parameter.stale = True
+            if not micro_batches:
+                parameter.clear_if_stale()
             self._gradients_due[parameter] = micro_batches * parameter.gradients_per_micro_batch
         self._waiting = deque(self.buckets)
 
     def finish_step(self) -> None:
         # A gradient too many may have missed its bucket, and one too few was never computed.
-        wrong = [parameter.pieces[0].name for parameter, due in self._gradients_due.items() if due]
+        wrong = [parameter.pieces[0].name for parameter, due in self._gradients_due.items() if due or parameter.stale]
         if wrong:
             raise RuntimeError(f"{wrong[0]} did not get the gradients that it declares")
         if self.buckets:
@@ -85,7 +87,7 @@ class GradientSync:
         device = self._mesh.device
         # The CPU adds in sequence, which loses digits in fp32. The GPU adds as a tree.
         dtype = torch.float64 if device.type == "cpu" else torch.float32
-        norms = torch._foreach_norm([slab.grad for slab in self.first_copies], 2, dtype) if self.first_copies else ()
+        norms = torch._foreach_norm(self._counted, 2, dtype) if self._counted else ()
         return torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]).double().square().sum()
 
     def _sum(self, copies: _Copies) -> None:

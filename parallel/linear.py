@@ -1,12 +1,11 @@
 """Tensor-parallel linear layers. Weights are stored `[out, in]`, and their gradients go straight into fp32."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .kernels import add_product, product
+from .device import add_product, product
 from .low_rank import LowRank
 from .sequence import TokenSplit
 from .shards import Parameter
@@ -28,80 +27,70 @@ class Linear:
 
     def local_forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
         """This rank's product, and the adapter's hidden values."""
-        output = product(inputs, self.weight.data.T, bias)
-        return output, self.adapter.forward(inputs, output, split) if self.adapter else None
+        if self.adapter is None:
+            return product(inputs, self.weight.data.T, bias), None
+        # The adapter goes first: the large product adds to its result for nothing, and not the other way round.
+        output, hidden = self.adapter.forward(inputs, len(self.weight.data), bias, split)
+        add_product(output, inputs, self.weight.data.T)
+        return output, hidden
 
     def local_backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
         """The gradients of the inputs and of the adapter's hidden values."""
-        input_grad = product(output_grad, self.weight.data)
-        return input_grad, self.adapter.backward(output_grad, input_grad, split) if self.adapter else None
+        if self.adapter is None:
+            return product(output_grad, self.weight.data), None
+        input_grad, hidden_grad = self.adapter.backward(output_grad, split)
+        add_product(input_grad, output_grad, self.weight.data)
+        return input_grad, hidden_grad
 
     def queue_weight_gradients(
-        self, inputs: Tensor, hidden: Tensor, hidden_grad: Tensor, output_grad: Tensor, split: TokenSplit
+        self, inputs: Tensor, hidden: Tensor | None, hidden_grad: Tensor | None, output_grad: Tensor, split: TokenSplit
     ) -> None:
-        inputs, output_grad = inputs.detach(), output_grad.detach()
-
         def compute() -> None:
             if self.weight.trains:
-                add_product(self.weight.grad, output_grad.T, inputs)
+                add_product(self.weight.grad, output_grad.T, inputs, self.weight.continues_sum())
                 self.weight.on_gradient(self.weight)
             if self.adapter:
+                assert hidden is not None
+                assert hidden_grad is not None
                 self.adapter.weight_gradients(inputs, hidden, hidden_grad, output_grad, split)
 
         split.queue_weight_gradient(compute)
+
+    def add_bias_gradient(self, output_grad: Tensor) -> None:
+        if self.bias and self.bias.trains:
+            self.bias.add_gradient(output_grad.sum(0, dtype=torch.float32))
 
 
 class ColumnLinear(Linear):
     """Holds some output features. Takes this rank's tokens, and gives those features of all tokens."""
 
-    def __call__(self, share: Tensor, split: TokenSplit) -> Tensor:
-        bias = None if self.bias is None else self.bias.tracked()
-        output: Tensor = _ColumnProduct.apply(share, bias, self, split)  # type: ignore[no-untyped-call]
-        return output
+    def forward(self, share: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
+        return self.local_forward(split.gather(share).wait(), self.bias.data if self.bias else None, split)
+
+    def backward(self, output_grad: Tensor, share: Tensor | None, hidden: Tensor | None, split: TokenSplit) -> Tensor:
+        """`share` is the input, if it `keeps_inputs`. Gathering that again hides behind the input gradient."""
+        inputs = None if share is None else split.gather(share)
+        input_grad, hidden_grad = self.local_backward(output_grad, split)
+        share_grad = split.overlap(split.sum_and_scatter(input_grad))
+        if inputs:
+            self.queue_weight_gradients(inputs.wait(), hidden, hidden_grad, output_grad, split)
+        self.add_bias_gradient(output_grad)
+        return share_grad
 
 
 class RowLinear(Linear):
     """Holds some input features. Takes those features of all tokens, and gives this rank's tokens."""
 
-    def __call__(self, features: Tensor, split: TokenSplit) -> Tensor:
-        share: Tensor = _RowProduct.apply(features, self, split)  # type: ignore[no-untyped-call]
-        return share if self.bias is None else (share + self.bias.tracked()).to(share.dtype)
+    def forward(self, features: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
+        output, hidden = self.local_forward(features, None, split)
+        share = split.sum_and_scatter(output).wait()
+        return share + self.bias.data if self.bias else share, hidden
 
-
-class _ColumnProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, share: Tensor, bias: Tensor | None, layer: Linear, split: TokenSplit) -> Tensor:
-        output, hidden = layer.local_forward(split.gather(share).wait(), bias, split)
-        # Only the share is kept: gathering it again hides behind the input-gradient product.
-        ctx.save_for_backward(share if layer.keeps_inputs else None, hidden)
-        ctx.layer, ctx.split = layer, split
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        layer, split, (share, hidden) = ctx.layer, ctx.split, ctx.saved_tensors
-        inputs = split.gather(share) if layer.keeps_inputs else None
-        input_grad, hidden_grad = layer.local_backward(output_grad, split)
-        share_grad = split.overlap(split.sum_and_scatter(input_grad))
-        if inputs:
-            layer.queue_weight_gradients(inputs.wait(), hidden, hidden_grad, output_grad, split)
-        bias_grad = output_grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        return share_grad, bias_grad, None, None
-
-
-class _RowProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, layer: Linear, split: TokenSplit) -> Tensor:
-        output, hidden = layer.local_forward(features, None, split)
-        ctx.save_for_backward(features if layer.keeps_inputs else None, hidden)
-        ctx.layer, ctx.split = layer, split
-        return split.sum_and_scatter(output).wait()
-
-    @staticmethod
-    def backward(ctx: Any, share_grad: Tensor) -> tuple[Tensor, None, None]:
-        layer, split, (features, hidden) = ctx.layer, ctx.split, ctx.saved_tensors
+    def backward(self, share_grad: Tensor, features: Tensor | None, hidden: Tensor | None, split: TokenSplit) -> Tensor:
+        """`features` are the input, if it `keeps_inputs`."""
         output_grad = split.overlap(split.gather(share_grad))
-        input_grad, hidden_grad = layer.local_backward(output_grad, split)
-        if layer.keeps_inputs:
-            layer.queue_weight_gradients(features, hidden, hidden_grad, output_grad, split)
-        return input_grad, None, None
+        input_grad, hidden_grad = self.local_backward(output_grad, split)
+        if features is not None:
+            self.queue_weight_gradients(features, hidden, hidden_grad, output_grad, split)
+        self.add_bias_gradient(share_grad)
+        return input_grad

@@ -7,19 +7,19 @@ copy gets a partial gradient, like any other.
 import functools
 import zlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .kernels import add_product, fused, product
+from .device import add_product, fused, product
 from .sequence import TokenSplit
 from .shards import Parameter, Piece
 
 
-@dataclass(frozen=True)
-class Branch:
+class Branch(NamedTuple):
     """One piece of `up`."""
 
     hidden: slice  # the rows of `down` that feed it
@@ -35,46 +35,64 @@ class LowRank:
     scale: float
     dropout: float
 
-    def forward(self, inputs: Tensor, output: Tensor, split: TokenSplit) -> Tensor:
-        """Adds to `output`, and gives the hidden values that `backward` needs."""
-        parts = [product(self._dropped(inputs, piece, split), self.down.data[rows].T) for piece, rows in self._masks]
-        hidden = (torch.cat(parts, 1) if parts[1:] else parts[0]) * self.scale
-        for branch in self.branches:
-            add_product(output[:, branch.outputs], hidden[:, branch.hidden], self.up.data[branch.rows].T)
-        return hidden
+    def forward(self, inputs: Tensor, width: int, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor]:
+        """The update of all `width` features plus the bias, and the hidden values that `backward` needs."""
+        hidden, output = (inputs.new_empty(len(inputs), size) for size in (len(self.down.data), width))
+        for piece, rows in self._masks:
+            dropped = self._dropped(inputs, piece, split)
+            add_product(_columns(hidden, rows), dropped, _rows(self.down.data, rows).T, keep=False, scale=self.scale)
+        keep = bias is not None or len(self.up.data) < width
+        if keep:
+            output[:] = 0 if bias is None else bias
+        for own, rows, outputs in self.branches:
+            add_product(_columns(output, outputs), _columns(hidden, own), _rows(self.up.data, rows).T, keep)
+        return output, hidden
 
-    def backward(self, output_grad: Tensor, input_grad: Tensor, split: TokenSplit) -> Tensor:
-        """Adds to `input_grad`, and gives the gradient of `down`'s product."""
-        hidden_grad = output_grad.new_zeros(len(output_grad), len(self.down.data))
-        for branch in self.branches:
-            add_product(hidden_grad[:, branch.hidden], output_grad[:, branch.outputs], self.up.data[branch.rows])
-        hidden_grad *= self.scale
-        if self.dropout:
-            for piece, rows in self._masks:
-                input_grad += self._dropped(product(hidden_grad[:, rows], self.down.data[rows]), piece, split)
-        else:
-            add_product(input_grad, hidden_grad, self.down.data)
-        return hidden_grad
+    def backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor]:
+        """Its part of the input's gradient, and the gradient of `down`'s product."""
+        hidden_grad, written = output_grad.new_empty(len(output_grad), len(self.down.data)), []
+        for own, rows, outputs in self.branches:
+            factors = _columns(output_grad, outputs), _rows(self.up.data, rows)
+            add_product(_columns(hidden_grad, own), *factors, keep=own in written, scale=self.scale)
+            written.append(own)
+        parts = (
+            self._dropped(product(_columns(hidden_grad, rows), _rows(self.down.data, rows)), piece, split)
+            for piece, rows in self._masks
+        )
+        return functools.reduce(Tensor.add_, parts), hidden_grad
 
     def weight_gradients(
         self, inputs: Tensor, hidden: Tensor, hidden_grad: Tensor, output_grad: Tensor, split: TokenSplit
     ) -> None:
-        for branch in self.branches:
-            add_product(self.up.grad[branch.rows], output_grad[:, branch.outputs].T, hidden[:, branch.hidden])
+        keep = self.up.continues_sum()
+        for own, rows, outputs in self.branches:
+            add_product(_rows(self.up.grad, rows), _columns(output_grad, outputs).T, _columns(hidden, own), keep)
+        keep = self.down.continues_sum()
         for piece, rows in self._masks:
-            add_product(self.down.grad[rows], hidden_grad[:, rows].T, self._dropped(inputs, piece, split))
+            dropped = self._dropped(inputs, piece, split)
+            add_product(_rows(self.down.grad, rows), _columns(hidden_grad, rows).T, dropped, keep)
         self.up.on_gradient(self.up)
         self.down.on_gradient(self.down)
 
     @functools.cached_property
     def _masks(self) -> list[tuple[Piece, slice]]:
         """The rows of `down` that see the same input: with dropout each module's, and otherwise all."""
-        return list(self.down.placed_pieces()) if self.dropout else [(self.down.pieces[0], slice(None))]
+        down = self.down
+        return list(down.placed_pieces()) if self.dropout else [(down.pieces[0], slice(0, down.shape[0]))]
 
     def _dropped(self, values: Tensor, down: Piece, split: TokenSplit) -> Tensor:
         if not self.dropout or split.dropout_keys is None:
             return values
-        return _drop(values, split.dropout_keys, _column_keys(down, values.device), self.dropout)
+        return drop(values, split.dropout_keys, _column_keys(down, values.device), self.dropout)
+
+
+def _rows(matrix: Tensor, part: slice) -> Tensor:
+    """Making a view takes about as long as a small product's kernel, so none is made of the whole."""
+    return matrix if part.stop - part.start == matrix.shape[0] else matrix[part]
+
+
+def _columns(matrix: Tensor, part: slice) -> Tensor:
+    return matrix if part.stop - part.start == matrix.shape[1] else matrix[:, part]
 
 
 def random_keys(count: int, *seed: int) -> NDArray[np.int32]:
@@ -87,8 +105,8 @@ def _column_keys(down: Piece, device: torch.device) -> Tensor:
     return torch.tensor(keys[down.slices[1]], device=device)
 
 
-@fused
-def _drop(values: Tensor, token_keys: Tensor, column_keys: Tensor, share: float) -> Tensor:
+@fused("dropout")
+def drop(values: Tensor, token_keys: Tensor, column_keys: Tensor, share: float) -> Tensor:
     """A hash of the token and the column decides, so no layout, grouping or recomputation changes the mask."""
     mixed = (token_keys[:, None] ^ column_keys) * 0x2C1B3C6D  # int32 wraps round
     mixed = (mixed ^ ((mixed >> 15) & 0x1FFFF)) * 0x297A2D39

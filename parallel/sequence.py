@@ -30,6 +30,8 @@ class TokenSplit:
 
     def gather(self, share: Tensor) -> Pending:
         pending = self.group.all_gather(share)
+        if len(share) * self.group.size == self.tokens:
+            return pending
         return Pending(pending.work, lambda: pending.result()[: self.tokens])
 
     def sum_and_scatter(self, partial: Tensor) -> Pending:

@@ -84,6 +84,7 @@ class Parameter:
     finish_gradient: Callable[[], None] | None = None  # changes `grad` in place, after the step's last micro-batch
     data: Tensor = field(init=False, repr=False)
     grad: Tensor = field(init=False, repr=False)
+    stale: bool = field(init=False, default=False)  # `grad` is still an earlier step's
     on_gradient: Callable[["Parameter"], None] = field(init=False, repr=False, default=lambda *_: None)
 
     @property
@@ -110,16 +111,18 @@ class Parameter:
             yield piece, slice(start, start + len(piece.rows))
             start += len(piece.rows)
 
-    def add_gradient(self, gradient: Tensor) -> None:
-        self.grad += gradient
-        self.on_gradient(self)
+    def continues_sum(self) -> bool:
+        """Ask before writing to `grad`. It is never cleared: the step's first writer is told no, and replaces it."""
+        stale, self.stale = self.stale, False
+        return not stale
 
-    def tracked(self) -> Tensor:
-        """An fp32 value for use under autograd, whose gradient is added to `grad`. Meant for small parameters."""
-        value = self.data.detach().float()
-        if self.trains and torch.is_grad_enabled():
-            value.requires_grad_().register_hook(self.add_gradient)
-        return value
+    def clear_if_stale(self) -> None:
+        if not self.continues_sum():
+            self.grad.zero_()
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        (self.grad.add_ if self.continues_sum() else self.grad.copy_)(gradient)
+        self.on_gradient(self)
 
 
 class Holder(NamedTuple):

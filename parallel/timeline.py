@@ -13,7 +13,7 @@ class Activity(Enum):
     BACKWARD = "backward"
     INPUT_GRADIENT = "input gradient"
     WEIGHT_GRADIENT = "weight gradient"
-    UPDATE = "update"  # also clearing the gradients, and taking their norm
+    UPDATE = "update"  # also taking the gradient's norm
     PIPELINE_WAIT = "pipeline wait"
     GRADIENT_SYNC = "gradient sync"
     DATA = "data"

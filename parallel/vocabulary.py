@@ -1,14 +1,13 @@
 """The embedding and the head, each split over TP ranks by rows of the vocabulary."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .device import add_product, fused, fusing, product
 from .group import Group
-from .kernels import add_product, fused, fuses, product
 from .sequence import TokenSplit
 from .shards import Parameter
 
@@ -19,8 +18,6 @@ EAGER_CHUNK_LOGITS = 2**25
 NORMALISED_ROWS = 8192  # of a head at once, which bounds the fp32 temporaries
 SMALLEST_NORM = 1e-12
 
-LOG2_E = math.log2(math.e)  # a GPU has an instruction for exp2, and none for exp
-
 
 @dataclass(frozen=True)
 class VocabularyEmbedding:
@@ -30,14 +27,15 @@ class VocabularyEmbedding:
     def forward(self, ids: Tensor, split: TokenSplit) -> Tensor:
         """This rank's share of the tokens' vectors."""
         rows, held = _local_rows(ids, self.weight)
-        return split.sum_and_scatter(_masked(self.weight.data[rows], held, self.weight.data.dtype)).wait()
+        return split.sum_and_scatter(F.embedding(rows, self.weight.data).masked_fill_(~held[:, None], 0)).wait()
 
     def backward(self, ids: Tensor, share_grad: Tensor, split: TokenSplit) -> None:
         rows, held = _local_rows(ids, self.weight)
         if self.padding_id is not None:
             held &= ids != self.padding_id
         gradient = split.overlap(split.gather(share_grad))
-        self.weight.grad.index_add_(0, rows, _masked(gradient, held, torch.float32))
+        self.weight.clear_if_stale()
+        self.weight.grad.index_add_(0, rows, torch.where(held[:, None], gradient, 0).float())
         self.weight.on_gradient(self.weight)
 
 
@@ -74,8 +72,9 @@ class VocabularyHead:
         hidden, matrix = split.gather(share).wait(), self._matrix()
         losses = torch.empty(len(ids), dtype=torch.float32, device=share.device)
         for chunk in self._chunks(len(ids), split):
-            rows, held = _local_rows(ids[chunk], self.weight)
-            losses[chunk], _ = _losses(product(hidden[tokens[chunk]], matrix.T), rows, held, split.group)
+            logits = product(hidden.index_select(0, tokens[chunk]), matrix.T)
+            losses[chunk], _ = _losses(logits, self._columns(ids[chunk]), split.group)
+            del logits  # or the next chunk's would be made beside these
         return losses
 
     @torch.no_grad()
@@ -89,32 +88,35 @@ class VocabularyHead:
         losses = torch.empty(len(targets.ids), dtype=torch.float32, device=share.device)
         largest = torch.zeros_like(losses)
         for chunk in self._chunks(len(targets.ids), split):
-            # Tensors of their own, as a slice at a new offset would make the fused functions compile again.
-            rows, held = _local_rows(targets.ids[chunk], self.weight)
-            weights = targets.gradient_weights[chunk].clone()
-            inputs = hidden[targets.tokens[chunk]]
+            tokens, columns = targets.tokens[chunk], self._columns(targets.ids[chunk])
+            inputs = hidden.index_select(0, tokens)
             logits = product(inputs, matrix.T)
-            losses[chunk], normaliser = _losses(logits, rows, held, split.group)
+            losses[chunk], normalisers = _losses(logits, columns, split.group)
             if targets.z_weight:
                 largest[chunk], places, here = _largest_logits(logits, split.group)
-            _replace_by_gradient(logits, normaliser, rows, held, weights)
+            replace_by_gradient(logits, columns, normalisers, targets.gradient_weights[chunk])
             if targets.z_weight:
                 z_gradient = (2 * targets.z_weight * largest[chunk] * here)[:, None]
                 logits.scatter_(1, places, (logits.gather(1, places) + z_gradient).to(logits.dtype))
-            hidden_grad[targets.tokens[chunk]] = product(logits, matrix)
+            hidden_grad.index_copy_(0, tokens, product(logits, matrix))
             if self.weight.trains:
-                add_product(self.weight.grad, logits.T, inputs)
-            del logits  # or the next chunk's would be made beside these
+                add_product(self.weight.grad, logits.T, inputs, self.weight.continues_sum())
+            del logits
         if self.weight.trains:
+            self.weight.clear_if_stale()  # there may have been no target
             self.weight.on_gradient(self.weight)
         return Scores(losses, largest), split.sum_and_scatter(hidden_grad).wait()
 
     def _matrix(self) -> Tensor:
         return self.weight.data
 
+    def _columns(self, ids: Tensor) -> Tensor:
+        """Of this rank's logits. Those of other ranks' ids lie outside."""
+        return ids - self.weight.pieces[0].rows.start
+
     def _chunks(self, count: int, split: TokenSplit) -> list[slice]:
         # Sized from the whole vocabulary, because ranks with unequal shares must agree on the chunks.
-        length = chunk_tokens(self.weight.pieces[0].whole_shape[0] // split.group.size, fuses(self.weight.data))
+        length = chunk_tokens(self.weight.pieces[0].whole_shape[0] // split.group.size, fusing())
         return [slice(start, start + length) for start in range(0, count, length)]
 
 
@@ -140,17 +142,17 @@ class NormalisedHead(VocabularyHead):
             grad.addcmul_(scaled, (grad * scaled).sum(1, keepdim=True), value=-1).div_(norms)
 
 
-def chunk_tokens(logits_per_token: int, fusing: bool) -> int:
+def chunk_tokens(logits_per_token: int, fused_loss: bool) -> int:
     """How many tokens' logits exist at once."""
-    budget = FUSED_CHUNK_LOGITS if fusing else EAGER_CHUNK_LOGITS
+    budget = FUSED_CHUNK_LOGITS if fused_loss else EAGER_CHUNK_LOGITS
     return 1 << (max(1, budget // logits_per_token).bit_length() - 1)
 
 
-def _losses(logits: Tensor, rows: Tensor, held: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+def _losses(logits: Tensor, columns: Tensor, group: Group) -> tuple[Tensor, Tensor]:
     """Over all ranks: each token's loss, and the logarithm of its softmax's divisor."""
-    normalisers, target_logits = group.all_gather(_normaliser_and_target(logits, rows, held)[None]).wait().unbind(1)
-    normaliser = normalisers.logsumexp(0)
-    return normaliser - target_logits.sum(0), normaliser
+    by_rank, target_logits = group.all_gather(normaliser_and_target(logits, columns)[None]).wait().unbind(2)
+    normalisers = by_rank.logsumexp(0)
+    return normalisers - target_logits.sum(0), normalisers
 
 
 def _largest_logits(logits: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
@@ -168,24 +170,17 @@ def _local_rows(ids: Tensor, weight: Parameter) -> tuple[Tensor, Tensor]:
     return clamped, rows == clamped
 
 
-@fused
-def _normaliser_and_target(logits: Tensor, rows: Tensor, held: Tensor) -> Tensor:
-    target = logits.gather(1, rows[:, None])[:, 0].float()
-    return torch.stack([logits.float().logsumexp(-1), torch.where(held, target, 0.0)])
+@fused("loss")
+def normaliser_and_target(logits: Tensor, columns: Tensor) -> Tensor:
+    """A pair for each token. The target's logit is 0 if its column lies outside."""
+    nearest = columns.clamp(0, logits.shape[1] - 1)
+    target = logits.gather(1, nearest[:, None])[:, 0].float()
+    return torch.stack([logits.float().logsumexp(-1), torch.where(nearest == columns, target, 0.0)], 1)
 
 
-def _replace_by_gradient(logits: Tensor, normaliser: Tensor, rows: Tensor, held: Tensor, weights: Tensor) -> None:
-    # The targets are done apart, which keeps a comparison out of the pass over all logits.
-    at_targets = (logits.gather(1, rows[:, None])[:, 0] - normaliser).exp() - held.float()
-    _replace_by_probabilities(logits, normaliser, weights)
-    logits.scatter_(1, rows[:, None], (at_targets * weights).to(logits.dtype)[:, None])
-
-
-@fused
-def _replace_by_probabilities(logits: Tensor, normaliser: Tensor, weights: Tensor) -> None:
-    logits.copy_(((logits.float() - normaliser[:, None]) * LOG2_E).exp2() * weights[:, None])
-
-
-@fused
-def _masked(values: Tensor, keep: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(keep[:, None], values, 0).to(dtype)
+@fused("loss")
+def replace_by_gradient(logits: Tensor, columns: Tensor, normalisers: Tensor, weights: Tensor) -> None:
+    nearest = columns.clamp(0, logits.shape[1] - 1)
+    gradient = logits.float().sub_(normalisers[:, None]).exp_()
+    gradient.scatter_add_(1, nearest[:, None], -(nearest == columns).float()[:, None])
+    logits.copy_(gradient.mul_(weights[:, None]))

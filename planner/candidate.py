@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ..models.alibi import has_kernel
 from ..parallel.mesh import Layout
 from .cluster import Cluster, Device
 from .rank_model import RankModel, rank_model
@@ -20,7 +21,9 @@ class Candidate:
 
     @functools.cached_property
     def model(self) -> RankModel:
-        return rank_model(self.workload.architecture, self.workload.tuning, self.layout.tp)
+        architecture, generation = self.workload.architecture, min(device.generation for device in self.devices)
+        own_kernel = self.cluster.fused and has_kernel(generation, self.workload.value_bytes, architecture.head_size)
+        return rank_model(architecture, self.workload.tuning, self.layout.tp, not (architecture.rope or own_kernel))
 
     @functools.cached_property
     def routes(self) -> Routes:

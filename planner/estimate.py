@@ -39,7 +39,7 @@ class Estimate:
 
     @functools.cached_property
     def stage_times(self) -> list[StageTimes]:
-        choices = zip(self.stages, self.plan.recompute_by_stage, self.plan.lag_by_stage, strict=True)
+        choices = zip(self.stages, self.plan.recomputed, self.plan.lag_by_stage, strict=True)
         return [timing.stage_times(self.candidate, stage, recomputed, lag > 0) for stage, recomputed, lag in choices]
 
     @functools.cached_property
@@ -86,7 +86,7 @@ class Estimate:
     def peak_bytes(self) -> list[float]:
         """By stage."""
         plan, in_flight = self.plan, micro_batches_in_flight(self.plan.warmup_by_link)
-        choices = zip(self.stages, in_flight, plan.recompute_by_stage, plan.lag_by_stage, strict=True)
+        choices = zip(self.stages, in_flight, plan.recomputed, plan.lag_by_stage, strict=True)
         return [memory.peak_bytes(self.candidate, *choice) for choice in choices]
 
     @functools.cached_property

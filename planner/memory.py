@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..models.decoder import Recomputed
 from ..parallel.buckets import BUCKET_ELEMENTS
 from ..parallel.channels import RECEIVES_AHEAD
 from ..parallel.vocabulary import NORMALISED_ROWS, chunk_tokens
@@ -10,7 +11,6 @@ from .cluster import Device
 from .rank_model import Stage
 from .traffic import GRADIENT_BYTES
 
-EAGER_SAVED = 1.5  # unfused norms keep their fp32 intermediates
 EAGER_TEMPORARY_BYTES = 16  # for each value of an unfused operation
 USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
 CONTEXT_BYTES = 1.25 * 2**30  # CUDA's and NCCL's own
@@ -29,17 +29,18 @@ def state_bytes(candidate: Candidate, stage: Stage) -> float:
     return size.weights * value_bytes + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.dp)
 
 
-def peak_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: int, lag: int) -> float:
+def peak_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: Recomputed, lag: int) -> float:
     model, workload = candidate.model, candidate.workload
     tokens, micro_batches = candidate.heaviest_step
     in_flight = min(in_flight, micro_batches)
-    layers = model.with_backward(stage)
-    kept = model.costs(layers[recomputed:]).size
+    whole, cheap = model.recomputing(stage, recomputed)
+    kept = model.costs(model.with_backward(stage)[len(whole) :]).size
+    saved = kept.saved - model.costs(cheap).size.cheap
     share = workload.architecture.hidden_size / candidate.layout.tp
-    saved = kept.saved + share * (1 + len(layers[:recomputed]))
-    values = saved * (1 if model.is_frozen(stage) else in_flight)
-    values += max(0, model.costs(layers[:recomputed][:1]).size.saved - kept.saved)  # a layer as it runs again
-    values *= 1 if candidate.cluster.fused else EAGER_SAVED
+    values = (saved + share * (1 + len(whole))) * (1 if model.is_frozen(stage) else in_flight)
+    values += max(0, model.costs(whole[:1]).size.saved - saved)  # a layer as it runs again
+    if cheap and cheap.stop == stage.layers.stop:  # the last layer's gate comes back before anything is freed
+        values += min(model.mlp_size, model.costs(cheap[-1:]).size.cheap)
     if lag:
         values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
     return state_bytes(candidate, stage) + tokens * values * workload.value_bytes + _passing_bytes(candidate, stage)

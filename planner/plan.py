@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from ..models.decoder import Recomputed
 from ..parallel.mesh import Layout
 from ..parallel.schedule import Schedule, build_schedule
 
@@ -31,6 +32,12 @@ class Plan:
     recompute_by_stage: tuple[int, ...]  # the first so many layers that have a backward pass
     warmup_by_link: tuple[int, ...]
     lag_by_stage: tuple[int, ...]  # of its weight gradients, in micro-batches
+    cheap_recompute_by_stage: tuple[int, ...]  # the layers after those, which recompute only their norms and gate
+
+    @property
+    def recomputed(self) -> list[Recomputed]:
+        """By stage."""
+        return list(map(Recomputed, self.recompute_by_stage, self.cheap_recompute_by_stage))
 
     def schedule(self, micro_batches: int, frozen_stages: int = 0) -> Schedule:
         return build_schedule(micro_batches, self.warmup_by_link, self.lag_by_stage, frozen_stages)
@@ -46,9 +53,12 @@ class Plan:
     @classmethod
     def from_json(cls, values: object) -> "Plan":
         """Raises `ValueError`."""
+        if isinstance(values, dict) and isinstance(stages := values.get("layers_per_stage"), list | tuple):
+            values = {"cheap_recompute_by_stage": [0] * len(stages), **values}  # plans before 0.6 lack it
         plan = TypeAdapter(cls).validate_python(values)
         layout = plan.layout
-        by_stage = (plan.layers_per_stage, plan.recompute_by_stage, (*plan.warmup_by_link, 0), plan.lag_by_stage)
+        by_stage = [plan.layers_per_stage, (*plan.warmup_by_link, 0), plan.lag_by_stage]
+        by_stage += [plan.recompute_by_stage, plan.cheap_recompute_by_stage]
         if (
             min(layout.tp, layout.pp, layout.dp, plan.micro_batch_tokens) < 1
             or len(layout.rank_order) != layout.tp * layout.pp * layout.dp

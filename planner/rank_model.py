@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..models.architecture import Architecture
 from ..models.costs import Costs, Size, layer_costs, size_of, total
+from ..models.decoder import Recomputed
 from ..models.shards import fullest_shard
 from ..models.tuning import Tuning
 
@@ -25,11 +26,11 @@ def stages_of(layers_per_stage: Sequence[int]) -> list[Stage]:
 
 
 class RankModel:
-    def __init__(self, architecture: Architecture, tuning: Tuning, tp: int) -> None:
+    def __init__(self, architecture: Architecture, tuning: Tuning, tp: int, widened: bool) -> None:
         shard = fullest_shard(architecture, tp, tuning)
         assert shard.embedding is not None
         assert shard.output is not None
-        self._layers = [layer_costs(shard, layer, tp) for layer in shard.layers]
+        self._layers = [layer_costs(shard, layer, tp, widened) for layer in shard.layers]
         self._frozen_layers = shard.frozen_layers
         self.mlp_size = shard.layers[0].down.weight.shape[1]
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
@@ -51,11 +52,16 @@ class RankModel:
         """Its layers that gradients reach."""
         return stage.layers[max(0, self._frozen_layers - stage.layers.start) :]
 
+    def recomputing(self, stage: Stage, recomputed: Recomputed) -> tuple[range, range]:
+        """Its layers that run again, and those that recompute only what is cheap."""
+        layers = self.with_backward(stage)
+        return layers[: recomputed.whole], layers[recomputed.whole : sum(recomputed)]
+
     def is_frozen(self, stage: Stage) -> bool:
         """Whether it only runs forward, as nothing trains in or before it."""
         return not (stage.is_last or self.with_backward(stage) or self.size(stage).trained)
 
 
 @functools.lru_cache(maxsize=32)
-def rank_model(architecture: Architecture, tuning: Tuning, tp: int) -> RankModel:
-    return RankModel(architecture, tuning, tp)
+def rank_model(architecture: Architecture, tuning: Tuning, tp: int, widened: bool = False) -> RankModel:
+    return RankModel(architecture, tuning, tp, widened)

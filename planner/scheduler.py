@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..models.decoder import Recomputed
 from ..parallel.schedule import micro_batches_in_flight
 from . import memory, timing
 from .candidate import Candidate
@@ -50,7 +51,7 @@ class Scheduler:
         plan, in_flight = estimate.plan, micro_batches_in_flight(estimate.plan.warmup_by_link)
         tried = {plan.lag_by_stage}
         for wanted in (range(len(in_flight)), [in_flight[0] - count for count in in_flight]):
-            choices = zip(estimate.stages, in_flight, plan.recompute_by_stage, wanted, strict=True)
+            choices = zip(estimate.stages, in_flight, map(any, plan.recomputed), wanted, strict=True)
             lags = tuple(0 if again else self._longest_lag(stage, held, most) for stage, held, again, most in choices)
             if lags not in tried and not self._candidate.workload.tuning.lora:
                 tried.add(lags)
@@ -62,9 +63,10 @@ class Scheduler:
         split = self._wishes.layers_per_stage or balance(
             layers, layout.pp, lambda stage: self._cost(stage, in_flight[stage.number])
         )
-        recomputed = tuple(self._recomputed(stage, in_flight[stage.number]) for stage in stages_of(split))
+        recomputed = [self._recomputed(stage, in_flight[stage.number]) for stage in stages_of(split)]
+        whole, cheap = zip(*recomputed, strict=True)
         nodes, tokens = candidate.cluster.node_of_rank, candidate.micro_batch_tokens
-        return Estimate(candidate, Plan(layout, nodes, split, tokens, recomputed, warmups, (0,) * layout.pp))
+        return Estimate(candidate, Plan(layout, nodes, split, tokens, whole, warmups, (0,) * layout.pp, cheap))
 
     def _stage_cost(self, stage: Stage, in_flight: int) -> tuple[float, float]:
         """What it lacks in memory comes before its time."""
@@ -72,19 +74,25 @@ class Scheduler:
         times = timing.stage_times(self._candidate, stage, recomputed, deferring=False)
         return max(0, self._excess(stage, in_flight, recomputed, 0)), sum(times)
 
-    def _recomputed(self, stage: Stage, in_flight: int) -> int:
-        """As few as fit, or all."""
-        if self._wishes.recompute_layers is not None:
-            return self._wishes.recompute_layers
-        if self._excess(stage, in_flight, 0, 0) <= 0:
-            return 0
-        counts = range(len(self._candidate.model.with_backward(stage)))
-        return bisect.bisect_left(counts, True, key=lambda count: self._excess(stage, in_flight, count, 0) <= 0)
+    def _recomputed(self, stage: Stage, in_flight: int) -> Recomputed:
+        """As little as fits, or everything. No layer runs again before all recompute what is cheap."""
+        layers, wished = len(self._candidate.model.with_backward(stage)), self._wishes.recompute_layers
+        if wished is not None:
+            return Recomputed(wished, max(0, layers - wished) if wished else 0)
+
+        def degree(steps: int) -> Recomputed:
+            whole = max(0, steps - layers)
+            return Recomputed(whole, steps - 2 * whole)
+
+        def fits(steps: int) -> bool:
+            return self._excess(stage, in_flight, degree(steps), 0) <= 0
+
+        return degree(0 if fits(0) else bisect.bisect_left(range(2 * layers), True, key=fits))
 
     def _longest_lag(self, stage: Stage, in_flight: int, most: int) -> int:
         lags: Sequence[int] = range(1, 1 + most * (not self._candidate.model.is_frozen(stage)))
-        return bisect.bisect_left(lags, True, key=lambda lag: self._excess(stage, in_flight, 0, lag) > 0)
+        return bisect.bisect_left(lags, True, key=lambda lag: self._excess(stage, in_flight, Recomputed(), lag) > 0)
 
-    def _excess(self, stage: Stage, in_flight: int, recomputed: int, lag: int) -> float:
+    def _excess(self, stage: Stage, in_flight: int, recomputed: Recomputed, lag: int) -> float:
         usable = memory.usable_bytes(self._candidate.devices[stage.number])
         return memory.peak_bytes(self._candidate, stage, in_flight, recomputed, lag) - usable

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from ..models.decoder import Recomputed
 from ..parallel.mesh import Layout
 from ..parallel.splits import deal
 from . import timing
@@ -82,7 +83,7 @@ def _least_seconds(candidate: Candidate) -> float:
     """With perfect balance, nothing recomputed and no waiting."""
     layout, layers = candidate.layout, candidate.workload.architecture.layers
     stages = stages_of([len(deal(layers, layout.pp, stage)) for stage in range(layout.pp)])
-    times = [timing.stage_times(candidate, stage, 0, deferring=False) for stage in stages]
+    times = [timing.stage_times(candidate, stage, Recomputed(), deferring=False) for stage in stages]
     slowest = min(device.flops for device in candidate.devices)
     fastest = max(device.flops for device in candidate.devices)
     filling = sum(stage.forward for stage in times[:-1])

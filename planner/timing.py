@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..models.costs import Work
+from ..models.decoder import Recomputed
 from ..parallel.simulator import Hop, StageTimes
 from .candidate import Candidate
 from .cluster import Device
@@ -16,13 +17,13 @@ LAYER_PRODUCT_SHARE = 0.9
 ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
+EAGER_CALLS = 2  # times as many calls
 CALL_SECONDS = 50e-6  # for Python to start an operation
-FUSED_CALL_SECONDS = 270e-6  # more for a compiled one, which first checks its arguments
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
 UPDATE_BYTES = 34  # for a weight: its gradient's norm, and AdamW
 
 
-def stage_times(candidate: Candidate, stage: Stage, recomputed: int, deferring: bool) -> StageTimes:
+def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, deferring: bool) -> StageTimes:
     """For the mean micro-batch, TP's collectives included."""
     model, workload, device = candidate.model, candidate.workload, candidate.devices[stage.number]
     costs, collective = model.costs(stage.layers), _collective_seconds(candidate, stage)
@@ -40,7 +41,8 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: int, deferring: 
     # The weight gradients' collectives hide behind the input gradient's products, and the other way round.
     input_gradient = max(seconds(costs.input_gradient), costs.weight_gradient.collectives * collective)
     input_gradient += max(0, costs.input_gradient.collectives * collective - (0 if deferring else weight_gradient))
-    input_gradient += forward(model.costs(model.with_backward(stage)[:recomputed]).forward)
+    whole, cheap = map(model.costs, model.recomputing(stage, recomputed))
+    input_gradient += forward(whole.forward) + seconds(cheap.cheap_recompute)
     return StageTimes(forward(costs.forward) + ends, input_gradient, weight_gradient)
 
 
@@ -75,8 +77,8 @@ def tied_seconds(candidate: Candidate) -> float:
 
 
 def update_seconds(candidate: Candidate, stage: Stage) -> float:
-    bytes_per_weight = GRADIENT_BYTES + UPDATE_BYTES / candidate.layout.dp  # all gradients are cleared
-    return candidate.model.size(stage).trained * bytes_per_weight / candidate.devices[stage.number].bandwidth
+    owned = candidate.model.size(stage).trained / candidate.layout.dp
+    return owned * UPDATE_BYTES / candidate.devices[stage.number].bandwidth
 
 
 def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_weight: int) -> float:
@@ -91,7 +93,7 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
         + _moving_seconds(candidate, device, work.moved * tokens.length)
     )
     starting = CALL_SECONDS * (work.calls + work.collectives * (candidate.layout.tp > 1))
-    starting += FUSED_CALL_SECONDS * work.fusable * device.is_gpu  # unfused, each is several calls
+    starting *= EAGER_CALLS if device.is_gpu and not candidate.cluster.fused else 1
     return max(busy, starting) if device.is_gpu else busy + starting
 
 

@@ -18,6 +18,8 @@ def describe_plan(plan: Plan) -> str:
         f"micro_batch_tokens {plan.micro_batch_tokens}",
         f"recompute_layers {one_or_each(plan.recompute_by_stage)}",
     ]
+    if any(plan.cheap_recompute_by_stage):
+        parts.append(f"layers that recompute only norms and SwiGLU {one_or_each(plan.cheap_recompute_by_stage)}")
     if layout.pp > 1:
         parts.append(f"pipeline_warmup {one_or_each(plan.warmup_by_link)}")
     if any(plan.lag_by_stage):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..models.decoder import Recomputed
 from ..parallel.mesh import Layout
 from . import timing
 from .candidate import Candidate
@@ -30,5 +31,7 @@ def zero3(workload: Workload, cluster: Cluster, rows_per_device: int) -> Zero3:
     sent = -(-rows // rows_per_device) * (2 * size.weights + size.trained) * workload.value_bytes * (ranks - 1) / ranks
     one_node = len(cluster.node_sizes) == 1
     transfers = sent / (cluster.inside if one_node else cluster.between).collectives.rate
-    passes = len(candidate.micro_batches) * sum(timing.stage_times(candidate, stage, layers, deferring=False))
+    passes = len(candidate.micro_batches) * sum(
+        timing.stage_times(candidate, stage, Recomputed(layers), deferring=False)
+    )
     return Zero3(max(transfers, passes) + timing.update_seconds(candidate, stage), 0 if one_node else round(sent))

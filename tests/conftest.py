@@ -35,7 +35,6 @@ def pytest_collection_modifyitems(items):
 def _isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SHARDLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the command sets it too late for forked ranks
     for name in list(os.environ):
         if re.match(
             r"\w*NNODES|\w*RANK$|NPROC_PER|MASTER_|SLURM_|MAX_RESTARTS|RDZV_ID|FORCE_TORCHRUN|SHARDLINE_.*OUT", name

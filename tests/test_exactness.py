@@ -42,6 +42,8 @@ def test_every_family_in_every_layout(tiny_model, kind, layout):
         ("qwen2-tied", Setup((2, 2, 2), rank_order=(5, 0, 3, 6, 7, 2, 1, 4), buffer_size=600)),
         ("qwen2-tied", Setup((2, 2, 1), layers_per_stage=(4, 0), recompute_layers=4)),
         ("qwen2-window", Setup((2, 2, 1))),
+        ("llama-biases", Setup((2, 1, 1), recompute_layers=1, cheap_layers=2)),
+        ("qwen3", Setup((2, 2, 1), cheap_layers=(2, 1), defer=True)),
         ("qwen3", Setup((2, 2, 2), defer=True, recompute_layers=1, buffer_size=600)),
         ("llama-mha", Setup((1, 3, 1), recompute_layers=(1, 0, 0), warmup=(0, 2), defer=(0, 3, 1))),
         ("qwen2-tied", Setup((1, 2, 2), recompute_layers=(0, 1), warmup=(9,), defer=(9, 0), buffer_size=600)),

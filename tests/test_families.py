@@ -16,7 +16,7 @@ from shardline.corpus.rows import Example
 from shardline.corpus.tokenizer import TextEncoder
 from shardline.corpus.tokenizer_kinds import open_tokenizer
 from shardline.errors import UserError
-from shardline.models.alibi import Alibi, alibi_slopes
+from shardline.models.alibi import WidenedAlibi, alibi_slopes
 from shardline.models.architecture import read_architecture
 from shardline.models.decoder import Tokens
 from shardline.models.inference import stream_logits
@@ -140,9 +140,8 @@ def test_alibi_stays_exact_at_late_positions(dtype, first_position):
     """Only distances count, so the result must be that of positions from 0, up to the rounding of the result."""
     query, key, value = torch.randn(3, 300, 40, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
     tokens = Tokens.of([np.zeros(300, np.int32)], 300, torch.device("cpu"))
-    ours = Alibi(alibi_slopes(40), 32, tokens.positions + first_position, dtype).attend(
-        query, key, value, tokens.examples
-    )
+    attention = WidenedAlibi(alibi_slopes(40), 32, tokens.positions + first_position, tokens.examples, dtype)
+    ours = attention(torch.cat([query, key, value], 1).flatten(1)).features.view_as(query)
     exact = alibi_attention(*(x.double().transpose(0, 1) for x in (query, key, value))).transpose(0, 1)
     torch.testing.assert_close(ours.double(), exact, atol=1e-4, rtol=torch.finfo(dtype).eps)
 

@@ -1,5 +1,6 @@
 """The CUDA path. One GPU is enough: real NCCL ranks take turns on it."""
 
+import importlib.util
 import json
 import math
 import os
@@ -16,7 +17,10 @@ import torch
 from safetensors.torch import save_file
 
 from shardline.cli.main import main
+from shardline.models import alibi
 from shardline.parallel.compression import compress, decompress
+from shardline.training import engine as engine_module
+from shardline.training.objective import NextTokenLoss
 from shardline.training.step_split import PARTS
 
 from support import faults
@@ -24,6 +28,7 @@ from support.adapters import save_adapter, with_adapter
 from support.baichuan import PlainBaichuan13B, stored_tensors
 from support.engine import (
     Setup,
+    build_engine,
     check_neighbours_are_unseen,
     random_steps,
     shardline_trace,
@@ -80,7 +85,7 @@ def tuned(layout=(1, 1, 1), dtype=torch.bfloat16, **plan):
     ("kind", "lengths", "setup"),
     [
         pytest.param("llama", EQUAL_ROWS, tuned(), id="equal-rows"),
-        pytest.param("qwen3", MIXED_ROWS, tuned(recompute_layers=2), id="mixed-rows-recomputed"),
+        pytest.param("qwen3", MIXED_ROWS, tuned(recompute_layers=2, cheap_layers=1), id="mixed-rows-recomputed"),
         pytest.param("qwen2-window", MIXED_ROWS, tuned(), id="sliding-window"),
         pytest.param("qwen2-tied", MIXED_ROWS, tuned((2, 2, 2), buffer_size=300_000), id="2x2x2"),
         pytest.param("llama", EQUAL_ROWS, tuned((1, 2, 1), defer=True), id="deferred"),
@@ -94,19 +99,26 @@ def test_gradient_error_with_the_kernels_chosen_for_ampere(tmp_path):
     check_gradient_error(wide_model(tmp_path, "llama"), EQUAL_ROWS, tuned(), rank_function=trace_rank_as_on_ampere)
 
 
-def test_gradient_error_with_alibi_a_normalised_head_and_z_loss(tmp_path):
-    setup = tuned((2, 1, 1), family="baichuan2")
-    check_gradient_error(wide_baichuan(tmp_path), [1500, *MIXED_ROWS], setup, load=PlainBaichuan13B)
+def _trace_without_the_alibi_kernel(*arguments):
+    alibi.KERNEL_HEAD_SIZES = ()
+    return trace_rank(*arguments)
 
 
-def test_gradient_error_of_lora(tmp_path):
-    model = wide_model(tmp_path, "qwen2-tied")
+@pytest.mark.parametrize("rank_function", [trace_rank, _trace_without_the_alibi_kernel], ids=["kernel", "widened"])
+def test_gradient_error_with_alibi_a_normalised_head_and_z_loss(tmp_path, rank_function):
+    setup, lengths = tuned((2, 1, 1), family="baichuan2"), [1500, *MIXED_ROWS]
+    check_gradient_error(wide_baichuan(tmp_path), lengths, setup, PlainBaichuan13B, rank_function=rank_function)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("qwen2-tied", (2, 2, 1)), ("llama", (1, 1, 1))])
+def test_gradient_error_of_lora(tmp_path, kind, layout):
+    model = wide_model(tmp_path, kind)
     adapter = save_adapter(tmp_path / "adapter", model, 0.02, r=8)
 
     def load(folder, dtype):
         return with_adapter(adapter)(folder, dtype).to(dtype)  # as autocast rounds the adapter
 
-    check_gradient_error(model, MIXED_ROWS, tuned((2, 2, 1), adapter=adapter), load)
+    check_gradient_error(model, MIXED_ROWS, tuned(layout, adapter=adapter), load)
 
 
 def test_lora_drops_the_same_values_as_on_the_cpu(tiny_model, tmp_path):
@@ -142,10 +154,51 @@ def test_dpo_starts_at_ln_2_and_learns(chat_job, tmp_path, layout, method):
 
 
 def test_fp32_is_exact_on_the_gpu_too(tiny_model):
-    """This model's odd sizes give the compiled update tensors that are not aligned in memory."""
+    """This model's odd sizes give the update's kernel tensors that are not aligned in memory."""
     steps = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
     ours = shardline_trace(tiny_model("qwen2-tied"), steps, Setup((1, 1, 2), micro_batch_tokens=128, gpu=True))
     assert_same_training(ours, plain_trace(tiny_model("qwen2-tied"), steps))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("amp_C"), reason="needs NVIDIA's apex")
+def test_apex_takes_the_steps_of_torch(tiny_model):
+    steps = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
+    ours = shardline_trace(tiny_model("qwen2-tied"), steps, Setup((1, 1, 2), gpu=True, apex=True))
+    assert_same_training(ours, plain_trace(tiny_model("qwen2-tied"), steps))
+
+
+def _train_and_count_builds(folder, steps, setup, cache):
+    """Only the gradient's norm may wait for the GPU."""
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    engine, architecture = build_engine(folder, setup, 256)
+    builds, sum_over_world = [], engine_module.sum_over_world
+
+    def allowed_to_wait(terms):
+        torch.cuda.set_sync_debug_mode("default")
+        sums = sum_over_world(terms)
+        torch.cuda.set_sync_debug_mode("error")
+        return sums
+
+    for examples in steps:
+        for parameter in engine.parameters:
+            parameter.grad.fill_(torch.nan)  # as after an overflow
+        result = engine.compute_gradients(NextTokenLoss(examples, architecture.z_loss_weight))
+        assert result.finite
+        engine.update(result, 1e-3, 1.0)
+        builds.append({path: path.stat().st_mtime_ns for path in cache.rglob("*.cubin")})
+        engine_module.sum_over_world = allowed_to_wait
+        torch.cuda.set_sync_debug_mode("error")
+    return builds
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "alibi"])
+def test_later_steps_and_later_runs_build_nothing_and_wait_once(tmp_path, kind):
+    folder, family = (wide_baichuan(tmp_path), "baichuan2") if kind == "alibi" else (wide_model(tmp_path, kind), None)
+    steps = random_steps([EQUAL_ROWS, MIXED_ROWS, [1], [16], [33, 255, 7], [2]], WIDE["vocab_size"])
+    arguments = (folder, steps, tuned(family=family), tmp_path / "kernels")
+    first, *later = (builds for _ in range(2) for builds in run_ranks(1, _train_and_count_builds, *arguments).values[0])
+    assert first
+    assert all(builds == first for builds in later)
 
 
 @pytest.fixture(scope="module")
@@ -188,6 +241,15 @@ def test_a_run_on_the_gpu_resumes_in_another_layout(learnable_job, tmp_path):
     run_job(output_dir=tmp_path / "whole", **job)
     run_job((1, 2, 1), output_dir=tmp_path / "rest", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-10", **job)
     assert logged(tmp_path / "rest", "loss") == pytest.approx(logged(tmp_path / "whole", "loss"), rel=0.01)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("amp_C"), reason="needs NVIDIA's apex")
+def test_a_run_resumes_with_apex(learnable_job, tmp_path):
+    job = learnable_job | {"max_steps": 20, "save_steps": 10, "bf16": True}
+    run_job(output_dir=tmp_path / "whole", **job)
+    job |= {"optim": "adamw_apex_fused", "resume_from_checkpoint": tmp_path / "whole" / "checkpoint-10"}
+    run_job(output_dir=tmp_path / "rest", **job)
+    assert logged(tmp_path / "rest", "loss") == pytest.approx(logged(tmp_path / "whole", "loss"), rel=1e-3)
 
 
 def test_without_a_c_compiler_it_says_so_and_trains(learnable_job, tmp_path, monkeypatch):

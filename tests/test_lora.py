@@ -93,7 +93,7 @@ def test_fused_projections_have_one_a_and_one_b(tmp_path, name):
 def kept(share, tokens, module, width, *seed):
     keys = torch.from_numpy(low_rank.random_keys(tokens, *seed))
     columns = low_rank._column_keys(Piece.of(f"{module}.lora_A.weight", (1, width)), torch.device("cpu"))
-    return low_rank._drop(torch.ones(tokens, width), keys, columns, share) > 0
+    return low_rank.drop(torch.ones(tokens, width), keys, columns, share) > 0
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5])

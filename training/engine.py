@@ -15,13 +15,14 @@ from ..models.costs import TrainingFlops
 from ..models.decoder import DecoderPass, Tokens
 from ..models.shards import piece_holders, shard_model
 from ..models.tuning import Tuning
+from ..parallel.adamw import AdamSettings
 from ..parallel.assembly import assemble_on_rank_zero
 from ..parallel.buckets import cut_into_slabs
 from ..parallel.control import Control, sum_over_world
 from ..parallel.executor import Executor
 from ..parallel.gradients import GradientSync
 from ..parallel.mesh import Layout, Mesh
-from ..parallel.optimizer import AdamSettings, ShardedAdamW
+from ..parallel.optimizer import ShardedAdamW
 from ..parallel.schedule import forward_only
 from ..parallel.shards import Piece
 from ..parallel.timeline import Activity, Timeline
@@ -173,7 +174,7 @@ class Engine:
             seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
             tokens = Tokens.of([examples[index].ids for index in indices], self._longest_example, mesh.device, seeds)
             criterion = objective.criterion(indices, self.loss_scale.value, sums)
-            recomputed = plan.recompute_by_stage[mesh.holder.stage]
+            recomputed = plan.recomputed[mesh.holder.stage]
             passes.append(DecoderPass(self._shard, tokens, mesh.tensor, recomputed, criterion))
         return passes, sums
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..corpus.rows import IGNORED_LABEL, Example
 from ..models.decoder import Criterion
-from ..parallel.kernels import to_device
+from ..parallel.device import to_device
 from ..parallel.sequence import TokenSplit
 from ..parallel.vocabulary import Targets, VocabularyHead
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..corpus.rows import Example
 from ..models.decoder import Criterion
-from ..parallel.kernels import to_device
+from ..parallel.device import to_device
 from ..parallel.sequence import TokenSplit
 from ..parallel.vocabulary import Targets, VocabularyHead
 from .method_keys import PreferenceKeys

@@ -12,8 +12,8 @@ import torch
 from ..corpus.rows import IGNORED_LABEL, Example
 from ..errors import UserError
 from ..models.tuning import is_lora
+from ..parallel.adamw import check_apex
 from ..parallel.lone_mesh import LoneMesh
-from ..parallel.optimizer import AdamSettings
 from ..parallel.schedule import micro_batches_in_flight
 from ..parallel.shards import Holder
 from ..parallel.splits import deal_aligned
@@ -54,6 +54,8 @@ class Rehearser:
             raise UserError(
                 "A rehearsal needs a GPU, and there is none. `use_cpu=true` times a small model on the CPU."
             )
+        if settings.adam.apex:
+            check_apex(on_gpu=not settings.use_cpu)
         self._settings, self._plan, self._workload = settings, estimate.plan, estimate.candidate.workload
         self._world = join_world(settings.use_cpu, settings.ddp_timeout, settings.dtype.itemsize)
         here, planned = self._world.cluster, estimate.candidate.cluster
@@ -112,7 +114,7 @@ class Rehearser:
         plan, workload, architecture = self._plan, self._workload, self._workload.architecture
         mesh = LoneMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
         longest = workload.longest // self._settings.examples_together
-        dtype, adam = self._settings.dtype, AdamSettings()
+        dtype, adam = self._settings.dtype, self._settings.adam
         engine = Engine(architecture, workload.tuning, plan, mesh, dtype, adam, longest, workload.compressed)
         engine.loss_scale.value = 1.0  # fp16's first steps would overflow, and skip the update
         for _, piece, value in engine.weights():

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from ..corpus.settings import CorpusSettings, Keys, Names, Seed, Text, comma_separated
+from ..parallel.adamw import AdamSettings
 from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys
 
 
@@ -72,8 +73,8 @@ class StepKeys(Keys):
 class OptimizerKeys(Keys):
     """Optimizer"""
 
-    optim: Literal["adamw_torch", "adamw_torch_fused"] = "adamw_torch"
-    """AdamW, under either name"""
+    optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_apex_fused"] = "adamw_torch"
+    """All are AdamW. The first two are the same here, and the last is [NVIDIA apex's](gpu.md#nvidia-apex)"""
     learning_rate: NonNegativeFloat = 5e-5
     """At its peak"""
     lr_scheduler_type: str = "linear"
@@ -169,7 +170,7 @@ class PlanKeys(Keys):
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a micro-batch. A longer example, or preference pair, is a micro-batch by itself"""
     recompute_layers: NonNegativeInt | None = None
-    """How many layers of each stage keep only their input, and run again in the backward pass"""
+    """How many layers of a stage keep only their input, and [run again](gpu.md#recomputation). 0 recomputes nothing"""
     disable_gradient_checkpointing: bool = False
     """True is the same as `recompute_layers: 0`"""
     pipeline_warmup: NonNegativeInt | None = None
@@ -245,6 +246,11 @@ class Settings(
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
+
+    @property
+    def adam(self) -> AdamSettings:
+        apex = self.optim == "adamw_apex_fused"
+        return AdamSettings(self.adam_beta1, self.adam_beta2, self.adam_epsilon, self.weight_decay, apex)
 
     def global_batch(self, ranks: int) -> int:
         return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks

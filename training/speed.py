@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..parallel.kernels import product
+from ..parallel.device import product
 from ..planner.hardware import find_gpu
 
 BURST_SECONDS = 0.02

@@ -11,8 +11,8 @@ from ..checkpoints_tools.weights import SourceTensor
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus, check_datasets
 from ..errors import UserError
+from ..parallel.adamw import check_apex
 from ..parallel.mesh import Mesh
-from ..parallel.optimizer import AdamSettings
 from ..planner.layout import check_wishes
 from ..planner.plan import Plan
 from .announce import describe_devices, describe_job
@@ -136,11 +136,10 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     plan, lines = choose_plan(settings, world, job_workload(settings, model, order.global_batch, corpus.train), resumed)
     display.say(*describe_devices(settings, world, plan), *lines)
 
-    adam = AdamSettings(settings.adam_beta1, settings.adam_beta2, settings.adam_epsilon, settings.weight_decay)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     world.supervision.take_stage(mesh.holder.stage)
     begin("while loading the weights")
-    compress = settings.pipeline_compression == "int8"
+    adam, compress = settings.adam, settings.pipeline_compression == "int8"
     engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress)
     steps = range(resumed.state.step if resumed else 0, len(rates))
     reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)
@@ -164,6 +163,8 @@ def _check_job(
     settings: Settings, node_of_rank: Sequence[int], rank: int, resumed: Checkpoint | None, display: Display
 ) -> Model:
     """What is quick to check, and so comes before what is slow to prepare."""
+    if settings.adam.apex:
+        check_apex(on_gpu=not settings.use_cpu and torch.cuda.device_count() > 0)
     model = open_model(settings, resumed, node_of_rank[rank], display)
     check_datasets(settings)
     check_wishes(model.architecture, len(node_of_rank), job_wishes(settings))

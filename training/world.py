@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ..errors import UserError
 from ..parallel.control import Control
-from ..parallel.kernels import start_fusing, why_fusing_fails
+from ..parallel.device import start_fusing, why_fusing_fails
 from ..planner.cluster import Cluster, Device
 from ..planner.hardware import nominal_cluster, nominal_device
 from .host_memory import total_bytes

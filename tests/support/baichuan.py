@@ -20,11 +20,11 @@ def stored_tensors(folder):
     return {name: value.clone() for part in found for name, value in part.items()}
 
 
-def alibi_attention(query, key, value):
+def alibi_attention(query, key, value, exponents=None):
     """`[heads, tokens, head size]`."""
     heads, length, size = query.shape
     places = torch.arange(length, device=query.device)
-    slopes = 2 ** -torch.tensor(SLOPES[heads], dtype=torch.float64, device=query.device)
+    slopes = 2 ** -torch.tensor(exponents or SLOPES[heads], dtype=torch.float64, device=query.device)
     bias = (slopes[:, None, None] * (places - places[:, None])).masked_fill(places > places[:, None], -math.inf)
     return (query @ key.mT / math.sqrt(size) + bias).softmax(-1).to(value.dtype) @ value
 

@@ -12,12 +12,12 @@ from shardline.checkpoints_tools.hf_folder import read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
 from shardline.cli.main import main
 from shardline.corpus.rows import Example
-from shardline.models import attention
+from shardline.models import alibi, attention
 from shardline.models.architecture import read_architecture
 from shardline.models.tuning import Tuning
-from shardline.parallel import buckets, optimizer, vocabulary
+from shardline.parallel import buckets, vocabulary
+from shardline.parallel.adamw import AdamSettings
 from shardline.parallel.mesh import Layout, Mesh
-from shardline.parallel.optimizer import AdamSettings
 from shardline.parallel.shards import Piece
 from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
@@ -40,6 +40,7 @@ class Setup:
     layout: tuple = (1, 1, 1)
     micro_batch_tokens: int = 48
     recompute_layers: int | tuple = 0  # for all stages, or by stage
+    cheap_layers: int | tuple = 0  # likewise
     warmup: int | tuple = 0  # for all links, or by link
     defer: bool | tuple = False  # for the pipeline's depth, or the lag by stage
     layers_per_stage: tuple | None = None
@@ -48,6 +49,7 @@ class Setup:
     buffer_size: int | None = None  # so that a small model has many buckets, and many chunks of logits
     dtype: torch.dtype = torch.float32
     gpu: bool = False
+    apex: bool = False
     family: str | None = None
     adapter: Path | None = None  # to continue
     trained: frozenset | None = None  # the others are frozen
@@ -85,7 +87,8 @@ def plan_of(setup, architecture, longest):
     split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
     recomputed, warmups = _each(setup.recompute_layers, layout.pp), _each(setup.warmup, layout.pp - 1)
     lags = tuple(range(layout.pp)) if setup.defer is True else _each(setup.defer or 0, layout.pp)
-    return Plan(layout, setup.nodes or (0,) * setup.ranks, split, setup.micro_batch_tokens, recomputed, warmups, lags)
+    nodes, cheap = setup.nodes or (0,) * setup.ranks, _each(setup.cheap_layers, layout.pp)
+    return Plan(layout, nodes, split, setup.micro_batch_tokens, recomputed, warmups, lags, cheap)
 
 
 def _each(value, count):
@@ -93,7 +96,6 @@ def _each(value, count):
 
 
 def build_engine(folder, setup, longest):
-    optimizer.OWN_KERNEL_ELEMENTS = 1000  # so that a tiny model takes both updates on a GPU
     if setup.buffer_size:
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
@@ -102,7 +104,7 @@ def build_engine(folder, setup, longest):
     tuning = adapter.tuning if adapter else Tuning(setup.trained)
     plan = plan_of(setup, architecture, longest)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
-    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, ADAM, longest)
+    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, replace(ADAM, apex=setup.apex), longest)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
     if adapter:
         load_adapter(engine, adapter, world.control)
@@ -191,7 +193,7 @@ def check_neighbours_are_unseen(folder, lengths, setup):
 
 
 def trace_rank_as_on_ampere(*arguments):
-    attention.gpu_generation = lambda device: 8
+    attention.gpu_generation = alibi.gpu_generation = lambda device: 8
     return trace_rank(*arguments)
 
 

@@ -21,13 +21,13 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 class Blocks(NamedTuple):
     own: int  # the tokens that a program owns
-    step: int  # and those that it meets at a time, which must divide them
+    step: int  # and those that it meets at a time, which must divide the `own` of all three kernels
     warps: int
     stages: int
 
 
 # For the forward pass, the queries' gradient and the keys'. Other cards may have only 99 kB of shared memory.
-HOPPER = (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3))
+HOPPER = (Blocks(64, 64, 4, 3), Blocks(128, 64, 8, 3), Blocks(64, 32, 4, 3))
 OTHERS = (Blocks(128, 32, 4, 3), Blocks(64, 32, 4, 2), Blocks(64, 32, 4, 2))
 
 
@@ -204,7 +204,7 @@ def _key_gradient(
             exists = queries < length
             query = _load(_rows(example, near, STEP, 3 * WIDTH, SIZE), exists, True)
             mixed_grad = _load(_rows(output_grad + start * WIDTH, near, STEP, WIDTH, SIZE), exists, True)
-            # The last tile is written up to its last block, and queries that do not exist have no gradient.
+            # These are written up to the end of a block, and queries that do not exist have no gradient.
             normaliser = tl.load(normalisers + in_normalisers + queries) + slope * (queries - first)
             scores = tl.dot(key, tl.trans(query)) * (SCALE * LOG2_E) + (slope * (keys - first))[:, None]
             weights = tl.exp2(scores - normaliser[None, :])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import blocks
+from .launch import blocks, launch
 
 BLOCK = 1024
 
@@ -14,7 +14,7 @@ def drop(values: Tensor, token_keys: Tensor, column_keys: Tensor, share: float) 
     tokens, width = values.shape
     values = values.contiguous()
     output = torch.empty_like(values)
-    _drop[(tokens, blocks(width, BLOCK))](values, token_keys, column_keys, output, share, width, BLOCK)
+    launch(_drop, tokens * blocks(width, BLOCK), (values, token_keys, column_keys, output), (), (share, width, BLOCK))
     return output
 
 
@@ -28,7 +28,9 @@ def _drop(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    per_token = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // per_token).to(tl.int64)
+    columns = tl.program_id(0) % per_token * BLOCK + tl.arange(0, BLOCK)
     at, inside = token * WIDTH + columns, columns < WIDTH
     mixed = (tl.load(token_keys + token) ^ tl.load(column_keys + columns, inside)) * 0x2C1B3C6D
     mixed = (mixed ^ ((mixed >> 15) & 0x1FFFF)) * 0x297A2D39

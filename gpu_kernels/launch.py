@@ -1,8 +1,32 @@
-"""The sizes with which kernels are launched. Triton's own helpers for these take microseconds a call."""
+"""Launching kernels at little cost to the host, which is what limits small micro-batches."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
+
+_builds: dict[tuple[object, ...], Any] = {}
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    tensors: Sequence[Tensor | None],
+    counts: Sequence[int],
+    constants: tuple[object, ...],
+    warps: int = 4,
+) -> None:
+    """The kernel's arguments come in these three runs, and it must be marked not to specialise on `counts`.
+
+    Triton would work out at every call which build the arguments need, which takes longer than the launch.
+    """
+    key = (id(kernel), warps, constants, *[x is not None and (x.dtype, x.data_ptr() % 16) for x in tensors])
+    if (build := _builds.get(key)) is None:
+        _builds[key] = kernel[(programs,)](*tensors, *counts, *constants, num_warps=warps)  # None if interpreted
+    else:
+        build[programs, 1, 1](*tensors, *counts, *constants)
 
 
 def blocks(count: int, size: int) -> int:

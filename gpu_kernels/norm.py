@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import multiprocessors, power_of_two, warps_for
+from .launch import launch, multiprocessors, power_of_two, warps_for
 
 
 def add_and_norm(stream: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -13,9 +13,8 @@ def add_and_norm(stream: Tensor, update: Tensor | None, weight: Tensor, epsilon:
     stream = stream.contiguous()
     total, normed = stream if update is None else torch.empty_like(stream), torch.empty_like(stream)
     update = None if update is None else update.contiguous()
-    _forward[(tokens,)](
-        stream, update, weight, total, normed, epsilon, width, power_of_two(width), num_warps=warps_for(width)
-    )
+    constants = (epsilon, width, power_of_two(width))
+    launch(_forward, tokens, (stream, update, weight, total, normed), (), constants, warps_for(width))
     return total, normed
 
 
@@ -28,10 +27,9 @@ def norm_backward(
     # Each program sums the weight's gradient over its own tokens, so the order of the sum is fixed.
     programs = min(tokens, 2 * multiprocessors(stream.device)) if trains else tokens
     parts = stream.new_empty(programs, width, dtype=torch.float32) if trains else None
-    result, sizes = torch.empty_like(stream), (width, power_of_two(width))
-    _backward[(programs,)](
-        stream, weight, normed_grad, stream_grad, result, parts, tokens, epsilon, *sizes, num_warps=warps_for(width)
-    )
+    result, constants = torch.empty_like(stream), (epsilon, width, power_of_two(width))
+    tensors = (stream, weight, normed_grad, stream_grad, result, parts)
+    launch(_backward, programs, tensors, (tokens,), constants, warps_for(width))
     return result, None if parts is None else parts.sum(0)
 
 

@@ -7,15 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import power_of_two, warps_for
+from .launch import launch, power_of_two, warps_for
 
 
 def rotate(qkv: Tensor, query_heads: int, norms: Sequence[Tensor], epsilon: float, cos: Tensor, sin: Tensor) -> Tensor:
     tokens, heads, size = qkv.shape
     key_heads = (heads - query_heads) // 2
     output = qkv.new_empty(tokens, heads - key_heads, size) if norms else qkv[:, :-key_heads]
-    arguments = (qkv, output, *(norms or (None, None)), cos, sin, epsilon, output.stride(0))
-    _forward[(tokens,)](*arguments, *_sizes(query_heads, key_heads, size), num_warps=warps_for(query_heads * size))
+    tensors = (qkv, output, *(norms or (None, None)), cos, sin)
+    constants = (epsilon, (heads - key_heads if norms else heads) * size, *_sizes(query_heads, key_heads, size))
+    launch(_forward, tokens, tensors, (), constants, warps_for(query_heads * size))
     return output
 
 
@@ -25,9 +26,9 @@ def rotate_backward(
     (tokens, query_heads, size), key_heads = grads[0].shape, grads[1].shape[1]
     result = torch.empty_like(qkv)
     parts = qkv.new_empty(tokens, 2, size, dtype=torch.float32) if norms else None
-    arguments = (qkv, *(grad.contiguous() for grad in grads), result, parts, *(norms or (None, None)), cos, sin)
-    sizes = _sizes(query_heads, key_heads, size)
-    _backward[(tokens,)](*arguments, epsilon, *sizes, num_warps=warps_for(query_heads * size))
+    tensors = (qkv, *(grad.contiguous() for grad in grads), result, parts, *(norms or (None, None)), cos, sin)
+    constants = (epsilon, *_sizes(query_heads, key_heads, size))
+    launch(_backward, tokens, tensors, (), constants, warps_for(query_heads * size))
     return result, () if parts is None else parts.sum(0).unbind()
 
 

@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import blocks
+from .launch import blocks, launch
 
 BLOCK = 1024
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     output = gate_up.new_empty(tokens, width)
-    _forward[(tokens * blocks(width, BLOCK),)](gate_up.contiguous(), output, width, BLOCK)
+    launch(_forward, tokens * blocks(width, BLOCK), (gate_up.contiguous(), output), (), (width, BLOCK))
     return output
 
 
@@ -21,7 +21,7 @@ def swiglu_backward(gate_up: Tensor, output_grad: Tensor) -> Tensor:
     tokens, width = output_grad.shape
     gate_up = gate_up.contiguous()
     result = torch.empty_like(gate_up)
-    _backward[(tokens * blocks(width, BLOCK),)](gate_up, output_grad.contiguous(), result, width, BLOCK)
+    launch(_backward, tokens * blocks(width, BLOCK), (gate_up, output_grad.contiguous(), result), (), (width, BLOCK))
     return result
 
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel.device import fusing, to_device
-from .attention import Boundaries, attend, gpu_generation, with_gradients
+from ..parallel.device import fusing, gpu_generation, to_device
+from .attention import Boundaries, attend, with_gradients
 from .blocks import Inner
 
 KERNEL_HEAD_SIZES = (16, 32, 64, 128)

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..parallel.device import gpu_generation
+
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
@@ -53,12 +55,6 @@ def with_gradients(
             return torch.autograd.grad(output, leaves, output_grad.view_as(output))
 
     return output.detach(), backward
-
-
-@functools.cache
-def gpu_generation(device: torch.device) -> int:
-    """The major compute capability: 8 for Ampere, 9 for Hopper, and 0 for the CPU."""
-    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
 
 
 @functools.cache

@@ -17,6 +17,12 @@ Operation = Callable[Concatenate[Tensor, Arguments], Result]
 _fusing = False
 
 
+@functools.cache
+def gpu_generation(device: torch.device) -> int:
+    """The major compute capability: 8 for Ampere, 9 for Hopper, and 0 for the CPU."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Moves a host tensor without waiting for the GPU's queue to empty."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

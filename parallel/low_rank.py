@@ -7,16 +7,21 @@ copy gets a partial gradient, like any other.
 import functools
 import zlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .device import add_product, fused, product
+from .device import add_product, fused, fusing, gpu_generation, product
 from .sequence import TokenSplit
 from .shards import Parameter, Piece
+
+if TYPE_CHECKING:
+    from ..gpu_kernels.low_rank import LowRankKernels
+
+MOST_HIDDEN_IN_KERNELS = 64  # the rank times a layer's modules. More would not fit some cards' shared memory
 
 
 class Branch(NamedTuple):
@@ -37,19 +42,25 @@ class LowRank:
 
     def forward(self, inputs: Tensor, width: int, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor]:
         """The update of all `width` features plus the bias, and the hidden values that `backward` needs."""
-        hidden, output = (inputs.new_empty(len(inputs), size) for size in (len(self.down.data), width))
+        tokens, kernels = inputs.shape[0], self._kernels
+        hidden, output = inputs.new_empty(tokens, self.down.data.shape[0]), inputs.new_empty(tokens, width)
+        prefilled = self.up.data.shape[0] < width or (bias is not None and not kernels)
+        if prefilled:
+            output[:] = 0 if bias is None else bias
+        if kernels:
+            kernels.forward(inputs, bias, hidden, output)
+            return output, hidden
         for piece, rows in self._masks:
             dropped = self._dropped(inputs, piece, split)
             add_product(_columns(hidden, rows), dropped, _rows(self.down.data, rows).T, keep=False, scale=self.scale)
-        keep = bias is not None or len(self.up.data) < width
-        if keep:
-            output[:] = 0 if bias is None else bias
         for own, rows, outputs in self.branches:
-            add_product(_columns(output, outputs), _columns(hidden, own), _rows(self.up.data, rows).T, keep)
+            add_product(_columns(output, outputs), _columns(hidden, own), _rows(self.up.data, rows).T, prefilled)
         return output, hidden
 
     def backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor]:
         """Its part of the input's gradient, and the gradient of `down`'s product."""
+        if self._kernels:
+            return self._kernels.backward(output_grad)
         hidden_grad, written = output_grad.new_empty(len(output_grad), len(self.down.data)), []
         for own, rows, outputs in self.branches:
             factors = _columns(output_grad, outputs), _rows(self.up.data, rows)
@@ -64,15 +75,29 @@ class LowRank:
     def weight_gradients(
         self, inputs: Tensor, hidden: Tensor, hidden_grad: Tensor, output_grad: Tensor, split: TokenSplit
     ) -> None:
-        keep = self.up.continues_sum()
-        for own, rows, outputs in self.branches:
-            add_product(_rows(self.up.grad, rows), _columns(output_grad, outputs).T, _columns(hidden, own), keep)
-        keep = self.down.continues_sum()
-        for piece, rows in self._masks:
-            dropped = self._dropped(inputs, piece, split)
-            add_product(_rows(self.down.grad, rows), _columns(hidden_grad, rows).T, dropped, keep)
-        self.up.on_gradient(self.up)
-        self.down.on_gradient(self.down)
+        down, up = self.down, self.up
+        keep = down.continues_sum() & up.continues_sum()  # they are only ever written together
+        if self._kernels:
+            self._kernels.weight_gradients(inputs, hidden, hidden_grad, output_grad, down.grad, up.grad, keep=keep)
+        else:
+            for own, rows, outputs in self.branches:
+                add_product(_rows(up.grad, rows), _columns(output_grad, outputs).T, _columns(hidden, own), keep)
+            for piece, rows in self._masks:
+                dropped = self._dropped(inputs, piece, split)
+                add_product(_rows(down.grad, rows), _columns(hidden_grad, rows).T, dropped, keep)
+        up.on_gradient(up)
+        down.on_gradient(down)
+
+    @functools.cached_property
+    def _kernels(self) -> "LowRankKernels | None":
+        down = self.down.data
+        usable = fusing() and gpu_generation(down.device) >= 8 and down.itemsize == 2
+        if not usable or self.dropout or len(down) > MOST_HIDDEN_IN_KERNELS:
+            return None
+        from ..gpu_kernels.low_rank import LowRankKernels
+
+        branches = [(own.start, rows.start, at.start, at.stop - at.start) for own, rows, at in self.branches]
+        return LowRankKernels(down, self.up.data, branches, self.scale)
 
     @functools.cached_property
     def _masks(self) -> list[tuple[Piece, slice]]:

@@ -30,7 +30,7 @@ class TokenSplit:
 
     def gather(self, share: Tensor) -> Pending:
         pending = self.group.all_gather(share)
-        if len(share) * self.group.size == self.tokens:
+        if share.shape[0] * self.group.size == self.tokens:
             return pending
         return Pending(pending.work, lambda: pending.result()[: self.tokens])
 

@@ -13,6 +13,7 @@ from .shards import Parameter
 
 # Logits that exist at once. Fused kernels need no fp32 copies, and every chunk rewrites the head's whole gradient.
 FUSED_CHUNK_LOGITS = 2**29
+LARGE_CHUNK_FACTOR = 4  # where the plan has room
 EAGER_CHUNK_LOGITS = 2**25
 
 NORMALISED_ROWS = 8192  # of a head at once, which bounds the fp32 temporaries
@@ -57,9 +58,10 @@ class Scores:
     largest_logits: Tensor  # left at 0 without a `z_weight`
 
 
-@dataclass(frozen=True)
+@dataclass
 class VocabularyHead:
     weight: Parameter
+    large_chunks: bool = False
 
     @torch.no_grad()
     def logits(self, share: Tensor, split: TokenSplit) -> Tensor:
@@ -116,7 +118,8 @@ class VocabularyHead:
 
     def _chunks(self, count: int, split: TokenSplit) -> list[slice]:
         # Sized from the whole vocabulary, because ranks with unequal shares must agree on the chunks.
-        length = chunk_tokens(self.weight.pieces[0].whole_shape[0] // split.group.size, fusing())
+        logits = self.weight.pieces[0].whole_shape[0] // split.group.size
+        length = chunk_tokens(logits, fusing(), self.large_chunks)
         return [slice(start, start + length) for start in range(0, count, length)]
 
 
@@ -142,9 +145,9 @@ class NormalisedHead(VocabularyHead):
             grad.addcmul_(scaled, (grad * scaled).sum(1, keepdim=True), value=-1).div_(norms)
 
 
-def chunk_tokens(logits_per_token: int, fused_loss: bool) -> int:
+def chunk_tokens(logits_per_token: int, fused_loss: bool, large: bool) -> int:
     """How many tokens' logits exist at once."""
-    budget = FUSED_CHUNK_LOGITS if fused_loss else EAGER_CHUNK_LOGITS
+    budget = (FUSED_CHUNK_LOGITS if fused_loss else EAGER_CHUNK_LOGITS) * (LARGE_CHUNK_FACTOR if large else 1)
     return 1 << (max(1, budget // logits_per_token).bit_length() - 1)
 
 

@@ -87,7 +87,7 @@ class Estimate:
         """By stage."""
         plan, in_flight = self.plan, micro_batches_in_flight(self.plan.warmup_by_link)
         choices = zip(self.stages, in_flight, plan.recomputed, plan.lag_by_stage, strict=True)
-        return [memory.peak_bytes(self.candidate, *choice) for choice in choices]
+        return [memory.peak_bytes(self.candidate, *choice, plan.large_head_chunks) for choice in choices]
 
     @functools.cached_property
     def shortfall(self) -> tuple[float, Stage]:

@@ -29,7 +29,9 @@ def state_bytes(candidate: Candidate, stage: Stage) -> float:
     return size.weights * value_bytes + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.dp)
 
 
-def peak_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: Recomputed, lag: int) -> float:
+def peak_bytes(
+    candidate: Candidate, stage: Stage, in_flight: int, recomputed: Recomputed, lag: int, large_chunks: bool = False
+) -> float:
     model, workload = candidate.model, candidate.workload
     tokens, micro_batches = candidate.heaviest_step
     in_flight = min(in_flight, micro_batches)
@@ -43,7 +45,8 @@ def peak_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: R
         values += min(model.mlp_size, model.costs(cheap[-1:]).size.cheap)
     if lag:
         values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
-    return state_bytes(candidate, stage) + tokens * values * workload.value_bytes + _passing_bytes(candidate, stage)
+    passing = _passing_bytes(candidate, stage, large_chunks)
+    return state_bytes(candidate, stage) + tokens * values * workload.value_bytes + passing
 
 
 def host_bytes(candidate: Candidate, stages: Sequence[Stage]) -> tuple[float, float]:
@@ -59,7 +62,7 @@ def host_bytes(candidate: Candidate, stages: Sequence[Stage]) -> tuple[float, fl
     return per_rank * max(candidate.cluster.node_sizes.values()), max(snapshots.values())
 
 
-def _passing_bytes(candidate: Candidate, stage: Stage) -> float:
+def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:
     """The largest set of temporaries: a layer's backward pass or the head's, beside a bucket of gradients."""
     model, workload, layout, fused = candidate.model, candidate.workload, candidate.layout, candidate.cluster.fused
     architecture, tokens = workload.architecture, candidate.heaviest_step[0]
@@ -68,7 +71,7 @@ def _passing_bytes(candidate: Candidate, stage: Stage) -> float:
     largest: float = tokens * (2 * model.mlp_size * working_bytes + 2 * hidden * value_bytes)
     if stage.is_last:
         logits = architecture.vocabulary_size // layout.tp
-        chunk = min(tokens, chunk_tokens(logits, fused))
+        chunk = min(tokens, chunk_tokens(logits, fused, large_chunks))
         head: float = chunk * logits * working_bytes + 2 * (tokens + chunk) * hidden * value_bytes
         if architecture.normalised_head:
             head += model.head.weights * value_bytes + 2 * 4 * min(logits, NORMALISED_ROWS) * hidden

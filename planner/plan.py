@@ -33,6 +33,7 @@ class Plan:
     warmup_by_link: tuple[int, ...]
     lag_by_stage: tuple[int, ...]  # of its weight gradients, in micro-batches
     cheap_recompute_by_stage: tuple[int, ...]  # the layers after those, which recompute only their norms and gate
+    large_head_chunks: bool = False
 
     @property
     def recomputed(self) -> list[Recomputed]:

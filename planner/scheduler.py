@@ -66,7 +66,13 @@ class Scheduler:
         recomputed = [self._recomputed(stage, in_flight[stage.number]) for stage in stages_of(split)]
         whole, cheap = zip(*recomputed, strict=True)
         nodes, tokens = candidate.cluster.node_of_rank, candidate.micro_batch_tokens
-        return Estimate(candidate, Plan(layout, nodes, split, tokens, whole, warmups, (0,) * layout.pp, cheap))
+        plan = Plan(layout, nodes, split, tokens, whole, warmups, (0,) * layout.pp, cheap)
+        # Chunks bear on rounding, so not in a pipeline, whose room depends on a split that follows measured speeds.
+        if layout.pp == 1 and candidate.cluster.fused and candidate.model.head.trained and not any(whole + cheap):
+            larger = Estimate(candidate, replace(plan, large_head_chunks=True))
+            if larger.fits:
+                return larger
+        return Estimate(candidate, plan)
 
     def _stage_cost(self, stage: Stage, in_flight: int) -> tuple[float, float]:
         """What it lacks in memory comes before its time."""

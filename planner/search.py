@@ -17,7 +17,7 @@ from .scheduler import Scheduler
 from .workload import Workload
 
 # Larger micro-batches take more memory, and are no faster.
-MOST_GPU_TOKENS = 8192
+MOST_GPU_TOKENS = 16384
 MOST_CPU_TOKENS = 1024
 FEWEST_TOKENS = 64
 WORTHWHILE = 0.995  # what takes more memory must cut the time to this share

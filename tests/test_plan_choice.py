@@ -105,11 +105,13 @@ def test_a_plan_of_0_3_0_is_kept(stopped, long_job):
     change_saved_plan(stopped, lambda plan: PLAN_OF_0_3_0)
     assert "This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job).output
     by_stage = {"node_of_rank": [0, 1], "recompute_by_stage": [0, 0], "warmup_by_link": [1], "lag_by_stage": [0, 1]}
-    assert read_state(stopped)["plan"] == PLAN_OF_0_3_0 | by_stage | {"cheap_recompute_by_stage": [0, 0]}
+    added_in_0_6 = {"cheap_recompute_by_stage": [0, 0], "large_head_chunks": False}
+    assert read_state(stopped)["plan"] == PLAN_OF_0_3_0 | by_stage | added_in_0_6
 
 
 def test_a_plan_of_0_5_0_is_kept(stopped, long_job):
-    change_saved_plan(stopped, lambda plan: {key: plan[key] for key in plan if key != "cheap_recompute_by_stage"})
+    added = {"cheap_recompute_by_stage", "large_head_chunks"}
+    change_saved_plan(stopped, lambda plan: {key: plan[key] for key in plan.keys() - added})
     assert "This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job).output
     assert not any(read_state(stopped)["plan"]["cheap_recompute_by_stage"])
 

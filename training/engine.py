@@ -78,6 +78,8 @@ class Engine:
         shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp, tuning)
         self._shard, self._holders = shards[mesh.holder], piece_holders(shards)
         self._frozen_stages = min(holder.stage for holder, shard in shards.items() if shard.trains)
+        if self._shard.output:
+            self._shard.output.head.large_chunks = plan.large_head_chunks
         self.parameters = self._shard.parameters()
         for parameter in self.parameters:
             parameter.allocate(dtype, mesh.device)

@@ -1,82 +1,81 @@
-"""Times LoRA on Llama-3-8B's shape beside transformers with PEFT, on rows as long as a real dataset's.
+"""Times LoRA on Llama-3-8B's shape beside transformers with PEFT. It needs `pip install -e . peft`.
 
-python benchmarks/lora.py DATASET TOKENIZER_FOLDER     needs `pip install -e . peft` and a GPU with 80 GB
+python benchmarks/lora.py                              rows of 1,024 tokens, in large and in small micro-batches
+python benchmarks/lora.py DATASET TOKENIZER_FOLDER     rows as long as a real dataset's
 """
 
-import json
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
-from lora_peer import BATCH, CONFIG, LEARNING_RATE, PLAIN, RANK, STEPS, WARM_UP_STEPS
-from one_gpu import HERE, run, time_training
+from gpu_runs import describe_gpu, run_peer, time_training, write_job
+from lora_peer import BATCH, CONFIG, LEARNING_RATE, PLAIN, RANK
+from node_runs import report_checks
 
 from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.settings import CorpusSettings
 
+TARGET_OVER_COMPILED = 1.1
 TARGET_OVER_PLAIN = 3
+TARGET_OF_SMALL_MICRO_BATCHES = 0.8
+ROW_TOKENS = 1024
+SMALL, LARGE = 1024, 4096
+WARM_UP_STEPS, STEPS = 2, 8
+MIXED_WARM_UP_STEPS, MIXED_STEPS = 4, 14  # the peer compiles for several shapes
 
 
-def row_lengths(dataset: str, tokenizer: Path) -> list[int]:
-    """Shuffled once, so that every contender takes the same steps."""
+def row_lengths(dataset: str, tokenizer: Path) -> list[list[int]]:
+    """By step. Shuffled once, so that every contender takes the same steps."""
     settings = CorpusSettings(dataset=(dataset,), template="qwen", cutoff_len=2048)
     rows = prepare_corpus(settings, tokenizer, 2**20, lambda done, total: None).train
     lengths = [len(rows[index][0].ids) for index in range(len(rows))]
-    return np.resize(np.random.default_rng(0).permutation(lengths), STEPS * BATCH).tolist()  # type: ignore[no-any-return]
+    return np.resize(np.random.default_rng(0).permutation(lengths), (MIXED_STEPS, BATCH)).tolist()  # type: ignore[no-any-return]
 
 
-def time_shardline(folder: Path) -> dict[str, list[float]]:
-    """The plan is the planner's."""
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    keys = {
-        "lora_rank": RANK,
-        "lora_target": "all",
-        "disable_shuffling": True,
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": BATCH,
-        "max_steps": STEPS,
-        "learning_rate": LEARNING_RATE,
-    }
-    seconds, peak_bytes = time_training(folder, keys)
-    return {"seconds": seconds, "peak_bytes": [peak_bytes]}
+def compare(kind: str, steps: Sequence[Sequence[int]], warm_up: int, sizes: Sequence[int | None]) -> dict[str, float]:
+    """Prints a table, and gives real tokens a second. Shardline runs with each `micro_batch_tokens` of `sizes`."""
+    tokens, rates = np.sum(steps, 1)[warm_up:], {}
+    print(f"{describe_gpu()}, {len(tokens)} steps of {tokens.mean():,.0f} tokens")
+    print(f"Rows of {np.min(steps)} to {np.max(steps)} tokens, {np.mean(steps):.0f} on average")
+    print("| | Real tokens/s | Slowest to fastest step | Peak GiB |\n|---|---|---|---|")
+
+    def report(name: str, seconds: Sequence[float], peak_bytes: float, remark: str = "") -> None:
+        rates[name], by_step = tokens.sum() / sum(seconds[warm_up:]), tokens / seconds[warm_up:]
+        spread = f"{by_step.min():,.0f} to {by_step.max():,.0f}"
+        print(f"| {name}{remark} | {rates[name]:,.0f} | {spread} | {peak_bytes / 2**30:.1f} |", flush=True)
+
+    for size in sizes:
+        keys = {"lora_rank": RANK, "lora_target": "all", "learning_rate": LEARNING_RATE}
+        seconds, peak, plan = time_training(CONFIG, steps, **keys, **({"micro_batch_tokens": size} if size else {}))
+        chosen = f", which chose {plan['micro_batch_tokens']}"
+        report(f"shardline {size}" if size else "shardline", seconds, peak, "" if size else chosen)
+    with tempfile.TemporaryDirectory() as folder:
+        write_job(Path(folder), CONFIG, steps)
+        for name, figures in run_peer("lora_peer.py", kind, Path(folder, "rows.jsonl")).items():
+            if figures:
+                report(name, figures["seconds"], *figures["peak_bytes"])
+            else:
+                print(f"| {name} | out of memory | | |")
+    return rates
 
 
-def main(dataset: str, tokenizer: str) -> int:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU with 80 GB.")
-    lengths, random = row_lengths(dataset, Path(tokenizer)), np.random.default_rng(0)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        rows = ({"input_ids": random.integers(CONFIG["vocab_size"], size=length).tolist()} for length in lengths)
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        results = {"shardline": time_shardline(folder)}
-        run([str(HERE / "lora_peer.py"), str(folder / "rows.jsonl"), str(folder / "peers.json")], folder)
-        results |= json.loads((folder / "peers.json").read_text())
+def ratio_check(rates: Mapping[str, float], name: str, rival: str, target: float) -> dict[str, bool]:
+    ratio = rates[name] / rates[rival]
+    return {f"{name} is {ratio:.3f} times {rival}, target {target}": ratio >= target}
 
-    tokens = np.reshape(lengths, (STEPS, BATCH)).sum(1)[WARM_UP_STEPS:]
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {len(tokens)} steps of {tokens.mean():,.0f} tokens"
-    )
-    print(f"Rows of {min(lengths)} to {max(lengths)} tokens, {np.mean(lengths):.0f} on average")
-    print("| | real tokens/s | slowest to fastest step | peak GiB |\n|---|---|---|---|")
-    rates = {}
-    for contender, figures in results.items():
-        if not figures:
-            print(f"| {contender} | out of memory | | |")
-            continue
-        seconds = np.array(figures["seconds"][WARM_UP_STEPS:])
-        rates[contender], by_step = tokens.sum() / seconds.sum(), tokens / seconds
-        spread, peak = f"{by_step.min():,.0f} to {by_step.max():,.0f}", figures["peak_bytes"][0] / 2**30
-        print(f"| {contender} | {rates[contender]:,.0f} | {spread} | {peak:.1f} |")
-    ours = rates.pop("shardline")
-    met = []
-    for contender, target in ((PLAIN, TARGET_OVER_PLAIN), (max(rates, key=rates.__getitem__), 1)):
-        met.append(ours > target * rates[contender])
-        print(f"{'met' if met[-1] else 'MISSED'}: {ours / rates[contender]:.2f} times {contender}, target {target}")
-    return 0 if all(met) else 1
+
+def main(dataset: str | None = None, tokenizer: str = "") -> int:
+    if dataset:
+        rates = compare("mixed", row_lengths(dataset, Path(tokenizer)), MIXED_WARM_UP_STEPS, [None])
+        checks = ratio_check(rates, "shardline", PLAIN, TARGET_OVER_PLAIN)
+    else:
+        rates = compare("equal", [[ROW_TOKENS] * BATCH] * STEPS, WARM_UP_STEPS, [None, LARGE, SMALL])
+        checks = ratio_check(rates, f"shardline {SMALL}", f"shardline {LARGE}", TARGET_OF_SMALL_MICRO_BATCHES)
+    best_peer = max((name for name in rates if name.startswith("PEFT")), key=rates.__getitem__)
+    return 0 if report_checks(checks | ratio_check(rates, "shardline", best_peer, TARGET_OVER_COMPILED)) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 3 else __doc__)
+    sys.exit(main(*sys.argv[1:]) if len(sys.argv) in (1, 3) else __doc__)

@@ -1,4 +1,4 @@
-"""Times transformers with PEFT in several settings: `python benchmarks/lora_peer.py ROWS.jsonl RESULT.json`.
+"""Times transformers with PEFT in several settings: `python benchmarks/lora_peer.py KIND ROWS.jsonl RESULT.json`.
 
 The model is bf16 and the adapter fp32 under autocast, as LLaMA-Factory has them. Nothing is recomputed. Rows are padded
 on the right to a multiple of 8 and get no mask, which causal attention does not need and flash attention cannot take.
@@ -22,10 +22,9 @@ CONFIG: dict[str, Any] = job.CONFIG | {"num_hidden_layers": 32}
 RANK = 8
 BATCH = 16
 LEARNING_RATE = 1e-4
-WARM_UP_STEPS = 4
-STEPS = 18
 PLAIN = "PEFT, 1 row"
-COMPILED_BATCHES = (2, 4, 8)
+EQUAL_BATCHES = (4, 8)
+MIXED_BATCHES = (4, 8)
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -39,13 +38,13 @@ def peft_model() -> Any:
     return get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()
 
 
-def compiled_loss(model: Any) -> Loss:
+def compiled_loss(model: Any, dynamic: bool) -> Loss:
     """Each layer is compiled, and so is the head with its loss."""
     inner = model.get_base_model()
     for layer in inner.model.layers:
-        layer.compile(dynamic=True)
+        layer.compile(dynamic=dynamic)
 
-    @torch.compile(dynamic=True)
+    @torch.compile(dynamic=dynamic)
     def head_loss(hidden: Tensor, following: Tensor) -> Tensor:
         return F.cross_entropy(inner.lm_head(hidden).float().flatten(0, 1), following.flatten(), reduction="sum")
 
@@ -86,18 +85,26 @@ def _padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
     return labels.clamp(min=0), labels
 
 
-def main(rows_file: str, result: str) -> None:
-    rows = [torch.tensor(json.loads(line)["input_ids"]) for line in Path(rows_file).read_text().splitlines()]
-    model = peft_model()
+def on_equal_rows(model: Any, rows: list[Tensor]) -> dict[str, dict[str, list[float]]]:
+    """Shapes repeat, so each gets a build of its own, and cuDNN's attention."""
+    loss = compiled_loss(model, dynamic=False)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        return {f"PEFT compiled, {size} rows": time_steps(model, loss, rows, size, False) for size in EQUAL_BATCHES}
+
+
+def on_mixed_rows(model: Any, rows: list[Tensor]) -> dict[str, dict[str, list[float]]]:
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a plan for every new length
         own_loss: Loss = lambda ids, labels: model(ids, labels=labels, num_items_in_batch=1).loss  # noqa: E731
         results = {PLAIN: time_steps(model, own_loss, rows, 1, by_length=False)}
-        loss = compiled_loss(model)
-        for size in COMPILED_BATCHES:
-            for by_length in (False, True):
-                name = f"PEFT compiled, {size} rows" + (" sorted by length" if by_length else "")
-                results[name] = time_steps(model, loss, rows, size, by_length)
-    Path(result).write_text(json.dumps(results))
+        loss = compiled_loss(model, dynamic=True)
+        for size in MIXED_BATCHES:
+            results[f"PEFT compiled, {size} rows sorted by length"] = time_steps(model, loss, rows, size, True)
+    return results
+
+
+def main(kind: str, rows_file: str, result: str) -> None:
+    rows = [torch.tensor(json.loads(line)["input_ids"]) for line in Path(rows_file).read_text().splitlines()]
+    Path(result).write_text(json.dumps({"equal": on_equal_rows, "mixed": on_mixed_rows}[kind](peft_model(), rows)))
 
 
 if __name__ == "__main__":

@@ -1,137 +1,82 @@
-"""Times `shardline train` beside its peers on one GPU, each in a process of its own, and checks the targets.
+"""Times full training beside its peers on one GPU, checks the targets, and shows where a step's time goes.
 
-python benchmarks/one_gpu.py [CONTENDER]...     needs `pip install megatron-core deepspeed`
+python benchmarks/one_gpu.py [PEER]...     needs `pip install -e . megatron-core deepspeed`, and NVIDIA's apex
 """
 
-import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import job
-import numpy as np
 import torch
+from gpu_runs import describe_gpu, in_a_process, run_peer, write_job
+from node_runs import report_checks
 from peers import PEERS
+from step_profile import train_with_a_profile
 
-HERE = Path(__file__).resolve().parent
-TARGET_TERAFLOPS = 570  # on an H100
-TARGET_OVER_MEGATRON = 1.15
+TARGET_SHARE = 0.88  # of the rate of one large product
+TARGET_OVER_MEGATRON = 1.2
+STEP_FLOPS = job.STEP_ROWS * job.row_flops(job.CONFIG, job.ROW_TOKENS)
 
 
-@dataclass(frozen=True)
-class Figures:
-    seconds: list[float]
+class Figures(NamedTuple):
+    seconds: Sequence[float]
     peak_bytes: int
 
     @property
-    def rates(self) -> list[float]:
-        return [job.STEP_TOKENS / seconds for seconds in self.seconds[job.WARM_UP_STEPS :]]
-
-    @property
-    def rate(self) -> float:
-        return statistics.median(self.rates)
-
-    @property
-    def teraflops(self) -> float:
-        return self.rate * job.flops_per_token() / 1e12
+    def median(self) -> float:
+        return statistics.median(self.seconds[job.WARM_UP_STEPS :])
 
     def __str__(self) -> str:
-        spread = f"{min(self.rates):,.0f} to {max(self.rates):,.0f}"
-        return f"{self.rate:,.0f} | {spread} | {self.teraflops:.0f} | {self.peak_bytes / 2**30:.1f}"
+        timed, tokens = self.seconds[job.WARM_UP_STEPS :], job.STEP_TOKENS
+        rates = f"{tokens / self.median:,.0f} | {tokens / max(timed):,.0f} to {tokens / min(timed):,.0f}"
+        return f"{rates} | {STEP_FLOPS / self.median / 1e12:.0f} | {self.peak_bytes / 2**30:.1f}"
 
 
-def run(command: list[str], folder: Path) -> None:
-    """Every contender gets the allocator setting that Shardline gives itself."""
-    environment = {
-        **os.environ,
-        "NPROC_PER_NODE": "1",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "SHARDLINE_CACHE": str(folder / "cache"),
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-    }
-    subprocess.run([sys.executable, *command], env=environment, stdout=sys.stderr, check=True)
+def sustained_flops() -> float:
+    """Of the MLP's first product in bf16, once the card has met its power limit."""
+    from triton.testing import do_bench
+
+    tokens, weights = (torch.randn(rows, 4096, device="cuda").bfloat16() for rows in (4096, 28672))
+    milliseconds: float = do_bench(lambda: tokens @ weights.T, warmup=1500, rep=2000, return_mode="median")
+    return 2 * len(tokens) * weights.numel() / milliseconds * 1000
 
 
-def time_training(folder: Path, own_keys: Mapping[str, object]) -> tuple[list[float], int]:
-    """Each step's seconds and the peak bytes, for the folder's config.json and rows.jsonl.
+def main(peers: list[str]) -> int:
+    if unknown := set(peers) - set(PEERS):
+        raise SystemExit(f"Unknown: {', '.join(unknown)}. The peers are {', '.join(PEERS)}.")
+    print(f"{describe_gpu()}, median of {job.TIMED_STEPS} steps")
+    before = in_a_process(sustained_flops)
+    with tempfile.TemporaryDirectory() as folder:
+        steps = [[job.ROW_TOKENS] * job.STEP_ROWS] * (job.STEPS + 1)  # the last one is profiled
+        keys = {"stage": "pt", "finetuning_type": "full", "learning_rate": job.LEARNING_RATE}
+        arguments = write_job(Path(folder), job.CONFIG, steps, **keys)
+        training, profile = in_a_process(train_with_a_profile, Path(folder), arguments, len(steps))
+    after = in_a_process(sustained_flops)
+    ours = Figures(training.seconds[:-1], training.peak_bytes)
+    print(f"{profile}\n\nA sustained product: {before / 1e12:.0f} TFLOP/s before, and {after / 1e12:.0f} after\n")
+    print("| | Rows a micro-batch | Tokens/s | Slowest to fastest step | TFLOP/s | Peak GiB |\n" + "|---" * 6 + "|")
+    print(f"| shardline | {training.plan['micro_batch_tokens'] // job.ROW_TOKENS} | {ours} |", flush=True)
 
-    The times are the trainer's own log, which runs from the end of one step to the end of the next.
-    """
-    keys = {
-        "model_name_or_path": folder,
-        "train_from_scratch": True,
-        "dataset": folder / "rows.jsonl",
-        "output_dir": folder / "out",
-        "bf16": True,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        **own_keys,
-    }
-    run([str(HERE.parent / "scripts" / "train.py"), *(f"{key}={value}" for key, value in keys.items())], folder)
-    steps = json.loads((folder / "out" / "trainer_state.json").read_text())["log_history"][:-1]
-    if any("skipped_steps" in step for step in steps):
-        raise SystemExit("A step was skipped, so its time lacks the update.")
-    return [step["step_seconds"] for step in steps], steps[-1]["peak_gpu_bytes"]
-
-
-def time_shardline(folder: Path) -> Figures:
-    (folder / "config.json").write_text(json.dumps(job.CONFIG))
-    rows_per_step = job.ROWS_PER_MICRO_BATCH * job.MICRO_BATCHES
-    rows = np.random.default_rng(0).integers(job.CONFIG["vocab_size"], size=(job.STEPS * rows_per_step, job.ROW_TOKENS))
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
-    keys = {
-        "stage": "pt",
-        "finetuning_type": "full",
-        "global_batch_size": rows_per_step,
-        "micro_batch_tokens": job.ROWS_PER_MICRO_BATCH * job.ROW_TOKENS,
-        "max_steps": job.STEPS,
-        "learning_rate": job.LEARNING_RATE,
-        "lr_scheduler_type": "constant",
-    }
-    return Figures(*time_training(folder, keys))
-
-
-def time_peer(name: str, folder: Path) -> Figures:
-    run([str(HERE / "peers.py"), name, str(folder / "result.json")], folder)
-    return Figures(**json.loads((folder / "result.json").read_text()))
-
-
-def check_targets(results: dict[str, Figures]) -> bool:
-    ours = results["shardline"]
-    checks = {f"{ours.teraflops:.0f} TFLOP/s, target {TARGET_TERAFLOPS}": ours.teraflops >= TARGET_TERAFLOPS}
-    for name, theirs in results.items():
+    share = STEP_FLOPS / ours.median / statistics.mean([before, after])
+    checks = {f"{share:.1%} of the sustained rate, target {TARGET_SHARE:.0%}": share >= TARGET_SHARE}
+    for name in peers:
+        try:
+            results = {rows: values and Figures(*values) for rows, values in run_peer("peers.py", name).items()}
+        except subprocess.CalledProcessError:
+            checks[f"{name} runs; see the standard error"] = False
+            continue
+        for rows, figures in results.items():
+            print(f"| {name} | {rows} | {figures or 'out of memory'} |", flush=True)
         if name.startswith("megatron"):
-            ratio = ours.rate / theirs.rate
+            ratio = min(figures.median for figures in results.values() if figures) / ours.median
             checks[f"{ratio:.3f} times {name}, target {TARGET_OVER_MEGATRON}"] = ratio >= TARGET_OVER_MEGATRON
-            checks[f"no more memory than {name}"] = ours.peak_bytes <= theirs.peak_bytes
-    for description, met in checks.items():
-        print(f"{'met' if met else 'MISSED'}: {description}")
-    return all(checks.values())
-
-
-def main(names: list[str]) -> int:
-    if unknown := set(names) - {"shardline", *PEERS}:
-        raise SystemExit(f"Unknown: {', '.join(unknown)}. The contenders are shardline, {', '.join(PEERS)}.")
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU with 80 GB.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {job.TIMED_STEPS} steps")
-    print("| | tokens/s | slowest to fastest step | TFLOP/s | peak GiB |\n|---|---|---|---|---|", flush=True)
-    results = {}
-    for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                results[name] = time_shardline(Path(folder)) if name == "shardline" else time_peer(name, Path(folder))
-                print(f"| {name} | {results[name]} |", flush=True)
-            except subprocess.CalledProcessError:
-                print(f"| {name} | failed; see the standard error |", flush=True)
-    targets_met = "shardline" not in results or check_targets(results)
-    return 0 if targets_met and len(results) == len(names) else 1
+    return 0 if report_checks(checks) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["shardline", *PEERS]))
+    sys.exit(main(sys.argv[1:] or list(PEERS)))

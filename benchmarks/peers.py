@@ -1,4 +1,4 @@
-"""Times one peer on the job, and writes its figures as JSON: `python benchmarks/peers.py NAME RESULT.json`.
+"""Times one peer on the job: `python benchmarks/peers.py NAME RESULT.json`.
 
 Every peer computes in bf16, keeps fp32 master weights, clips, and takes AdamW steps without recomputation.
 """
@@ -15,11 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from job import CONFIG, LEARNING_RATE, MICRO_BATCHES, ROW_TOKENS, ROWS_PER_MICRO_BATCH, STEPS
+from job import CONFIG, LEARNING_RATE, ROW_TOKENS, STEP_ROWS, STEPS
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Step = Callable[[list[Tensor]], None]
+USUAL_ROWS = 2  # of a micro-batch. With 4, transformers' logits do not fit
 
 
 class SdpaCore(torch.nn.Module):
@@ -34,7 +35,10 @@ class SdpaCore(torch.nn.Module):
         return output.movedim(2, 0).flatten(2)
 
 
-def megatron(fused_adam: bool) -> Step:
+def megatron(apex: bool) -> Step:
+    """With apex it has FusedAdam, and adds weight gradients straight into fp32."""
+    if not apex:
+        sys.modules.update(dict.fromkeys(["apex", "amp_C", "fused_weight_gradient_mlp_cuda"], None))  # type: ignore[arg-type]
     import megatron.core.optimizer as optimizers
     from megatron.core import distributed, parallel_state, tensor_parallel, transformer
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -56,6 +60,7 @@ def megatron(fused_adam: bool) -> Step:
         hidden_dropout=0.0,
         bias_activation_fusion=True,
         cross_entropy_loss_fusion=True,
+        gradient_accumulation_fusion=apex,
         **precision,
     )
     layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
@@ -65,17 +70,17 @@ def megatron(fused_adam: bool) -> Step:
     model = distributed.DistributedDataParallel(config, in_fp32, bare.to("cuda", torch.bfloat16))
     optimizer_config = optimizers.OptimizerConfig(lr=LEARNING_RATE, weight_decay=0.0, clip_grad=1.0, **precision)
     optimizer = optimizers.get_megatron_optimizer(optimizer_config, [model])
-    if fused_adam:  # takes the place of Transformer Engine's FusedAdam
+    if not apex:
         for group in optimizer.param_groups:
             group["fused"] = True
-    positions = torch.arange(ROW_TOKENS, device="cuda").repeat(ROWS_PER_MICRO_BATCH, 1)
+    positions = torch.arange(ROW_TOKENS, device="cuda")
 
     def step(micro_batches: list[Tensor]) -> None:
         optimizer.zero_grad()
         model.zero_grad_buffer()
         for ids in micro_batches:
-            token_losses = model(ids, positions, None, labels=ids.roll(-1, dims=1))
-            (token_losses.mean() / MICRO_BATCHES).backward()
+            token_losses = model(ids, positions.expand_as(ids), None, labels=ids.roll(-1, dims=1))
+            (token_losses.mean() / len(micro_batches)).backward()
         model.finish_grad_sync()
         optimizer.step()
 
@@ -102,7 +107,7 @@ def compiled_fsdp() -> Step:
 
     def step(micro_batches: list[Tensor]) -> None:
         for ids in micro_batches:
-            (model(ids, labels=ids).loss / MICRO_BATCHES).backward()
+            (model(ids, labels=ids).loss / len(micro_batches)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -118,8 +123,8 @@ def zero(stage: int) -> Step:
         "zero_optimization": {"stage": stage},
         "bf16": {"enabled": True},
         "gradient_clipping": 1.0,
-        "gradient_accumulation_steps": MICRO_BATCHES,
-        "train_micro_batch_size_per_gpu": ROWS_PER_MICRO_BATCH,
+        "gradient_accumulation_steps": STEP_ROWS // USUAL_ROWS,
+        "train_micro_batch_size_per_gpu": USUAL_ROWS,
     }
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.0, fused=True)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
@@ -132,30 +137,40 @@ def zero(stage: int) -> Step:
     return step
 
 
-PEERS: dict[str, Callable[[], Step]] = {
-    "megatron": functools.partial(megatron, fused_adam=False),
-    "megatron-fused-adam": functools.partial(megatron, fused_adam=True),
-    "fsdp2-compile": compiled_fsdp,
-    "zero3": functools.partial(zero, 3),
+# Each with the rows of a micro-batch that it is tried with.
+PEERS: dict[str, tuple[Callable[[], Step], tuple[int, ...]]] = {
+    "megatron": (functools.partial(megatron, apex=False), (1, 2, 4)),
+    "megatron-apex": (functools.partial(megatron, apex=True), (2, 4)),
+    "fsdp2-compile": (compiled_fsdp, (USUAL_ROWS,)),
+    "zero3": (functools.partial(zero, 3), (USUAL_ROWS,)),
 }
+
+
+def time_steps(step: Step, rows: int) -> tuple[list[float], int] | None:
+    """Each step's seconds and the peak bytes, or None if memory runs out."""
+    torch.cuda.reset_peak_memory_stats()
+    seconds = []
+    for _ in range(STEPS):
+        ids = torch.randint(CONFIG["vocab_size"], (STEP_ROWS // rows, rows, ROW_TOKENS), device="cuda")
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        try:
+            step(list(ids))
+        except torch.OutOfMemoryError:
+            return None
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return seconds, torch.cuda.max_memory_allocated()
 
 
 def main(name: str, result: str) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    step = PEERS[name]()
-    seconds = []
-    fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
-    with sdpa_kernel(fastest_first, set_priority=True):
-        for _ in range(STEPS):
-            ids = torch.randint(CONFIG["vocab_size"], (MICRO_BATCHES, ROWS_PER_MICRO_BATCH, ROW_TOKENS), device="cuda")
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            step(list(ids))
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
-    Path(result).write_text(json.dumps({"seconds": seconds, "peak_bytes": torch.cuda.max_memory_allocated()}))
+    build, sizes = PEERS[name]
+    step = build()
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        Path(result).write_text(json.dumps({rows: time_steps(step, rows) for rows in sizes}))
     dist.destroy_process_group()
 
 

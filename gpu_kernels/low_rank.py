@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .launch import blocks, launch, power_of_two
 
-TOKENS, FEATURES = 16, 256  # that a program takes at once, as it goes through the features of its tokens
-GRADIENT_TOKENS, GRADIENT_FEATURES = 128, 64  # and as it goes through all tokens for its features
+TOKENS = 16  # that a program owns, as it goes through their features
+GRADIENT_TOKENS, GRADIENT_FEATURES = 64, 128  # that it takes at once, as it goes through all tokens for its features
 
 
 class LowRankKernels:
@@ -21,6 +21,7 @@ class LowRankKernels:
         (self._hidden, self._inputs), rank = down.shape, up.shape[1]
         padded = (max(16, power_of_two(count)) for count in (self._hidden, rank))  # the least that `tl.dot` takes
         self._sizes = (self._inputs, self._hidden, rank, *padded, tuple(branches), len(branches))
+        self._features = 512 if self._hidden <= 16 else 256  # at once, within 99 kB of shared memory
         widths = [self._inputs, *(count for *_, count in branches)]
         self._feature_blocks = sum(blocks(width, GRADIENT_FEATURES) for width in widths)
 
@@ -28,7 +29,7 @@ class LowRankKernels:
         """Fills `hidden`, and the branches' part of `output`."""
         tokens, width = output.shape
         tensors = (inputs.contiguous(), self._down, self._up, bias, hidden, output)
-        constants = (self._scale, width, *self._sizes, TOKENS, FEATURES)
+        constants = (self._scale, width, *self._sizes, TOKENS, self._features)
         launch(_forward, blocks(tokens, TOKENS), tensors, (tokens,), constants)
 
     def backward(self, output_grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +37,7 @@ class LowRankKernels:
         input_grad = output_grad.new_empty(tokens, self._inputs)
         hidden_grad = output_grad.new_empty(tokens, self._hidden)
         tensors = (output_grad.contiguous(), self._down, self._up, hidden_grad, input_grad)
-        constants = (self._scale, width, *self._sizes, TOKENS, FEATURES)
+        constants = (self._scale, width, *self._sizes, TOKENS, self._features)
         launch(_backward, blocks(tokens, TOKENS), tensors, (tokens,), constants)
         return input_grad, hidden_grad
 

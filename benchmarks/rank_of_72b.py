@@ -1,0 +1,54 @@
+"""Rehearses a rank of the first and of the last stage of `scripts/pretrain_72b.sh`, and checks their TFLOP/s.
+
+python benchmarks/rank_of_72b.py     needs `pip install -e .`
+"""
+
+import contextlib
+import io
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import job
+from example_jobs import JOBS, ROOT
+from gpu_runs import describe_gpu, in_a_process
+from node_runs import report_checks
+
+from shardline.cli.main import main as shardline
+from shardline.training import rehearsal
+
+TARGET_TERAFLOPS = 500
+MICRO_BATCHES = 32
+JOB = JOBS["pretrain_72b"]
+
+
+def rehearse() -> Any:
+    rehearsal.TIMED_MICRO_BATCHES = MICRO_BATCHES  # all of them, and not a few that stand for the rest
+    keys = [f"global_batch_size={MICRO_BATCHES}", f"micro_batch_tokens={job.ROW_TOKENS}", "recompute_layers=0"]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
+        Path(folder, "config.json").write_text(json.dumps(JOB.config))
+        arguments = [str(ROOT / "examples" / "pretrain_72b.yaml"), *JOB.arguments.split(), *keys]
+        shardline(["plan", *arguments, f"model_name_or_path={folder}", "--rehearse", "--json"])
+    return json.loads(printed.getvalue())
+
+
+def main() -> int:
+    print(describe_gpu())
+    result, checks = in_a_process(rehearse), {}
+    layout = result["layouts"][0]
+    print("| Rank | Layers | Seconds a step | Predicted | TFLOP/s | Peak GiB | Predicted |\n" + "|---" * 7 + "|")
+    for rank in result["rehearsals"]:
+        layers, has_head = layout["plan"]["layers_per_stage"][rank["stage"]], rank["stage"] == layout["pp"] - 1
+        stage = JOB.config | {"num_hidden_layers": layers, "vocab_size": JOB.config["vocab_size"] * has_head}
+        rate = MICRO_BATCHES * job.row_flops(stage, job.ROW_TOKENS) / layout["tp"] / rank["compute_seconds"] / 1e12
+        seconds = f"{rank['compute_seconds']:.2f} | {rank['predicted_compute_seconds']:.2f}"
+        memory = f"{rank['peak_gpu_bytes'] / 2**30:.1f} | {rank['predicted_peak_gpu_bytes'] / 2**30:.1f}"
+        print(f"| {rank['rank']} | {layers} | {seconds} | {rate:.0f} | {memory} |")
+        checks[f"rank {rank['rank']}: {rate:.0f} TFLOP/s, target {TARGET_TERAFLOPS}"] = rate >= TARGET_TERAFLOPS
+    return 0 if report_checks(checks) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

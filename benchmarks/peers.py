@@ -42,6 +42,7 @@ def megatron(apex: bool) -> Step:
     import megatron.core.optimizer as optimizers
     from megatron.core import distributed, parallel_state, tensor_parallel, transformer
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -65,7 +66,9 @@ def megatron(apex: bool) -> Step:
     )
     layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.self_attention.submodules.core_attention = SdpaCore
-    bare = GPTModel(config, layer, CONFIG["vocab_size"], ROW_TOKENS, position_embedding_type="rope")
+    # Left to itself it would end on apex's norm, which is not an RMSNorm.
+    layers = TransformerBlockSubmodules([layer] * config.num_layers, layer_norm=layer.submodules.input_layernorm)
+    bare = GPTModel(config, layers, CONFIG["vocab_size"], ROW_TOKENS, position_embedding_type="rope")
     in_fp32 = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     model = distributed.DistributedDataParallel(config, in_fp32, bare.to("cuda", torch.bfloat16))
     optimizer_config = optimizers.OptimizerConfig(lr=LEARNING_RATE, weight_decay=0.0, clip_grad=1.0, **precision)

@@ -1,6 +1,5 @@
 """The steps of a run, and the logs, evaluations, saves and stops that fall between them."""
 
-import gc
 import time
 from collections.abc import Callable, Sequence
 
@@ -45,7 +44,6 @@ class Steps:
         flops = TrainingFlops.of(run.model.architecture, run.model.method.tuning)
         if 0 < report.step < self._steps and not report.has_evaluation_of_this_step:  # SIGTERM put it off
             self._evaluate_if_due(stop)
-        gc.freeze()  # or the collector would stall a step now and then, to look through every imported module
         clock, saving_seconds = time.perf_counter(), 0.0
         with self._display.progress("Step", self._steps) as show:
             for step in range(report.step, self._steps):

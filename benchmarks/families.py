@@ -1,6 +1,6 @@
 """Times full training of each family's layers beside Llama's, on rows of equal and of mixed lengths.
 
-python benchmarks/families.py     needs `pip install -e .`
+python benchmarks/families.py [MODEL]...     needs `pip install -e .`
 
 The models are cut to four layers and a vocabulary of 1,024, so that the head hides nothing.
 """
@@ -42,11 +42,13 @@ def teraflops(name: str, kind: str) -> float:
     return statistics.median(rates[job.WARM_UP_STEPS :]) / 1e12
 
 
-def main() -> int:
+def main(names: list[str]) -> int:
+    if unknown := set(names) - set(MODELS):
+        raise SystemExit(f"Unknown: {', '.join(unknown)}. The models are {', '.join(MODELS)}.")
     print(f"{describe_gpu()}, median of {job.TIMED_STEPS} steps")
     print("| Layers of | TFLOP/s, equal rows | Of Llama's | Mixed rows | Of Llama's |\n|---|---|---|---|---|")
     rates, checks = {}, {}
-    for name in MODELS:
+    for name in dict.fromkeys([LLAMA, *names]):
         cells = []
         for kind in ("equal", "mixed"):
             rates[name, kind] = teraflops(name, kind)
@@ -59,4 +61,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:] or list(MODELS)))

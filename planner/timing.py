@@ -17,8 +17,8 @@ LAYER_PRODUCT_SHARE = 0.9
 ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
-EAGER_CALLS = 2  # times as many calls
-CALL_SECONDS = 50e-6  # for Python to start an operation
+CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
+FUSED_CALL_SECONDS = 20e-6
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
 UPDATE_BYTES = 34  # for a weight: its gradient's norm, and AdamW
 
@@ -92,8 +92,8 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
         + work.attention * tokens.squares / attention_flops
         + _moving_seconds(candidate, device, work.moved * tokens.length)
     )
-    starting = CALL_SECONDS * (work.calls + work.collectives * (candidate.layout.tp > 1))
-    starting *= EAGER_CALLS if device.is_gpu and not candidate.cluster.fused else 1
+    starting = work.calls * (FUSED_CALL_SECONDS if candidate.cluster.fused else CALL_SECONDS)
+    starting += work.collectives * CALL_SECONDS * (candidate.layout.tp > 1)
     return max(busy, starting) if device.is_gpu else busy + starting
 
 

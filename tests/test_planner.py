@@ -241,6 +241,35 @@ def test_no_more_layers_are_recomputed_than_it_takes_to_fit():
     assert not Estimate.of(workload, cluster, replace(plan, recompute_by_stage=(first - 1, *others))).fits
 
 
+def plans_as_memory_shrinks(workload, **keys):
+    """Until nothing fits."""
+    roomy = cluster_of(1, 2, gpu="H200")
+    for memory in range(140, 0, -1):
+        cluster = replace(roomy, devices=(roomy.devices[0]._replace(memory=int(memory * GB)),) * 2)
+        yield from fastest_plans(workload, cluster, Wishes(**keys), 1)
+
+
+def test_all_layers_recompute_what_is_cheap_before_any_runs_again():
+    workload, degrees = job(length=16384, tuning=lora(QWEN_7B)), []
+    for estimate in plans_as_memory_shrinks(workload, tp=1, pp=1, micro_batch_tokens=16384):
+        ((whole, cheap),) = estimate.plan.recomputed
+        degrees.append((whole, cheap))
+        assert not whole or whole + cheap == QWEN_7B.layers
+        if cheap and not whole:
+            fewer = replace(estimate.plan, cheap_recompute_by_stage=(cheap - 1,))
+            assert not Estimate(estimate.candidate, fewer).fits
+    assert degrees == sorted(degrees)
+    assert {(whole > 0, cheap > 0) for whole, cheap in degrees} >= {(False, False), (False, True), (True, True)}
+
+
+def test_logits_come_in_large_chunks_only_with_room_to_spare_and_one_stage():
+    plans = [estimate.plan for estimate in plans_as_memory_shrinks(job(length=8192), tp=2, micro_batch_tokens=8192)]
+    assert plans[0].large_head_chunks
+    assert any(plans[-1].recomputed[0])
+    assert not any(plan.large_head_chunks and any(plan.recomputed[0]) for plan in plans)
+    assert not best(job(), cluster_of(1, 2, gpu="H200"), pp=2).plan.large_head_chunks
+
+
 def test_it_says_when_fewer_nodes_or_compression_would_be_faster():
     def said(link, **others):
         workload, cluster = job(**others), cluster_of(2, 4, link)
@@ -330,6 +359,8 @@ def test_impossible_keys_are_refused(ranks, wishes, message):
         {"micro_batch_tokens": "many"},
         {"layers_per_stage": [28]},
         {"recompute_by_stage": [0, -1]},
+        {"cheap_recompute_by_stage": [0, -1]},
+        {"cheap_recompute_by_stage": [0]},
         {"warmup_by_link": []},
         {"lag_by_stage": [0, 0.5]},
     ],

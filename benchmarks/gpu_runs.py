@@ -81,7 +81,7 @@ def write_job(folder: Path, config: Mapping[str, Any], steps: Sequence[Sequence[
 
 def train(folder: Path, arguments: Sequence[str]) -> Training:
     """Call it `in_a_process`. It takes short cuts before the first step and after the last, where nothing is timed."""
-    loading.random_piece, loop.export = _drawn_on_the_gpu, lambda *_: None  # type: ignore[attr-defined, assignment]
+    loading.random_piece, loop.export = _drawn_on_the_gpu, lambda *_: None  # type: ignore[attr-defined]
     os.environ["SHARDLINE_CACHE"] = str(folder / "cache")
     main(["train", *arguments])
     state = json.loads((folder / "out" / "trainer_state.json").read_text())

@@ -38,6 +38,7 @@ def main() -> int:
     print(describe_gpu())
     result, checks = in_a_process(rehearse), {}
     layout = result["layouts"][0]
+    checks["nothing is recomputed"] = not any(layout["plan"]["cheap_recompute_by_stage"])
     print("| Rank | Layers | Seconds a step | Predicted | TFLOP/s | Peak GiB | Predicted |\n" + "|---" * 7 + "|")
     for rank in result["rehearsals"]:
         layers, has_head = layout["plan"]["layers_per_stage"][rank["stage"]], rank["stage"] == layout["pp"] - 1

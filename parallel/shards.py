@@ -112,7 +112,7 @@ class Parameter:
             start += len(piece.rows)
 
     def continues_sum(self) -> bool:
-        """Ask before writing to `grad`. It is never cleared: the step's first writer is told no, and replaces it."""
+        """Ask before writing to `grad`: a step's first writer gets False, and replaces the last step's sum."""
         stale, self.stale = self.stale, False
         return not stale
 

@@ -148,6 +148,7 @@ class NormalisedHead(VocabularyHead):
 def chunk_tokens(logits_per_token: int, fused_loss: bool, large: bool) -> int:
     """How many tokens' logits exist at once."""
     budget = (FUSED_CHUNK_LOGITS if fused_loss else EAGER_CHUNK_LOGITS) * (LARGE_CHUNK_FACTOR if large else 1)
+    budget = min(budget, 2**31 - 1)  # within the reach of a library's 32-bit offsets
     return 1 << (max(1, budget // logits_per_token).bit_length() - 1)
 
 

@@ -83,8 +83,6 @@ class Scheduler:
     def _recomputed(self, stage: Stage, in_flight: int) -> Recomputed:
         """As little as fits, or everything. No layer runs again before all recompute what is cheap."""
         layers, wished = len(self._candidate.model.with_backward(stage)), self._wishes.recompute_layers
-        if wished is not None:
-            return Recomputed(wished, max(0, layers - wished) if wished else 0)
 
         def degree(steps: int) -> Recomputed:
             whole = max(0, steps - layers)
@@ -93,7 +91,9 @@ class Scheduler:
         def fits(steps: int) -> bool:
             return self._excess(stage, in_flight, degree(steps), 0) <= 0
 
-        return degree(0 if fits(0) else bisect.bisect_left(range(2 * layers), True, key=fits))
+        steps = 0 if fits(0) else bisect.bisect_left(range(2 * layers), True, key=fits)
+        # The cheap layers take no credit for the wished ones, so that raising the key always frees memory.
+        return degree(steps) if wished is None else Recomputed(wished, max(0, min(steps, layers - wished)))
 
     def _longest_lag(self, stage: Stage, in_flight: int, most: int) -> int:
         lags: Sequence[int] = range(1, 1 + most * (not self._candidate.model.is_frozen(stage)))

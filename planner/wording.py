@@ -20,6 +20,8 @@ def describe_plan(plan: Plan) -> str:
     ]
     if any(plan.cheap_recompute_by_stage):
         parts.append(f"layers that recompute only norms and SwiGLU {one_or_each(plan.cheap_recompute_by_stage)}")
+    if plan.large_head_chunks:
+        parts.append("logits in large chunks")
     if layout.pp > 1:
         parts.append(f"pipeline_warmup {one_or_each(plan.warmup_by_link)}")
     if any(plan.lag_by_stage):

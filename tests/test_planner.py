@@ -258,6 +258,12 @@ def test_all_layers_recompute_what_is_cheap_before_any_runs_again():
         if cheap and not whole:
             fewer = replace(estimate.plan, cheap_recompute_by_stage=(cheap - 1,))
             assert not Estimate(estimate.candidate, fewer).fits
+        cluster, keys = estimate.candidate.cluster, {"tp": 1, "pp": 1, "micro_batch_tokens": 16384}
+        assert best(workload, cluster, **keys, recompute_layers=whole).plan == estimate.plan
+        if whole + 1 < QWEN_7B.layers:
+            more = best(workload, cluster, **keys, recompute_layers=whole + 1)
+            assert more.peak_bytes < estimate.peak_bytes
+            assert more.plan.cheap_recompute_by_stage[0] <= cheap
     assert degrees == sorted(degrees)
     assert {(whole > 0, cheap > 0) for whole, cheap in degrees} >= {(False, False), (False, True), (True, True)}
 

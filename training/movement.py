@@ -32,7 +32,7 @@ class Movement:
         self._moved = time.monotonic()
         self._link_bytes = 0
         self._unhandled: dict[int, object] = {}
-        signal.signal(_NUDGE, self._unhandled.pop)  # not a Python function, which torch.compile would see
+        signal.signal(_NUDGE, self._unhandled.pop)  # a built-in adds no frame to the code that it interrupts
 
     def look(self) -> float:
         """The seconds for which the main thread has stood still."""

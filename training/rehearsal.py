@@ -86,7 +86,7 @@ class Rehearser:
             engine = self._engine(rank)
             self._step(engine, self._heaviest_rows(stage), ids)
             rows = self._typical_rows()
-            *_, spans = (self._step(engine, rows, ids) for _ in range(2))  # new shapes compile in the first
+            *_, spans = (self._step(engine, rows, ids) for _ in range(2))  # the first warms up
         except torch.OutOfMemoryError:
             raise UserError(
                 f"Rank {rank} ran out of memory on this {device.name}, which has {units.gibibytes(device.memory)}. "

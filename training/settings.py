@@ -170,7 +170,7 @@ class PlanKeys(Keys):
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a micro-batch. A longer example, or preference pair, is a micro-batch by itself"""
     recompute_layers: NonNegativeInt | None = None
-    """How many layers of a stage keep only their input, and [run again](gpu.md#recomputation). 0 recomputes nothing"""
+    """How many layers of a stage keep only their input and [run again](gpu.md#recomputation) in the backward pass"""
     disable_gradient_checkpointing: bool = False
     """True is the same as `recompute_layers: 0`"""
     pipeline_warmup: NonNegativeInt | None = None

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from gpu_runs import describe_gpu, run_peer, time_training, write_job
+from gpu_runs import describe_gpu, in_a_process, run_peer, time_training, write_job
 from lora_peer import BATCH, CONFIG, LEARNING_RATE, PLAIN, RANK
 from node_runs import report_checks
+from step_profile import train_with_a_profile
 
 from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.settings import CorpusSettings
@@ -24,6 +25,7 @@ ROW_TOKENS = 1024
 SMALL, LARGE = 1024, 4096
 WARM_UP_STEPS, STEPS = 2, 8
 MIXED_WARM_UP_STEPS, MIXED_STEPS = 4, 14  # the peer compiles for several shapes
+KEYS = {"lora_rank": RANK, "lora_target": "all", "learning_rate": LEARNING_RATE}
 
 
 def row_lengths(dataset: str, tokenizer: Path) -> list[list[int]]:
@@ -47,8 +49,7 @@ def compare(kind: str, steps: Sequence[Sequence[int]], warm_up: int, sizes: Sequ
         print(f"| {name}{remark} | {rates[name]:,.0f} | {spread} | {peak_bytes / 2**30:.1f} |", flush=True)
 
     for size in sizes:
-        keys = {"lora_rank": RANK, "lora_target": "all", "learning_rate": LEARNING_RATE}
-        seconds, peak, plan = time_training(CONFIG, steps, **keys, **({"micro_batch_tokens": size} if size else {}))
+        seconds, peak, plan = time_training(CONFIG, steps, **KEYS, **({"micro_batch_tokens": size} if size else {}))
         chosen = f", which chose {plan['micro_batch_tokens']}"
         report(f"shardline {size}" if size else "shardline", seconds, peak, "" if size else chosen)
     with tempfile.TemporaryDirectory() as folder:
@@ -59,6 +60,13 @@ def compare(kind: str, steps: Sequence[Sequence[int]], warm_up: int, sizes: Sequ
             else:
                 print(f"| {name} | out of memory | | |")
     return rates
+
+
+def profile_of_a_step() -> str:
+    steps = [[ROW_TOKENS] * BATCH] * (WARM_UP_STEPS + 1)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = write_job(Path(folder), CONFIG, steps, **KEYS)
+        return in_a_process(train_with_a_profile, Path(folder), arguments, len(steps))[1]
 
 
 def ratio_check(rates: Mapping[str, float], name: str, rival: str, target: float) -> dict[str, bool]:
@@ -72,6 +80,7 @@ def main(dataset: str | None = None, tokenizer: str = "") -> int:
         checks = ratio_check(rates, "shardline", PLAIN, TARGET_OVER_PLAIN)
     else:
         rates = compare("equal", [[ROW_TOKENS] * BATCH] * STEPS, WARM_UP_STEPS, [None, LARGE, SMALL])
+        print(f"\n{profile_of_a_step()}")
         checks = ratio_check(rates, f"shardline {SMALL}", f"shardline {LARGE}", TARGET_OF_SMALL_MICRO_BATCHES)
     best_peer = max((name for name in rates if name.startswith("PEFT")), key=rates.__getitem__)
     return 0 if report_checks(checks | ratio_check(rates, "shardline", best_peer, TARGET_OVER_COMPILED)) else 1

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from gpu_runs import describe_gpu, in_a_process, run_peer, time_training, write_job
+from gpu_runs import describe_gpu, run_peer, time_training, write_job
 from lora_peer import BATCH, CONFIG, LEARNING_RATE, PLAIN, RANK
 from node_runs import report_checks
-from step_profile import train_with_a_profile
+from step_profile import profile_training
 
 from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.settings import CorpusSettings
@@ -62,13 +62,6 @@ def compare(kind: str, steps: Sequence[Sequence[int]], warm_up: int, sizes: Sequ
     return rates
 
 
-def profile_of_a_step() -> str:
-    steps = [[ROW_TOKENS] * BATCH] * (WARM_UP_STEPS + 1)
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = write_job(Path(folder), CONFIG, steps, **KEYS)
-        return in_a_process(train_with_a_profile, Path(folder), arguments, len(steps))[1]
-
-
 def ratio_check(rates: Mapping[str, float], name: str, rival: str, target: float) -> dict[str, bool]:
     ratio = rates[name] / rates[rival]
     return {f"{name} is {ratio:.3f} times {rival}, target {target}": ratio >= target}
@@ -80,7 +73,8 @@ def main(dataset: str | None = None, tokenizer: str = "") -> int:
         checks = ratio_check(rates, "shardline", PLAIN, TARGET_OVER_PLAIN)
     else:
         rates = compare("equal", [[ROW_TOKENS] * BATCH] * STEPS, WARM_UP_STEPS, [None, LARGE, SMALL])
-        print(f"\n{profile_of_a_step()}")
+        _, profile = profile_training(CONFIG, [[ROW_TOKENS] * BATCH] * (WARM_UP_STEPS + 1), **KEYS)
+        print(f"\n{profile}")
         checks = ratio_check(rates, f"shardline {SMALL}", f"shardline {LARGE}", TARGET_OF_SMALL_MICRO_BATCHES)
     best_peer = max((name for name in rates if name.startswith("PEFT")), key=rates.__getitem__)
     return 0 if report_checks(checks | ratio_check(rates, "shardline", best_peer, TARGET_OVER_COMPILED)) else 1

@@ -6,17 +6,15 @@ python benchmarks/one_gpu.py [PEER]...     needs `pip install -e . megatron-core
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import job
 import torch
-from gpu_runs import describe_gpu, in_a_process, run_peer, write_job
+from gpu_runs import describe_gpu, in_a_process, run_peer
 from node_runs import report_checks
 from peers import PEERS
-from step_profile import train_with_a_profile
+from step_profile import profile_training
 
 TARGET_SHARE = 0.88  # of the rate of one large product
 TARGET_OVER_MEGATRON = 1.2
@@ -51,11 +49,9 @@ def main(peers: list[str]) -> int:
         raise SystemExit(f"Unknown: {', '.join(unknown)}. The peers are {', '.join(PEERS)}.")
     print(f"{describe_gpu()}, median of {job.TIMED_STEPS} steps")
     before = in_a_process(sustained_flops)
-    with tempfile.TemporaryDirectory() as folder:
-        steps = [[job.ROW_TOKENS] * job.STEP_ROWS] * (job.STEPS + 1)  # the last one is profiled
-        keys = {"stage": "pt", "finetuning_type": "full", "learning_rate": job.LEARNING_RATE}
-        arguments = write_job(Path(folder), job.CONFIG, steps, **keys)
-        training, profile = in_a_process(train_with_a_profile, Path(folder), arguments, len(steps))
+    steps = [[job.ROW_TOKENS] * job.STEP_ROWS] * (job.STEPS + 1)  # the last one is profiled
+    keys = {"stage": "pt", "finetuning_type": "full", "learning_rate": job.LEARNING_RATE}
+    training, profile = profile_training(job.CONFIG, steps, **keys)
     after = in_a_process(sustained_flops)
     ours = Figures(training.seconds[:-1], training.peak_bytes)
     print(f"{profile}\n\nA sustained product: {before / 1e12:.0f} TFLOP/s before, and {after / 1e12:.0f} after\n")

@@ -1,14 +1,15 @@
 """Where the GPU's time goes in one step of `shardline train`."""
 
 import re
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_runs import Training, train
+from gpu_runs import Training, in_a_process, train, write_job
 
 from shardline.training.steps import Steps
 
@@ -23,8 +24,14 @@ KINDS = {
 }
 
 
-def train_with_a_profile(folder: Path, arguments: Sequence[str], step: int) -> tuple[Training, str]:
-    """Also a table for that step, counted from 1, whose own time is then too long."""
+def profile_training(config: Mapping[str, Any], steps: Sequence[Sequence[int]], **keys: object) -> tuple[Training, str]:
+    """As `time_training`, with a table for the last step, whose own time is then too long."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = write_job(Path(folder), config, steps, **keys)
+        return in_a_process(_train_with_a_profile, Path(folder), arguments, len(steps))
+
+
+def _train_with_a_profile(folder: Path, arguments: Sequence[str], step: int) -> tuple[Training, str]:
     learn, milliseconds = Steps._learn, defaultdict[str, float](float)
 
     def profiled(steps: Steps, done: int, *others: Any) -> Any:

@@ -17,14 +17,16 @@ def launch(
     counts: Sequence[int],
     constants: tuple[object, ...],
     warps: int = 4,
+    stages: int = 3,
 ) -> None:
     """The kernel's arguments come in these three runs, and it must be marked not to specialise on `counts`.
 
     Triton would work out at every call which build the arguments need, which takes longer than the launch.
     """
-    key = (id(kernel), warps, constants, *[x is not None and (x.dtype, x.data_ptr() % 16) for x in tensors])
+    key = (id(kernel), warps, stages, constants, *[x is not None and (x.dtype, x.data_ptr() % 16) for x in tensors])
     if (build := _builds.get(key)) is None:
-        _builds[key] = kernel[(programs,)](*tensors, *counts, *constants, num_warps=warps)  # None if interpreted
+        # None if interpreted
+        _builds[key] = kernel[(programs,)](*tensors, *counts, *constants, num_warps=warps, num_stages=stages)
     else:
         build[programs, 1, 1](*tensors, *counts, *constants)
 

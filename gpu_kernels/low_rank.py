@@ -1,161 +1,203 @@
-"""LoRA's thin products for one linear layer in three launches, where cuBLAS takes up to twelve.
+"""LoRA's thin products for one linear layer in five launches, where cuBLAS takes up to twelve.
 
-A branch is four numbers: its first hidden value, its first row in `up`, its first output, and its number of outputs.
+Each direction narrows one side of the layer to the hidden values, and widens those to the other side. Memory limits both.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .launch import blocks, launch, power_of_two
 
-TOKENS = 16  # that a program owns, as it goes through their features
-GRADIENT_TOKENS, GRADIENT_FEATURES = 64, 128  # that it takes at once, as it goes through all tokens for its features
+Branch = tuple[int, int, int, int]  # its first hidden value, first factor and first feature, and its number of features
+
+
+class Tiles(NamedTuple):
+    """With 64 hidden values, each must fit the 99 kB of shared memory that some cards have."""
+
+    tokens: int
+    features: int
+    parts: int  # programs that share a block of tokens, so that few tokens still fill the card
+    warps: int
+    stages: int
+
+
+NARROWING = Tiles(64, 128, 4, 4, 3)
+WIDENING = Tiles(64, 128, 4, 4, 2)
+SUMMING = Tiles(128, 64, 1, 4, 3)
+
+
+class Side(NamedTuple):
+    """The layer's inputs with `down`, or its outputs with `up`, as the kernels take them."""
+
+    width: int
+    rank: int
+    rank_block: int
+    feature_stride: int  # in the factors
+    rank_stride: int
+    branches: tuple[Branch, ...]
+    branch_count: int
+
+    @classmethod
+    def of(cls, width: int, factors: Tensor, branches: Sequence[Branch]) -> "Side":
+        rank = factors.shape[1]
+        padded = max(16, power_of_two(rank))  # the least that `tl.dot` takes
+        return cls(width, rank, padded, factors.stride(0), factors.stride(1), tuple(branches), len(branches))
 
 
 class LowRankKernels:
-    def __init__(self, down: Tensor, up: Tensor, branches: Sequence[tuple[int, int, int, int]], scale: float) -> None:
+    def __init__(self, down: Tensor, up: Tensor, outputs: int, branches: Sequence[Branch], scale: float) -> None:
         self._down, self._up, self._scale = down, up, scale
-        (self._hidden, self._inputs), rank = down.shape, up.shape[1]
-        padded = (max(16, power_of_two(count)) for count in (self._hidden, rank))  # the least that `tl.dot` takes
-        self._sizes = (self._inputs, self._hidden, rank, *padded, tuple(branches), len(branches))
-        self._features = 512 if self._hidden <= 16 else 256  # at once, within 99 kB of shared memory
-        widths = [self._inputs, *(count for *_, count in branches)]
-        self._feature_blocks = sum(blocks(width, GRADIENT_FEATURES) for width in widths)
+        self._hidden, inputs = down.shape
+        self._inputs, self._outputs = Side.of(inputs, down.T, [(0, 0, 0, inputs)]), Side.of(outputs, up, branches)
+        self._feature_blocks = sum(blocks(count, SUMMING.features) for *_, count in (*self._inputs.branches, *branches))
 
     def forward(self, inputs: Tensor, bias: Tensor | None, hidden: Tensor, output: Tensor) -> None:
         """Fills `hidden`, and the branches' part of `output`."""
-        tokens, width = output.shape
-        tensors = (inputs.contiguous(), self._down, self._up, bias, hidden, output)
-        constants = (self._scale, width, *self._sizes, TOKENS, self._features)
-        launch(_forward, blocks(tokens, TOKENS), tensors, (tokens,), constants)
+        self._widen(self._narrow(inputs, self._down, self._inputs), hidden, self._up, bias, output, self._outputs)
 
     def backward(self, output_grad: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, width = output_grad.shape
-        input_grad = output_grad.new_empty(tokens, self._inputs)
+        terms, tokens = self._narrow(output_grad, self._up, self._outputs), output_grad.shape[0]
+        input_grad = output_grad.new_empty(tokens, self._inputs.width)
         hidden_grad = output_grad.new_empty(tokens, self._hidden)
-        tensors = (output_grad.contiguous(), self._down, self._up, hidden_grad, input_grad)
-        constants = (self._scale, width, *self._sizes, TOKENS, self._features)
-        launch(_backward, blocks(tokens, TOKENS), tensors, (tokens,), constants)
+        self._widen(terms, hidden_grad, self._down, None, input_grad, self._inputs)
         return input_grad, hidden_grad
 
     def weight_gradients(
         self, inputs: Tensor, hidden: Tensor, hidden_grad: Tensor, output_grad: Tensor, *grads: Tensor, keep: bool
     ) -> None:
         """`grads` are those of `down` and `up`."""
-        tokens, width = output_grad.shape
         tensors = (inputs.contiguous(), hidden, hidden_grad, output_grad.contiguous(), *grads)
-        constants = (width, *self._sizes, GRADIENT_TOKENS, GRADIENT_FEATURES)
-        launch(_weight_gradients, self._feature_blocks, tensors, (tokens, int(keep)), constants)
+        constants = (self._inputs.width, self._inputs.rank_block, self._hidden, *self._outputs, *SUMMING[:2])
+        launch(_weight_gradients, self._feature_blocks, tensors, (inputs.shape[0], int(keep)), constants, *SUMMING[3:])
+
+    def _narrow(self, wide: Tensor, factors: Tensor, side: Side) -> Tensor:
+        """Each part's terms of the hidden values. Adding them atomically would vary the order."""
+        tokens, tiles = wide.shape[0], NARROWING
+        terms = wide.new_empty(tokens, tiles.parts, self._hidden, dtype=torch.float32)
+        programs, constants = blocks(tokens, tiles.tokens) * tiles.parts, (self._hidden, *side, *tiles[:3])
+        launch(_narrow, programs, (wide.contiguous(), factors, terms), (tokens,), constants, *tiles[3:])
+        return terms
+
+    def _widen(self, terms: Tensor, thin: Tensor, factors: Tensor, bias: Tensor | None, wide: Tensor, side: Side) -> None:
+        tokens, tiles = wide.shape[0], WIDENING
+        programs = blocks(tokens, tiles.tokens) * tiles.parts
+        constants = (self._scale, NARROWING.parts, self._hidden, *side, *tiles[:3])
+        launch(_widen, programs, (terms, thin, factors, bias, wide), (tokens,), constants, *tiles[3:])
 
 
 @triton.jit
 def _tile(
-    base: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.tensor, STRIDE: tl.constexpr
+    base: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr = 1,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of a part of a matrix, and which of them lie inside."""
-    return base + (rows[:, None] * STRIDE + columns[None, :]), (rows < height)[:, None] & (columns < width)[None, :]
+    offsets = rows[:, None] * STRIDE + columns[None, :] * COLUMN_STRIDE
+    return base + offsets, (rows < height)[:, None] & (columns < width)[None, :]
 
 
 @triton.jit
 def _load(
-    base: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.tensor, STRIDE: tl.constexpr
+    base: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr = 1,
 ) -> tl.tensor:
-    at, inside = _tile(base, rows, columns, height, width, STRIDE)
+    at, inside = _tile(base, rows, columns, height, width, STRIDE, COLUMN_STRIDE)
     return tl.load(at, inside, 0.0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _forward(
-    inputs: tl.tensor,
-    down: tl.tensor,
-    up: tl.tensor,
-    bias: tl.tensor,
-    hidden: tl.tensor,
-    output: tl.tensor,
+def _narrow(
+    wide: tl.tensor,
+    factors: tl.tensor,
+    terms: tl.tensor,
     tokens: tl.tensor,
-    SCALE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
     HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
     RANK: tl.constexpr,
-    HIDDEN_BLOCK: tl.constexpr,
     RANK_BLOCK: tl.constexpr,
+    FEATURE_STRIDE: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
     BRANCHES: tl.constexpr,
     BRANCH_COUNT: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * TOKENS
-    inputs, hidden, output = inputs + first * INPUTS, hidden + first * HIDDEN, output + first * OUTPUTS
-    rows, left, every = tl.arange(0, TOKENS), tokens - tl.program_id(0) * TOKENS, tl.arange(0, HIDDEN_BLOCK)
-    total = tl.zeros([TOKENS, HIDDEN_BLOCK], tl.float32)
-    for start in range(0, INPUTS, FEATURES):
-        features = start + tl.arange(0, FEATURES)
-        weights = _load(down, every, features, HIDDEN, INPUTS, INPUTS)
-        total = tl.dot(_load(inputs, rows, features, left, INPUTS, INPUTS), tl.trans(weights), total)
-    at, inside = _tile(hidden, rows, every, left, HIDDEN, HIDDEN)
-    tl.store(at, total * SCALE, inside)
-    tl.debug_barrier()  # each branch reads its own columns back
-
-    ranks = tl.arange(0, RANK_BLOCK)
+    first, part = tl.program_id(0) // PARTS * TOKENS, tl.program_id(0) % PARTS
+    wide, terms = wide + first.to(tl.int64) * WIDTH, terms + (first.to(tl.int64) * PARTS + part) * HIDDEN
+    rows, left, ranks = tl.arange(0, TOKENS), tokens - first, tl.arange(0, RANK_BLOCK)
+    total = tl.zeros([TOKENS, RANK_BLOCK], tl.float32)
     for index in tl.static_range(BRANCH_COUNT):
-        own = _load(hidden + BRANCHES[index][0], rows, ranks, left, RANK, HIDDEN)
-        for start in range(0, BRANCHES[index][3], FEATURES):
-            outputs = start + tl.arange(0, FEATURES)
-            factors = _load(up + BRANCHES[index][1] * RANK, outputs, ranks, BRANCHES[index][3], RANK, RANK)
-            update = tl.dot(own, tl.trans(factors))
-            if bias is not None:
-                update += tl.load(bias + BRANCHES[index][2] + outputs, outputs < BRANCHES[index][3])[None, :]
-            targets, exist = _tile(output + BRANCHES[index][2], rows, outputs, left, BRANCHES[index][3], OUTPUTS)
-            tl.store(targets, update, exist)
+        own_factors = factors + BRANCHES[index][1] * FEATURE_STRIDE
+        for start in range(part * FEATURES, BRANCHES[index][3], PARTS * FEATURES):
+            features = start + tl.arange(0, FEATURES)
+            values = _load(wide + BRANCHES[index][2], rows, features, left, BRANCHES[index][3], WIDTH)
+            weights = _load(own_factors, features, ranks, BRANCHES[index][3], RANK, FEATURE_STRIDE, RANK_STRIDE)
+            total = tl.dot(values, weights, total)
+        # Branches that share their hidden values follow each other, and are summed.
+        if index == BRANCH_COUNT - 1 or BRANCHES[(index + 1) % BRANCH_COUNT][0] != BRANCHES[index][0]:
+            at, inside = _tile(terms + BRANCHES[index][0], rows, ranks, left, RANK, PARTS * HIDDEN)
+            tl.store(at, total, inside)
+            total = tl.zeros([TOKENS, RANK_BLOCK], tl.float32)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _backward(
-    output_grad: tl.tensor,
-    down: tl.tensor,
-    up: tl.tensor,
-    hidden_grad: tl.tensor,
-    input_grad: tl.tensor,
+def _widen(
+    terms: tl.tensor,
+    thin: tl.tensor,
+    factors: tl.tensor,
+    bias: tl.tensor,
+    wide: tl.tensor,
     tokens: tl.tensor,
     SCALE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    TERMS: tl.constexpr,
     HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
     RANK: tl.constexpr,
-    HIDDEN_BLOCK: tl.constexpr,
     RANK_BLOCK: tl.constexpr,
+    FEATURE_STRIDE: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
     BRANCHES: tl.constexpr,
     BRANCH_COUNT: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * TOKENS
-    output_grad, hidden_grad = output_grad + first * OUTPUTS, hidden_grad + first * HIDDEN
-    rows, left, ranks = tl.arange(0, TOKENS), tokens - tl.program_id(0) * TOKENS, tl.arange(0, RANK_BLOCK)
-    total = tl.zeros([TOKENS, RANK_BLOCK], tl.float32)
+    """Also fills `thin` with the sum of the terms, as it is rounded for the product."""
+    first, part = (tl.program_id(0) // PARTS * TOKENS).to(tl.int64), tl.program_id(0) % PARTS
+    terms, thin, wide = terms + first * (TERMS * HIDDEN), thin + first * HIDDEN, wide + first * WIDTH
+    rows, left, ranks = tl.arange(0, TOKENS), tokens - first.to(tl.int32), tl.arange(0, RANK_BLOCK)
     for index in tl.static_range(BRANCH_COUNT):
-        for start in range(0, BRANCHES[index][3], FEATURES):
-            outputs = start + tl.arange(0, FEATURES)
-            factors = _load(up + BRANCHES[index][1] * RANK, outputs, ranks, BRANCHES[index][3], RANK, RANK)
-            upstream = _load(output_grad + BRANCHES[index][2], rows, outputs, left, BRANCHES[index][3], OUTPUTS)
-            total = tl.dot(upstream, factors, total)
-        # Branches that share their hidden values follow each other, and are summed.
-        if index == BRANCH_COUNT - 1 or BRANCHES[(index + 1) % BRANCH_COUNT][0] != BRANCHES[index][0]:
-            at, inside = _tile(hidden_grad + BRANCHES[index][0], rows, ranks, left, RANK, HIDDEN)
-            tl.store(at, total * SCALE, inside)
-            total = tl.zeros([TOKENS, RANK_BLOCK], tl.float32)
-    tl.debug_barrier()
-
-    every = tl.arange(0, HIDDEN_BLOCK)
-    together = _load(hidden_grad, rows, every, left, HIDDEN, HIDDEN)
-    for start in range(0, INPUTS, FEATURES):
-        features = start + tl.arange(0, FEATURES)
-        targets, exist = _tile(input_grad + first * INPUTS, rows, features, left, INPUTS, INPUTS)
-        tl.store(targets, tl.dot(together, _load(down, every, features, HIDDEN, INPUTS, INPUTS)), exist)
+        total = tl.zeros([TOKENS, RANK_BLOCK], tl.float32)
+        for term in tl.static_range(TERMS):
+            total += _load(terms + term * HIDDEN + BRANCHES[index][0], rows, ranks, left, RANK, TERMS * HIDDEN)
+        own = (total * SCALE).to(thin.dtype.element_ty)
+        if part == 0:
+            at, inside = _tile(thin + BRANCHES[index][0], rows, ranks, left, RANK, HIDDEN)
+            tl.store(at, own, inside)
+        own_factors = factors + BRANCHES[index][1] * FEATURE_STRIDE
+        for start in range(part * FEATURES, BRANCHES[index][3], PARTS * FEATURES):
+            features = start + tl.arange(0, FEATURES)
+            weights = _load(own_factors, ranks, features, RANK, BRANCHES[index][3], RANK_STRIDE, FEATURE_STRIDE)
+            update = tl.dot(own, weights)
+            if bias is not None:
+                update += tl.load(bias + BRANCHES[index][2] + features, features < BRANCHES[index][3])[None, :]
+            targets, exist = _tile(wide + BRANCHES[index][2], rows, features, left, BRANCHES[index][3], WIDTH)
+            tl.store(targets, update, exist)
 
 
 @triton.jit
@@ -166,28 +208,27 @@ def _sum_over_tokens(
     block: tl.tensor,
     tokens: tl.tensor,
     keep: tl.tensor,
-    WIDE: tl.constexpr,
-    WIDE_STRIDE: tl.constexpr,
-    THIN: tl.constexpr,
-    THIN_STRIDE: tl.constexpr,
-    THIN_BLOCK: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
+    FEATURE_STRIDE: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """One block of rows of `wide.T @ thin`, if there is such a block."""
-    if block >= 0 and block * FEATURES < WIDE:
+    """One block of the `COUNT` rows of `wide.T @ thin`, if there is such a block."""
+    if block >= 0 and block * FEATURES < COUNT:
         features = block * FEATURES + tl.arange(0, FEATURES)
-        values, rows = tl.arange(0, THIN_BLOCK), tl.arange(0, TOKENS)
-        total = tl.zeros([FEATURES, THIN_BLOCK], tl.float32)
+        ranks, rows = tl.arange(0, RANK_BLOCK), tl.arange(0, TOKENS)
+        total = tl.zeros([FEATURES, RANK_BLOCK], tl.float32)
         for start in range(0, tokens, TOKENS):
             first = tl.cast(start, tl.int64)
-            left = _load(wide + first * WIDE_STRIDE, rows, features, tokens - start, WIDE, WIDE_STRIDE)
-            right = _load(thin + first * THIN_STRIDE, rows, values, tokens - start, THIN, THIN_STRIDE)
+            left = _load(wide + first * WIDTH, rows, features, tokens - start, COUNT, WIDTH)
+            right = _load(thin + first * HIDDEN, rows, ranks, tokens - start, RANK, HIDDEN)
             total = tl.dot(tl.trans(left), right, total)
-        at, inside = _tile(grad, features, values, WIDE, THIN, THIN)
-        if TRANSPOSED:
-            at = grad + features[:, None] + values[None, :] * WIDE
+        at, inside = _tile(grad, features, ranks, COUNT, RANK, FEATURE_STRIDE, RANK_STRIDE)
         if keep != 0:
             total += tl.load(at, inside)
         tl.store(at, total, inside)
@@ -203,12 +244,14 @@ def _weight_gradients(
     up_grad: tl.tensor,
     tokens: tl.tensor,
     keep: tl.tensor,
-    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    RANK: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    RANK: tl.constexpr,
     RANK_BLOCK: tl.constexpr,
+    FEATURE_STRIDE: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
     BRANCHES: tl.constexpr,
     BRANCH_COUNT: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -219,13 +262,14 @@ def _weight_gradients(
     # fmt: off
     _sum_over_tokens(
         inputs, hidden_grad, down_grad, block, tokens, keep,
-        INPUTS, INPUTS, HIDDEN, HIDDEN, HIDDEN_BLOCK, True, TOKENS, FEATURES,
+        INPUTS, INPUTS, HIDDEN, HIDDEN, HIDDEN_BLOCK, 1, INPUTS, TOKENS, FEATURES,
     )
     block -= (INPUTS + FEATURES - 1) // FEATURES
     for index in tl.static_range(BRANCH_COUNT):
         _sum_over_tokens(
             output_grad + BRANCHES[index][2], hidden + BRANCHES[index][0], up_grad + BRANCHES[index][1] * RANK,
-            block, tokens, keep, BRANCHES[index][3], OUTPUTS, RANK, HIDDEN, RANK_BLOCK, False, TOKENS, FEATURES,
+            block, tokens, keep,
+            BRANCHES[index][3], OUTPUTS, HIDDEN, RANK, RANK_BLOCK, FEATURE_STRIDE, RANK_STRIDE, TOKENS, FEATURES,
         )
         block -= (BRANCHES[index][3] + FEATURES - 1) // FEATURES
     # fmt: on

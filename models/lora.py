@@ -27,7 +27,8 @@ def adapter_for(weight: Parameter, lora: Lora | None) -> LowRank | None:
             first_row += len(rows)
     if not downs:
         return None
-    return LowRank(Parameter(tuple(downs.values())), Parameter(tuple(ups)), tuple(branches), lora.scale, lora.dropout)
+    down, up = Parameter(tuple(downs.values())), Parameter(tuple(ups))
+    return LowRank(down, up, weight.shape[0], tuple(branches), lora.scale, lora.dropout)
 
 
 def initial_piece(seed: int, piece: Piece) -> Tensor:

@@ -30,7 +30,7 @@ class Linear:
         if self.adapter is None:
             return product(inputs, self.weight.data.T, bias), None
         # The adapter goes first: the large product adds to its result for nothing, and not the other way round.
-        output, hidden = self.adapter.forward(inputs, self.weight.data.shape[0], bias, split)
+        output, hidden = self.adapter.forward(inputs, bias, split)
         add_product(output, inputs, self.weight.data.T)
         return output, hidden
 

@@ -36,15 +36,16 @@ class Branch(NamedTuple):
 class LowRank:
     down: Parameter  # the A matrix of each module in the layer, stacked
     up: Parameter  # their B matrices
+    outputs: int  # the layer's, of which the branches may cover only some
     branches: tuple[Branch, ...]
     scale: float
     dropout: float
 
-    def forward(self, inputs: Tensor, width: int, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor]:
-        """The update of all `width` features plus the bias, and the hidden values that `backward` needs."""
+    def forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor]:
+        """The update of all outputs plus the bias, and the hidden values that `backward` needs."""
         tokens, kernels = inputs.shape[0], self._kernels
-        hidden, output = inputs.new_empty(tokens, self.down.data.shape[0]), inputs.new_empty(tokens, width)
-        prefilled = self.up.data.shape[0] < width or (bias is not None and not kernels)
+        hidden, output = inputs.new_empty(tokens, self.down.data.shape[0]), inputs.new_empty(tokens, self.outputs)
+        prefilled = self.up.data.shape[0] < self.outputs or (bias is not None and not kernels)
         if prefilled:
             output[:] = 0 if bias is None else bias
         if kernels:
@@ -97,7 +98,7 @@ class LowRank:
         from ..gpu_kernels.low_rank import LowRankKernels
 
         branches = [(own.start, rows.start, at.start, at.stop - at.start) for own, rows, at in self.branches]
-        return LowRankKernels(down, self.up.data, branches, self.scale)
+        return LowRankKernels(down, self.up.data, self.outputs, branches, self.scale)
 
     @functools.cached_property
     def _masks(self) -> list[tuple[Piece, slice]]:

@@ -171,10 +171,10 @@ def test_adamw(dtype, sizes):
     ids=["qkv", "with-a-gap", "one-module"],
 )
 def test_low_rank(dtype, rank, width, branches):
-    tokens, features, scale = 150, 300, 0.7
+    tokens, features, scale = 150, 700, 0.7  # some of the programs that share these features go round twice
     down, up = random(dtype, branches[-1][0] + rank, features), random(dtype, sum(b[3] for b in branches), rank)
     inputs, output_grad, bias = random(dtype, tokens, features), random(dtype, tokens, width), random(dtype, width)
-    kernels = thin.LowRankKernels(down, up, branches, scale)
+    kernels = thin.LowRankKernels(down, up, width, branches, scale)
     hidden, output = inputs.new_full((tokens, len(down)), torch.nan), bias.repeat(tokens, 1)
     kernels.forward(inputs, bias, hidden, output)
     input_grad, hidden_grad = kernels.backward(output_grad)

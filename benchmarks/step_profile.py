@@ -1,10 +1,10 @@
-"""Where the GPU's time goes in one step of `shardline train`."""
+"""Where the GPU's time goes in one step of a model with RoPE."""
 
+import contextlib
 import re
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from shardline.training.steps import Steps
 KINDS = {
     "Attention": r"cudnn|flash",
     "cuBLAS's products": r"nvjet|gemm|cutlass|splitK",
-    "Triton's kernels in the layers": r"^_(forward|backward|weight_gradients|query_gradient|key_gradient|drop)$",
+    "Norms, rotation and SwiGLU": r"^_(forward|backward)$",
+    "LoRA's kernels": r"^_(narrow|widen|weight_gradients|drop)$",
     "The loss": r"^_(normaliser_and_target|gradient)$",
     "The gradient's norm, and AdamW": r"^_update$|multi_tensor_apply|lpnorm",
+    "Copies": r"CatArray|Memcpy DtoD",
     "Other kernels": r"",
 }
 
@@ -32,23 +34,28 @@ def profile_training(config: Mapping[str, Any], steps: Sequence[Sequence[int]], 
 
 
 def _train_with_a_profile(folder: Path, arguments: Sequence[str], step: int) -> tuple[Training, str]:
-    learn, milliseconds = Steps._learn, defaultdict[str, float](float)
+    learn, tables = Steps._learn, list[str]()
 
-    def profiled(steps: Steps, done: int, *others: Any) -> Any:
-        if done + 1 != step:
+    def learn_and_profile(steps: Steps, done: int, *others: Any) -> Any:
+        with profiled(tables) if done + 1 == step else contextlib.nullcontext():
             return learn(steps, done, *others)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            started = time.perf_counter()
-            result = learn(steps, done, *others)
-            torch.cuda.synchronize()
-            whole = (time.perf_counter() - started) * 1000
-        for kernel in profile.key_averages():
-            kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel.key))
-            milliseconds[kind] += kernel.device_time_total / 1000
-        milliseconds["Idle"] = whole - sum(milliseconds.values())
-        return result
 
-    Steps._learn = profiled  # type: ignore[method-assign, assignment]
-    training, whole = train(folder, arguments), sum(milliseconds.values())
-    rows = (f"| {kind} | {milliseconds[kind]:.0f} | {milliseconds[kind] / whole:.1%} |" for kind in (*KINDS, "Idle"))
-    return training, "\n".join(["| In one step | ms | Share |", "|---|---|---|", *rows])
+    Steps._learn = learn_and_profile  # type: ignore[method-assign, assignment]
+    return train(folder, arguments), tables[0]
+
+
+@contextlib.contextmanager
+def profiled(tables: list[str]) -> Iterator[None]:
+    """Adds a table of the block's time on the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        started = time.perf_counter()
+        yield
+        torch.cuda.synchronize()
+        whole = (time.perf_counter() - started) * 1000
+    milliseconds = dict.fromkeys(KINDS, 0.0)
+    for kernel in profile.key_averages():
+        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel.key))
+        milliseconds[kind] += kernel.device_time_total / 1000
+    milliseconds["Idle"] = whole - sum(milliseconds.values())
+    rows = (f"| {kind} | {own:.0f} | {own / whole:.1%} |" for kind, own in milliseconds.items())
+    tables.append("\n".join(["| In one step | ms | Share |", "|---|---|---|", *rows]))

@@ -1,6 +1,6 @@
 """LoRA's thin products for one linear layer in five launches, where cuBLAS takes up to twelve.
 
-Each direction narrows one side of the layer to the hidden values, and widens those to the other side. Memory limits both.
+Each direction narrows one side of the layer to the hidden values, and widens those to the other. Memory limits both.
 """
 
 from collections.abc import Sequence
@@ -83,7 +83,9 @@ class LowRankKernels:
         launch(_narrow, programs, (wide.contiguous(), factors, terms), (tokens,), constants, *tiles[3:])
         return terms
 
-    def _widen(self, terms: Tensor, thin: Tensor, factors: Tensor, bias: Tensor | None, wide: Tensor, side: Side) -> None:
+    def _widen(
+        self, terms: Tensor, thin: Tensor, factors: Tensor, bias: Tensor | None, wide: Tensor, side: Side
+    ) -> None:
         tokens, tiles = wide.shape[0], WIDENING
         programs = blocks(tokens, tiles.tokens) * tiles.parts
         constants = (self._scale, NARROWING.parts, self._hidden, *side, *tiles[:3])

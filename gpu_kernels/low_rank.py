@@ -26,9 +26,9 @@ class Tiles(NamedTuple):
     stages: int
 
 
-NARROWING = Tiles(64, 128, 4, 4, 3)
-WIDENING = Tiles(64, 128, 4, 4, 2)
-SUMMING = Tiles(128, 64, 1, 4, 3)
+NARROWING = Tiles(64, 128, 8, 4, 3)
+WIDENING = Tiles(64, 128, 8, 4, 3)
+SUMMING = Tiles(128, 64, 1, 4, 4)
 
 
 class Side(NamedTuple):

@@ -171,7 +171,8 @@ def test_adamw(dtype, sizes):
     ids=["qkv", "with-a-gap", "one-module"],
 )
 def test_low_rank(dtype, rank, width, branches):
-    tokens, features, scale = 150, 700, 0.7  # some of the programs that share these features go round twice
+    tokens, scale = 150, 0.7
+    features = thin.NARROWING.parts * thin.NARROWING.features + 188  # some of the programs go round twice
     down, up = random(dtype, branches[-1][0] + rank, features), random(dtype, sum(b[3] for b in branches), rank)
     inputs, output_grad, bias = random(dtype, tokens, features), random(dtype, tokens, width), random(dtype, width)
     kernels = thin.LowRankKernels(down, up, width, branches, scale)

@@ -72,15 +72,18 @@ class LowRankKernels:
     ) -> None:
         """`grads` are those of `down` and `up`."""
         tensors = (inputs.contiguous(), hidden, hidden_grad, output_grad.contiguous(), *grads)
-        constants = (self._inputs.width, self._inputs.rank_block, self._hidden, *self._outputs, *SUMMING[:2])
-        launch(_weight_gradients, self._feature_blocks, tensors, (inputs.shape[0], int(keep)), constants, *SUMMING[3:])
+        counts, tiles = (inputs.shape[0], int(keep)), SUMMING
+        sizes = (self._inputs.width, self._inputs.rank_block, self._hidden, *self._outputs)
+        constants = (*sizes, tiles.tokens, tiles.features)
+        launch(_weight_gradients, self._feature_blocks, tensors, counts, constants, tiles.warps, tiles.stages)
 
     def _narrow(self, wide: Tensor, factors: Tensor, side: Side) -> Tensor:
         """Each part's terms of the hidden values. Adding them atomically would vary the order."""
         tokens, tiles = wide.shape[0], NARROWING
         terms = wide.new_empty(tokens, tiles.parts, self._hidden, dtype=torch.float32)
-        programs, constants = blocks(tokens, tiles.tokens) * tiles.parts, (self._hidden, *side, *tiles[:3])
-        launch(_narrow, programs, (wide.contiguous(), factors, terms), (tokens,), constants, *tiles[3:])
+        programs = blocks(tokens, tiles.tokens) * tiles.parts
+        constants = (self._hidden, *side, tiles.tokens, tiles.features, tiles.parts)
+        launch(_narrow, programs, (wide.contiguous(), factors, terms), (tokens,), constants, tiles.warps, tiles.stages)
         return terms
 
     def _widen(
@@ -88,8 +91,8 @@ class LowRankKernels:
     ) -> None:
         tokens, tiles = wide.shape[0], WIDENING
         programs = blocks(tokens, tiles.tokens) * tiles.parts
-        constants = (self._scale, NARROWING.parts, self._hidden, *side, *tiles[:3])
-        launch(_widen, programs, (terms, thin, factors, bias, wide), (tokens,), constants, *tiles[3:])
+        constants = (self._scale, NARROWING.parts, self._hidden, *side, tiles.tokens, tiles.features, tiles.parts)
+        launch(_widen, programs, (terms, thin, factors, bias, wide), (tokens,), constants, tiles.warps, tiles.stages)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def time_updates() -> list[float]:
         parameter.allocate(torch.bfloat16, torch.device("cuda"))
         parameter.grad.normal_()
     slabs = cut_into_slabs(parameters)
-    states = [SlabState(slab, *(torch.rand_like(slab.grad) for _ in range(3))) for slab in slabs]
+    states = [SlabState(slab, *(torch.rand_like(slab.grad) for _ in range(3))).operands for slab in slabs]
     updates = [updater(states, AdamSettings(apex=apex)) for apex in (False, True)]
     return [milliseconds(lambda update=update: update(1, job.LEARNING_RATE, 1.01)) for update in updates]  # type: ignore[misc]
 

@@ -55,6 +55,14 @@ JOBS = {
         "--gpus-per-node 8 --gpu RTX3090 per_device_train_batch_size=2",
         (1, 8, 1),
     ),
+    "qwen2_72b_full_offload": ExampleJob(
+        QWEN_72B,
+        "--nodes 2 --gpus-per-node 8 --gpu A100-40G --link 3GB/s --host-memory 1TB per_device_train_batch_size=1",
+        (8, 2, 1),
+    ),
+    "qwen2_5_72b_32k": ExampleJob(
+        QWEN_72B, "--nodes 4 --gpus-per-node 8 --gpu A100-80G --link 3GB/s per_device_train_batch_size=1", (8, 4, 1)
+    ),
     "pretrain_72b": ExampleJob(
         QWEN_72B,
         "--nodes 4 --gpus-per-node 8 --gpu H100 --link 100Gbit/s per_device_train_batch_size=1 "

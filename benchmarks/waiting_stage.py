@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from shardline.planner.estimate import Estimate
 from shardline.planner.plan import Plan
 from shardline.planner.workload import Tokens, Workload
 from shardline.training.engine import Engine
-from shardline.training.objective import NextTokenLoss, Objective
+from shardline.training.objective import NextTokenLoss
 from shardline.training.probe import measure
 from shardline.training.world import World, join_world
 
@@ -88,8 +88,8 @@ class WaitingPass:
 class WaitingEngine(Engine):
     times: StageTimes
 
-    def _passes(self, objective: Objective, dropout_seed: Sequence[int]) -> tuple[list[Any], Tensor]:
-        passes, sums = super()._passes(objective, dropout_seed)
+    def _passes(self, *arguments: Any) -> tuple[list[Any], Tensor]:
+        passes, sums = super()._passes(*arguments)
         return [WaitingPass(each, self.times) for each in passes], sums
 
 

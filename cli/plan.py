@@ -15,7 +15,7 @@ from ..planner.cluster import Cluster
 from ..planner.hardware import described_cluster, named_gpu
 from ..planner.layout import check_wishes
 from ..planner.search import fastest_plans, smallest_plan
-from ..planner.units import read_rate
+from ..planner.units import read_rate, read_size
 from ..planner.wording import describe_plan, describe_prediction
 from ..planner.workload import Workload
 from ..planner.zero3 import zero3
@@ -83,7 +83,8 @@ def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
         raise UserError(f"--gpu has {len(gpus)} names for --nodes {options.nodes}. Give one, or one for each node.")
     network, inside = (read_rate(text) if text else None for text in (options.link, options.gpu_link))
     gpus *= options.nodes // len(gpus)
-    return described_cluster(gpus, options.gpus_per_node, settings.dtype.itemsize, network, inside)
+    cluster = described_cluster(gpus, options.gpus_per_node, settings.dtype.itemsize, network, inside)
+    return cluster if options.host_memory is None else cluster.with_host_memory(read_size(options.host_memory))
 
 
 def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Workload, str]:

@@ -21,6 +21,7 @@ def read_plan_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, l
     add("--gpu", required=True, metavar="NAME", help="such as A100-40G, or a name for each node: A100-80G,A10")
     add("--link", metavar="RATE", help="of a node to the others, each way, such as 150MB/s or 25Gbit/s")
     add("--gpu-link", metavar="RATE", help="of a GPU inside its node (default: its NVLink, or PCIe)")
+    add("--host-memory", metavar="SIZE", help="free on each node, such as 256GB, for offloading (default: enough)")
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--rehearse", action="store_true", help="run ranks of the best plan on this machine's GPU, one at a time")
     add(

@@ -10,11 +10,10 @@ from rich.table import Column, Table
 from ..planner import units
 from ..planner.cluster import Cluster
 from ..planner.estimate import Estimate
-from ..planner.memory import host_bytes
 from ..planner.zero3 import Zero3
 from ..training.rehearsal import Rehearsal
 
-TABLE_WIDTH = 120
+TABLE_WIDTH = 132
 HEADINGS = (
     *("", "Nodes", "Between\nnodes", "Step", "Tokens/s", "Link bytes\na step"),
     *("GPU\nmemory", "Host\nmemory", "With a save in\nthe background"),
@@ -22,7 +21,7 @@ HEADINGS = (
 
 
 def layout_entry(estimate: Estimate) -> dict[str, Any]:
-    layout, (needed, snapshot) = estimate.plan.layout, host_bytes(estimate.candidate, estimate.stages)
+    layout, hosts = estimate.plan.layout, estimate.host_bytes_by_node.values()
     return {
         "tp": layout.tp,
         "pp": layout.pp,
@@ -32,8 +31,8 @@ def layout_entry(estimate: Estimate) -> dict[str, Any]:
         "peak_gpu_bytes": round(max(estimate.peak_bytes)),
         "link_bytes": round(estimate.link_bytes),
         "sent_bytes": round(estimate.sent_bytes),
-        "host_bytes": round(needed),
-        "host_bytes_saving": round(needed + snapshot),
+        "host_bytes": round(max(host.needed for host in hosts)),
+        "host_bytes_saving": round(max(map(sum, hosts))),
         "plan": estimate.plan.to_json(),
     }
 
@@ -48,7 +47,7 @@ def print_table(ranking: Sequence[Estimate], rival: Zero3, cluster: Cluster) -> 
     for estimate in ranking:
         entry = layout_entry(estimate)
         table.add_row(
-            str(estimate.plan.layout),
+            f"{estimate.plan.layout}{', offloading' * estimate.plan.offloads}",
             str(estimate.nodes),
             ", ".join(estimate.candidate.routes.crossing),
             *speed(estimate.step_seconds, estimate.link_bytes),
@@ -63,7 +62,9 @@ def describe_rehearsal(rehearsal: Rehearsal) -> str:
     memory = ""
     if rehearsal.peak_gpu_bytes is not None:
         predicted = units.gibibytes(rehearsal.predicted_peak_gpu_bytes)
-        memory = f"{units.gibibytes(rehearsal.peak_gpu_bytes)} at the peak (predicted: {predicted}), and "
+        host, predicted_host = map(units.gibibytes, (rehearsal.host_bytes, rehearsal.predicted_host_bytes))
+        memory = f"{units.gibibytes(rehearsal.peak_gpu_bytes)} at the peak (predicted: {predicted}), "
+        memory += f"{host} of host memory (predicted: {predicted_host}), and "
     return (
         f"Rehearsed rank {rehearsal.rank}, of stage {rehearsal.stage}, on this {rehearsal.device}: {memory}"
         f"{units.seconds(rehearsal.compute_seconds)} of compute a step "

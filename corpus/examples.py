@@ -34,6 +34,10 @@ class Examples(ABC):
         return map(self.__getitem__, range(len(self)))
 
     @abstractmethod
+    def longest_rows(self) -> Indices:
+        """By item, the tokens of its longest row. A row, and so a preference pair, stays in one micro-batch."""
+
+    @abstractmethod
     def account(self) -> str:
         """What became of every row and token."""
 
@@ -53,6 +57,9 @@ class WholeRows(Examples):
 
     def __getitem__(self, index: int) -> tuple[Example, ...]:
         return tuple(self._rows[index])
+
+    def longest_rows(self) -> Indices:
+        return np.diff(self._rows.offsets)
 
     def account(self) -> str:
         return f"{self._totals()}, one example a row (the longest sequence has {self.longest:,})"
@@ -77,6 +84,9 @@ class PackedRows(Examples):
     def __getitem__(self, index: int) -> tuple[Example, ...]:
         return tuple(self._rows[row][0] for row in range(*self._bounds[index : index + 2]))
 
+    def longest_rows(self) -> Indices:
+        return np.maximum.reduceat(np.diff(self._rows.offsets), self._bounds[:-1])
+
     def account(self) -> str:
         return f"{self._totals()}, in {len(self):,} packs of up to {self._capacity:,}"
 
@@ -97,6 +107,9 @@ class SeparateTexts(Examples):
     def __getitem__(self, index: int) -> tuple[Example, ...]:
         ids = np.concatenate([self._prefix, self._rows.text(index)[: self._limit - len(self._prefix)]], dtype=np.int32)
         return (Example(ids, ids),)
+
+    def longest_rows(self) -> Indices:
+        return (np.diff(self._rows.offsets) + len(self._prefix)).clip(max=self._limit)
 
     def account(self) -> str:
         return f"{self._totals()}, one example a row; {self._cut:,} are cut at {self._limit:,} tokens"
@@ -121,6 +134,9 @@ class PackedTexts(Examples):
         if self._bos_id is not None:
             ids[0] = self._bos_id
         return (Example(ids, ids),)
+
+    def longest_rows(self) -> Indices:
+        return np.broadcast_to(np.int64(self.longest), len(self))
 
     def account(self) -> str:
         dropped = self.tokens - len(self) * self.longest

@@ -30,8 +30,12 @@ class BatchOrder:
         """`step` counts from 0. An epoch's last step may be short."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         start = step_in_epoch * self.global_batch
-        places = torch.arange(start, min(start + self.global_batch, self.epoch_length)) % self.examples
-        return (_permutation(self.examples, self.seed + epoch)[places] if self.shuffle else places).tolist()
+        return self.of_epoch(epoch, start, min(start + self.global_batch, self.epoch_length)).tolist()
+
+    def of_epoch(self, epoch: int, start: int, stop: int) -> Tensor:
+        """The examples at these places."""
+        places = torch.arange(start, stop) % self.examples
+        return _permutation(self.examples, self.seed + epoch)[places] if self.shuffle else places
 
 
 @functools.lru_cache(maxsize=1)

@@ -58,6 +58,9 @@ class Block(NamedTuple):
 
         return stream, update, backward
 
+    def backward_from(self, stream: Tensor, update: Tensor | None, split: TokenSplit) -> Backward:
+        return self.forward(stream, update, split, recompute_cheap=False)[2]
+
 
 def back_through_norm(
     stream: Tensor, norm: Parameter, epsilon: float, normed_grad: Tensor, stream_grad: Tensor | None

@@ -3,11 +3,13 @@
 A product is 2 FLOPs a weight a token, causal attention counts at half, and nothing is recomputed.
 """
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..parallel.linear import Linear
+from ..parallel.quantised import QuantisedParameter
 from ..parallel.shards import Parameter
 from .alibi import widened_head_size
 from .architecture import Architecture
@@ -51,6 +53,7 @@ class Work(NamedTuple):
     moved: float = 0  # values a token that the operations between the large products read or write
     calls: float = 0  # operations that Python starts
     collectives: float = 0  # under TP, each of a hidden state a token
+    dequantised: float = 0  # of the weights
 
 
 class Size(NamedTuple):
@@ -59,6 +62,11 @@ class Size(NamedTuple):
     saved: float = 0  # values a token, from the forward pass to the backward pass
     cheap: float = 0  # of those, the results of the norms and the gate
     deferred: float = 0  # from the backward pass to weight gradients that come later
+    quantised: float = 0  # of the weights
+    quantised_bytes: float = 0
+
+    def weight_bytes(self, value_bytes: int) -> float:
+        return (self.weights - self.quantised) * value_bytes + self.quantised_bytes
 
 
 class Costs(NamedTuple):
@@ -66,22 +74,28 @@ class Costs(NamedTuple):
     input_gradient: Work = Work()
     weight_gradient: Work = Work()
     cheap_recompute: Work = Work()
+    again: Work = Work()  # what a layer that keeps only its input repeats
     size: Size = Size()
 
 
 def total(parts: Sequence[Costs]) -> Costs:
     *passes, size = (map(sum, zip(*field, strict=True)) for field in zip(Costs(), *parts, strict=True))
-    forward, input_gradient, weight_gradient, cheap_recompute = (Work(*sums) for sums in passes)
-    return Costs(forward, input_gradient, weight_gradient, cheap_recompute, Size(*size))
+    forward, input_gradient, weight_gradient, cheap_recompute, again = (Work(*sums) for sums in passes)
+    return Costs(forward, input_gradient, weight_gradient, cheap_recompute, again, Size(*size))
 
 
-def size_of(parameters: Iterable[Parameter]) -> Size:
-    sizes = [(parameter.size, parameter.trains) for parameter in parameters]
-    return Size(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+def size_of(parameters: Sequence[Parameter]) -> Size:
+    quantised = [parameter for parameter in parameters if isinstance(parameter, QuantisedParameter)]
+    return Size(
+        weights=sum(parameter.size for parameter in parameters),
+        trained=sum(parameter.size for parameter in parameters if parameter.trains),
+        quantised=sum(parameter.size for parameter in quantised),
+        quantised_bytes=sum(parameter.stored_bytes for parameter in quantised),
+    )
 
 
-def layer_costs(shard: StageShard, layer: LayerShard, tp: int, widened: bool) -> Costs:
-    """`widened` is for ALiBi where its kernel cannot run."""
+def layer_costs(shard: StageShard, layer: LayerShard, tp: int, widened: bool, chunked: bool) -> Costs:
+    """`widened` is for ALiBi where its kernel cannot run, and `chunked` for an MLP that keeps only its input."""
     architecture, linears = shard.architecture, (layer.qkv, layer.attention_output, layer.gate_up, layer.down)
     share, mlp, qkv = architecture.hidden_size / tp, layer.down.weight.shape[1], layer.qkv.weight.shape[0]
     head_size = widened_head_size(architecture.head_size) if widened else architecture.head_size
@@ -91,25 +105,32 @@ def layer_costs(shard: StageShard, layer: LayerShard, tp: int, widened: bool) ->
     adapted = [linear for linear in linears if linear.adapter]
     outputs, inputs = (sum(linear.weight.shape[axis] for linear in adapted) for axis in (0, 1))
     adapter_calls = sum(map(_adapter_calls, adapted))
-    forward = Work(weights, attention, moved + inputs + outputs, 14 + adapter_calls, 4)
     size = size_of(layer.parameters())
+    calls = adapter_calls + len(linears) * bool(size.quantised)
+    forward = Work(weights, attention, moved + inputs + outputs, 14 + calls, 4, size.quantised)
     if layer.index < shard.frozen_layers:
         return Costs(forward, size=size)
 
-    input_gradient = Work(weights, 2.5 * attention, 1.5 * moved + inputs + outputs, 16 + adapter_calls, 4)
+    input_gradient = Work(weights, 2.5 * attention, 1.5 * moved + inputs + outputs, 16 + calls, 4, size.quantised)
     trained = [matrix.size for matrix in _matrices(layer) if matrix.trains]
-    regathered = layer.qkv.keeps_inputs + layer.gate_up.keeps_inputs  # of which only a share was kept
+    regathered = layer.qkv.keeps_inputs + (layer.gate_up.keeps_inputs or chunked)  # of which only a share was kept
     weight_gradient = Work(sum(trained), 0, inputs + outputs, len(trained) + adapter_calls / 2, regathered)
-    gates = int(layer.down.keeps_inputs)
-    cheap = share * regathered + mlp * gates
-    again = Work(0, 0, 2 * share * regathered + 3 * mlp * gates, regathered + gates)
+    norms, gates = regathered - chunked, int(layer.down.keeps_inputs and not chunked)
+    cheap = share * norms + mlp * gates
+    cheap_recompute, again = Work(0, 0, 2 * share * norms + 3 * mlp * gates, norms + gates), forward
+    if chunked:  # its backward pass repeats gate and up in any case, and never needs the product after them
+        gate_up, down = (size_of(linear.parameters()) for linear in (layer.gate_up, layer.down))
+        repeated = Work(gate_up.weights, 0, 2 * share + 3 * mlp, 3, 0, gate_up.quantised)
+        input_gradient = Work(*map(operator.add, input_gradient, repeated))
+        skipped = map(operator.add, repeated, Work(down.weights, 0, 0, 1, 2, down.quantised))
+        again = Work(*map(operator.sub, forward, skipped))
     heads = len(shard.heads.query) + len(shard.heads.key_value)
-    saved = 2 * share + (3 if layer.qk_norms else 2) * heads * head_size + 2 * mlp + cheap
+    saved = 2 * share + (3 if layer.qk_norms else 2) * heads * head_size + 2 * mlp * (not chunked) + cheap
     if widened:  # the output again, cut back
         saved += layer.attention_output.weight.shape[1]
-    deferred = sum(sum(linear.weight.shape) for linear in linears if linear.keeps_inputs)
+    deferred = sum(sum(linear.weight.shape) for linear in linears[: 2 if chunked else 4] if linear.keeps_inputs)
     size = size._replace(saved=saved, cheap=cheap, deferred=deferred)
-    return Costs(forward, input_gradient, weight_gradient, again, size)
+    return Costs(forward, input_gradient, weight_gradient, cheap_recompute, again, size)
 
 
 def _matrices(layer: LayerShard) -> list[Parameter]:

@@ -14,10 +14,12 @@ from ..parallel.device import to_device
 from ..parallel.group import Group
 from ..parallel.low_rank import random_keys
 from ..parallel.sequence import TokenSplit, share_length
+from ..parallel.stash import Stash, Stashed
 from ..parallel.vocabulary import VocabularyHead
 from .alibi import alibi_attention, alibi_slopes
 from .attention import Boundaries
 from .blocks import Backward, Block, Inner, back_through_norm, gate
+from .chunked_mlp import ChunkedMlp
 from .pointwise import add_and_norm
 from .rotary import RotaryAttention
 from .shards import LayerShard, StageShard
@@ -27,6 +29,7 @@ from .shards import LayerShard, StageShard
 Criterion = Callable[[VocabularyHead, Tensor, TokenSplit], Tensor | None]
 
 Attention = Callable[[LayerShard, Tensor], Inner]
+Blocks = tuple[Block, Block | ChunkedMlp]
 
 
 class Recomputed(NamedTuple):
@@ -34,6 +37,7 @@ class Recomputed(NamedTuple):
 
     whole: int = 0  # keep only their input
     cheap: int = 0  # the next so many keep all but the results of their norms and their gate
+    offloaded: int = 0  # of the first kind, keep that input in host memory
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,17 @@ class DecoderPass:
     """Under `torch.no_grad` it only goes forward, and keeps nothing."""
 
     def __init__(
-        self, shard: StageShard, tokens: Tokens, group: Group, recomputed: Recomputed, criterion: Criterion
+        self,
+        shard: StageShard,
+        tokens: Tokens,
+        group: Group,
+        criterion: Criterion,
+        recomputed: Recomputed,
+        mlp_chunk_tokens: int,
+        stash: Stash,
     ) -> None:
+        """With `mlp_chunk_tokens` 0, the MLP takes all tokens at once."""
+        self._mlp_chunk_tokens, self._stash = mlp_chunk_tokens, stash
         self._shard, self._tokens, self._recomputed, self._criterion = shard, tokens, recomputed, criterion
         self._split = TokenSplit(group, len(tokens.ids), tokens.dropout_keys)
         self.boundary_shape = (share_length(len(tokens.ids), group.size), shard.architecture.hidden_size)
@@ -82,17 +95,20 @@ class DecoderPass:
         stream = shard.embedding.forward(self._tokens.ids, split) if shard.embedding else activation
         assert stream is not None
         training, attention, update = torch.is_grad_enabled(), self._attention(stream.dtype), None
-        whole, cheap = self._recomputed
+        (whole, cheap, offloaded), stashed = self._recomputed, None
         for number, layer in enumerate(shard.layers, start=-shard.frozen_layers):
             keeps, blocks = training and number >= whole, self._blocks(layer, attention)
             if training and 0 <= number < whole:
                 stream, update = stream if update is None else stream + update, None
-                self._backwards.append(partial(_run_again, blocks, stream, split))
+                stashed = Stashed(self._stash, stream, earlier=stashed) if number < offloaded else None
+                self._backwards.append(partial(_run_again, blocks, stashed or stream, split))
             with torch.set_grad_enabled(keeps):
                 for block in blocks:
                     stream, update, backward = block.forward(stream, update, split, number < whole + cheap)
                     self._backwards += [backward] * keeps
                     del backward
+            if stashed and number < offloaded:
+                stashed.let_go()
         if not shard.output:
             return stream if update is None else stream + update
         stream, normed = add_and_norm(stream, update, shard.output.norm.data, epsilon)
@@ -117,11 +133,13 @@ class DecoderPass:
     def weight_gradients(self) -> None:
         self._split.compute_weight_gradients()
 
-    def _blocks(self, layer: LayerShard, attention: Attention) -> tuple[Block, Block]:
-        epsilon = self._shard.architecture.norm_epsilon
+    def _blocks(self, layer: LayerShard, attention: Attention) -> Blocks:
+        epsilon, chunk = self._shard.architecture.norm_epsilon, self._mlp_chunk_tokens
         return (
             Block(layer.attention_norm, epsilon, layer.qkv, partial(attention, layer), layer.attention_output),
-            Block(layer.mlp_norm, epsilon, layer.gate_up, gate, layer.down),
+            ChunkedMlp(layer.mlp_norm, epsilon, layer.gate_up, layer.down, chunk)
+            if chunk
+            else Block(layer.mlp_norm, epsilon, layer.gate_up, gate, layer.down),
         )
 
     def _attention(self, dtype: torch.dtype) -> Attention:
@@ -133,12 +151,11 @@ class DecoderPass:
         return lambda layer, features: attention(features)
 
 
-def _run_again(blocks: Sequence[Block], stream: Tensor, split: TokenSplit, gradient: Tensor) -> Tensor:
+def _run_again(blocks: Blocks, kept: Tensor | Stashed, split: TokenSplit, gradient: Tensor) -> Tensor:
     """A layer's forward pass, and then its backward pass."""
-    backwards, update = [], None
-    for block in blocks:
-        stream, update, backward = block.forward(stream, update, split, recompute_cheap=False)
-        backwards.append(backward)
+    stream = kept.take() if isinstance(kept, Stashed) else kept
+    stream, update, backward = blocks[0].forward(stream, None, split, recompute_cheap=False)
+    backwards = [backward, blocks[1].backward_from(stream, update, split)]
     del update, backward
     while backwards:
         gradient = backwards.pop()(gradient)

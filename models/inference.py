@@ -10,6 +10,7 @@ from torch import Tensor
 from ..parallel.group import Group
 from ..parallel.sequence import TokenSplit
 from ..parallel.shards import PieceReader
+from ..parallel.stash import Stash
 from ..parallel.vocabulary import VocabularyHead
 from .architecture import Architecture
 from .decoder import DecoderPass, Recomputed, Tokens
@@ -22,7 +23,8 @@ def stream_logits(
 ) -> Tensor:
     """In fp32. The embedding, each layer and the head are a stage of their own, and one is in memory at a time."""
     stages = shard_model(architecture, [0, *[1] * architecture.layers, 0], tp=1).values()
-    tokens, alone = Tokens.of([ids], len(ids), torch.device("cpu")), Group((0,), 0, None)
+    cpu = torch.device("cpu")
+    tokens, alone = Tokens.of([ids], len(ids), cpu), Group((0,), 0, None)
     done, total = 0, 4 * sum(parameter.size for stage in stages for parameter in stage.parameters())
     logits: list[Tensor] = []
 
@@ -35,7 +37,7 @@ def stream_logits(
             parameter.data = torch.empty(parameter.shape)
             for piece, rows in parameter.placed_pieces():
                 parameter.data[rows] = read(piece)
-        activation = DecoderPass(stage, tokens, alone, Recomputed(), keep_logits).forward(activation)
+        activation = DecoderPass(stage, tokens, alone, keep_logits, Recomputed(), 0, Stash(cpu)).forward(activation)
         for parameter in stage.parameters():
             done += parameter.data.nbytes
             del parameter.data

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..parallel.linear import ColumnLinear, RowLinear
+from ..parallel.quantised import QuantisedParameter
 from ..parallel.shards import Holder, Holders, Parameter, Piece, find_holders
 from ..parallel.splits import Heads, deal_aligned, deal_heads, scaled
 from ..parallel.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
 from .architecture import Architecture
 from .lora import adapter_for
-from .tuning import FULL, Lora, Tuning
+from .tuning import FULL, Tuning
 
 _Rows = tuple[str, int, range]  # a module, its number of rows, and those that a rank holds
 
@@ -104,7 +105,7 @@ def _tuned_shard(
 ) -> StageShard:
     """As if nothing trained before its stage."""
     architecture = replace(architecture, tied=False) if tuning.unties else architecture
-    shard = _stage_shard(architecture, layers_per_stage, tp, holder, tuning.lora)
+    shard = _stage_shard(architecture, layers_per_stage, tp, holder, tuning)
     for parameter in shard.parameters():
         parameter.frozen = frozenset(piece for piece in parameter.pieces if not tuning.trains(piece.name))
     return replace(shard, frozen_layers=_frozen_layers(shard))
@@ -118,7 +119,7 @@ def _frozen_layers(shard: StageShard) -> int:
 
 
 def _stage_shard(
-    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder, lora: Lora | None
+    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder, tuning: Tuning
 ) -> StageShard:
     names, hidden = architecture.names, architecture.hidden_size
     rows = deal_aligned(architecture.vocabulary_size, tp, holder.tensor_index)
@@ -141,25 +142,26 @@ def _stage_shard(
     indices = range(first, first + layers_per_stage[holder.stage])
     heads = deal_heads(architecture.query_heads, architecture.key_value_heads, tp, holder.tensor_index)
     mlp_columns = deal_aligned(architecture.mlp_size, tp, holder.tensor_index)
-    layers = tuple(_layer_shard(architecture, index, heads, mlp_columns, lora) for index in indices)
+    layers = tuple(_layer_shard(architecture, index, heads, mlp_columns, tuning) for index in indices)
     return StageShard(architecture, heads, embedding, layers, output)
 
 
 def _layer_shard(
-    architecture: Architecture, index: int, heads: Heads, mlp_columns: range, lora: Lora | None
+    architecture: Architecture, index: int, heads: Heads, mlp_columns: range, tuning: Tuning
 ) -> LayerShard:
     names, hidden, head_size = architecture.names, architecture.hidden_size, architecture.head_size
     prefix = names.layer_prefix.format(index=index)
+    matrix, lora = QuantisedParameter if tuning.quantisation else Parameter, tuning.lora
 
     def column(projections: Sequence[_Rows], bias: bool) -> ColumnLinear:
         parts = _as_stored(projections)
         weights = tuple(Piece.of(f"{prefix}{module}.weight", (size, hidden), rows) for module, size, rows in parts)
         biases = tuple(Piece.of(f"{prefix}{module}.bias", (size,), rows) for module, size, rows in parts)
-        weight = Parameter(weights)
+        weight = matrix(weights)
         return ColumnLinear(weight, Parameter(biases) if bias else None, adapter_for(weight, lora))
 
     def row(module: str, size: int, columns: range, bias: bool) -> RowLinear:
-        weight = Parameter((Piece.of(f"{prefix}{module}.weight", (hidden, size), columns=columns),))
+        weight = matrix((Piece.of(f"{prefix}{module}.weight", (hidden, size), columns=columns),))
         return RowLinear(weight, _vector(f"{prefix}{module}.bias", hidden) if bias else None, adapter_for(weight, lora))
 
     def norm(module: str, size: int) -> Parameter:

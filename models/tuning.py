@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..parallel.quantised import Quantisation
+
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a module's path, as PEFT names them
 
 
@@ -18,6 +20,7 @@ class Tuning:
     own_tensors: frozenset[str] | None = None  # those of the model that train; None for all
     lora: Lora | None = None
     unties: bool = False  # PEFT trains a copy of the embedding or of the head, which the other then does not follow
+    quantisation: Quantisation | None = None  # of the layers' matrices, which must then be frozen
 
     def trains(self, name: str) -> bool:
         return self.own_tensors is None or name in self.own_tensors or is_lora(name)

@@ -2,7 +2,8 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,21 +31,39 @@ class AdamSettings:
     apex: bool = False
 
 
+class Operands(NamedTuple):
+    master: Tensor
+    grad: Tensor
+    mean: Tensor
+    mean_square: Tensor
+    weights: Tensor
+
+
 @dataclass(frozen=True)
 class SlabState:
     slab: Slab
-    master: Tensor  # in fp32 training, the weights themselves
+    master: Tensor  # in fp32 training on one device, the weights themselves
     mean: Tensor
     mean_square: Tensor
 
+    @property
+    def operands(self) -> Operands:
+        return Operands(self.master, self.slab.grad, self.mean, self.mean_square, self.slab.data)
 
-def updater(states: Sequence[SlabState], settings: AdamSettings) -> Update:
-    return (_with_apex if settings.apex else _in_one_pass if fusing() else _with_torch)(states, settings)
+
+def by_decay(states: Sequence[SlabState], settings: AdamSettings) -> list[tuple[list[Operands], AdamSettings]]:
+    """The matrices and the vectors, if there are any, each with their settings."""
+    matrices, vectors = ([state.operands for state in states if state.master.ndim == ndim] for ndim in (2, 1))
+    return [group for group in ((matrices, settings), (vectors, replace(settings, weight_decay=0.0))) if group[0]]
 
 
-def round_masters(states: Sequence[SlabState]) -> None:
-    if states and states[0].slab.data.dtype != torch.float32:
-        torch._foreach_copy_([state.slab.data for state in states], [state.master for state in states])
+def updater(states: Sequence[Operands], settings: AdamSettings) -> Update:
+    return (_with_apex if settings.apex else _in_one_pass if fusing() else with_torch)(states, settings)
+
+
+def round_masters(states: Sequence[Operands]) -> None:
+    if states and states[0].weights.data_ptr() != states[0].master.data_ptr():
+        torch._foreach_copy_([state.weights for state in states], [state.master for state in states])
 
 
 def check_apex(on_gpu: bool) -> None:
@@ -60,10 +79,10 @@ def check_apex(on_gpu: bool) -> None:
         raise UserError(f"{needs}, which runs only on a GPU, and this job uses none. Set `optim: adamw_torch`.")
 
 
-def _in_one_pass(states: Sequence[SlabState], settings: AdamSettings) -> Update:
+def _in_one_pass(states: Sequence[Operands], settings: AdamSettings) -> Update:
     from ..gpu_kernels.adamw import TensorTable
 
-    table = TensorTable([(own.master, own.slab.grad, own.mean, own.mean_square, own.slab.data) for own in states])
+    table = TensorTable(states)
 
     def update(number: int, learning_rate: float, divisor: float) -> None:
         table.update(
@@ -79,12 +98,12 @@ def _in_one_pass(states: Sequence[SlabState], settings: AdamSettings) -> Update:
     return update
 
 
-def _with_torch(states: Sequence[SlabState], settings: AdamSettings) -> Update:
+def with_torch(states: Sequence[Operands], settings: AdamSettings) -> Update:
     def update(number: int, learning_rate: float, divisor: float) -> None:
         first = states[0].master
         adamw(
             [state.master for state in states],
-            [state.slab.grad for state in states],
+            [state.grad for state in states],
             [state.mean for state in states],
             [state.mean_square for state in states],
             [],
@@ -104,11 +123,11 @@ def _with_torch(states: Sequence[SlabState], settings: AdamSettings) -> Update:
     return update
 
 
-def _with_apex(states: Sequence[SlabState], settings: AdamSettings) -> Update:
+def _with_apex(states: Sequence[Operands], settings: AdamSettings) -> Update:
     """It works on the engine's own moments, so checkpoints are the same with it and without."""
     from apex.optimizers import FusedAdam
 
-    masters, grads = [state.master.detach() for state in states], [state.slab.grad for state in states]
+    masters, grads = [state.master.detach() for state in states], [state.grad for state in states]
     betas = (settings.beta1, settings.beta2)
     optimizer = FusedAdam(masters, betas=betas, eps=settings.epsilon, weight_decay=settings.weight_decay)
     for master, grad, state in zip(masters, grads, states, strict=True):

@@ -28,33 +28,45 @@ class Linear:
     def local_forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
         """This rank's product, and the adapter's hidden values."""
         if self.adapter is None:
-            return product(inputs, self.weight.data.T, bias), None
+            return product(inputs, self.weight.values().T, bias), None
         # The adapter goes first: the large product adds to its result for nothing, and not the other way round.
         output, hidden = self.adapter.forward(inputs, bias, split)
-        add_product(output, inputs, self.weight.data.T)
+        add_product(output, inputs, self.weight.values().T)
         return output, hidden
 
     def local_backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
         """The gradients of the inputs and of the adapter's hidden values."""
         if self.adapter is None:
-            return product(output_grad, self.weight.data), None
+            return product(output_grad, self.weight.values()), None
         input_grad, hidden_grad = self.adapter.backward(output_grad, split)
-        add_product(input_grad, output_grad, self.weight.data)
+        add_product(input_grad, output_grad, self.weight.values())
         return input_grad, hidden_grad
 
     def queue_weight_gradients(
         self, inputs: Tensor, hidden: Tensor | None, hidden_grad: Tensor | None, output_grad: Tensor, split: TokenSplit
     ) -> None:
         def compute() -> None:
-            if self.weight.trains:
-                add_product(self.weight.grad, output_grad.T, inputs, self.weight.continues_sum())
-                self.weight.on_gradient(self.weight)
-            if self.adapter:
-                assert hidden is not None
-                assert hidden_grad is not None
-                self.adapter.weight_gradients(inputs, hidden, hidden_grad, output_grad, split)
+            self.add_weight_gradients(inputs, hidden, hidden_grad, output_grad, split)
+            self.announce_weight_gradients()
 
         split.queue_weight_gradient(compute)
+
+    def add_weight_gradients(
+        self, inputs: Tensor, hidden: Tensor | None, hidden_grad: Tensor | None, output_grad: Tensor, split: TokenSplit
+    ) -> None:
+        if self.weight.trains:
+            add_product(self.weight.grad, output_grad.T, inputs, self.weight.continues_sum())
+        if self.adapter:
+            assert hidden is not None
+            assert hidden_grad is not None
+            self.adapter.weight_gradients(inputs, hidden, hidden_grad, output_grad, split)
+
+    def announce_weight_gradients(self) -> None:
+        """Once a micro-batch, when all of its tokens are added."""
+        if self.weight.trains:
+            self.weight.on_gradient(self.weight)
+        for matrix in (self.adapter.up, self.adapter.down) if self.adapter else ():
+            matrix.on_gradient(matrix)
 
     def add_bias_gradient(self, output_grad: Tensor) -> None:
         if self.bias and self.bias.trains:
@@ -83,8 +95,11 @@ class RowLinear(Linear):
 
     def forward(self, features: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
         output, hidden = self.local_forward(features, None, split)
-        share = split.sum_and_scatter(output).wait()
-        return share + self.bias.data if self.bias else share, hidden
+        return self.share_of(output, split), hidden
+
+    def share_of(self, local_output: Tensor, split: TokenSplit) -> Tensor:
+        share = split.sum_and_scatter(local_output).wait()
+        return share + self.bias.data if self.bias else share
 
     def backward(self, share_grad: Tensor, features: Tensor | None, hidden: Tensor | None, split: TokenSplit) -> Tensor:
         """`features` are the input, if it `keeps_inputs`."""

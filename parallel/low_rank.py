@@ -86,8 +86,6 @@ class LowRank:
             for piece, rows in self._masks:
                 dropped = self._dropped(inputs, piece, split)
                 add_product(_rows(down.grad, rows), _columns(hidden_grad, rows).T, dropped, keep)
-        up.on_gradient(up)
-        down.on_gradient(down)
 
     @functools.cached_property
     def _kernels(self) -> "LowRankKernels | None":

@@ -1,13 +1,13 @@
 """AdamW with fp32 master weights, each DP rank keeping the state of its own rows (ZeRO-1)."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
-from .adamw import AdamSettings, SlabState, round_masters, updater
+from .adamw import AdamSettings, SlabState, Update, by_decay, round_masters, updater
 from .buckets import Bucket, Slab, gather_weights
 from .group import Group
+from .host_update import HostUpdate
 from .timeline import Activity, Timeline
 
 
@@ -19,18 +19,24 @@ class ShardedAdamW:
         replicas: Group,
         settings: AdamSettings,
         timeline: Timeline,
+        offloaded: bool,
     ) -> None:
+        """If `offloaded`, the state is in host memory, and the CPU updates it."""
         self._timeline = timeline
         self._buckets, self._replicas = buckets, replicas
-        self.states = [_initial_state(slab) for slab in owned]
+        self.states = [_initial_state(slab, offloaded) for slab in owned]
         self.updates = 0
-        matrices, vectors = ([state for state in self.states if state.master.ndim == ndim] for ndim in (2, 1))
-        groups = ((matrices, settings), (vectors, replace(settings, weight_decay=0.0)))
-        self._updaters = [updater(*group) for group in groups if group[0]]
+        self._on_host = HostUpdate(self.states, settings) if offloaded and owned else None
+        self._updaters: list[Update] = (
+            [self._on_host] if self._on_host else [updater(*group) for group in by_decay(self.states, settings)]
+        )
 
     def publish_masters(self) -> None:
         """Makes the weights of all replicas from masters that were just loaded."""
-        round_masters(self.states)
+        if self._on_host:
+            self._on_host.publish_masters()
+        else:
+            round_masters([state.operands for state in self.states])
         self._share_weights()
 
     def step(self, learning_rate: float, gradient_divisor: float) -> None:
@@ -46,7 +52,8 @@ class ShardedAdamW:
             gather_weights(bucket, self._replicas)
 
 
-def _initial_state(slab: Slab) -> SlabState:
-    data = slab.data
-    master = data if data.dtype == torch.float32 else torch.empty_like(data, dtype=torch.float32)
+def _initial_state(slab: Slab, offloaded: bool) -> SlabState:
+    master = slab.data
+    if offloaded or master.dtype != torch.float32:
+        master = torch.empty_like(master, dtype=torch.float32, device="cpu" if offloaded else master.device)
     return SlabState(slab, master, torch.zeros_like(master), torch.zeros_like(master))

@@ -1,7 +1,7 @@
 """Sequence parallelism: between the linear layers, each TP rank holds a share of a micro-batch's tokens."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,6 +37,13 @@ class TokenSplit:
     def sum_and_scatter(self, partial: Tensor) -> Pending:
         padding = share_length(self.tokens, self.group.size) * self.group.size - self.tokens
         return self.group.reduce_scatter(F.pad(partial, (0, 0, 0, padding)) if padding else partial)
+
+    def chunks(self, length: int) -> Iterator[tuple[slice, "TokenSplit"]]:
+        """Runs of the gathered tokens, for a linear layer's local work."""
+        for start in range(0, self.tokens, length):
+            rows = slice(start, min(start + length, self.tokens))
+            keys = None if self.dropout_keys is None else self.dropout_keys[rows]
+            yield rows, TokenSplit(self.group, rows.stop - start, keys)
 
     def queue_weight_gradient(self, compute: Callable[[], None]) -> None:
         self._queued.append(compute)

@@ -104,6 +104,10 @@ class Parameter:
         if self.trains:
             self.grad = torch.zeros(self.shape, dtype=torch.float32, device=device)
 
+    def values(self) -> Tensor:
+        """In the run's precision, however they are stored."""
+        return self.data
+
     def placed_pieces(self) -> Iterator[tuple[Piece, slice]]:
         """Each piece, with the rows that it takes in `data` and `grad`."""
         start = 0

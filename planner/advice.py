@@ -1,11 +1,13 @@
 """What to tell the user beside a plan: what is short if none fits, and what would be faster."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ..models.module_names import lora_modules
 from ..models.tuning import Lora, Tuning
+from ..parallel.quantised import Quantisation
 from . import units
 from .cluster import Cluster
 from .estimate import Estimate
@@ -50,7 +52,7 @@ def remarks(chosen: Estimate, fewer: list[Estimate], wishes: Wishes) -> list[str
         else:
             lines.append(f"That is {best.step_seconds / chosen.step_seconds:.2f} times as fast as {nodes} ({other}).")
     link_share = chosen.sent_bytes / (chosen.candidate.cluster.between.collectives.rate * chosen.step_seconds)
-    if wishes == Wishes() and "TP" in chosen.candidate.routes.crossing and link_share > LINK_BOUND:
+    if wishes == wishes.withdrawn and "TP" in chosen.candidate.routes.crossing and link_share > LINK_BOUND:
         lines.append(
             "Warning: TP crosses nodes, and waits for their link. No faster layout is sure to have the memory for "
             f"a step of the longest rows, of {workload.longest:,} tokens. Lower `cutoff_len`, or add a node, or "
@@ -70,12 +72,18 @@ def what_is_short(smallest: Estimate, wishes: Wishes) -> str:
     candidate, stage = smallest.candidate, smallest.shortfall[1]
     device, layout = candidate.devices[stage.number], smallest.plan.layout
     remedies = list(_what_would_fit(candidate.workload, candidate.cluster, wishes))
-    return (
+    state = "weights and gradients" if candidate.offload_optimizer else "weights, gradients and optimizer state"
+    shortage = (
         f"The smallest plan, {layout}, needs {units.gibibytes(smallest.peak_bytes[stage.number])} on a rank"
-        f"{f' of stage {stage.number}' * (layout.pp > 1)}, of which weights, gradients and optimizer state are "
+        f"{f' of stage {stage.number}' * (layout.pp > 1)}, of which {state} are "
         f"{units.gibibytes(state_bytes(candidate, stage))}. Of its {device.name}'s {units.gibibytes(device.memory)}, "
         f"about {units.gibibytes(max(0, usable_bytes(device)))} can be used. "
-        + (f"It would fit {'; or '.join(remedies)}." if remedies else "Use larger GPUs, or a smaller model.")
+    )
+    if smallest.host_shortage:
+        needed, there = map(units.gibibytes, smallest.host_shortage)
+        shortage = f"Offloading as the job says needs {needed} of host memory on a node that has {there} free. "
+    return shortage + (
+        f"It would fit {'; or '.join(remedies)}." if remedies else "Use larger GPUs, or a smaller model."
     )
 
 
@@ -83,12 +91,17 @@ def _what_would_fit(workload: Workload, cluster: Cluster, wishes: Wishes) -> Ite
     def fits(workload: Workload = workload, cluster: Cluster = cluster, wishes: Wishes = wishes) -> bool:
         return bool((plan := smallest_plan(workload, cluster, wishes)) and plan.fits)
 
-    if wishes != Wishes() and fits(wishes=Wishes()):
+    if wishes != wishes.withdrawn and fits(wishes=wishes.withdrawn):
         yield "if the job left the layout and the other keys of the plan to the planner"
         return
+    permitted = replace(wishes, offload_optimizer=wishes.offload_optimizer or None)
+    if ample := fastest_plans(workload, cluster.with_host_memory(math.inf), permitted, 1):
+        needed = units.gibibytes(max(node.needed for node in ample[0].host_bytes_by_node.values()))
+        key = "`offload_optimizer: auto` and " * (ample[0].plan.offload_optimizer and permitted != wishes)
+        yield f"with {key}{needed} of free host memory a node"
     nodes, architecture = len(cluster.node_sizes), workload.architecture
     for count in sorted({*range(nodes + 1, nodes + 5), *(nodes << shift for shift in range(1, 7))}):
-        if fits(cluster=(grown := cluster.grown(count - nodes)), wishes=Wishes()):
+        if fits(cluster=(grown := cluster.grown(count - nodes)), wishes=wishes.withdrawn):
             unwished = "" if fits(cluster=grown) else ", with the plan left to the planner"
             yield f"on {len(grown.node_of_rank)} ranks, in {count} such nodes{unwished}"
             break
@@ -101,5 +114,8 @@ def _what_would_fit(workload: Workload, cluster: Cluster, wishes: Wishes) -> Ite
             yield f"with `cutoff_len: {length}`"
             break
     lora = Tuning(frozenset(), Lora(frozenset(lora_modules(architecture, ("all",))), rank=8, scale=2))
-    if not workload.tuning.lora and fits(replace(workload, tuning=lora)):
+    tuning = workload.tuning if workload.tuning.lora else lora
+    if tuning is lora and fits(replace(workload, tuning=lora)):
         yield "with `finetuning_type: lora`"
+    elif not tuning.quantisation and fits(replace(workload, tuning=replace(tuning, quantisation=Quantisation()))):
+        yield f"with {'`finetuning_type: lora` and ' * (tuning is lora)}`quantization_bit: 4`"

@@ -1,4 +1,4 @@
-"""A workload on a cluster, in one layout and with one size of micro-batch: what the cost models start from."""
+"""A workload on a cluster, with the parts of a plan that bear on rounding: what the cost models start from."""
 
 import functools
 from collections.abc import Collection
@@ -18,12 +18,15 @@ class Candidate:
     cluster: Cluster
     layout: Layout
     micro_batch_tokens: int
+    mlp_chunk_tokens: int = 0
+    offload_optimizer: bool = False
 
     @functools.cached_property
     def model(self) -> RankModel:
         architecture, generation = self.workload.architecture, min(device.generation for device in self.devices)
         own_kernel = self.cluster.fused and has_kernel(generation, self.workload.value_bytes, architecture.head_size)
-        return rank_model(architecture, self.workload.tuning, self.layout.tp, not (architecture.rope or own_kernel))
+        widened = not (architecture.rope or own_kernel)
+        return rank_model(architecture, self.workload.tuning, self.layout.tp, widened, self.mlp_chunk_tokens > 0)
 
     @functools.cached_property
     def routes(self) -> Routes:

@@ -13,6 +13,7 @@ class Device(NamedTuple):
     flops: float  # of large matrix products in the job's precision, sustained
     bandwidth: float  # bytes a second, to and from its memory
     generation: int  # the major compute capability; 0 for the CPU
+    host_memory: float = math.inf  # bytes that all ranks of its node can have, if known
 
     @property
     def is_gpu(self) -> bool:
@@ -49,6 +50,9 @@ class Cluster:
     @property
     def fused(self) -> bool:
         return self.on_gpu and self.why_eager is None
+
+    def with_host_memory(self, size: float) -> "Cluster":
+        return replace(self, devices=tuple(device._replace(host_memory=size) for device in self.devices))
 
     def only(self, nodes: Collection[int]) -> "Cluster":
         ranks = [rank for rank, node in enumerate(self.node_of_rank) if node in nodes]

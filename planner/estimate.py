@@ -8,9 +8,10 @@ from ..parallel.buckets import BUCKET_ELEMENTS
 from ..parallel.channels import RECEIVES_AHEAD
 from ..parallel.schedule import micro_batches_in_flight
 from ..parallel.simulator import Load, Simulation, StageTimes, simulate
-from . import memory, timing
+from . import host_memory, memory, timing
 from .candidate import Candidate
 from .cluster import Cluster
+from .host_memory import HostBytes
 from .plan import Plan
 from .rank_model import Stage, stages_of
 from .routes import most_from_one_node
@@ -27,7 +28,8 @@ class Estimate:
 
     @classmethod
     def of(cls, workload: Workload, cluster: Cluster, plan: Plan) -> "Estimate":
-        return cls(Candidate(workload, cluster, plan.layout, plan.micro_batch_tokens), plan)
+        choices = (plan.layout, plan.micro_batch_tokens, plan.mlp_chunk_tokens, plan.offload_optimizer)
+        return cls(Candidate(workload, cluster, *choices), plan)
 
     @property
     def nodes(self) -> int:
@@ -96,9 +98,30 @@ class Estimate:
         excess = [peak - room for peak, room in zip(self.peak_bytes, usable, strict=True)]
         return max(excess), self.stages[excess.index(max(excess))]
 
+    @functools.cached_property
+    def host_bytes(self) -> list[HostBytes]:
+        """Of one rank, by stage."""
+        choices = zip(self.stages, micro_batches_in_flight(self.plan.warmup_by_link), self.plan.recomputed, strict=True)
+        return [host_memory.of_rank(self.candidate, *choice) for choice in choices]
+
+    @functools.cached_property
+    def host_bytes_by_node(self) -> dict[int, HostBytes]:
+        return host_memory.by_node(self.candidate, self.host_bytes)
+
+    @property
+    def host_shortage(self) -> tuple[float, float] | None:
+        """What a node needs and has, if that is too little. Without offloading, the estimate is too rough to tell."""
+        if not self.plan.offloads:
+            return None
+        cluster = self.candidate.cluster
+        for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
+            if (needed := self.host_bytes_by_node[node].needed) > device.host_memory:
+                return needed, device.host_memory
+        return None
+
     @property
     def fits(self) -> bool:
-        return self.shortfall[0] <= 0
+        return self.shortfall[0] <= 0 and not self.host_shortage
 
     @property
     def link_bytes(self) -> float:

@@ -19,6 +19,14 @@ class Wishes:
     recompute_layers: int | None = None
     pipeline_warmup: int | None = None
     rank_order: tuple[int, ...] | None = None
+    mlp_chunk_tokens: int | None = None
+    offload_layers: int | None = None
+    offload_optimizer: bool | None = False  # the planner may choose it only with leave
+
+    @property
+    def withdrawn(self) -> "Wishes":
+        """All left to the planner that it is permitted."""
+        return Wishes(offload_optimizer=False if self.offload_optimizer is False else None)
 
 
 @dataclass(frozen=True)
@@ -34,11 +42,19 @@ class Plan:
     lag_by_stage: tuple[int, ...]  # of its weight gradients, in micro-batches
     cheap_recompute_by_stage: tuple[int, ...]  # the layers after those, which recompute only their norms and gate
     large_head_chunks: bool = False
+    mlp_chunk_tokens: int = 0  # 0 for no chunks
+    offload_by_stage: tuple[int, ...] = ()  # of the layers that run again, those whose inputs go to host memory
+    offload_optimizer: bool = False
 
     @property
     def recomputed(self) -> list[Recomputed]:
         """By stage."""
-        return list(map(Recomputed, self.recompute_by_stage, self.cheap_recompute_by_stage))
+        offloaded = self.offload_by_stage or (0,) * self.layout.pp
+        return list(map(Recomputed, self.recompute_by_stage, self.cheap_recompute_by_stage, offloaded))
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload_optimizer or any(self.offload_by_stage)
 
     def schedule(self, micro_batches: int, frozen_stages: int = 0) -> Schedule:
         return build_schedule(micro_batches, self.warmup_by_link, self.lag_by_stage, frozen_stages)
@@ -47,6 +63,7 @@ class Plan:
         return {
             **asdict(self),
             "recompute_layers": max(self.recompute_by_stage),
+            "offload_layers": max(self.offload_by_stage, default=0),
             "pipeline_warmup": max(self.warmup_by_link, default=0),
             "defer_weight_gradients": any(self.lag_by_stage),
         }
@@ -59,9 +76,9 @@ class Plan:
         plan = TypeAdapter(cls).validate_python(values)
         layout = plan.layout
         by_stage = [plan.layers_per_stage, (*plan.warmup_by_link, 0), plan.lag_by_stage]
-        by_stage += [plan.recompute_by_stage, plan.cheap_recompute_by_stage]
+        by_stage += [plan.recompute_by_stage, plan.cheap_recompute_by_stage, *filter(None, [plan.offload_by_stage])]
         if (
-            min(layout.tp, layout.pp, layout.dp, plan.micro_batch_tokens) < 1
+            min(layout.tp, layout.pp, layout.dp, plan.micro_batch_tokens, plan.mlp_chunk_tokens + 1) < 1
             or len(layout.rank_order) != layout.tp * layout.pp * layout.dp
             or sorted(layout.rank_order) != list(range(len(plan.node_of_rank)))
             or any(len(numbers) != layout.pp or min(numbers) < 0 for numbers in by_stage)

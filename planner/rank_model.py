@@ -26,13 +26,14 @@ def stages_of(layers_per_stage: Sequence[int]) -> list[Stage]:
 
 
 class RankModel:
-    def __init__(self, architecture: Architecture, tuning: Tuning, tp: int, widened: bool) -> None:
+    def __init__(self, architecture: Architecture, tuning: Tuning, tp: int, widened: bool, chunked: bool) -> None:
         shard = fullest_shard(architecture, tp, tuning)
         assert shard.embedding is not None
         assert shard.output is not None
-        self._layers = [layer_costs(shard, layer, tp, widened) for layer in shard.layers]
+        self._layers = [layer_costs(shard, layer, tp, widened, chunked) for layer in shard.layers]
         self._frozen_layers = shard.frozen_layers
         self.mlp_size = shard.layers[0].down.weight.shape[1]
+        self.query_size = shard.layers[0].attention_output.weight.shape[1]
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
         self.tied = shard.output.head.weight is shard.embedding.weight
         self.costs = functools.cache(self._costs)
@@ -55,7 +56,11 @@ class RankModel:
     def recomputing(self, stage: Stage, recomputed: Recomputed) -> tuple[range, range]:
         """Its layers that run again, and those that recompute only what is cheap."""
         layers = self.with_backward(stage)
-        return layers[: recomputed.whole], layers[recomputed.whole : sum(recomputed)]
+        return layers[: recomputed.whole], layers[recomputed.whole :][: recomputed.cheap]
+
+    def offloading(self, stage: Stage, recomputed: Recomputed) -> range:
+        """Its layers whose inputs go to host memory."""
+        return self.with_backward(stage)[: min(recomputed.whole, recomputed.offloaded)]
 
     def is_frozen(self, stage: Stage) -> bool:
         """Whether it only runs forward, as nothing trains in or before it."""
@@ -63,5 +68,5 @@ class RankModel:
 
 
 @functools.lru_cache(maxsize=32)
-def rank_model(architecture: Architecture, tuning: Tuning, tp: int, widened: bool = False) -> RankModel:
-    return RankModel(architecture, tuning, tp, widened)
+def rank_model(architecture: Architecture, tuning: Tuning, tp: int, widened: bool, chunked: bool) -> RankModel:
+    return RankModel(architecture, tuning, tp, widened, chunked)

@@ -1,9 +1,9 @@
-"""Fits a candidate's pipeline to its links and its memory: the split, recomputation, warm-up and deferral."""
+"""Fits a candidate's pipeline to its links and its memory: the split, what layers keep, warm-up and deferral."""
 
 import bisect
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ..models.decoder import Recomputed
@@ -20,8 +20,8 @@ WARMUP_ALLOWANCES = (0.5, 0.02, -1, -3)
 
 
 class Scheduler:
-    def __init__(self, candidate: Candidate, wishes: Wishes) -> None:
-        self._candidate, self._wishes = candidate, wishes
+    def __init__(self, candidate: Candidate, wishes: Wishes, may_offload_inputs: bool) -> None:
+        self._candidate, self._wishes, self._may_offload_inputs = candidate, wishes, may_offload_inputs
         self._cost = functools.cache(self._stage_cost)
 
     def shallowest(self) -> Estimate:
@@ -53,7 +53,7 @@ class Scheduler:
         for wanted in (range(len(in_flight)), [in_flight[0] - count for count in in_flight]):
             choices = zip(estimate.stages, in_flight, map(any, plan.recomputed), wanted, strict=True)
             lags = tuple(0 if again else self._longest_lag(stage, held, most) for stage, held, again, most in choices)
-            if lags not in tried and not self._candidate.workload.tuning.lora:
+            if lags not in tried and not (self._candidate.workload.tuning.lora or plan.mlp_chunk_tokens):
                 tried.add(lags)
                 yield Estimate(self._candidate, replace(plan, lag_by_stage=lags))
 
@@ -64,11 +64,13 @@ class Scheduler:
             layers, layout.pp, lambda stage: self._cost(stage, in_flight[stage.number])
         )
         recomputed = [self._recomputed(stage, in_flight[stage.number]) for stage in stages_of(split)]
-        whole, cheap = zip(*recomputed, strict=True)
+        whole, cheap, offloaded = zip(*recomputed, strict=True)
         nodes, tokens = candidate.cluster.node_of_rank, candidate.micro_batch_tokens
-        plan = Plan(layout, nodes, split, tokens, whole, warmups, (0,) * layout.pp, cheap)
+        plan = Plan(layout, nodes, split, tokens, whole, warmups, (0,) * layout.pp, cheap, offload_by_stage=offloaded)
+        plan = replace(plan, mlp_chunk_tokens=candidate.mlp_chunk_tokens, offload_optimizer=candidate.offload_optimizer)
+        roomy = not any((*whole, *cheap, plan.mlp_chunk_tokens))
         # Chunks bear on rounding, so not in a pipeline, whose room depends on a split that follows measured speeds.
-        if layout.pp == 1 and candidate.cluster.fused and candidate.model.head.trained and not any(whole + cheap):
+        if layout.pp == 1 and candidate.cluster.fused and candidate.model.head.trained and roomy:
             larger = Estimate(candidate, replace(plan, large_head_chunks=True))
             if larger.fits:
                 return larger
@@ -81,19 +83,25 @@ class Scheduler:
         return max(0, self._excess(stage, in_flight, recomputed, 0)), sum(times)
 
     def _recomputed(self, stage: Stage, in_flight: int) -> Recomputed:
-        """As little as fits, or everything. No layer runs again before all recompute what is cheap."""
-        layers, wished = len(self._candidate.model.with_backward(stage)), self._wishes.recompute_layers
+        """As little as fits, or everything: first what is cheap in all layers, then whole layers, then offloading."""
+        layers, wishes = len(self._candidate.model.with_backward(stage)), self._wishes
+        offloaded = wishes.offload_layers or 0
 
-        def degree(steps: int) -> Recomputed:
-            whole = max(0, steps - layers)
-            return Recomputed(whole, steps - 2 * whole)
+        def degree(steps: int, wished: int | None = None) -> Recomputed:
+            whole = max(offloaded, steps - layers) if wished is None else wished
+            return Recomputed(whole, max(0, min(steps, layers - whole)), offloaded)
 
-        def fits(steps: int) -> bool:
-            return self._excess(stage, in_flight, degree(steps), 0) <= 0
+        def fewest(most: int, choice: Callable[[int], Recomputed]) -> int:
+            def fits(count: int) -> bool:
+                return self._excess(stage, in_flight, choice(count), 0) <= 0
 
-        steps = 0 if fits(0) else bisect.bisect_left(range(2 * layers), True, key=fits)
+            return 0 if fits(0) else bisect.bisect_left(range(most), True, key=fits)
+
         # The cheap layers take no credit for the wished ones, so that raising the key always frees memory.
-        return degree(steps) if wished is None else Recomputed(wished, max(0, min(steps, layers - wished)))
+        chosen = degree(fewest(2 * layers, degree), wishes.recompute_layers)
+        if self._may_offload_inputs and wishes.offload_layers is None:
+            offloaded = fewest(min(layers, chosen.whole), lambda count: chosen._replace(offloaded=count))
+        return chosen._replace(offloaded=offloaded)
 
     def _longest_lag(self, stage: Stage, in_flight: int, most: int) -> int:
         lags: Sequence[int] = range(1, 1 + most * (not self._candidate.model.is_frozen(stage)))

@@ -1,8 +1,10 @@
 """Finds the fastest plans. Candidates are tried from the most promising, until none that is left could win."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from ..models.chunked_mlp import usual_chunk_tokens
 from ..models.decoder import Recomputed
 from ..parallel.mesh import Layout
 from ..parallel.splits import deal
@@ -21,34 +23,73 @@ MOST_GPU_TOKENS = 16384
 MOST_CPU_TOKENS = 1024
 FEWEST_TOKENS = 64
 WORTHWHILE = 0.995  # what takes more memory must cut the time to this share
+WORTH_OFFLOADING = 0.95  # likewise for the optimizer, whose speed on the host is only assumed
 
 
 def fastest_plans(workload: Workload, cluster: Cluster, wishes: Wishes, count: int) -> list[Estimate]:
     """On all of the cluster's ranks: the best plan of up to `count` layouts that fit, the fastest first."""
-    candidates = [
-        Candidate(workload, cluster, layout, tokens)
-        for layout in layouts(workload.architecture, cluster, wishes)
-        for tokens in _micro_batch_sizes(workload, cluster, layout, wishes)
-    ]
+
+    def usual_sizes(layout: Layout) -> Iterable[int]:
+        return _micro_batch_sizes(workload, cluster, layout, wishes)
+
+    def smallest_sizes(layout: Layout) -> Iterable[int]:
+        most = wishes.micro_batch_tokens or workload.longest
+        return [most, *(size for size in usual_sizes(layout) if size < most)]
+
+    for may_offload_inputs in _input_choices(cluster, wishes):  # only if nothing else fits
+        candidates = list(_candidates(workload, cluster, wishes, smallest_sizes if may_offload_inputs else usual_sizes))
+        plain, offloaded = (
+            _fastest([each for each in candidates if each.offload_optimizer == kind], wishes, may_offload_inputs, count)
+            for kind in (False, True)
+        )
+        limit = WORTH_OFFLOADING * plain[0].step_seconds if plain else math.inf
+        better = {estimate.plan.layout: estimate for estimate in offloaded if estimate.step_seconds < limit}
+        if ranking := [*better.values(), *(estimate for estimate in plain if estimate.plan.layout not in better)]:
+            return ranking[:count]
+    return []
+
+
+def smallest_plan(workload: Workload, cluster: Cluster, wishes: Wishes) -> Estimate | None:
+    """The one that comes closest to fitting. None if the wishes allow no layout on these ranks."""
+    plans = (
+        Scheduler(candidate, wishes, may_offload_inputs).shallowest()
+        for candidate in _candidates(
+            workload, cluster, wishes, lambda _: [wishes.micro_batch_tokens or workload.longest]
+        )
+        for may_offload_inputs in _input_choices(cluster, wishes)
+    )
+    return min(plans, key=lambda estimate: (bool(estimate.host_shortage), estimate.shortfall[0]), default=None)
+
+
+def _input_choices(cluster: Cluster, wishes: Wishes) -> list[bool]:
+    """Whether the scheduler may offload layers' inputs."""
+    return [False, True] if cluster.on_gpu and wishes.offload_layers is None else [False]
+
+
+def _candidates(
+    workload: Workload, cluster: Cluster, wishes: Wishes, sizes: Callable[[Layout], Iterable[int]]
+) -> Iterator[Candidate]:
+    """The MLP is chunked only for rows that are longer than a chunk. Smaller micro-batches serve the others better."""
+    offloads = [False, *[True] * cluster.on_gpu] if wishes.offload_optimizer is None else [wishes.offload_optimizer]
+    for layout in layouts(workload.architecture, cluster, wishes):
+        usual = usual_chunk_tokens(-(-workload.architecture.mlp_size // layout.tp), cluster.fused)
+        chunks = [0, *[usual] * (workload.longest > usual)]
+        chunks = chunks if wishes.mlp_chunk_tokens is None else [wishes.mlp_chunk_tokens]
+        for choices in itertools.product(sizes(layout), chunks, offloads):
+            yield Candidate(workload, cluster, layout, *choices)
+
+
+def _fastest(candidates: list[Candidate], wishes: Wishes, may_offload_inputs: bool, count: int) -> list[Estimate]:
     best: dict[Layout, Estimate] = {}
     ranking: list[Estimate] = []
     for least, candidate in sorted(zip(map(_least_seconds, candidates), candidates, strict=True), key=lambda c: c[0]):
         rivals = filter(None, [best.get(candidate.layout), *ranking[count - 1 :]])
         to_beat = min((rival.step_seconds for rival in rivals), default=math.inf)
-        if found := _scheduled(Scheduler(candidate, wishes), least, to_beat) if least < WORTHWHILE * to_beat else None:
+        scheduler = Scheduler(candidate, wishes, may_offload_inputs)
+        if found := _scheduled(scheduler, least, to_beat) if least < WORTHWHILE * to_beat else None:
             best[candidate.layout] = found
             ranking = sorted(best.values(), key=lambda estimate: estimate.step_seconds)[:count]
     return ranking
-
-
-def smallest_plan(workload: Workload, cluster: Cluster, wishes: Wishes) -> Estimate | None:
-    """The one that comes closest to fitting. None if the wishes allow no layout on these ranks."""
-    tokens = wishes.micro_batch_tokens or workload.longest
-    plans = (
-        Scheduler(Candidate(workload, cluster, layout, tokens), wishes).shallowest()
-        for layout in layouts(workload.architecture, cluster, wishes)
-    )
-    return min(plans, key=lambda estimate: estimate.shortfall[0], default=None)
 
 
 def _scheduled(scheduler: Scheduler, least: float, to_beat: float) -> Estimate | None:

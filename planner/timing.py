@@ -8,6 +8,7 @@ from ..models.decoder import Recomputed
 from ..parallel.simulator import Hop, StageTimes
 from .candidate import Candidate
 from .cluster import Device
+from .hardware import HOST_LINK_RATE, HOST_UPDATE_RATE
 from .rank_model import Stage
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, boundary_bytes, replica_traffic, tied_bytes
@@ -20,6 +21,7 @@ EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
 CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
 FUSED_CALL_SECONDS = 20e-6
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
+DEQUANTISING_VALUES = 1.3  # for a weight: its code is read, and its value written
 UPDATE_BYTES = 34  # for a weight: its gradient's norm, and AdamW
 
 
@@ -42,8 +44,12 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
     input_gradient = max(seconds(costs.input_gradient), costs.weight_gradient.collectives * collective)
     input_gradient += max(0, costs.input_gradient.collectives * collective - (0 if deferring else weight_gradient))
     whole, cheap = map(model.costs, model.recomputing(stage, recomputed))
-    input_gradient += forward(whole.forward) + seconds(cheap.cheap_recompute)
-    return StageTimes(forward(costs.forward) + ends, input_gradient, weight_gradient)
+    input_gradient += forward(whole.again) + seconds(cheap.cheap_recompute)
+    copying = 0.0
+    if offloaded := model.offloading(stage, recomputed):  # beside each layer's forward pass, the shorter of its two
+        size = candidate.mean.length * workload.architecture.hidden_size * workload.value_bytes / candidate.layout.tp
+        copying = max(0, len(offloaded) * size / HOST_LINK_RATE - forward(model.costs(offloaded).forward))
+    return StageTimes(forward(costs.forward) + ends + copying, input_gradient, weight_gradient)
 
 
 def hops(candidate: Candidate) -> list[Hop]:
@@ -78,6 +84,9 @@ def tied_seconds(candidate: Candidate) -> float:
 
 def update_seconds(candidate: Candidate, stage: Stage) -> float:
     owned = candidate.model.size(stage).trained / candidate.layout.dp
+    if candidate.offload_optimizer:
+        neighbours = max(candidate.cluster.node_sizes.values())
+        return owned * max(neighbours / HOST_UPDATE_RATE, GRADIENT_BYTES / HOST_LINK_RATE)
     return owned * UPDATE_BYTES / candidate.devices[stage.number].bandwidth
 
 
@@ -90,7 +99,7 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
     busy = (
         _product_seconds(device, work.weights, tokens.length, bytes_per_weight)
         + work.attention * tokens.squares / attention_flops
-        + _moving_seconds(candidate, device, work.moved * tokens.length)
+        + _moving_seconds(candidate, device, work.moved * tokens.length + DEQUANTISING_VALUES * work.dequantised)
     )
     starting = work.calls * (FUSED_CALL_SECONDS if candidate.cluster.fused else CALL_SECONDS)
     starting += work.collectives * CALL_SECONDS * (candidate.layout.tp > 1)

@@ -50,7 +50,7 @@ def step_traffic(candidate: Candidate, stages: Sequence[Stage], recomputed: Sequ
     one_collective = tokens * (layout.tp - 1) * workload.architecture.hidden_size * workload.value_bytes
     for stage, count in zip(stages, recomputed, strict=True):
         collectives = sum(work.collectives for work in model.costs(stage.layers)[:3])
-        collectives += model.costs(model.with_backward(stage)[:count]).forward.collectives
+        collectives += model.costs(model.with_backward(stage)[:count]).again.collectives
         collectives += (stage.number == 0) * (1 + bool(model.embedding.trained)) + stage.is_last * (2 + workload.pairs)
         _add(traffic, routes.tensor[stage.number], collectives * one_collective)
     return traffic

@@ -9,6 +9,13 @@ from ..errors import UserError
 
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _RATE = re.compile(r"([\d.]+(?:e\d+)?) *([kmgtKMGT]?)(i?)(B/s|Bps|bits?/s|bit|b/s|bps)")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *([gt])(i?)b", re.IGNORECASE)
+
+
+def read_size(text: str) -> float:
+    if not (match := _SIZE.fullmatch(text.strip())) or not float(match[1]):
+        raise UserError(f"`{text}` is not an amount of memory. Write it like 256GB, 512GiB or 1TB.")
+    return float(float(match[1]) * (1024 if match[3] else 1000) ** _PREFIXES[match[2].lower()])
 
 
 def read_rate(text: str) -> float:

@@ -20,6 +20,12 @@ def describe_plan(plan: Plan) -> str:
     ]
     if any(plan.cheap_recompute_by_stage):
         parts.append(f"layers that recompute only norms and SwiGLU {one_or_each(plan.cheap_recompute_by_stage)}")
+    if plan.mlp_chunk_tokens:
+        parts.append(f"mlp_chunk_tokens {plan.mlp_chunk_tokens}")
+    if any(plan.offload_by_stage):
+        parts.append(f"offload_layers {one_or_each(plan.offload_by_stage)}")
+    if plan.offload_optimizer:
+        parts.append("optimizer state in host memory")
     if plan.large_head_chunks:
         parts.append("logits in large chunks")
     if layout.pp > 1:
@@ -33,10 +39,12 @@ def describe_prediction(estimate: Estimate) -> str:
     count = len(estimate.candidate.micro_batches)
     sent = f", {units.size(estimate.sent_bytes)} from the busiest node" if estimate.nodes > 1 else ""
     busy = "compute and TP's transfers" if estimate.plan.layout.tp > 1 else "compute"
+    host = units.gibibytes(max(node.needed for node in estimate.host_bytes_by_node.values()))
     return (
         f"Predicted: {units.seconds(estimate.step_seconds)} a step of {count} micro-batch{'es' * (count > 1)}, "
         f"{estimate.compute_seconds / estimate.step_seconds:.0%} of it {busy}{sent}, and at most "
-        f"{units.gibibytes(max(estimate.peak_bytes))} a rank."
+        f"{units.gibibytes(max(estimate.peak_bytes))} a rank"
+        f"{f' and {host} of host memory a node' * estimate.plan.offloads}."
     )
 
 

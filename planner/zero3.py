@@ -28,7 +28,8 @@ def zero3(workload: Workload, cluster: Cluster, rows_per_device: int) -> Zero3:
     candidate = Candidate(workload, cluster, Layout(1, 1, ranks, tuple(range(ranks))), int(tokens))
     (stage,) = stages_of([layers])
     size = candidate.model.size(stage)
-    sent = -(-rows // rows_per_device) * (2 * size.weights + size.trained) * workload.value_bytes * (ranks - 1) / ranks
+    one_round = 2 * size.weight_bytes(workload.value_bytes) + size.trained * workload.value_bytes
+    sent = -(-rows // rows_per_device) * one_round * (ranks - 1) / ranks
     one_node = len(cluster.node_sizes) == 1
     transfers = sent / (cluster.inside if one_node else cluster.between).collectives.rate
     passes = len(candidate.micro_batches) * sum(

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """Ranks inherit this. They outnumber the cores, and lose less time if a thread that wakes does not push in."""
+    sys.modules.setdefault("kernels", None)  # through which bitsandbytes, and so PEFT, would fetch code from the hub
+    # Ranks inherit this. They outnumber the cores, and lose less time if a thread that wakes does not push in.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

@@ -32,6 +32,8 @@ def settings_of(name, *arguments):
         ("qwen_14b_lora", ("qwen1", QWEN), "alpaca.json", 1, 2),
         ("llama_65b_full", LLAMA, "text.jsonl", 2, 2),
         ("llama_7b_full", LLAMA, "text.jsonl", 1, 2),
+        ("qwen2_72b_full_offload", QWEN, "alpaca.json", 1, 2),
+        ("qwen2_5_72b_32k", QWEN, "alpaca.json", 2, 1),
     ],
 )
 def test_in_miniature(tmp_path, monkeypatch, name, model, dataset, tp, pp):
@@ -61,6 +63,8 @@ def test_in_miniature(tmp_path, monkeypatch, name, model, dataset, tp, pp):
         ("qwen_14b_lora", "Qwen-14B-Chat", 2, 1, "--gpu A10 --link 150MB/s", [["PP"]]),
         ("llama_65b_full", "Llama-65B", 4, 8, "--gpu A100-80G --link 300MB/s", [["PP"]]),
         ("llama_7b_full", "Llama-7B", 1, 8, "--gpu RTX3090", [[]]),
+        ("qwen2_72b_full_offload", "Qwen2-72B", 2, 8, "--gpu A100-40G --link 3GB/s --host-memory 1TB", [["PP"]]),
+        ("qwen2_5_72b_32k", "Qwen2.5-72B", 4, 8, "--gpu A100-80G --link 3GB/s", [["PP"]]),
     ],
 )
 def test_the_planner_fits_them_to_their_hardware(capsys, name, config, nodes, gpus, hardware, crossing):

@@ -19,12 +19,14 @@ from safetensors.torch import save_file
 from shardline.cli.main import main
 from shardline.models import alibi
 from shardline.parallel.compression import compress, decompress
+from shardline.parallel.host_copies import CopyLane
+from shardline.parallel.quantised import Quantisation
 from shardline.training import engine as engine_module
 from shardline.training.objective import NextTokenLoss
 from shardline.training.step_split import PARTS
 
 from support import faults
-from support.adapters import save_adapter, with_adapter
+from support.adapters import quantised_with_adapter, save_adapter, with_adapter
 from support.baichuan import PlainBaichuan13B, stored_tensors
 from support.engine import (
     Setup,
@@ -43,6 +45,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 WIDE = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": 4099, "head_dim": 128, "deviation": 0.03}
 EQUAL_ROWS, MIXED_ROWS = [256] * 4, [256, 31, 190, 1, 77, 130]
+LONG_ROWS = {"mlp_chunk_tokens": 100, "offloaded_layers": 2, "buffer_size": 300_000}
 
 
 def relative_errors(gradients, exact):
@@ -88,6 +91,7 @@ def tuned(layout=(1, 1, 1), dtype=torch.bfloat16, **plan):
         pytest.param("qwen3", MIXED_ROWS, tuned(recompute_layers=2, cheap_layers=1), id="mixed-rows-recomputed"),
         pytest.param("qwen2-window", MIXED_ROWS, tuned(), id="sliding-window"),
         pytest.param("qwen2-tied", MIXED_ROWS, tuned((2, 2, 2), buffer_size=300_000), id="2x2x2"),
+        pytest.param("llama", MIXED_ROWS, tuned((2, 1, 1), recompute_layers=3, **LONG_ROWS), id="long-rows"),
         pytest.param("llama", EQUAL_ROWS, tuned((1, 2, 1), defer=True), id="deferred"),
     ],
 )
@@ -119,6 +123,41 @@ def test_gradient_error_of_lora(tmp_path, kind, layout):
         return with_adapter(adapter)(folder, dtype).to(dtype)  # as autocast rounds the adapter
 
     check_gradient_error(model, MIXED_ROWS, tuned(layout, adapter=adapter), load)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="needs bitsandbytes")
+def test_qlora_is_that_of_peft_with_bitsandbytes(tmp_path):
+    model, nf4 = wide_model(tmp_path, "llama"), Quantisation()
+    adapter = save_adapter(tmp_path / "adapter", model, 0.02, r=8)
+    load, steps = quantised_with_adapter(adapter, nf4, "cuda"), random_steps([MIXED_ROWS] * 3, WIDE["vocab_size"])
+    setup = tuned((2, 2, 1), adapter=adapter, quantisation=nf4, recompute_layers=2, **LONG_ROWS)
+    ours = shardline_trace(model, steps, replace(setup, dtype=torch.float32))
+    theirs = plain_trace(model, steps, "cuda", load=load)
+    print(f"largest difference of losses {abs(np.subtract(ours.losses, theirs.losses)).max():.1e}")
+    assert ours.losses == pytest.approx(theirs.losses, abs=1e-5, rel=0)
+    torch.testing.assert_close(ours.gradients, theirs.gradients, atol=1e-5, rtol=0)
+    check_gradient_error(model, MIXED_ROWS, setup, load)
+
+
+def _trace_with_slow_copies(*arguments):
+    """A wait that is missing then shows, however small the model."""
+    start = CopyLane.start
+
+    def late(lane, *tensors):
+        with torch.cuda.stream(lane._stream):
+            torch.cuda._sleep(5_000_000)
+        return start(lane, *tensors)
+
+    CopyLane.start = late
+    return trace_rank(*arguments)
+
+
+@pytest.mark.parametrize("layout", [(1, 1, 1), (1, 2, 2)], ids=str)
+def test_offloading_is_exact_beside_slow_copies(tiny_model, layout):
+    steps = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
+    setup = Setup(layout, gpu=True, offload_optimizer=True, recompute_layers=4, offloaded_layers=4, buffer_size=4096)
+    ours = shardline_trace(tiny_model("qwen2-tied"), steps, setup, _trace_with_slow_copies)
+    assert_same_training(ours, plain_trace(tiny_model("qwen2-tied"), steps))
 
 
 def test_lora_drops_the_same_values_as_on_the_cpu(tiny_model, tmp_path):
@@ -236,9 +275,11 @@ def test_eight_nccl_ranks_follow_one(learnable_job, tmp_path, precision):
     assert eight == pytest.approx(one, rel=0.01)
 
 
-def test_a_run_on_the_gpu_resumes_in_another_layout(learnable_job, tmp_path):
+@pytest.mark.parametrize("offloaded", [None, "whole", "rest"])
+def test_a_run_on_the_gpu_resumes_in_another_layout(learnable_job, tmp_path, offloaded):
     job = learnable_job | {"max_steps": 20, "save_steps": 10, "fp16": True}
-    run_job(output_dir=tmp_path / "whole", **job)
+    run_job(output_dir=tmp_path / "whole", offload_optimizer=offloaded == "whole", **job)
+    job |= {"offload_optimizer": offloaded == "rest"}
     run_job((1, 2, 1), output_dir=tmp_path / "rest", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-10", **job)
     assert logged(tmp_path / "rest", "loss") == pytest.approx(logged(tmp_path / "whole", "loss"), rel=0.01)
 
@@ -306,6 +347,18 @@ def test_two_nodes_with_no_layout_given_probe_with_nccl_and_follow_one(learnable
     outcome = run_ranks(4, partial(_as_own_host, main), arguments, nodes=[1, 0, 0, 1])
     assert re.search(r"Measured: .* inside a node, .* between nodes", outcome.output)
     assert logged(tmp_path / "four", "loss") == pytest.approx(logged(tmp_path / "one", "loss"), rel=0.01)
+
+
+def _with_a_capped_gpu(arguments):
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    main(["train", *arguments])
+
+
+def test_a_late_row_that_is_too_long_fails_before_the_first_step(learnable_job, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", ({"input_ids": [5] * length} for length in [64] * 90 + [200_000]))
+    keys = {"dataset": rows, "cutoff_len": 200_000, "disable_shuffling": True, "bf16": True, "output_dir": tmp_path}
+    outcome = run_ranks(1, _with_a_capped_gpu, job_arguments(**learnable_job | keys), check=False)
+    assert "while trying the heaviest micro-batches: The GPU is out of memory" in outcome.output
 
 
 def _fill_the_gpu(_):

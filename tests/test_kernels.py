@@ -16,9 +16,9 @@ from support.engine import Setup, random_steps, shardline_trace, trace_rank
 from support.plain import VOCABULARY, assert_same_training, plain_trace
 
 pytest.importorskip("triton")
-adamw, alibi, dropout, loss, thin, norm, rotation, swiglu = (
+adamw, alibi, dequantise, dropout, loss, thin, norm, rotation, swiglu = (
     importlib.import_module(f"shardline.gpu_kernels.{name}")
-    for name in ("adamw", "alibi", "dropout", "loss", "low_rank", "norm", "rotation", "swiglu")
+    for name in ("adamw", "alibi", "dequantise", "dropout", "loss", "low_rank", "norm", "rotation", "swiglu")
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # the interpreter's numpy, on overflow
@@ -48,6 +48,15 @@ def assert_rounded_once(ours, expected):
     """To its own dtype, after arithmetic in fp32."""
     limits = {"rtol": torch.finfo(ours.dtype).eps, "atol": 3e-6 * float(expected.detach().abs().max())}
     torch.testing.assert_close(ours.double(), expected.detach(), **limits)
+
+
+@every_dtype
+@pytest.mark.parametrize(("width", "run"), [(35, 1), (48, 16), (1088, 64), (6848, 64)])
+def test_dequantise(dtype, width, run):
+    codes = torch.randint(16, (3, width + width % 2), dtype=torch.uint8, device=DEVICE)
+    scales, levels = random(torch.float32, 3, width // run), random(torch.float32, 16)
+    ours = dequantise.dequantise(codes[:, ::2] * 16 + codes[:, 1::2], scales, levels, run, dtype)
+    assert torch.equal(ours, (levels[codes[:, :width].long()] * scales.repeat_interleave(run, 1)).to(dtype))
 
 
 @every_dtype

@@ -106,7 +106,8 @@ def test_a_plan_of_0_3_0_is_kept(stopped, long_job):
     assert "This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job).output
     by_stage = {"node_of_rank": [0, 1], "recompute_by_stage": [0, 0], "warmup_by_link": [1], "lag_by_stage": [0, 1]}
     added_in_0_6 = {"cheap_recompute_by_stage": [0, 0], "large_head_chunks": False}
-    assert read_state(stopped)["plan"] == PLAN_OF_0_3_0 | by_stage | added_in_0_6
+    added_in_0_7 = {"mlp_chunk_tokens": 0, "offload_by_stage": [], "offload_layers": 0, "offload_optimizer": False}
+    assert read_state(stopped)["plan"] == PLAN_OF_0_3_0 | by_stage | added_in_0_6 | added_in_0_7
 
 
 def test_a_plan_of_0_5_0_is_kept(stopped, long_job):

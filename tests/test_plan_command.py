@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from shardline.cli.main import main
+from shardline.errors import UserError
 from shardline.planner.plan import Plan
+from shardline.planner.units import read_size
 from shardline.training import probe
 
 from support.jobs import command, write_rows
@@ -70,6 +72,27 @@ def test_the_json_has_its_documented_fields(plan):
     assert layouts[0]["link_bytes"] == 16 * 1024 * 4096 * 2
     assert zero3["link_bytes"] > 100 * layouts[0]["link_bytes"]
     assert zero3["step_seconds"] > zero3["link_bytes"] / 300e6 > 10 * seconds[0]
+
+
+def test_a_deepspeed_file_lets_it_offload_into_the_host_memory_that_there_is(plan, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}))
+    output = plan("deepspeed=ds.json --gpu A100-80G --host-memory 128GB").out
+    assert "DP 1, offloading" in output
+    assert re.search(r"optimizer state in host memory.*\n.* and 79.\d GiB of host memory a node", output)
+    assert "…" not in output
+    with pytest.raises(SystemExit):
+        plan("deepspeed=ds.json --gpu A100-80G --host-memory 64GiB")
+
+
+@pytest.mark.parametrize(("text", "size"), [("256GB", 256e9), ("512 GiB", 2**39), ("1.5tb", 1.5e12)])
+def test_amounts_of_memory(text, size):
+    assert read_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "256", "0GB", "-1GB", "1GB/s"])
+def test_what_is_not_an_amount_of_memory(text):
+    with pytest.raises(UserError, match="Write it like 256GB"):
+        read_size(text)
 
 
 def test_the_jobs_keys_are_kept_in_either_spelling(plan):

@@ -16,6 +16,7 @@ from shardline.models.module_names import lora_modules
 from shardline.models.shards import shard_model, trained_shapes
 from shardline.models.tuning import FULL, Lora, Tuning
 from shardline.parallel.channels import RECEIVES_AHEAD
+from shardline.parallel.quantised import Quantisation
 from shardline.parallel.shards import Holder
 from shardline.parallel.simulator import Hop, StageTimes, simulate
 from shardline.planner.advice import on_fewer_nodes, ranked, remarks, what_is_short
@@ -98,7 +99,10 @@ def random_case(chance):
     if "pp" in keys and chance.random() < 0.5:
         cuts = [0, *sorted(chance.sample(range(1, architecture.layers + 1), pp - 1)), architecture.layers]
         keys["layers_per_stage"] = tuple(end - start for start, end in itertools.pairwise(cuts))
-    return workload, cluster, Wishes(**keys)
+    savings = {"mlp_chunk_tokens": chance.choice([0, 512]), "offload_optimizer": chance.choice([None, None, True])}
+    savings |= {"offload_layers": chance.randint(0, keys.get("recompute_layers", 5))}
+    keys |= {key: value for key, value in savings.items() if chance.random() < 0.2}
+    return workload, cluster.with_host_memory(GB * chance.choice([20, 1000, 1000])), Wishes(**keys)
 
 
 def check_plan(plan, workload, cluster, wishes):
@@ -112,6 +116,9 @@ def check_plan(plan, workload, cluster, wishes):
     assert wishes.layers_per_stage in (None, plan.layers_per_stage)
     assert wishes.micro_batch_tokens in (None, plan.micro_batch_tokens)
     assert all(wishes.recompute_layers in (None, count) for count in plan.recompute_by_stage)
+    assert wishes.mlp_chunk_tokens in (None, plan.mlp_chunk_tokens)
+    assert wishes.offload_optimizer in (None, plan.offload_optimizer)
+    assert all(wishes.offload_layers in (None, own.offloaded) and own.offloaded <= own.whole for own in plan.recomputed)
     assert all(wishes.pipeline_warmup in (None, warmup) for warmup in plan.warmup_by_link)
 
     shards = shard_model(architecture, plan.layers_per_stage, layout.tp, workload.tuning)
@@ -135,6 +142,7 @@ def test_every_plan_is_valid_ends_and_honours_the_job():
         assert len({estimate.plan.layout for estimate in ranking}) == len(ranking), seed
         found += [estimate.plan for estimate in ranking] or [None]
     assert None in found
+    assert all(any(getattr(plan, part) for plan in found if plan) for part in ("mlp_chunk_tokens", "offloads"))
     for part in ("recompute_by_stage", "warmup_by_link", "lag_by_stage"):
         assert any(len(set(getattr(plan, part))) > 1 for plan in found if plan), part
 
@@ -251,14 +259,15 @@ def plans_as_memory_shrinks(workload, **keys):
 
 def test_all_layers_recompute_what_is_cheap_before_any_runs_again():
     workload, degrees = job(length=16384, tuning=lora(QWEN_7B)), []
-    for estimate in plans_as_memory_shrinks(workload, tp=1, pp=1, micro_batch_tokens=16384):
-        ((whole, cheap),) = estimate.plan.recomputed
+    keys = {"tp": 1, "pp": 1, "micro_batch_tokens": 16384, "mlp_chunk_tokens": 0, "offload_layers": 0}
+    for estimate in plans_as_memory_shrinks(workload, **keys):
+        ((whole, cheap, _),) = estimate.plan.recomputed
         degrees.append((whole, cheap))
         assert not whole or whole + cheap == QWEN_7B.layers
         if cheap and not whole:
             fewer = replace(estimate.plan, cheap_recompute_by_stage=(cheap - 1,))
             assert not Estimate(estimate.candidate, fewer).fits
-        cluster, keys = estimate.candidate.cluster, {"tp": 1, "pp": 1, "micro_batch_tokens": 16384}
+        cluster = estimate.candidate.cluster
         assert best(workload, cluster, **keys, recompute_layers=whole).plan == estimate.plan
         if whole + 1 < QWEN_7B.layers:
             more = best(workload, cluster, **keys, recompute_layers=whole + 1)
@@ -266,6 +275,61 @@ def test_all_layers_recompute_what_is_cheap_before_any_runs_again():
             assert more.plan.cheap_recompute_by_stage[0] <= cheap
     assert degrees == sorted(degrees)
     assert {(whole > 0, cheap > 0) for whole, cheap in degrees} >= {(False, False), (False, True), (True, True)}
+
+
+def test_long_rows_get_chunks_and_then_host_memory_only_when_nothing_else_fits():
+    workload, means = job(length=32768, tuning=lora(QWEN_7B)), []
+    for estimate in plans_as_memory_shrinks(workload, tp=1, pp=1):
+        plan, cluster = estimate.plan, estimate.candidate.cluster
+        (offloaded,) = plan.offload_by_stage
+        means.append((plan.mlp_chunk_tokens > 0, offloaded > 0))
+        if offloaded:
+            assert not fastest_plans(workload, cluster, Wishes(1, 1, offload_layers=0), 1)
+            assert not Estimate(estimate.candidate, replace(plan, offload_by_stage=(offloaded - 1,))).fits
+            inputs = offloaded * 32768 * 3584 * 2
+            assert inputs < estimate.host_bytes[0].needed < inputs + 5 * 2**30
+            assert not fastest_plans(workload, cluster.with_host_memory(inputs), Wishes(1, 1), 1)
+    assert list(dict.fromkeys(means)) == [(False, False), (True, False), (True, True)]
+
+
+def test_the_optimizer_is_offloaded_only_where_that_is_needed_or_faster():
+    def offloads(cluster):
+        return best(job(rows=512), cluster, offload_optimizer=None).plan.offload_optimizer
+
+    assert not offloads(cluster_of(1, 8))
+    assert not fastest_plans(job(), cluster_of(1, 1), Wishes(), 1)
+    assert offloads(cluster_of(1, 1))
+    slow = cluster_of(2, 1, 10 * MB)  # a replica on each node sends less than a pipeline
+    assert best(job(rows=4096), slow).plan.layout.dp == 1
+    assert best(job(rows=4096), slow, offload_optimizer=None).plan.layout.dp == 2
+
+
+@pytest.mark.parametrize(("wish", "message"), [(None, r"It would fit with 8\d.\d GiB"), (True, "that has 59.6 GiB")])
+def test_too_little_host_memory_is_refused_before_the_data_is_read(wish, message):
+    check_weights_fit(job(), cluster_of(1, 1).with_host_memory(128 * GB), Wishes(offload_optimizer=wish))
+    with pytest.raises(UserError, match=message):
+        check_weights_fit(job(), cluster_of(1, 1).with_host_memory(64 * GB), Wishes(offload_optimizer=wish))
+
+
+def test_host_memory_stops_no_plan_that_offloads_nothing():
+    assert best(job(), cluster_of(1, 8).with_host_memory(GB)).fits
+
+
+def test_offloading_and_quantising_move_the_bytes_that_they_should():
+    keys, cluster = {"tp": 1, "pp": 1, "micro_batch_tokens": 2048}, cluster_of(1, 2, gpu="H200")
+    plain = best(job(), cluster, **keys)
+    offloaded = Estimate.of(job(), cluster, replace(plain.plan, offload_optimizer=True))
+    state = 12 * 7_615_616_512
+    assert plain.peak_bytes[0] - offloaded.peak_bytes[0] == pytest.approx(state / 2, rel=1e-4)
+    assert offloaded.host_bytes_by_node[0].needed - plain.host_bytes_by_node[0].needed == pytest.approx(state, rel=0.01)
+    assert offloaded.step_seconds > plain.step_seconds
+
+    plain = best(job(tuning=lora(QWEN_7B)), cluster, **keys)
+    quantised = Estimate.of(job(tuning=replace(lora(QWEN_7B), quantisation=Quantisation())), cluster, plain.plan)
+    matrices, gate_up = 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944), 2 * 3584 * 18944
+    saved = matrices * (16 - 4.5) / 8
+    assert saved - 2 * gate_up <= plain.peak_bytes[0] - quantised.peak_bytes[0] <= saved
+    assert quantised.step_seconds > plain.step_seconds
 
 
 def test_logits_come_in_large_chunks_only_with_room_to_spare_and_one_stage():
@@ -307,6 +371,8 @@ def test_of_fewer_nodes_the_fastest_stay():
         (job(), {"nodes": 1, "size": 2, "gpu": "A10"}, {}, {"nodes", "lora"}),
         (job(length=2**17, tuning=lora(QWEN_7B)), {"nodes": 1, "size": 1, "gpu": "A10"}, {}, {"cutoff_len"}),
         (job(value_bytes=4, tuning=lora(QWEN_7B)), {"nodes": 1, "size": 1, "gpu": "A10"}, {}, {"nodes", "bf16"}),
+        (job(), {"nodes": 1, "size": 1}, {}, {"offload_optimizer", "host memory"}),
+        (job(QWEN_72B), {"nodes": 1, "size": 1}, {}, {"lora` and `quantization_bit"}),
         (job(), {"nodes": 1, "size": 8, "gpu": "A100-40G"}, {"tp": 1, "pp": 1}, {"planner"}),
         (job(), {"nodes": 1, "size": 2, "gpu": "A10"}, {"tp": 1, "pp": 1}, {"nodes", "planner"}),
     ],
@@ -328,7 +394,11 @@ def test_if_nothing_fits_it_says_what_is_short_and_what_would_fit(workload, shap
             changed = replace(workload, value_bytes=2)
         elif "`finetuning_type: lora`" in remedy:
             changed = replace(workload, tuning=lora(QWEN_7B))
+        if "`quantization_bit: 4`" in remedy:
+            changed = replace(changed, tuning=replace(changed.tuning, quantisation=Quantisation()))
         keys = Wishes() if "to the planner" in remedy else wishes
+        if "`offload_optimizer: auto`" in remedy:
+            keys = replace(keys, offload_optimizer=None)
         assert fastest_plans(changed, cluster_of(**shape | {"nodes": nodes}), keys, 1), remedy
 
 
@@ -367,6 +437,8 @@ def test_impossible_keys_are_refused(ranks, wishes, message):
         {"recompute_by_stage": [0, -1]},
         {"cheap_recompute_by_stage": [0, -1]},
         {"cheap_recompute_by_stage": [0]},
+        {"offload_by_stage": [1]},
+        {"mlp_chunk_tokens": -1},
         {"warmup_by_link": []},
         {"lag_by_stage": [0, 0.5]},
     ],

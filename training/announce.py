@@ -76,6 +76,8 @@ def _describe_method(model: Model) -> list[str]:
     if method.tuning.own_tensors is not None:
         how = f"LoRA of rank {lora.rank} and scale {lora.scale:.4g} on {len(lora.modules)} modules, " if lora else ""
         lines.append(f"Training: {how}{parameter_count(model.architecture, method.tuning):,} trainable parameters")
+    if method.tuning.quantisation:
+        lines.append(f"The layers' matrices are quantised to {method.tuning.quantisation.kind.upper()} as they load.")
     if method.tuning.unties:
         lines.append("As in PEFT, the embedding and the head are no longer tied.")
     return lines

@@ -1,4 +1,4 @@
-"""Takes from a DeepSpeed file what decides the result. The rest of it describes ZeRO, which the layout replaces."""
+"""Takes from a DeepSpeed file what decides the result, and leave to offload. The layout replaces the rest."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
@@ -42,8 +42,11 @@ _ONLY_VALUES = {
     "amp.enabled": ("false",),
 }
 
+_OFFLOADING = {"zero_optimization.offload_optimizer.device", "zero_optimization.cpu_offload"}
+
 _UNUSED = {
-    "*.offload_*.device": "offloading",
+    "*.offload_param.device": "offloading weights",
+    "*.offload_optimizer.nvme_path": "NVMe",
     "*.zero_quantized_*": "quantised transfers",
     "fp16.loss_scale": "a fixed loss scale",
 }
@@ -80,6 +83,8 @@ def read_deepspeed_file(name: str) -> tuple[dict[str, object], list[str]]:
     if stage not in _IN_PLACE_OF_STAGE:
         raise UserError(f"{path} sets `zero_optimization.stage` to {stage}. It should be 0, 1, 2 or 3.")
     in_use = [key for key, value in values.items() if str(value).lower() not in OFF]
+    if _OFFLOADING & set(in_use):
+        keys["offload_optimizer"] = "auto"
     unused = [feature for form, feature in _UNUSED.items() if any(fnmatch(key, form) for key in in_use)]
     taken = ", ".join(f"{key}={value}" for key, value in keys.items()) or "no key"
     return keys, [

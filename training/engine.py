@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..checkpoints_tools.weights import KINDS, Kind
 from ..corpus.regroup import regroup
+from ..corpus.rows import Example
 from ..models.architecture import Architecture
 from ..models.costs import TrainingFlops
 from ..models.decoder import DecoderPass, Tokens
@@ -23,8 +24,10 @@ from ..parallel.executor import Executor
 from ..parallel.gradients import GradientSync
 from ..parallel.mesh import Layout, Mesh
 from ..parallel.optimizer import ShardedAdamW
+from ..parallel.quantised import QuantisedParameter
 from ..parallel.schedule import forward_only
 from ..parallel.shards import Piece
+from ..parallel.stash import Stash
 from ..parallel.timeline import Activity, Timeline
 from ..planner.plan import Plan
 from .loss_scale import LossScale
@@ -57,7 +60,7 @@ def waiting_for_all(layout: Layout) -> Activity:
 
 
 class Engine:
-    """Build it, fill `weights`, publish the optimizer's masters, and alternate `compute_gradients` and `update`.
+    """Build it, fill `weights` and `quantised`, publish the masters, and alternate `compute_gradients` and `update`.
 
     After `update`, `timeline.take()` gives the step's spans.
     """
@@ -83,19 +86,25 @@ class Engine:
         self.parameters = self._shard.parameters()
         for parameter in self.parameters:
             parameter.allocate(dtype, mesh.device)
-        self._frozen = [slab for slab in cut_into_slabs(self.parameters) if slab.source in slab.parameter.frozen]
+        self.quantised = [parameter for parameter in self.parameters if isinstance(parameter, QuantisedParameter)]
+        plain = [parameter for parameter in self.parameters if not isinstance(parameter, QuantisedParameter)]
+        self._frozen = [slab for slab in cut_into_slabs(plain) if slab.source in slab.parameter.frozen]
+        self.quantisation, self._stash = tuning.quantisation, Stash(mesh.device)
         trained = {piece: holders for piece, holders in self._holders.items() if tuning.trains(piece.name)}
         self.timeline, self.traffic = Timeline(mesh.device), mesh.traffic
         self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
-        self.optimizer = ShardedAdamW(self.gradients.owned, self.gradients.buckets, mesh.data, adam, self.timeline)
+        owned, buckets = self.gradients.owned, self.gradients.buckets
+        self.optimizer = ShardedAdamW(owned, buckets, mesh.data, adam, self.timeline, plan.offload_optimizer)
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
         self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, compress_pipeline)
 
-    def compute_gradients(self, objective: Objective, dropout_seed: Sequence[int] = ()) -> StepResult:
-        """Every rank is given all of the step's examples, and finds its own among them."""
+    def compute_gradients(
+        self, objective: Objective, dropout_seed: Sequence[int] = (), micro_batches: Sequence[Sequence[int]] = ()
+    ) -> StepResult:
+        """Every rank is given all of the step's examples, and finds its own, unless `micro_batches` names them."""
         stage, scale = self._mesh.holder.stage, self.loss_scale.value
         self.timeline.begin_step()
-        passes, sums = self._passes(objective, dropout_seed)
+        passes, sums = self._passes(objective, dropout_seed, micro_batches or self._own_micro_batches(objective))
         self.timeline.switch_to(Activity.UPDATE)
         self.gradients.begin_step(len(passes))
         if stage < self._frozen_stages:
@@ -113,7 +122,7 @@ class Engine:
 
     def evaluate(self, objective: Objective) -> list[float]:
         """The objective's sums. It changes nothing."""
-        passes, sums = self._passes(objective, ())
+        passes, sums = self._passes(objective, (), self._own_micro_batches(objective))
         self._run_forward(passes)
         return sum_over_world(self._once(sums))
 
@@ -126,7 +135,7 @@ class Engine:
         self.loss_scale.update(overflow=not result.finite)
 
     def weights(self) -> list[Held]:
-        """All that this rank must be given."""
+        """All that this rank must be given, but for those that are `quantised`."""
         return [*self.frozen_weights(), *self.state(["weights"])]
 
     def state(self, kinds: Sequence[Kind], each_once: bool = False) -> list[Held]:
@@ -165,19 +174,28 @@ class Engine:
         held = {piece: value for _, piece, value in self.state(["weights"], each_once=True)}
         return assemble_on_rank_zero(held, torch.float32, control)
 
-    def _passes(self, objective: Objective, dropout_seed: Sequence[int]) -> tuple[list[DecoderPass], Tensor]:
-        plan, mesh, examples, together = self._plan, self._mesh, objective.examples, objective.together
+    def micro_batches(self, examples: Sequence[Example], together: int) -> list[list[list[int]]]:
+        """For each replica, as indices into `examples`."""
         units = [range(start, start + together) for start in range(0, len(examples), together)]
         lengths = [sum(len(examples[index].ids) for index in unit) for unit in units]
+        shares = regroup(lengths, self._cost, self._plan.layout.dp, self._plan.micro_batch_tokens)
+        return [[[index for unit in group for index in units[unit]] for group in share] for share in shares]
+
+    def _own_micro_batches(self, objective: Objective) -> list[list[int]]:
+        return self.micro_batches(objective.examples, objective.together)[self._mesh.replica]
+
+    def _passes(
+        self, objective: Objective, dropout_seed: Sequence[int], micro_batches: Sequence[Sequence[int]]
+    ) -> tuple[list[DecoderPass], Tensor]:
+        plan, mesh, examples = self._plan, self._mesh, objective.examples
+        keeping = (plan.recomputed[mesh.holder.stage], plan.mlp_chunk_tokens, self._stash)
         sums = torch.zeros(len(objective.figures), dtype=torch.float64, device=mesh.device)
         passes = []
-        for group in regroup(lengths, self._cost, plan.layout.dp, plan.micro_batch_tokens)[mesh.replica]:
-            indices = [index for unit in group for index in units[unit]]
+        for indices in micro_batches:
             seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
             tokens = Tokens.of([examples[index].ids for index in indices], self._longest_example, mesh.device, seeds)
             criterion = objective.criterion(indices, self.loss_scale.value, sums)
-            recomputed = plan.recomputed[mesh.holder.stage]
-            passes.append(DecoderPass(self._shard, tokens, mesh.tensor, recomputed, criterion))
+            passes.append(DecoderPass(self._shard, tokens, mesh.tensor, criterion, *keeping))
         return passes, sums
 
     @torch.no_grad()

@@ -48,6 +48,9 @@ def job_wishes(settings: Settings) -> Wishes:
         micro_batch_tokens=settings.micro_batch_tokens,
         recompute_layers=0 if settings.disable_gradient_checkpointing else settings.recompute_layers,
         pipeline_warmup=settings.pipeline_warmup,
+        mlp_chunk_tokens=settings.mlp_chunk_tokens,
+        offload_layers=settings.offload_layers,
+        offload_optimizer=None if settings.offload_optimizer == "auto" else settings.offload_optimizer,
     )
 
 

@@ -5,7 +5,7 @@ IGNORED = {
     "every node saves its own part of a checkpoint, and none needs a shared disk": "save_on_each_node",
     "the hub's token is read from HF_TOKEN, and no other hub is used": "hf_hub_token ms_hub_token om_hub_token",
     "they belong to features that this version does not have": """
-        quantization_method quantization_type double_quantization compute_accuracy buffer_size
+        compute_accuracy buffer_size
         freeze_vision_tower freeze_multi_modal_projector image_max_pixels video_max_pixels video_fps video_maxlen
         media_dir""",
     "they do not change the result": """
@@ -25,7 +25,7 @@ OFF = ("false", "0", "0.0", "no", "none")
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         """fsdp do_predict predict_with_generate load_best_model_at_end eval_on_start streaming group_by_length
-        resize_vocab add_tokens add_special_tokens rope_scaling shift_attn pure_bf16 fp8 tf32 quantization_bit
+        resize_vocab add_tokens add_special_tokens rope_scaling shift_attn pure_bf16 fp8 tf32
         use_dora pissa_init loraplus_lr_ratio use_llama_pro use_galore use_apollo use_badam use_adam_mini use_muon
         use_dft_loss label_smoothing_factor neftune_noise_alpha freeze_language_model push_to_hub use_swanlab
         virtual_pipeline_model_parallel_size visual_inputs lora_bf16_mode train_mm_proj_only
@@ -41,7 +41,7 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "reserved_label_len": ("1",),
 }
 
-FEATURE_NAMES = {"quantization_bit": "QLoRA", "export_legacy_format": "Writing .bin files"}
+FEATURE_NAMES = {"export_legacy_format": "Writing .bin files"}
 
 OLD_NAMES = {
     "evaluation_strategy": "eval_strategy",
@@ -62,4 +62,5 @@ OLD_NAMES = {
 
 # Settings for which any of `OFF` is the same as no key.
 OFF_IS_ABSENT = """adapter_name_or_path deepspeed eval_dataset val_size do_eval eval_strategy tokenized_path
-    interleave_probs neat_packing train_on_prompt mask_history ref_model ref_model_adapters""".split()  # noqa: SIM905
+    interleave_probs neat_packing train_on_prompt mask_history ref_model ref_model_adapters
+    quantization_bit ref_model_quantization_bit""".split()  # noqa: SIM905

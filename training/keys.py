@@ -11,7 +11,7 @@ from ..corpus.settings import Keys
 from ..errors import UserError, describe_invalid
 from .deepspeed_file import read_deepspeed_file
 from .key_tables import FEATURE_NAMES, IGNORED, OFF, OFF_IS_ABSENT, OLD_NAMES, UNSUPPORTED
-from .method_keys import ExportSettings, FreezeKeys, LoraKeys, PreferenceKeys
+from .method_keys import ExportSettings, FreezeKeys, LoraKeys, PreferenceKeys, QuantisationKeys
 from .settings import EvaluationKeys, Settings
 
 Group = TypeVar("Group", bound=Keys)
@@ -30,7 +30,7 @@ def read_settings(job: Mapping[str, object]) -> tuple[Settings, list[str]]:
     wanted = Settings.model_fields.keys() - _inapplicable(current)
     settings, ignoring = _sort(Settings, {key: implied[key] for key in implied.keys() - current} | given, wanted)
     for key, value in implied.items():
-        if getattr(settings, key) != value:
+        if getattr(settings, key) != value and key != "offload_optimizer":  # the file only permits that
             raise UserError(
                 f"The job sets `{key}` to {getattr(settings, key)}, but {settings.deepspeed} means {value}. Write "
                 '"auto" in that file, or make the two agree.'
@@ -65,9 +65,14 @@ def _inapplicable(job: Mapping[str, object]) -> set[str]:
     stage, method = job.get("stage", "sft"), job.get("finetuning_type", "lora")
     applies: list[tuple[Collection[str], object]] = [
         (LoraKeys.model_fields, method == "lora"),
+        (QuantisationKeys.model_fields, "quantization_bit" in job),
         (FreezeKeys.model_fields, method == "freeze"),
         (PreferenceKeys.model_fields, stage == "dpo"),
-        (("ref_model", "ref_model_adapters"), job.get("pref_loss") not in ("orpo", "simpo")),
+        (
+            ("ref_model", "ref_model_adapters", "ref_model_quantization_bit"),
+            job.get("pref_loss") not in ("orpo", "simpo"),
+        ),
+        (("ref_model_quantization_bit",), "ref_model" in job),
         (("default_system", "enable_thinking", "preserve_thinking"), stage != "pt"),
         (EvaluationKeys.model_fields, "do_eval" in job or "eval_strategy" in job),
     ]

@@ -2,18 +2,20 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..checkpoints_tools.adapter import Adapter
 from ..checkpoints_tools.shard_exchange import check_ranks_have_all, load_pieces
 from ..checkpoints_tools.shard_reader import ShardReader
-from ..checkpoints_tools.weights import Weights, as_stored
+from ..checkpoints_tools.weights import Weights, as_stored, in_bands
 from ..models.architecture import Architecture
 from ..models.lora import initial_piece
 from ..models.random_weights import random_piece
 from ..models.tuning import is_lora
 from ..parallel.control import Control
+from ..parallel.quantised import Quantisation, QuantisedParameter
+from ..parallel.shards import Piece
 from .engine import Engine, Held
 
 
@@ -47,7 +49,35 @@ class Base:
 
 def load_base(engine: Engine, base: Base, architecture: Architecture, seed: int, control: Control) -> None:
     """LoRA gets its first values, with which it changes nothing."""
-    own = [held for held in engine.weights() if not is_lora(held.piece.name)]
+    fill = functools.partial(_fill, base=base, architecture=architecture, seed=seed, control=control)
+    fill([held for held in engine.weights() if not is_lora(held.piece.name)])
+    if engine.quantisation:
+        _load_quantised(engine.quantised, engine.quantisation, fill, control)
+    for _, piece, value in engine.state(["weights"]):
+        if is_lora(piece.name):
+            value.copy_(initial_piece(seed, piece))
+    engine.optimizer.publish_masters()
+
+
+def _load_quantised(
+    parameters: Sequence[QuantisedParameter],
+    quantisation: Quantisation,
+    fill: Callable[[Sequence[Held]], None],
+    control: Control,
+) -> None:
+    """One whole tensor at a time. A rank that has all of its own goes on, as it may have shards that others lack."""
+    wanted = {Piece.of(piece.name, piece.whole_shape): each for each in parameters for piece in each.pieces}
+    rounds = max(control.gather(len(wanted)))
+    for piece, parameter in wanted.items():
+        whole = parameter.data.new_empty(piece.shape, dtype=parameter.dtype)
+        fill([Held("weights", band, whole[band.slices]) for band in in_bands([piece])])
+        parameter.load(piece.name, whole, quantisation)
+        del whole
+    for _ in range(rounds - len(wanted)):
+        fill([])
+
+
+def _fill(own: Sequence[Held], base: Base, architecture: Architecture, seed: int, control: Control) -> None:
     stored = [held._replace(piece=as_stored(held.piece, architecture)) for held in own]
     if isinstance(base.weights, ShardReader):
         check_ranks_have_all(base.weights, ["weights"], control, base.name)
@@ -59,10 +89,6 @@ def load_base(engine: Engine, base: Base, architecture: Architecture, seed: int,
         for adapter in base.merged:
             for _, piece, value in own:
                 value.copy_(adapter.merged(piece, value))
-        for _, piece, value in engine.state(["weights"]):
-            if is_lora(piece.name):
-                value.copy_(initial_piece(seed, piece))
-    engine.optimizer.publish_masters()
 
 
 def load_adapter(engine: Engine, adapter: Adapter, control: Control) -> None:

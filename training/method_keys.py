@@ -2,9 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from ..corpus.settings import Keys, Names, TemplateName, Text
+from ..parallel.quantised import Quantisation
+
+
+def _four(bits: int | None) -> int | None:
+    if bits not in (None, 4):
+        raise ValueError("only 4 bits are supported")
+    return bits
+
+
+FourBits = Annotated[int | None, AfterValidator(_four)]
 
 
 class ModelKeys(Keys):
@@ -32,7 +42,7 @@ class MethodKeys(Keys):
     fp16: bool = False
     """With dynamic loss scaling"""
     deepspeed: Text | None = None
-    """A [DeepSpeed file](migrating.md#deepspeed-files), for its batch, precision and clipping"""
+    """A [DeepSpeed file](migrating.md#deepspeed-files), for its batch, precision, clipping and leave to offload"""
 
 
 class LoraKeys(Keys):
@@ -52,6 +62,23 @@ class LoraKeys(Keys):
     """Modules that train whole and are saved with the adapter, such as `embed_tokens,lm_head`"""
     create_new_adapter: bool = False
     """Merge all of `adapter_name_or_path`, and start a new adapter"""
+
+
+class QuantisationKeys(Keys):
+    """QLoRA"""
+
+    quantization_bit: FourBits = None
+    """4 keeps the layers' frozen matrices [in 4 bits](fine-tuning.md#qlora). It needs bitsandbytes"""
+    quantization_method: Literal["bnb", "bitsandbytes"] = "bnb"
+    """Two names of that library"""
+    quantization_type: Literal["nf4", "fp4"] = "nf4"
+    """The 16 levels"""
+    double_quantization: bool = True
+    """Round the blocks' scales to 8 bits. That gives transformers' weights, and saves no memory here"""
+
+    @property
+    def quantisation(self) -> Quantisation | None:
+        return Quantisation(self.quantization_type, self.double_quantization) if self.quantization_bit else None
 
 
 class FreezeKeys(Keys):
@@ -82,6 +109,8 @@ class PreferenceKeys(Keys):
     """Other weights of the same shape as the reference. Left out: the model without the adapter that trains"""
     ref_model_adapters: Names = ()
     """Adapters to merge into `ref_model`"""
+    ref_model_quantization_bit: FourBits = None
+    """It must be the same as `quantization_bit`, as `ref_model` runs in the model's place"""
 
     @model_validator(mode="after")
     def _fit_the_loss(self) -> "PreferenceKeys":

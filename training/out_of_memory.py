@@ -29,10 +29,13 @@ def remedy_in_a_step(plan: Plan, stage: int, longest_example: int) -> str:
     """Only what can still help, with the values that the run has."""
     recomputed, layers = plan.recompute_by_stage[stage], plan.layers_per_stage[stage]
     warmup, tokens = sum(plan.warmup_by_link[stage:]), plan.micro_batch_tokens
+    offloaded = plan.recomputed[stage].offloaded
     changes = [
         *[f"raise recompute_layers (now {recomputed} of this stage's {layers})"] * (recomputed < layers),
         *[f"lower micro_batch_tokens (now {tokens})"] * (tokens > longest_example),
         *[f"lower pipeline_warmup (now {max(plan.warmup_by_link, default=0)})"] * (warmup > 0),
+        *[f"raise offload_layers (now {offloaded})"] * (offloaded < layers <= recomputed),
+        *[f"lower mlp_chunk_tokens (now {plan.mlp_chunk_tokens})"] * (plan.mlp_chunk_tokens > 0),
         f"lower cutoff_len (the longest example has {longest_example} tokens)",
     ]
     return f"To fit, {', '.join(changes)}, or add GPUs."

@@ -25,6 +25,7 @@ from .settings import PlanKeys, Settings
 from .world import World
 
 _KEYS_THAT_PLAN_ANEW = {*PlanKeys.model_fields, "bf16", "fp16", "pipeline_compression"} - {"ddp_timeout"}
+_KEYS_SINCE_0_7 = {"mlp_chunk_tokens", "offload_layers", "offload_optimizer"}
 _WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of ranks must cut a step
 
 
@@ -49,8 +50,8 @@ def choose_plan(
             return plan, [describe_plan(plan), "This is the checkpoint's plan."]
         lines.append(f"Planning anew, as {reason}.")
 
-    # A job that leaves no choice of layout should give the same bits at every start. So what bears on rounding, the
-    # micro-batches and the order of ranks, then follows from nominal speeds, and only the schedule from measured ones.
+    # A job that leaves no choice of layout should give the same bits at every start. So what bears on rounding, a
+    # `Candidate`'s choices, then follows from nominal speeds, and only the schedule from measured ones.
     settled = None
     if len({(layout.tp, layout.pp) for layout in layouts(workload.architecture, nominal, wishes)}) == 1:
         settled = _best(workload, nominal, wishes)
@@ -90,6 +91,7 @@ def _as_measured(workload: Workload, cluster: Cluster, wishes: Wishes, settled: 
         return free
     plan = settled.plan
     kept = replace(wishes, micro_batch_tokens=plan.micro_batch_tokens, rank_order=plan.layout.rank_order)
+    kept = replace(kept, mlp_chunk_tokens=plan.mlp_chunk_tokens, offload_optimizer=plan.offload_optimizer)
     if workload.compressed:
         kept = replace(kept, layers_per_stage=plan.layers_per_stage)
     steady = _best(workload, cluster, kept)
@@ -110,8 +112,9 @@ def _about_memory(chosen: Estimate, wishes: Wishes, layout_is_given: bool) -> li
 
 
 def _holds_its_state(estimate: Estimate) -> bool:
-    candidate = estimate.candidate
-    return all(state_bytes(candidate, stage) <= candidate.devices[stage.number].memory for stage in estimate.stages)
+    candidate, stages = estimate.candidate, estimate.stages
+    on_devices = all(state_bytes(candidate, stage) <= candidate.devices[stage.number].memory for stage in stages)
+    return on_devices and not estimate.host_shortage  # which would end in the kernel's silent kill
 
 
 def _no_room(smallest: Estimate, wishes: Wishes) -> UserError:
@@ -147,7 +150,10 @@ def _why_not_kept(
     plan = Plan.from_json(saved)
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"
-    if changed := sorted(_KEYS_THAT_PLAN_ANEW & changed_keys(resumed, settings).keys()):
+    newer_keys = (settings.model_fields_set & _KEYS_SINCE_0_7) - resumed.state.job.keys()
+    if settings.offload_optimizer == "auto":  # the saved plan is one of those that it permits
+        newer_keys -= {"offload_optimizer"}
+    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*changed_keys(resumed, settings), *newer_keys}):
         return f"`{changed[0]}` has changed"
     try:
         wishes = Wishes(plan.layout.tp, plan.layout.pp, plan.layers_per_stage)

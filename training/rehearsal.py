@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from ..corpus.rows import IGNORED_LABEL, Example
@@ -44,6 +45,8 @@ class Rehearsal(NamedTuple):
     compute_seconds: float
     predicted_compute_seconds: float
     predicted_link_seconds: float  # what the planned links and the other stages add
+    host_bytes: int  # all that this process then has in memory
+    predicted_host_bytes: int
 
 
 class Rehearser:
@@ -79,6 +82,12 @@ class Rehearser:
         # Other tokens would be embedded as zeros, and the gradient through their norms would overflow.
         ids = deal_aligned(self._workload.architecture.vocabulary_size, self._plan.layout.tp, tensor_index)
         gc.collect()  # the last rank's engine
+        predicted_host_bytes = round(estimate.host_bytes[stage].needed)
+        if device.is_gpu and self._plan.offloads and predicted_host_bytes > device.host_memory:
+            raise UserError(
+                f"Rank {rank} is predicted to need {units.gibibytes(predicted_host_bytes)} of host memory, and this "
+                f"machine has {units.gibibytes(device.host_memory)} free. Rehearse on a larger one."
+            )
         if device.is_gpu:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -108,6 +117,8 @@ class Rehearser:
             passes * whole_step + update,
             predicted,
             max(0, self._step_seconds - predicted),
+            psutil.Process().memory_info().rss,
+            predicted_host_bytes,
         )
 
     def _engine(self, rank: int) -> Engine:
@@ -121,7 +132,12 @@ class Rehearser:
             if value.ndim == 1 and not piece.name.endswith(".bias"):
                 value.fill_(1)
             else:  # zeros would draw less power, and run faster than real weights
-                value.normal_(std=architecture.initial_deviation / (10 if is_lora(piece.name) else 1))
+                deviation = architecture.initial_deviation / (10 if is_lora(piece.name) else 1)
+                value.copy_(torch.empty_like(value, device=mesh.device).normal_(std=deviation))  # the host draws slowly
+        for parameter in engine.quantised:
+            parameter.data.random_()
+            parameter.scales.fill_(2 * architecture.initial_deviation)
+            parameter.levels.copy_(torch.linspace(-1, 1, len(parameter.levels)))
         engine.optimizer.publish_masters()
         return engine
 

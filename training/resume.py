@@ -16,6 +16,7 @@ from .checkpoint_folders import read_checkpoint
 from .display import Display
 from .inputs import Model, open_base
 from .loading import Base
+from .method_keys import QuantisationKeys
 from .resume_choice import Checkpoint
 from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
 from .settings import Settings
@@ -60,6 +61,17 @@ def check_same_method(resumed: Resumed, model: Model) -> None:
             raise UserError(
                 f"The job {change} than the run of {resumed.name}. Set finetuning_type and its keys back, or choose "
                 "another output_dir for a new run."
+            )
+
+
+def check_same_quantisation(resumed: Resumed, settings: Settings) -> None:
+    """The adapter has learned on the weights as they were rounded."""
+    for key, field in QuantisationKeys.model_fields.items():
+        then, now = resumed.state.job.get(key, field.default), getattr(settings, key)
+        if then != now and key != "quantization_method":
+            raise UserError(
+                f"`{key}` is {now}, but {resumed.name} was trained with {then}, so on other weights. Set it back. "
+                f"{_NEW_RUN}"
             )
 
 

@@ -19,7 +19,7 @@ from pydantic import (
 
 from ..corpus.settings import CorpusSettings, Keys, Names, Seed, Text, comma_separated
 from ..parallel.adamw import AdamSettings
-from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys
+from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys, QuantisationKeys
 
 
 def _mapping(value: object) -> object:
@@ -36,6 +36,12 @@ def _no_for_false(value: object) -> object:
 def _true_or_false(value: object) -> object:
     """Only these two words: a folder may be called `1` or `on`."""
     return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
+def _offload_choice(value: object) -> object:
+    if (choice := _true_or_false(value)) not in (True, False, "auto"):
+        raise ValueError("it should be true, false or auto")
+    return choice
 
 
 def _share_or_count(value: float) -> float:
@@ -173,6 +179,12 @@ class PlanKeys(Keys):
     """How many layers of a stage keep only their input and [run again](gpu.md#recomputation) in the backward pass"""
     disable_gradient_checkpointing: bool = False
     """True is the same as `recompute_layers: 0`"""
+    mlp_chunk_tokens: NonNegativeInt | None = None
+    """The MLP takes so many tokens at a time, [for long rows](memory.md#long-rows). 0 is all at once"""
+    offload_layers: NonNegativeInt | None = None
+    """How many of the layers that run again keep their input [in host memory](memory.md#long-rows)"""
+    offload_optimizer: Annotated[bool | Literal["auto"], BeforeValidator(_offload_choice)] = False
+    """Keep [its state in host memory](memory.md#optimizer-offload). `auto` leaves that to the planner, and is the default with a DeepSpeed file that offloads"""  # noqa: E501
     pipeline_warmup: NonNegativeInt | None = None
     """Extra micro-batches in flight for each link downstream. More hides a slower link, and takes more memory"""
     use_cpu: bool = False
@@ -195,6 +207,7 @@ class Settings(
     ModelKeys,
     MethodKeys,
     LoraKeys,
+    QuantisationKeys,
     FreezeKeys,
     PreferenceKeys,
     CorpusSettings,
@@ -212,6 +225,16 @@ class Settings(
             raise ValueError("`bf16` and `fp16` are both set: choose one")
         if self.disable_gradient_checkpointing and self.recompute_layers:
             raise ValueError("`disable_gradient_checkpointing` contradicts `recompute_layers`: remove one")
+        recomputed = 0 if self.disable_gradient_checkpointing else self.recompute_layers
+        if recomputed is not None and (self.offload_layers or 0) > recomputed:
+            raise ValueError("`offload_layers` is more than the layers that run again: raise `recompute_layers`")
+        if self.quantization_bit and self.finetuning_type != "lora":
+            raise ValueError("`quantization_bit` needs `finetuning_type: lora`: weights in 4 bits cannot train")
+        if self.ref_model and self.ref_model_quantization_bit != self.quantization_bit:
+            raise ValueError(
+                "`ref_model` runs in the model's place, so it is quantised just when the model is: give "
+                "`ref_model_quantization_bit` the value of `quantization_bit`"
+            )
         if self.adapter_name_or_path and self.finetuning_type != "lora":
             raise ValueError(
                 "`adapter_name_or_path` needs `finetuning_type: lora`: or merge it with `shardline export`"

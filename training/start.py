@@ -13,6 +13,7 @@ from ..corpus.prepare import Corpus, check_datasets
 from ..errors import UserError
 from ..parallel.adamw import check_apex
 from ..parallel.mesh import Mesh
+from ..parallel.quantised import check_bitsandbytes
 from ..planner.layout import check_wishes
 from ..planner.plan import Plan
 from .announce import describe_devices, describe_job
@@ -31,6 +32,7 @@ from .resume import (
     check_same_examples,
     check_same_frozen_weights,
     check_same_method,
+    check_same_quantisation,
     check_same_source,
     describe_resume,
     open_checkpoint,
@@ -40,7 +42,8 @@ from .same_weights import check_same_weight_files
 from .saved_state import History, Origin
 from .settings import Settings
 from .stop_token import warn_of_stop_token
-from .world import World, check_ranks_agree
+from .trial import is_worth_a_trial, try_heaviest_micro_batches
+from .world import World, check_ranks_agree, take_share_of_cores
 
 # Each node may keep its files in another place.
 _MAY_DIFFER = {
@@ -103,6 +106,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     with control.together():
         if resumed:
             check_same_method(resumed, model)
+            check_same_quantisation(resumed, settings)
         # LoRA's checkpoints hold only the adapter.
         base = open_base(settings, model, display) if method.tuning.lora or not resumed else None
         if resumed and base:
@@ -133,17 +137,24 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     display.say(*describe_job(settings, model, corpus, order, len(rates), control.size, bool(resumed)), *warnings)
     display.say(*(describe_resume(resumed, settings, len(rates)) if resumed else ()))
     begin("while measuring the links and planning", may_stall=True)
-    plan, lines = choose_plan(settings, world, job_workload(settings, model, order.global_batch, corpus.train), resumed)
+    workload = job_workload(settings, model, order.global_batch, corpus.train)
+    plan, lines = choose_plan(settings, world, workload, resumed)
     display.say(*describe_devices(settings, world, plan), *lines)
 
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     world.supervision.take_stage(mesh.holder.stage)
-    begin("while loading the weights")
+    begin("while making room for the weights")
+    if plan.offload_optimizer and world.cluster.on_gpu:
+        take_share_of_cores(world)
     adam, compress = settings.adam, settings.pipeline_compression == "int8"
     engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress)
     steps = range(resumed.state.step if resumed else 0, len(rates))
-    reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)
     world.supervision.memory_remedy = remedy_in_a_step(plan, mesh.holder.stage, corpus.train.longest)
+    if steps and is_worth_a_trial(workload, world.cluster, plan):
+        begin("while trying the heaviest micro-batches", may_stall=True)
+        display.say(try_heaviest_micro_batches(settings, model, engine, plan, corpus, order, steps))
+    begin("while loading the weights")
+    reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)
     tensors = saved_tensors(settings, model, resumed.shards if resumed else base.weights if base else None)
     origin, history = Origin(run=control.share(uuid.uuid4().hex), attempt=choice.attempt, source=fingerprint), History()
     if resumed:
@@ -165,6 +176,8 @@ def _check_job(
     """What is quick to check, and so comes before what is slow to prepare."""
     if settings.adam.apex:
         check_apex(on_gpu=not settings.use_cpu and torch.cuda.device_count() > 0)
+    if settings.quantization_bit:
+        check_bitsandbytes()
     model = open_model(settings, resumed, node_of_rank[rank], display)
     check_datasets(settings)
     check_wishes(model.architecture, len(node_of_rank), job_wishes(settings))

@@ -12,7 +12,7 @@ from ..parallel.control import Control
 from ..parallel.device import start_fusing, why_fusing_fails
 from ..planner.cluster import Cluster, Device
 from ..planner.hardware import nominal_cluster, nominal_device
-from .host_memory import total_bytes
+from .host_memory import spare_bytes, total_bytes
 from .network import choose_interface, interface_in_use
 from .store import Server
 from .supervision import Supervision, unwatched
@@ -89,7 +89,8 @@ def _describe(device: torch.device, sharers: int, value_bytes: int) -> Device:
         return nominal_device("CPU", total_bytes(sharers), 0, value_bytes)
     found = torch.cuda.get_device_properties(device)
     share = min(1 / sharers, torch.cuda.get_per_process_memory_fraction(device))
-    return nominal_device(found.name, int(share * found.total_memory), found.major, value_bytes)
+    nominal = nominal_device(found.name, int(share * found.total_memory), found.major, value_bytes)
+    return nominal._replace(host_memory=spare_bytes(1))
 
 
 def _survey(control: Control, node: int, own: Device) -> Cluster:
@@ -102,6 +103,14 @@ def _survey(control: Control, node: int, own: Device) -> Cluster:
         )
     obstacles = (f"on node {node}, {reason}" for node, reason in zip(nodes, reasons, strict=True) if reason)
     return nominal_cluster(nodes, devices, next(obstacles, None))
+
+
+def take_share_of_cores(world: World) -> None:
+    """All ranks call it together. torchrun gives each one thread, which would make an update on the host crawl."""
+    own = [world.node, sorted(os.sched_getaffinity(0))]  # srun may have bound each rank to cores of its own
+    sharers = world.control.gather(own).count(own)
+    if torch.get_num_threads() == 1:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // sharers))
 
 
 def check_ranks_agree(world: World, items: dict[str, object]) -> None:

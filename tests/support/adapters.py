@@ -2,6 +2,7 @@
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from .plain import load_model
 
@@ -17,6 +18,23 @@ def save_adapter(folder, model, deviation=0.1, **config):
                 parameter.add_(torch.randn_like(parameter), alpha=deviation)
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return folder
+
+
+def load_quantised(folder, quantisation, dtype=torch.float32, device="cpu"):
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_type=quantisation.kind,
+        bnb_4bit_use_double_quant=quantisation.double,
+    )
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=config, device_map=device)
+
+
+def quantised_with_adapter(adapter, quantisation, device="cpu"):
+    """A `load` for `plain_trace`."""
+    return lambda folder, dtype=torch.float32: PeftModel.from_pretrained(
+        load_quantised(folder, quantisation, dtype, device), adapter, is_trainable=True
+    )
 
 
 def with_adapter(adapter):

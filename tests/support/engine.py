@@ -15,9 +15,10 @@ from shardline.corpus.rows import Example
 from shardline.models import alibi, attention
 from shardline.models.architecture import read_architecture
 from shardline.models.tuning import Tuning
-from shardline.parallel import buckets, vocabulary
+from shardline.parallel import buckets, host_update, stash, vocabulary
 from shardline.parallel.adamw import AdamSettings
 from shardline.parallel.mesh import Layout, Mesh
+from shardline.parallel.quantised import Quantisation
 from shardline.parallel.shards import Piece
 from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
@@ -41,18 +42,22 @@ class Setup:
     micro_batch_tokens: int = 48
     recompute_layers: int | tuple = 0  # for all stages, or by stage
     cheap_layers: int | tuple = 0  # likewise
+    offloaded_layers: int | tuple = 0  # likewise
+    mlp_chunk_tokens: int = 0
+    offload_optimizer: bool = False
     warmup: int | tuple = 0  # for all links, or by link
     defer: bool | tuple = False  # for the pipeline's depth, or the lag by stage
     layers_per_stage: tuple | None = None
     rank_order: tuple | None = None
     nodes: tuple | None = None  # by rank
-    buffer_size: int | None = None  # so that a small model has many buckets, and many chunks of logits
+    buffer_size: int | None = None  # so that a small model has many buckets, pages and chunks of logits
     dtype: torch.dtype = torch.float32
     gpu: bool = False
     apex: bool = False
     family: str | None = None
     adapter: Path | None = None  # to continue
     trained: frozenset | None = None  # the others are frozen
+    quantisation: Quantisation | None = None
 
     @property
     def ranks(self):
@@ -88,7 +93,8 @@ def plan_of(setup, architecture, longest):
     recomputed, warmups = _each(setup.recompute_layers, layout.pp), _each(setup.warmup, layout.pp - 1)
     lags = tuple(range(layout.pp)) if setup.defer is True else _each(setup.defer or 0, layout.pp)
     nodes, cheap = setup.nodes or (0,) * setup.ranks, _each(setup.cheap_layers, layout.pp)
-    return Plan(layout, nodes, split, setup.micro_batch_tokens, recomputed, warmups, lags, cheap)
+    savings = (False, setup.mlp_chunk_tokens, _each(setup.offloaded_layers, layout.pp), setup.offload_optimizer)
+    return Plan(layout, nodes, split, setup.micro_batch_tokens, recomputed, warmups, lags, cheap, *savings)
 
 
 def _each(value, count):
@@ -98,10 +104,11 @@ def _each(value, count):
 def build_engine(folder, setup, longest):
     if setup.buffer_size:
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
+        host_update.BUCKET_ELEMENTS = stash.PAGE_BYTES = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
     architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json", setup.family)
     adapter = setup.adapter and Adapter(setup.adapter, architecture)
-    tuning = adapter.tuning if adapter else Tuning(setup.trained)
+    tuning = replace(adapter.tuning, quantisation=setup.quantisation) if adapter else Tuning(setup.trained)
     plan = plan_of(setup, architecture, longest)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     engine = Engine(architecture, tuning, plan, mesh, setup.dtype, replace(ADAM, apex=setup.apex), longest)

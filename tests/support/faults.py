@@ -14,6 +14,7 @@ from pathlib import Path
 from shardline.cli.main import main
 from shardline.parallel.gradients import GradientSync
 from shardline.training import saver
+from shardline.training.steps import Steps
 
 
 def _before(operation, path_pattern, action, node):
@@ -62,15 +63,19 @@ disk_full_at = functools.partial(failing, errno.ENOSPC, "open")
 
 def in_step(step, rank, action, arguments):
     """`action` is given that rank's gradients of that step, before they are summed."""
-    steps, finish_step = itertools.count(1), GradientSync.finish_step
+    steps, finish_step, run = itertools.count(1), GradientSync.finish_step, Steps.run
 
     def disturbed(gradients):
         if next(steps) == step:
             action(gradients)
         finish_step(gradients)
 
+    def run_disturbed(*arguments):
+        GradientSync.finish_step = disturbed  # only now, as the trial of memory has gradients too
+        run(*arguments)
+
     if int(os.environ["RANK"]) == rank:
-        GradientSync.finish_step = disturbed
+        Steps.run = run_disturbed
     main(arguments)
 
 

@@ -1,0 +1,101 @@
+"""The optimizer in host memory. On the CPU it takes the same path through its buffers, without streams."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shardline.training.keys import read_settings
+from shardline.training.world import join_world, take_share_of_cores
+
+from support.adapters import save_adapter, with_adapter
+from support.engine import Setup, random_steps, shardline_trace
+from support.jobs import logged, read_state, run_job
+from support.plain import VOCABULARY, assert_same_training, plain_trace
+from support.ranks import run_ranks
+
+STEPS = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)
+OFFLOADED = Setup(offload_optimizer=True, buffer_size=1000)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setup"),
+    [
+        ("llama-biases", OFFLOADED),
+        ("qwen3", replace(OFFLOADED, buffer_size=None)),
+        ("qwen2-tied", replace(OFFLOADED, layout=(2, 2, 2))),
+    ],
+    ids=str,
+)
+def test_offloaded_training_is_that_of_transformers(tiny_model, kind, setup):
+    assert_same_training(shardline_trace(tiny_model(kind), STEPS, setup), plain_trace(tiny_model(kind), STEPS))
+
+
+def test_a_stage_with_nothing_to_train_offloads_nothing(tiny_model, tmp_path):
+    model = tiny_model("llama")
+    adapter = save_adapter(tmp_path, model, target_modules=["v_proj", "down_proj"], layers_to_transform=[3])
+    ours = shardline_trace(model, STEPS, replace(OFFLOADED, layout=(1, 2, 1), adapter=adapter))
+    assert_same_training(ours, plain_trace(model, STEPS, load=with_adapter(adapter)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_weights_are_the_rounded_masters(tiny_model, dtype):
+    setup = replace(OFFLOADED, layout=(1, 1, 2), dtype=dtype)
+    offloaded, plain = (
+        shardline_trace(tiny_model("llama"), STEPS[:1], replace(setup, offload_optimizer=choice))
+        for choice in (True, False)
+    )
+    assert offloaded.losses == plain.losses
+    torch.testing.assert_close(offloaded.weights, plain.weights, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["to-plain", "to-offloaded"])
+def test_a_checkpoint_moves_between_offloaded_and_plain_runs(long_job, tmp_path, first):
+    whole, rest = tmp_path / "whole", tmp_path / "rest"
+    run_job((1, 1, 2), output_dir=whole, save_steps=3, offload_optimizer=first, **long_job)
+    keys = {"resume_from_checkpoint": whole / "checkpoint-3", "offload_optimizer": not first}
+    assert "as `offload_optimizer` has changed" in run_job((1, 1, 2), output_dir=rest, **keys, **long_job).output
+    assert [read_state(folder)["plan"]["offload_optimizer"] for folder in (whole, rest)] == [first, not first]
+    assert logged(rest, "loss") == pytest.approx(logged(whole, "loss"), abs=1e-6)
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (rest, whole)))
+
+
+@pytest.mark.parametrize(
+    ("zero", "keys", "expected"),
+    [
+        ({"offload_optimizer": {"device": "cpu", "pin_memory": True}}, {}, "auto"),
+        ({"offload_optimizer": {"device": "nvme"}}, {}, "auto"),
+        ({"cpu_offload": True}, {}, "auto"),
+        ({"offload_optimizer": {"device": "none"}, "offload_param": {"device": "cpu"}}, {}, False),
+        ({"offload_optimizer": {"device": "cpu"}}, {"offload_optimizer": "false"}, False),
+        ({"offload_optimizer": {"device": "cpu"}}, {"offload_optimizer": True}, True),
+        ({}, {"offload_optimizer": "auto"}, "auto"),
+    ],
+    ids=str,
+)
+def test_a_deepspeed_file_permits_it_and_the_job_has_the_last_word(tmp_path, zero, keys, expected):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2, **zero}}))
+    job = {"model_name_or_path": "m", "dataset": "d", "output_dir": "o", "deepspeed": str(tmp_path / "ds.json")}
+    assert read_settings(job | keys)[0].offload_optimizer == expected
+
+
+def _threads(cores_by_rank, at_first):
+    os.sched_getaffinity = lambda _: cores_by_rank[int(os.environ["RANK"])]
+    torch.set_num_threads(at_first)
+    take_share_of_cores(join_world(use_cpu=True, timeout_seconds=60))
+    return torch.get_num_threads()
+
+
+@pytest.mark.parametrize(
+    ("cores", "nodes", "at_first", "expected"),
+    [
+        ([range(8)] * 3, [0, 0, 1], 1, [4, 4, 8]),
+        ([range(3), range(3, 5)], [0, 0], 1, [3, 2]),
+        ([range(8)], [0], 2, [2]),
+    ],
+)
+def test_ranks_that_torchrun_gave_one_thread_share_out_the_cores(cores, nodes, at_first, expected):
+    assert run_ranks(len(nodes), _threads, cores, at_first, nodes=nodes).values == expected

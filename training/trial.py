@@ -1,0 +1,100 @@
+"""Runs the data's heaviest micro-batches before any weight is loaded, so that memory fails at once or never."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from ..corpus.examples import Examples
+from ..corpus.order import BatchOrder
+from ..corpus.prepare import Corpus
+from ..corpus.rows import Example
+from ..parallel.schedule import micro_batches_in_flight
+from ..planner.cluster import Cluster
+from ..planner.estimate import Estimate
+from ..planner.plan import Plan
+from ..planner.workload import Workload
+from .engine import Engine
+from .inputs import Model
+from .objective import LogProbabilities, NextTokenLoss, Objective
+from .preference import PreferenceLoss
+from .settings import Settings
+
+MOST_EPOCHS = 100  # later ones only reshuffle what these have shown
+MOST_SEQUENCES = 50_000  # that are read and regrouped, which takes about a second
+TIGHT_ON_THE_CPU = 0.5  # of its memory
+
+MicroBatch = list[Example]
+
+
+def is_worth_a_trial(workload: Workload, cluster: Cluster, plan: Plan) -> bool:
+    """A CPU is slow, and mostly has memory to spare."""
+    if cluster.on_gpu:
+        return True
+    return max(Estimate.of(workload, cluster, plan).peak_bytes) > TIGHT_ON_THE_CPU * min(
+        device.memory for device in cluster.devices
+    )
+
+
+def try_heaviest_micro_batches(
+    settings: Settings, model: Model, engine: Engine, plan: Plan, corpus: Corpus, order: BatchOrder, steps: range
+) -> str:
+    """All ranks call it together, and get what to say. It leaves only gradients, which the next step overwrites."""
+    together, dpo = settings.examples_together, settings.stage == "dpo"
+    held = max(map(sum, zip(micro_batches_in_flight(plan.warmup_by_link), plan.lag_by_stage, strict=True)))
+    shares = [
+        sorted(([examples[index] for index in indices] for indices in share), key=_tokens, reverse=True)[: held + 1]
+        for examples in heaviest_steps(corpus.train, order, steps)
+        for share in engine.micro_batches(examples, together)
+    ]
+    largest = max(shares, key=lambda share: list(map(_tokens, share)))
+    fullest = max([largest, *shares], key=lambda share: sum(map(_tokens, share[:held])))
+    for share in [largest] if fullest is largest else [largest, fullest]:
+        examples = [Example(ids, ids) for micro_batch in share for ids, _ in micro_batch]  # others may have more labels
+        objective: Objective = NextTokenLoss(examples, model.architecture.z_loss_weight)
+        if dpo:
+            objective = PreferenceLoss(examples, torch.zeros(len(examples) // 2, 2).double(), settings)
+        bounds = itertools.pairwise([0, *itertools.accumulate(map(len, share))])
+        engine.compute_gradients(objective, () if dpo else (settings.seed, 0), [range(*ends) for ends in bounds])
+        engine.timeline.take()
+    if settings.evaluates and corpus.validation:
+        _try_evaluation(engine, corpus.validation, together, plan.micro_batch_tokens * plan.layout.dp)
+    return f"The heaviest micro-batch of the data, of {_tokens(largest[0]):,} tokens, fits in memory."
+
+
+def heaviest_steps(items: Examples, order: BatchOrder, steps: range) -> Iterator[list[Example]]:
+    """The examples of all steps or, in a long run, of those with the longest rows, and among equals the most tokens."""
+    sequences = 0
+    for step in _by_longest_row(items, order, steps):
+        examples = [example for index in order.step_examples(step) for example in items[index]]
+        yield examples
+        if (sequences := sequences + len(examples)) >= MOST_SEQUENCES:
+            return
+
+
+def _by_longest_row(items: Examples, order: BatchOrder, steps: range) -> Sequence[int]:
+    lengths, per_epoch = items.longest_rows(), order.steps_per_epoch
+    if lengths.min() == lengths.max():
+        return steps[:2]  # the first may be an epoch's short last one
+    steps = steps[: MOST_EPOCHS * per_epoch]
+    longest, totals, starts = [], [], np.arange(0, order.epoch_length, order.global_batch)
+    for epoch in range(steps[0] // per_epoch, steps[-1] // per_epoch + 1):
+        in_order = lengths[order.of_epoch(epoch, 0, order.epoch_length).numpy()]
+        longest.append(np.maximum.reduceat(in_order, starts))
+        totals.append(np.add.reduceat(in_order, starts))
+    keys = [-np.concatenate(parts)[steps[0] % per_epoch :][: len(steps)] for parts in (totals, longest)]
+    ranking: list[int] = (steps[0] + np.lexsort(keys)).tolist()
+    return ranking
+
+
+def _try_evaluation(engine: Engine, items: Examples, together: int, tokens: int) -> None:
+    """Its rows may be longer than those of training, and it fills micro-batches where a small step does not."""
+    lengths = items.longest_rows()
+    longest_first = np.argsort(-lengths)
+    enough = longest_first[: 1 + np.searchsorted(lengths[longest_first].cumsum(), tokens)]
+    engine.evaluate(LogProbabilities([example for index in enough.tolist() for example in items[index]], together))
+
+
+def _tokens(micro_batch: MicroBatch) -> int:
+    return sum(len(example.ids) for example in micro_batch)

@@ -14,8 +14,10 @@ import torch
 from shardline.training import probe
 
 _context = multiprocessing.get_context("forkserver")
+# The schedules import PEFT, which may import bitsandbytes. That starts CUDA, which a fork could then not use.
+_TRANSFORMERS = "transformers.modeling_utils" if torch.cuda.device_count() else "transformers.optimization"
 _context.set_forkserver_preload(
-    ["shardline.cli.train", "torch._dynamo", "transformers.optimization", "transformers.models.auto.tokenization_auto"]
+    ["shardline.cli.train", "torch._dynamo", _TRANSFORMERS, "transformers.models.auto.tokenization_auto"]
 )
 
 

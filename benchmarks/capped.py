@@ -49,7 +49,7 @@ class Figures(NamedTuple):
 
 
 class HostWatch(threading.Thread):
-    """The most anonymous and pinned memory that this process has had. Pinned memory may count twice."""
+    """The most anonymous and pinned memory that this process has had. Linux counts what is pinned as shared."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
@@ -63,8 +63,7 @@ class HostWatch(threading.Thread):
 
     def figures(self, seconds: list[float], losses: list[float]) -> Figures:
         free, total = torch.cuda.mem_get_info()
-        host_bytes = self._most + torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0)
-        return Figures(seconds, losses, torch.cuda.max_memory_allocated(), total - free, host_bytes)
+        return Figures(seconds, losses, torch.cuda.max_memory_allocated(), total - free, self._most)
 
 
 def cap_the_gpu() -> None:

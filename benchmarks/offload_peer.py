@@ -74,7 +74,7 @@ def main(folder: str, result: str) -> None:
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         for _ in range(STEPS):
             started = time.perf_counter()
-            loss = LossInPlace.apply(engine(ids).logits.flatten(0, 1), labels)
+            loss = LossInPlace.apply(engine(ids).logits.flatten(0, 1), labels)  # type: ignore[no-untyped-call]
             engine.backward(loss)
             engine.step()
             torch.cuda.synchronize()

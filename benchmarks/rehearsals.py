@@ -1,6 +1,6 @@
 """Rehearses the example jobs' plans at full size, and checks their predicted memory and the choice of layout.
 
-python benchmarks/rehearsals.py [JOB]...     needs a GPU with 80 GB and `pip install -e .`
+python benchmarks/rehearsals.py [JOB]...     needs a GPU with 80 GB, 64 GB of host memory and `pip install -e .`
 
 Where the planner's layout is not the one worked out by hand, both are rehearsed, and the planner's must be faster.
 """
@@ -23,6 +23,7 @@ def rehearse(name: str, *arguments: str) -> tuple[tuple[int, ...], float, float]
     layout, ranks = (best["tp"], best["pp"], best["dp"]), result["rehearsals"]
     for rank in ranks:
         memory = f"{rank['peak_gpu_bytes'] / 2**30:.1f} | {rank['predicted_peak_gpu_bytes'] / 2**30:.1f}"
+        memory += f" | {rank['host_bytes'] / 2**30:.1f} | {rank['predicted_host_bytes'] / 2**30:.1f}"
         times = (f"{rank[f'{kind}_seconds']:.2f}" for kind in ("compute", "predicted_compute", "predicted_link"))
         print(f"| {name} | {written(layout)} | {rank['rank']} | {memory} | {' | '.join(times)} |", flush=True)
     seconds = max(rank["compute_seconds"] + rank["predicted_link_seconds"] for rank in ranks)
@@ -57,8 +58,11 @@ def main() -> int:
     names = parser.parse_args().jobs or list(JOBS)
     if unknown := set(names) - set(JOBS):
         parser.error(f"`{unknown.pop()}` is not one of {', '.join(JOBS)}")
-    print("| Job | TP x PP x DP | Rank | Peak GiB | Predicted | Compute s | Predicted | Links and waiting, predicted |")
-    print("|---|---|---|---|---|---|---|---|")
+    memory, times = (
+        "Peak GiB | Predicted | Host GiB | Predicted",
+        "Compute s | Predicted | Links and waiting, predicted",
+    )
+    print(f"| Job | TP x PP x DP | Rank | {memory} | {times} |\n" + "|---" * 10 + "|")
     return 0 if report_checks({text: met for name in names for text, met in check(name).items()}) else 1
 
 

@@ -4,6 +4,7 @@ Their backward passes are written out. That launches less than autograd would, a
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -39,11 +40,22 @@ class Block(NamedTuple):
         self, stream: Tensor, update: Tensor | None, split: TokenSplit, recompute_cheap: bool
     ) -> tuple[Tensor, Tensor, Backward]:
         """Adds the last block's update to the residual stream, inside the norm's kernel, and gives both anew."""
+        stream, features, backward = self._up_to_last(stream, update, split, recompute_cheap)
+        update, last_hidden = self.last.forward(features, split)
+        return stream, update, partial(backward, last_hidden)
+
+    def backward_from(self, stream: Tensor, update: Tensor | None, split: TokenSplit) -> Backward:
+        """That of `forward`, which does not need the last product."""
+        _, features, backward = self._up_to_last(stream, update, split, recompute_cheap=False)
+        return partial(backward, self.last.adapter_hidden(features, split))
+
+    def _up_to_last(
+        self, stream: Tensor, update: Tensor | None, split: TokenSplit, recompute_cheap: bool
+    ) -> tuple[Tensor, Tensor, Callable[[Tensor | None, Tensor], Tensor]]:
         norm, epsilon, first, inner, last = self
         stream, normed = add_and_norm(stream, update, norm.data, epsilon)
         widened, first_hidden = first.forward(normed, split)
         features, inner_backward, features_again = inner(widened)
-        update, last_hidden = last.forward(features, split)
 
         def normed_again() -> Tensor:
             return add_and_norm(stream, None, norm.data, epsilon)[1]
@@ -51,15 +63,12 @@ class Block(NamedTuple):
         first_input = _for_later(normed, first.keeps_inputs, normed_again if recompute_cheap else None)
         last_input = _for_later(features, last.keeps_inputs, features_again if recompute_cheap else None)
 
-        def backward(stream_grad: Tensor) -> Tensor:
+        def backward(last_hidden: Tensor | None, stream_grad: Tensor) -> Tensor:
             gradient = inner_backward(last.backward(stream_grad, last_input(), last_hidden, split))
             gradient = first.backward(gradient, first_input(), first_hidden, split)
             return back_through_norm(stream, norm, epsilon, gradient, stream_grad)
 
-        return stream, update, backward
-
-    def backward_from(self, stream: Tensor, update: Tensor | None, split: TokenSplit) -> Backward:
-        return self.forward(stream, update, split, recompute_cheap=False)[2]
+        return stream, features, backward
 
 
 def back_through_norm(

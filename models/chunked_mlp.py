@@ -86,8 +86,7 @@ class ChunkedMlp(NamedTuple):
         if not last.keeps_inputs:
             return last.local_backward(output_grad, chunk)[0]
         features = swiglu(gate_up)
-        hidden = last.adapter.forward(features, None, chunk)[1] if last.adapter else None
-        return _back_through(last, features, hidden, output_grad, chunk)
+        return _back_through(last, features, last.adapter_hidden(features, chunk), output_grad, chunk)
 
 
 def _back_through(

@@ -3,7 +3,6 @@
 A product is 2 FLOPs a weight a token, causal attention counts at half, and nothing is recomputed.
 """
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,6 +53,9 @@ class Work(NamedTuple):
     calls: float = 0  # operations that Python starts
     collectives: float = 0  # under TP, each of a hidden state a token
     dequantised: float = 0  # of the weights
+
+    def plus(self, other: "Work", times: float = 1) -> "Work":
+        return Work(*(own + times * its for own, its in zip(self, other, strict=True)))
 
 
 class Size(NamedTuple):
@@ -117,13 +119,12 @@ def layer_costs(shard: StageShard, layer: LayerShard, tp: int, widened: bool, ch
     weight_gradient = Work(sum(trained), 0, inputs + outputs, len(trained) + adapter_calls / 2, regathered)
     norms, gates = regathered - chunked, int(layer.down.keeps_inputs and not chunked)
     cheap = share * norms + mlp * gates
-    cheap_recompute, again = Work(0, 0, 2 * share * norms + 3 * mlp * gates, norms + gates), forward
-    if chunked:  # its backward pass repeats gate and up in any case, and never needs the product after them
-        gate_up, down = (size_of(linear.parameters()) for linear in (layer.gate_up, layer.down))
+    cheap_recompute = Work(0, 0, 2 * share * norms + 3 * mlp * gates, norms + gates)
+    gate_up, down = (size_of([linear.weight]) for linear in (layer.gate_up, layer.down))
+    again = forward.plus(Work(down.weights, 0, 0, 1, 1, down.quantised), times=-1)
+    if chunked:  # its backward pass repeats gate and up in any case
         repeated = Work(gate_up.weights, 0, 2 * share + 3 * mlp, 3, 0, gate_up.quantised)
-        input_gradient = Work(*map(operator.add, input_gradient, repeated))
-        skipped = map(operator.add, repeated, Work(down.weights, 0, 0, 1, 2, down.quantised))
-        again = Work(*map(operator.sub, forward, skipped))
+        input_gradient, again = input_gradient.plus(repeated), again.plus(repeated._replace(collectives=1), times=-1)
     heads = len(shard.heads.query) + len(shard.heads.key_value)
     saved = 2 * share + (3 if layer.qk_norms else 2) * heads * head_size + 2 * mlp * (not chunked) + cheap
     if widened:  # the output again, cut back

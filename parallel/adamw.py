@@ -29,6 +29,7 @@ class AdamSettings:
     epsilon: float = 1e-8
     weight_decay: float = 0.0  # for matrices; never for biases and norms
     apex: bool = False
+    own_cpu_kernel: bool = False  # for offloaded state, if every rank can build it
 
 
 class Operands(NamedTuple):
@@ -61,6 +62,19 @@ def updater(states: Sequence[Operands], settings: AdamSettings) -> Update:
     return (_with_apex if settings.apex else _in_one_pass if fusing() else with_torch)(states, settings)
 
 
+def coefficients(settings: AdamSettings, number: int, learning_rate: float, divisor: float) -> list[float]:
+    """As Shardline's kernels take them."""
+    return [
+        1 / divisor,
+        1 - settings.beta1,
+        1 - settings.beta2,
+        1 - learning_rate * settings.weight_decay,
+        learning_rate / (1 - settings.beta1**number),
+        (1 - settings.beta2**number) ** -0.5,
+        settings.epsilon,
+    ]
+
+
 def round_masters(states: Sequence[Operands]) -> None:
     if states and states[0].weights.data_ptr() != states[0].master.data_ptr():
         torch._foreach_copy_([state.weights for state in states], [state.master for state in states])
@@ -83,19 +97,7 @@ def _in_one_pass(states: Sequence[Operands], settings: AdamSettings) -> Update:
     from ..gpu_kernels.adamw import TensorTable
 
     table = TensorTable(states)
-
-    def update(number: int, learning_rate: float, divisor: float) -> None:
-        table.update(
-            1 / divisor,
-            1 - settings.beta1,
-            1 - settings.beta2,
-            1 - learning_rate * settings.weight_decay,
-            learning_rate / (1 - settings.beta1**number),
-            (1 - settings.beta2**number) ** -0.5,
-            settings.epsilon,
-        )
-
-    return update
+    return lambda *step: table.update(*coefficients(settings, *step))
 
 
 def with_torch(states: Sequence[Operands], settings: AdamSettings) -> Update:

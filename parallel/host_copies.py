@@ -27,6 +27,11 @@ class CopyLane:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
+    def use_its_device(self) -> None:
+        """For a new thread, which starts on GPU 0, where every rank would open a context."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+
     def host_buffer(self, size: int, dtype: torch.dtype) -> Tensor:
         """torch rounds pinned memory up to a power of two."""
         return torch.empty(size, dtype=dtype, pin_memory=self._stream is not None)
@@ -37,4 +42,4 @@ class CopyLane:
         with torch.cuda.stream(self._stream):
             for destination, source in zip(destinations, sources, strict=True):
                 destination.copy_(source, non_blocking=True)
-        return Copying(None if self._stream is None else self._stream.record_event())
+        return Copying(None if self._stream is None else self._stream.record_event(torch.cuda.Event(blocking=True)))

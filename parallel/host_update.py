@@ -4,65 +4,72 @@ While the CPU updates one bucket, the next ones' gradients come down and the las
 needs only a few buckets of each, beside its 12 bytes a weight.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .adamw import AdamSettings, Operands, SlabState, by_decay, round_masters, with_torch
+from .adamw import AdamSettings, Operands, SlabState, Update, by_decay, round_masters, with_torch
+from .cpu_adamw import in_one_pass
 from .host_copies import Copying, CopyLane
 from .splits import fill_in_order
 
-BUCKET_ELEMENTS = 2**24
-BUCKETS_UNDER_WAY = 3
+BUCKET_ELEMENTS = 2**23
+BUCKETS_UNDER_WAY = 4
 
 
 class _Bucket(NamedTuple):
     own: list[Operands]  # with the device's gradients and weights
     staged: list[Operands]  # with their places in a pinned buffer
-    settings: AdamSettings
+    update: Update
 
 
 class HostUpdate:
     def __init__(self, states: Sequence[SlabState], settings: AdamSettings) -> None:
-        sample = states[0].slab.data
-        self._down, self._up = CopyLane(sample.device), CopyLane(sample.device)
+        sample, updater = states[0].slab.data, in_one_pass if settings.own_cpu_kernel else with_torch
+        self._lane = CopyLane(sample.device)  # just one: when a buffer's gradients are down, its last weights are up
         size = min(BUCKET_ELEMENTS, sum(state.master.numel() for state in states))
         buffers = [
-            [self._down.host_buffer(size, dtype) for dtype in (torch.float32, sample.dtype)]
+            [self._lane.host_buffer(size, dtype) for dtype in (torch.float32, sample.dtype)]
             for _ in range(BUCKETS_UNDER_WAY)
         ]
         self._buckets: list[_Bucket] = []
         for group, its_settings in by_decay(states, settings):
             for own in fill_in_order(((part, len(part.master)) for part in _flat_parts(group, size)), size):
                 staged = _staged(own, *buffers[len(self._buckets) % BUCKETS_UNDER_WAY])
-                self._buckets.append(_Bucket(own, staged, its_settings))
-        self._uploads = [Copying()] * BUCKETS_UNDER_WAY  # the latest from each buffer
+                self._buckets.append(_Bucket(own, staged, updater(staged, its_settings)))
+        # In the caller's thread, the CPUs would wait while it starts the copies.
+        self._worker = ThreadPoolExecutor(1, initializer=self._lane.use_its_device)
 
     def __call__(self, number: int, learning_rate: float, divisor: float) -> None:
-        downloads = list(map(self._download, self._buckets[:BUCKETS_UNDER_WAY]))
-        for index, bucket in self._in_turn():
-            downloads[index].hold_up_host()
-            with_torch(bucket.staged, bucket.settings)(number, learning_rate, divisor)
-            downloads += map(self._download, self._buckets[len(downloads) :][:1])
+        self._through_buffers(lambda bucket: bucket.update(number, learning_rate, divisor))
 
     def publish_masters(self) -> None:
-        for _, bucket in self._in_turn():
-            round_masters(bucket.staged)
+        self._through_buffers(lambda bucket: round_masters(bucket.staged))
 
-    def _download(self, bucket: _Bucket) -> Copying:
-        return self._down.start((part.grad for part in bucket.staged), (part.grad for part in bucket.own))
+    def _through_buffers(self, work: Callable[[_Bucket], None]) -> None:
+        """The device's later work waits for the new weights. The host's does not."""
+        under_way: deque[tuple[_Bucket, Future[None]]] = deque()
 
-    def _in_turn(self) -> Iterator[tuple[int, _Bucket]]:
-        """Each bucket once its buffer of weights is free. What is then written there goes to the device."""
-        for index, bucket in enumerate(self._buckets):
-            self._uploads[index % BUCKETS_UNDER_WAY].hold_up_host()
-            yield index, bucket
-            weights = ([part.weights for part in parts] for parts in (bucket.own, bucket.staged))
-            self._uploads[index % BUCKETS_UNDER_WAY] = self._up.start(*weights)
-        for upload in self._uploads:
-            upload.hold_up_device()
+        def once_arrived(download: Copying, bucket: _Bucket) -> None:
+            download.hold_up_host()
+            work(bucket)
+
+        def upload_oldest() -> Copying:
+            bucket, done = under_way.popleft()
+            done.result()
+            return self._lane.start((part.weights for part in bucket.own), (part.weights for part in bucket.staged))
+
+        for bucket in self._buckets:
+            if len(under_way) == BUCKETS_UNDER_WAY:
+                upload_oldest()
+            download = self._lane.start((part.grad for part in bucket.staged), (part.grad for part in bucket.own))
+            under_way.append((bucket, self._worker.submit(once_arrived, download, bucket)))
+        while under_way:
+            upload_oldest().hold_up_device()
 
 
 def _flat_parts(group: Sequence[Operands], size: int) -> Iterator[Operands]:

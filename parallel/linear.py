@@ -34,6 +34,10 @@ class Linear:
         add_product(output, inputs, self.weight.values().T)
         return output, hidden
 
+    def adapter_hidden(self, inputs: Tensor, split: TokenSplit) -> Tensor | None:
+        """All that the backward pass needs of the forward pass."""
+        return self.adapter.forward(inputs, None, split)[1] if self.adapter else None
+
     def local_backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
         """The gradients of the inputs and of the adapter's hidden values."""
         if self.adapter is None:

@@ -69,7 +69,7 @@ class QuantisedParameter(Parameter):
 
 def check_bitsandbytes() -> None:
     # On some CPUs its import would fetch code for inference from the hub through `kernels`, or warn that it cannot.
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
     logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
     try:
         importlib.import_module("bitsandbytes.functional")
@@ -78,6 +78,10 @@ def check_bitsandbytes() -> None:
             f"`quantization_bit` needs bitsandbytes, which cannot be loaded: {error}. Run `pip install -U "
             "bitsandbytes` on every node."
         ) from None
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 @fused("dequantise")

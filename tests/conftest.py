@@ -2,11 +2,13 @@ import contextlib
 import functools
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+
+from shardline.errors import UserError
+from shardline.parallel.quantised import check_bitsandbytes
 
 from support.cluster import LoopbackNodes, WiredNodes
 from support.engine import random_steps
@@ -21,7 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    sys.modules.setdefault("kernels", None)  # through which bitsandbytes, and so PEFT, would fetch code from the hub
+    with contextlib.suppress(UserError):
+        check_bitsandbytes()  # before PEFT imports it, and lets it fetch code from the hub
     # Ranks inherit this. They outnumber the cores, and lose less time if a thread that wakes does not push in.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -8,12 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shardline.cli.main import main
+from shardline.parallel import adamw, cpu_adamw, host_update
+from shardline.training.host_cpus import take_share_of_cores
 from shardline.training.keys import read_settings
-from shardline.training.world import join_world, take_share_of_cores
+from shardline.training.world import join_world
 
 from support.adapters import save_adapter, with_adapter
 from support.engine import Setup, random_steps, shardline_trace
-from support.jobs import logged, read_state, run_job
+from support.jobs import job_arguments, logged, read_state, run_job
 from support.plain import VOCABULARY, assert_same_training, plain_trace
 from support.ranks import run_ranks
 
@@ -32,6 +35,42 @@ OFFLOADED = Setup(offload_optimizer=True, buffer_size=1000)
 )
 def test_offloaded_training_is_that_of_transformers(tiny_model, kind, setup):
     assert_same_training(shardline_trace(tiny_model(kind), STEPS, setup), plain_trace(tiny_model(kind), STEPS))
+
+
+@pytest.mark.skipif(bool(cpu_adamw.why_building_fails()), reason="needs a C compiler with OpenMP")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_kernel_takes_the_steps_of_torch_in_fp64_and_stays_within_its_tensors(dtype):
+    torch.manual_seed(0)
+    sizes = [1, 63, 64, 1, 2 * cpu_adamw.CHUNK + 77, 5]  # so that most are not aligned. The last is left out
+    master, grad, mean, mean_square = whole = torch.zeros(4, sum(sizes))
+    weights, exact = torch.zeros(sum(sizes), dtype=dtype), master.normal_().double()[:-5]
+    master[-5:] = 0
+    parts = list(map(adamw.Operands, *(tensor.split(sizes) for tensor in (*whole, weights))))
+    update = cpu_adamw.in_one_pass(parts[:-1], adamw.AdamSettings(0.8, 0.9, 1e-3, 0.1))
+    optimizer = torch.optim.AdamW([exact], 0.01, (0.8, 0.9), 1e-3, 0.1)
+    for number in (1, 2, 3):
+        exact.grad = grad.normal_().double()[:-5] / 3
+        optimizer.step()
+        update(number, 0.01, 3)
+    expected = [exact, optimizer.state[exact]["exp_avg"], optimizer.state[exact]["exp_avg_sq"]]
+    torch.testing.assert_close([x[:-5].double() for x in (master, mean, mean_square)], expected, rtol=1e-6, atol=1e-7)
+    assert torch.equal(weights, master.to(dtype))
+    assert not any(tensor[-5:].any() for tensor in (master, mean, mean_square))
+
+
+def test_one_rank_without_a_compiler_makes_all_use_torchs_update(long_job, tmp_path):
+    arguments = job_arguments((2, 1, 1), output_dir=tmp_path / "offloaded", offload_optimizer=True, **long_job)
+    assert "so torch's slower one runs" in run_ranks(2, _train_without_a_compiler_on_rank_1, arguments).output
+    run_job((2, 1, 1), output_dir=tmp_path / "plain", **long_job)
+    assert logged(tmp_path / "offloaded", "loss") == pytest.approx(logged(tmp_path / "plain", "loss"), abs=1e-6)
+
+
+def _train_without_a_compiler_on_rank_1(arguments):
+    if os.environ["RANK"] == "1":
+        os.environ["CC"] = "/no/such/compiler"
+        cpu_adamw._kernel.cache_clear()
+    host_update.in_one_pass = None
+    main(["train", *arguments])
 
 
 def test_a_stage_with_nothing_to_train_offloads_nothing(tiny_model, tmp_path):

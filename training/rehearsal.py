@@ -24,6 +24,7 @@ from ..planner.cluster import Link, Links
 from ..planner.estimate import Estimate
 from ..planner.workload import Tokens
 from .engine import Engine
+from .host_cpus import ready_for_offload
 from .objective import NextTokenLoss, Objective
 from .place import read_place
 from .preference import PreferenceLoss
@@ -126,6 +127,7 @@ class Rehearser:
         mesh = LoneMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
         longest = workload.longest // self._settings.examples_together
         dtype, adam = self._settings.dtype, self._settings.adam
+        adam = ready_for_offload(self._world, adam)[0] if plan.offload_optimizer else adam
         engine = Engine(architecture, workload.tuning, plan, mesh, dtype, adam, longest, workload.compressed)
         engine.loss_scale.value = 1.0  # fp16's first steps would overflow, and skip the update
         for _, piece, value in engine.weights():

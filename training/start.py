@@ -20,6 +20,7 @@ from .announce import describe_devices, describe_job
 from .display import Display
 from .engine import Engine
 from .first_weights import load_first_weights
+from .host_cpus import ready_for_offload
 from .inputs import Model, open_base, open_corpus, open_model, open_reference_model, saved_tensors
 from .job_plan import batch_order, job_wishes, job_workload
 from .learning_rate import learning_rates
@@ -43,7 +44,7 @@ from .saved_state import History, Origin
 from .settings import Settings
 from .stop_token import warn_of_stop_token
 from .trial import is_worth_a_trial, try_heaviest_micro_batches
-from .world import World, check_ranks_agree, take_share_of_cores
+from .world import World, check_ranks_agree
 
 # Each node may keep its files in another place.
 _MAY_DIFFER = {
@@ -144,9 +145,9 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     world.supervision.take_stage(mesh.holder.stage)
     begin("while making room for the weights")
-    if plan.offload_optimizer and world.cluster.on_gpu:
-        take_share_of_cores(world)
-    adam, compress = settings.adam, settings.pipeline_compression == "int8"
+    adam, warnings = ready_for_offload(world, settings.adam) if plan.offload_optimizer else (settings.adam, [])
+    display.say(*warnings)
+    compress = settings.pipeline_compression == "int8"
     engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress)
     steps = range(resumed.state.step if resumed else 0, len(rates))
     world.supervision.memory_remedy = remedy_in_a_step(plan, mesh.holder.stage, corpus.train.longest)

@@ -105,14 +105,6 @@ def _survey(control: Control, node: int, own: Device) -> Cluster:
     return nominal_cluster(nodes, devices, next(obstacles, None))
 
 
-def take_share_of_cores(world: World) -> None:
-    """All ranks call it together. torchrun gives each one thread, which would make an update on the host crawl."""
-    own = [world.node, sorted(os.sched_getaffinity(0))]  # srun may have bound each rank to cores of its own
-    sharers = world.control.gather(own).count(own)
-    if torch.get_num_threads() == 1:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // sharers))
-
-
 def check_ranks_agree(world: World, items: dict[str, object]) -> None:
     """Ranks work out the shapes of each other's messages, so a difference would corrupt them in silence."""
     everyone = world.control.gather(items)

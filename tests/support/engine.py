@@ -24,6 +24,7 @@ from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
 from shardline.training import loop
 from shardline.training.engine import Engine
+from shardline.training.host_cpus import ready_for_offload
 from shardline.training.loading import Base, load_adapter, load_base
 from shardline.training.objective import LogProbabilities, NextTokenLoss
 from shardline.training.world import join_world
@@ -111,7 +112,8 @@ def build_engine(folder, setup, longest):
     tuning = replace(adapter.tuning, quantisation=setup.quantisation) if adapter else Tuning(setup.trained)
     plan = plan_of(setup, architecture, longest)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
-    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, replace(ADAM, apex=setup.apex), longest)
+    adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else replace(ADAM, apex=setup.apex)
+    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, adam, longest)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
     if adapter:
         load_adapter(engine, adapter, world.control)

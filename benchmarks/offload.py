@@ -1,6 +1,6 @@
 """Trains all of a 3B model under a cap of 24 GB, beside DeepSpeed ZeRO-3 with offload and a plain run with no cap.
 
-python benchmarks/offload.py     needs `pip install -e . deepspeed ninja`, a CUDA toolkit and 100 GB of host memory
+python benchmarks/offload.py     needs `pip install -e . deepspeed ninja`, a CUDA toolkit and 128 GB of host memory
 """
 
 import json
@@ -36,6 +36,12 @@ def save_model(folder: Path) -> None:
 def main() -> int:
     print(describe_gpu())
     parameters, idle = parameter_count(read_architecture(CONFIG, "the model")), idle_host_bytes()
+    peers = []
+
+    def report(name: str, run: Figures) -> None:
+        host, losses = (run.host_bytes - idle) / parameters, " ".join(f"{loss:.4f}" for loss in run.losses)
+        print(f"{run.row(name, sum(ROWS))} {host:.2f} bytes of host memory a parameter; losses {losses}", flush=True)
+
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "zero3.json").write_text(json.dumps(DEEPSPEED))
@@ -43,20 +49,20 @@ def main() -> int:
         arguments = write_job(folder, CONFIG, [ROWS], max_steps=STEPS, **keys)
         in_a_process(save_model, folder)
         ours, plan, about = train_capped(folder, [*arguments, f"deepspeed={folder / 'zero3.json'}"])
-        print(f"{about}\n{HEADER}\n{ours.row('Shardline, offloading', sum(ROWS))}", flush=True)
+        print(f"{about}\n{HEADER}")
+        report("Shardline, offloading", ours)
         plain, *_ = train_capped(folder, [*arguments, f"micro_batch_tokens={plan.micro_batch_tokens}"], capped=False)
-        print(plain.row("Shardline, with no cap", sum(ROWS)), flush=True)
-        peer = Figures(*run_peer("offload_peer.py", folder))
-        print(peer.row("ZeRO-3, offloading", sum(ROWS)))
-    for name, run in (("Shardline, offloading", ours), ("With no cap", plain), ("ZeRO-3", peer)):
-        losses = " ".join(f"{loss:.4f}" for loss in run.losses)
-        print(f"{name}: {(run.host_bytes - idle) / parameters:.1f} bytes of host memory a parameter; losses {losses}")
+        report("Shardline, with no cap", plain)
+        for kind in ("tuned", "usual"):
+            peers.append(Figures(*run_peer("offload_peer.py", kind, folder)))
+            report(f"ZeRO-3, {kind}", peers[-1])
     error = max(abs(a / b - 1) for a, b in zip(ours.losses, plain.losses, strict=True))
-    speed_up, host = peer.step_seconds / ours.step_seconds, (ours.host_bytes - idle) / parameters
+    speed_up = min(peer.step_seconds for peer in peers) / ours.step_seconds
+    host = (ours.host_bytes - idle) / parameters
     checks = {
         "the planner chose to offload": plan.offload_optimizer,
         f"losses within {error:.1e} of the plain run's, target {TARGET_LOSS_ERROR}": error <= TARGET_LOSS_ERROR,
-        f"{speed_up:.2f} times as fast as ZeRO-3, target {TARGET_SPEED_UP}": speed_up >= TARGET_SPEED_UP,
+        f"{speed_up:.2f} times as fast as the best ZeRO-3, target {TARGET_SPEED_UP}": speed_up >= TARGET_SPEED_UP,
         f"{host:.2f} bytes of host memory a parameter, target {TARGET_HOST_BYTES}": host <= TARGET_HOST_BYTES,
     }
     return 0 if report_checks(checks | ours.cap_check()) else 1

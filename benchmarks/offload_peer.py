@@ -1,7 +1,8 @@
-"""Times DeepSpeed ZeRO-3 with its optimizer on the CPU: `python benchmarks/offload_peer.py JOB_FOLDER RESULT.json`.
+"""Times DeepSpeed ZeRO-3 with offload: `python benchmarks/offload_peer.py KIND FOLDER RESULT.json`.
 
-Its weights stay on the GPU. Layers are recomputed and the loss works in place, so that a step is one micro-batch, and
-its gradients go to the host only once.
+Layers are recomputed. `tuned` keeps its weights on the GPU and takes the loss in place, so that a step is one
+micro-batch, whose gradients go to the host once. `usual` has the settings of LLaMA-Factory's offloading file, which
+offloads the weights too, and transformers' own loss.
 """
 
 import json
@@ -21,6 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 STEPS = 8
 LEARNING_RATE = 1e-5
 LOSS_TOKENS = 1024
+USUAL_STEPS, USUAL_ROWS = 4, 2  # with twice the rows in a micro-batch, its logits do not fit
 DEEPSPEED: dict[str, Any] = {
     "zero_optimization": {
         "stage": 3,
@@ -53,7 +55,18 @@ class LossInPlace(torch.autograd.Function):
         return vars(context).pop("gradient").mul_(loss_grad), None
 
 
-def main(folder: str, result: str) -> None:
+def usual_settings(hidden: int) -> dict[str, Any]:
+    """With the values that transformers puts for "auto"."""
+    return {
+        "offload_param": {"device": "cpu", "pin_memory": True},
+        "overlap_comm": False,
+        "reduce_bucket_size": hidden**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
+        "stage3_param_persistence_threshold": 10 * hidden,
+    }
+
+
+def main(kind: str, folder: str, result: str) -> None:
     import deepspeed
     from deepspeed.ops.adam import DeepSpeedCPUAdam
     from transformers import AutoModelForCausalLM
@@ -68,18 +81,29 @@ def main(folder: str, result: str) -> None:
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, use_cache=False).train()
     model.gradient_checkpointing_enable()
     optimizer = DeepSpeedCPUAdam(model.parameters(), LEARNING_RATE, weight_decay=0.0)
-    config = DEEPSPEED | {"train_micro_batch_size_per_gpu": len(rows)}
+    size, steps, config = len(rows), STEPS, dict(DEEPSPEED)
+    if kind == "usual":
+        size, steps = USUAL_ROWS, USUAL_STEPS
+        config["zero_optimization"] = config["zero_optimization"] | usual_settings(model.config.hidden_size)
+    config |= {"train_micro_batch_size_per_gpu": size, "gradient_accumulation_steps": len(rows) // size}
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def learn(batch: Tensor) -> Tensor:
+        if kind == "usual":
+            loss: Tensor = engine(batch, labels=batch, num_items_in_batch=batch.numel()).loss
+        else:
+            loss = LossInPlace.apply(engine(batch).logits.flatten(0, 1), labels)  # type: ignore[no-untyped-call]
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
     seconds, losses = [], []
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        for _ in range(STEPS):
+        for _ in range(steps):
             started = time.perf_counter()
-            loss = LossInPlace.apply(engine(ids).logits.flatten(0, 1), labels)  # type: ignore[no-untyped-call]
-            engine.backward(loss)
-            engine.step()
+            losses.append(torch.stack(list(map(learn, ids.split(size)))).mean().item())
             torch.cuda.synchronize()
             seconds.append(time.perf_counter() - started)
-            losses.append(loss.item())
     Path(result).write_text(json.dumps(watch.figures(seconds, losses)))
     dist.destroy_process_group()
 

@@ -24,8 +24,8 @@ SOURCE = r"""
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
-#ifdef NT
-#include <immintrin.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
 #endif
 
 enum { LINE = 16, RUN = 64, AHEAD = 512 };  /* in floats */
@@ -33,8 +33,20 @@ enum { LINE = 16, RUN = 64, AHEAD = 512 };  /* in floats */
 typedef struct { float *master, *grad, *mean, *mean_square; uint16_t *bf16; int64_t size; } Chunk;
 typedef struct { float unscale, mean_rate, square_rate, decay, step_size, root_correction, epsilon; } Coefficients;
 
+/* Past the cache where it can: a plain store would first read the line that it replaces. */
+static inline void write_out(uint16_t *target, const uint16_t *values, int count) {
+#ifdef __SSE2__
+    if (count == RUN && (uintptr_t)target % 16 == 0) {
+        for (int i = 0; i < RUN; i += 8)
+            _mm_stream_si128((__m128i *)(target + i), _mm_loadu_si128((const __m128i *)(values + i)));
+        return;
+    }
+#endif
+    memcpy(target, values, count * sizeof *values);
+}
+
 static inline void update_run(Chunk chunk, int64_t first, int count, Coefficients c) {
-    uint16_t rounded[RUN] __attribute__((aligned(64)));
+    uint16_t rounded[RUN];
 #pragma omp simd
     for (int i = 0; i < count; i++) {
         int64_t at = first + i;
@@ -46,15 +58,7 @@ static inline void update_run(Chunk chunk, int64_t first, int count, Coefficient
         chunk.master[at] = master.value;
         rounded[i] = (master.bits + 0x7FFF + (master.bits >> 16 & 1)) >> 16;  /* to the nearest, and ties to even */
     }
-#ifdef NT
-    if (count == RUN && (uintptr_t)chunk.bf16 % 32 == 0) {
-        for (int i = 0; i < 4; i++) _mm256_stream_si256((__m256i *)(chunk.bf16 + first) + i, ((__m256i *)rounded)[i]);
-        return;
-    }
-#endif
-#ifndef NOW
-    if (chunk.bf16) memcpy(chunk.bf16 + first, rounded, count * sizeof *rounded);
-#endif
+    if (chunk.bf16) write_out(chunk.bf16 + first, rounded, count);
 }
 
 void update(const Chunk *chunks, int count, const Coefficients *coefficients, int threads) {
@@ -68,13 +72,13 @@ void update(const Chunk *chunks, int count, const Coefficients *coefficients, in
                 __builtin_prefetch(chunk.grad + at);
                 __builtin_prefetch(chunk.mean + at);
                 __builtin_prefetch(chunk.mean_square + at);
-#if !defined(NT) && !defined(NOW)
-                if (chunk.bf16) __builtin_prefetch(chunk.bf16 + at);
-#endif
             }
             update_run(chunk, first, RUN, *coefficients);
         }
         update_run(chunk, first, chunk.size - first, *coefficients);
+#ifdef __SSE2__
+        _mm_sfence();
+#endif
     }
 }
 """

@@ -17,8 +17,8 @@ from .cpu_adamw import in_one_pass
 from .host_copies import Copying, CopyLane
 from .splits import fill_in_order
 
-BUCKET_ELEMENTS = 2**23
-BUCKETS_UNDER_WAY = 4
+BUCKET_ELEMENTS = 2**25
+BUCKETS_UNDER_WAY = 3
 
 
 class _Bucket(NamedTuple):

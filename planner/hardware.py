@@ -17,7 +17,7 @@ PCIE = Link(4e9, 30e-6)  # collectives among several cards, through the host
 TCP_STREAM = Link(2e9, 100e-6)  # one core's worth, on loopback too
 UNMEASURED_NETWORK_RATE = 1.25e9  # 10 Gbit/s
 HOST_LINK_RATE = 12e9  # between a GPU and pinned memory, each way: PCIe 3, or PCIe 4 that two cards share
-HOST_UPDATE_RATE = 2e9  # weights a second that a node's CPUs update, for all of its ranks
+HOST_UPDATE_RATE = 3e9  # weights a second that a node's CPUs update, for all of its ranks
 
 
 class Gpu(NamedTuple):

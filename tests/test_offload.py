@@ -41,7 +41,7 @@ def test_offloaded_training_is_that_of_transformers(tiny_model, kind, setup):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_kernel_takes_the_steps_of_torch_in_fp64_and_stays_within_its_tensors(dtype):
     torch.manual_seed(0)
-    sizes = [1, 63, 64, 1, 2 * cpu_adamw.CHUNK + 77, 5]  # so that most are not aligned. The last is left out
+    sizes = [1, 63, 200, 1, 2 * cpu_adamw.CHUNK + 77, 5]  # only some are aligned. The last is left out
     master, grad, mean, mean_square = whole = torch.zeros(4, sum(sizes))
     weights, exact = torch.zeros(sum(sizes), dtype=dtype), master.normal_().double()[:-5]
     master[-5:] = 0

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from shardline.planner.plan import Plan
 from shardline.planner.units import read_size
 from shardline.training import probe
 
-from support.jobs import command, write_rows
+from support.jobs import ROOT, command, write_rows
 from support.ranks import run_ranks
 
 LLAMA_7B = {
@@ -93,6 +94,11 @@ def test_amounts_of_memory(text, size):
 def test_what_is_not_an_amount_of_memory(text):
     with pytest.raises(UserError, match="Write it like 256GB"):
         read_size(text)
+
+
+def test_the_table_of_what_models_need_is_the_planners():
+    written = runpy.run_path(str(ROOT / "scripts" / "write_memory_table.py"))["current_page"]()
+    assert (ROOT / "docs" / "memory.md").read_text() == written, "run scripts/write_memory_table.py"
 
 
 def test_the_jobs_keys_are_kept_in_either_spelling(plan):

@@ -13,7 +13,7 @@ from .cluster import Cluster
 from .estimate import Estimate
 from .memory import state_bytes, usable_bytes
 from .plan import Wishes
-from .search import fastest_plans, smallest_plan
+from .search import anything_fits, fastest_plans
 from .workload import Tokens, Workload
 
 NOTABLY_FASTER = 0.95
@@ -89,14 +89,17 @@ def what_is_short(smallest: Estimate, wishes: Wishes) -> str:
 
 def _what_would_fit(workload: Workload, cluster: Cluster, wishes: Wishes) -> Iterator[str]:
     def fits(workload: Workload = workload, cluster: Cluster = cluster, wishes: Wishes = wishes) -> bool:
-        return bool((plan := smallest_plan(workload, cluster, wishes)) and plan.fits)
+        return anything_fits(workload, cluster, wishes)
 
     if wishes != wishes.withdrawn and fits(wishes=wishes.withdrawn):
         yield "if the job left the layout and the other keys of the plan to the planner"
         return
-    permitted = replace(wishes, offload_optimizer=wishes.offload_optimizer or None)
-    if ample := fastest_plans(workload, cluster.with_host_memory(math.inf), permitted, 1):
-        needed = units.gibibytes(max(node.needed for node in ample[0].host_bytes_by_node.values()))
+    permitted, roomy = (
+        replace(wishes, offload_optimizer=wishes.offload_optimizer or None),
+        cluster.with_host_memory(math.inf),
+    )
+    if fits(cluster=roomy, wishes=permitted) and (ample := fastest_plans(workload, roomy, permitted, 1)):
+        needed = units.gibibytes(ample[0].host_bytes_to_fit)
         key = "`offload_optimizer: auto` and " * (ample[0].plan.offload_optimizer and permitted != wishes)
         yield f"with {key}{needed} of free host memory a node"
     nodes, architecture = len(cluster.node_sizes), workload.architecture

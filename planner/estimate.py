@@ -109,13 +109,18 @@ class Estimate:
         return host_memory.by_node(self.candidate, self.host_bytes)
 
     @property
+    def host_bytes_to_fit(self) -> float:
+        """What should be free on the fullest node."""
+        return max(node.needed for node in self.host_bytes_by_node.values()) / host_memory.USABLE_SHARE
+
+    @property
     def host_shortage(self) -> tuple[float, float] | None:
         """What a node needs and has, if that is too little. Without offloading, the estimate is too rough to tell."""
         if not self.plan.offloads:
             return None
         cluster = self.candidate.cluster
         for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
-            if (needed := self.host_bytes_by_node[node].needed) > device.host_memory:
+            if (needed := self.host_bytes_by_node[node].needed / host_memory.USABLE_SHARE) > device.host_memory:
                 return needed, device.host_memory
         return None
 

@@ -13,6 +13,7 @@ from .rank_model import Stage
 from .traffic import GRADIENT_BYTES
 
 PROCESS_BYTES = 4 * 2**30  # Python, torch, CUDA's libraries, and the tensors being loaded
+USABLE_SHARE = 0.95  # of what is free. Running out ends in the kernel's silent kill
 
 
 class HostBytes(NamedTuple):

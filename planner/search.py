@@ -8,7 +8,7 @@ from ..models.chunked_mlp import usual_chunk_tokens
 from ..models.decoder import Recomputed
 from ..parallel.mesh import Layout
 from ..parallel.splits import deal
-from . import timing
+from . import memory, timing
 from .candidate import Candidate
 from .cluster import Cluster
 from .estimate import Estimate
@@ -37,7 +37,8 @@ def fastest_plans(workload: Workload, cluster: Cluster, wishes: Wishes, count: i
         return [most, *(size for size in usual_sizes(layout) if size < most)]
 
     for may_offload_inputs in _input_choices(cluster, wishes):  # only if nothing else fits
-        candidates = list(_candidates(workload, cluster, wishes, smallest_sizes if may_offload_inputs else usual_sizes))
+        sizes = smallest_sizes if may_offload_inputs else usual_sizes
+        candidates = list(filter(_has_room_for_state, _candidates(workload, cluster, wishes, sizes)))
         plain, offloaded = (
             _fastest([each for each in candidates if each.offload_optimizer == kind], wishes, may_offload_inputs, count)
             for kind in (False, True)
@@ -51,14 +52,28 @@ def fastest_plans(workload: Workload, cluster: Cluster, wishes: Wishes, count: i
 
 def smallest_plan(workload: Workload, cluster: Cluster, wishes: Wishes) -> Estimate | None:
     """The one that comes closest to fitting. None if the wishes allow no layout on these ranks."""
-    plans = (
-        Scheduler(candidate, wishes, may_offload_inputs).shallowest()
-        for candidate in _candidates(
-            workload, cluster, wishes, lambda _: [wishes.micro_batch_tokens or workload.longest]
-        )
-        for may_offload_inputs in _input_choices(cluster, wishes)
-    )
+    plans = _shallowest(_with_one_row(workload, cluster, wishes), cluster, wishes)
     return min(plans, key=lambda estimate: (bool(estimate.host_shortage), estimate.shortfall[0]), default=None)
+
+
+def anything_fits(workload: Workload, cluster: Cluster, wishes: Wishes) -> bool:
+    candidates = filter(_has_room_for_state, _with_one_row(workload, cluster, wishes))
+    return any(estimate.fits for estimate in _shallowest(candidates, cluster, wishes))
+
+
+def _with_one_row(workload: Workload, cluster: Cluster, wishes: Wishes) -> Iterator[Candidate]:
+    return _candidates(workload, cluster, wishes, lambda _: [wishes.micro_batch_tokens or workload.longest])
+
+
+def _shallowest(candidates: Iterable[Candidate], cluster: Cluster, wishes: Wishes) -> Iterator[Estimate]:
+    for candidate in candidates:
+        yield from (Scheduler(candidate, wishes, choice).shallowest() for choice in _input_choices(cluster, wishes))
+
+
+def _has_room_for_state(candidate: Candidate) -> bool:
+    """In all stages together, which needs no split."""
+    (whole,) = stages_of([candidate.workload.architecture.layers])
+    return memory.state_bytes(candidate, whole) <= sum(map(memory.usable_bytes, candidate.devices))
 
 
 def _input_choices(cluster: Cluster, wishes: Wishes) -> list[bool]:

@@ -53,8 +53,7 @@ def _needs(workload: Workload, gpu: str, offloads: bool) -> str:
         nodes = -(-count // GPUS_PER_NODE)
         cluster = described_cluster([named_gpu(gpu)] * nodes, count // nodes, workload.value_bytes, LINK_RATE)
         if found := fastest_plans(workload, cluster, Wishes(offload_layers=0, offload_optimizer=offloads), 1):
-            host_bytes = max(node.needed for node in found[0].host_bytes_by_node.values())
-            return f"{count}, with {math.ceil(host_bytes / 1e9)} GB"
+            return f"{count}, with {math.ceil(found[0].host_bytes_to_fit / 1e9)} GB"
     raise AssertionError("the counts have no end")
 
 

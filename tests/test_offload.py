@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from shardline.cli.main import main
 from shardline.parallel import adamw, cpu_adamw, host_update
+from shardline.training import cgroups
 from shardline.training.host_cpus import take_share_of_cores
 from shardline.training.keys import read_settings
 from shardline.training.world import join_world
@@ -121,7 +122,8 @@ def test_a_deepspeed_file_permits_it_and_the_job_has_the_last_word(tmp_path, zer
     assert read_settings(job | keys)[0].offload_optimizer == expected
 
 
-def _threads(cores_by_rank, at_first):
+def _threads(cores_by_rank, at_first, cgroup):
+    cgroups._folders = lambda controller: [(cgroup, False), (cgroup, True)]
     os.sched_getaffinity = lambda _: cores_by_rank[int(os.environ["RANK"])]
     torch.set_num_threads(at_first)
     take_share_of_cores(join_world(use_cpu=True, timeout_seconds=60))
@@ -129,12 +131,16 @@ def _threads(cores_by_rank, at_first):
 
 
 @pytest.mark.parametrize(
-    ("cores", "nodes", "at_first", "expected"),
+    ("cores", "nodes", "at_first", "limits", "expected"),
     [
-        ([range(8)] * 3, [0, 0, 1], 1, [4, 4, 8]),
-        ([range(3), range(3, 5)], [0, 0], 1, [3, 2]),
-        ([range(8)], [0], 2, [2]),
+        ([range(8)] * 3, [0, 0, 1], 1, {"cpu.max": "max 100000"}, [4, 4, 8]),
+        ([range(3), range(3, 5)], [0, 0], 1, {"cpu.cfs_quota_us": "-1", "cpu.cfs_period_us": "100000"}, [3, 2]),
+        ([range(8)], [0], 2, {}, [2]),
+        ([range(64)] * 2, [0, 0], 1, {"cpu.max": "600000 100000"}, [3, 3]),
+        ([range(64)], [0], 8, {"cpu.cfs_quota_us": "250000", "cpu.cfs_period_us": "100000"}, [2]),
     ],
 )
-def test_ranks_that_torchrun_gave_one_thread_share_out_the_cores(cores, nodes, at_first, expected):
-    assert run_ranks(len(nodes), _threads, cores, at_first, nodes=nodes).values == expected
+def test_ranks_that_torchrun_gave_one_thread_share_out_the_cores(tmp_path, cores, nodes, at_first, limits, expected):
+    for name, text in limits.items():
+        (tmp_path / name).write_text(text)
+    assert run_ranks(len(nodes), _threads, cores, at_first, tmp_path, nodes=nodes).values == expected

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from shardline.checkpoints_tools.manifest import MANIFEST, Manifest, read_manifest, write_manifest
 from shardline.cli.main import main
 from shardline.planner.cluster import Device, Link, Links
 from shardline.planner.hardware import nominal_cluster
@@ -108,6 +109,20 @@ def test_a_plan_of_0_3_0_is_kept(stopped, long_job):
     added_in_0_6 = {"cheap_recompute_by_stage": [0, 0], "large_head_chunks": False}
     added_in_0_7 = {"mlp_chunk_tokens": 0, "offload_by_stage": [], "offload_layers": 0, "offload_optimizer": False}
     assert read_state(stopped)["plan"] == PLAN_OF_0_3_0 | by_stage | added_in_0_6 | added_in_0_7
+
+
+@pytest.mark.parametrize(
+    ("keys", "kept"),
+    [({"offload_optimizer": False}, True), ({"offload_optimizer": "auto"}, True), ({"offload_optimizer": True}, False)],
+    ids=str,
+)
+def test_a_plan_from_before_offloading_is_kept_unless_a_key_contradicts_it(stopped, long_job, keys, kept):
+    for folder in stopped.glob("checkpoint-*"):
+        manifest = read_manifest(folder).to_json()
+        del manifest["training"]["job"]["offload_optimizer"]
+        (folder / MANIFEST).unlink()
+        write_manifest(folder, Manifest.model_validate(manifest))
+    assert ("This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job, **keys).output) == kept
 
 
 def test_a_plan_of_0_5_0_is_kept(stopped, long_job):

@@ -16,6 +16,7 @@ from shardline.models.module_names import lora_modules
 from shardline.models.shards import shard_model, trained_shapes
 from shardline.models.tuning import FULL, Lora, Tuning
 from shardline.parallel.channels import RECEIVES_AHEAD
+from shardline.parallel.host_update import BUCKET_ELEMENTS, BUCKETS_UNDER_WAY
 from shardline.parallel.quantised import Quantisation
 from shardline.parallel.shards import Holder
 from shardline.parallel.simulator import Hop, StageTimes, simulate
@@ -289,7 +290,8 @@ def test_long_rows_get_chunks_and_then_host_memory_only_when_nothing_else_fits()
             inputs = offloaded * 32768 * 3584 * 2
             assert inputs < estimate.host_bytes[0].needed < inputs + 5 * 2**30
             assert not fastest_plans(workload, cluster.with_host_memory(inputs), Wishes(1, 1), 1)
-    assert list(dict.fromkeys(means)) == [(False, False), (True, False), (True, True)]
+    assert list(dict.fromkeys(means))[:2] == [(False, False), (True, False)]
+    assert means[-1] == (True, True)
 
 
 def test_the_optimizer_is_offloaded_only_where_that_is_needed_or_faster():
@@ -304,7 +306,7 @@ def test_the_optimizer_is_offloaded_only_where_that_is_needed_or_faster():
     assert best(job(rows=4096), slow, offload_optimizer=None).plan.layout.dp == 2
 
 
-@pytest.mark.parametrize(("wish", "message"), [(None, r"It would fit with 8\d.\d GiB"), (True, "that has 59.6 GiB")])
+@pytest.mark.parametrize(("wish", "message"), [(None, r"It would fit with 9\d.\d GiB"), (True, "that has 59.6 GiB")])
 def test_too_little_host_memory_is_refused_before_the_data_is_read(wish, message):
     check_weights_fit(job(), cluster_of(1, 1).with_host_memory(128 * GB), Wishes(offload_optimizer=wish))
     with pytest.raises(UserError, match=message):
@@ -321,7 +323,8 @@ def test_offloading_and_quantising_move_the_bytes_that_they_should():
     offloaded = Estimate.of(job(), cluster, replace(plain.plan, offload_optimizer=True))
     state = 12 * 7_615_616_512
     assert plain.peak_bytes[0] - offloaded.peak_bytes[0] == pytest.approx(state / 2, rel=1e-4)
-    assert offloaded.host_bytes_by_node[0].needed - plain.host_bytes_by_node[0].needed == pytest.approx(state, rel=0.01)
+    more = offloaded.host_bytes_by_node[0].needed - plain.host_bytes_by_node[0].needed
+    assert more == pytest.approx(state + 2 * BUCKETS_UNDER_WAY * BUCKET_ELEMENTS * (4 + 2), rel=1e-4)
     assert offloaded.step_seconds > plain.step_seconds
 
     plain = best(job(tuning=lora(QWEN_7B)), cluster, **keys)

@@ -1,21 +1,23 @@
 """The heaviest micro-batches of the data run first."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from shardline.cli.main import main
+from shardline.corpus import order as order_module
 from shardline.corpus.order import BatchOrder
 from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.settings import CorpusSettings
 from shardline.models.decoder import DecoderPass
+from shardline.parallel.shards import Parameter
+from shardline.parallel.vocabulary import VocabularyHead
 from shardline.training import first_weights, trial
 
 from support.engine import random_steps
-from support.jobs import REFERENCE, files_in, job_arguments, logged, write_examples
+from support.jobs import REFERENCE, files_in, job_arguments, logged, write_examples, write_rows
 from support.plain import VOCABULARY
 from support.ranks import run_ranks
 
@@ -34,6 +36,11 @@ def _with_little_memory(most_tokens, arguments):
         seen.append([])
         load_base(*others)
 
+    def allocate_spoiled(parameter, *others):
+        allocate(parameter, *others)
+        parameter.data.fill_(torch.nan)  # as fresh memory may be
+
+    allocate, Parameter.allocate = Parameter.allocate, allocate_spoiled
     trial.TIGHT_ON_THE_CPU, DecoderPass.forward, first_weights.load_base = 0, limited, load
     main(["train", *arguments])
     return seen
@@ -95,15 +102,52 @@ def test_it_changes_no_bit_of_the_result(chat_job, tmp_path, keys):
     assert sorted(one) == sorted(other)
 
 
+class Lengths(list):
+    """Items that are only their lengths."""
+
+    rows = property(len)
+
+    def __getitem__(self, index):
+        return [super().__getitem__(index)]
+
+    def longest_rows(self):
+        return np.array(list(iter(self)))
+
+
+def test_the_search_shuffles_no_epoch_more_than_twice():
+    order_module._permutation.cache_clear()
+    assert len(list(trial.heaviest_steps(Lengths(range(1, 201)), BatchOrder(200, 4, 0), range(150)))) == 150
+    assert order_module._permutation.cache_info().misses <= 6
+
+
+def _labels_at_the_head(arguments):
+    counts, cross_entropy = [], VocabularyHead.cross_entropy
+
+    def counting(head, share, targets, split):
+        counts.append(len(targets.ids))
+        return cross_entropy(head, share, targets, split)
+
+    VocabularyHead.cross_entropy = counting
+    _with_little_memory(10**6, arguments)
+    return counts
+
+
+def test_it_has_as_many_labels_as_any_micro_batch_and_no_more(job, tmp_path):
+    rows = [
+        {"input_ids": [5] * size, "labels": [-100] * (size - last) + [5] * last} for size, last in ((90, 2), (30, 9))
+    ]
+    job |= {"dataset": write_rows(tmp_path / "long.jsonl", rows), "global_batch_size": 1, "max_steps": 2}
+    assert run_ranks(1, _labels_at_the_head, job_arguments(**job)).values == [[9, 2, 9]]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_long_run_is_searched_from_its_heaviest_step(monkeypatch, seed):
     chance = random.Random(seed)
     lengths = np.array([chance.randint(1, 30) for _ in range(chance.randint(20, 60))])
     order = BatchOrder(len(lengths), chance.randint(1, 7), seed, chance.random() < 0.8, chance.randint(1, 4), seed % 2)
     steps = range(start := chance.randrange(40), start + chance.randint(1, 50))
-    items = type("Items", (SimpleNamespace,), {"__getitem__": lambda _, index: [lengths[index]]})
-    monkeypatch.setattr(trial, "MOST_SEQUENCES", 1)
-    (found,) = trial.heaviest_steps(items(longest_rows=lambda: lengths), order, steps)
+    monkeypatch.setattr(trial, "MOST_ROWS", 1)
+    (found,) = trial.heaviest_steps(Lengths(lengths), order, steps)
     every = [lengths[order.step_examples(step)] for step in steps]
     assert (max(found), sum(found)) == max((step.max(), step.sum()) for step in every)
 

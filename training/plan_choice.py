@@ -114,7 +114,7 @@ def _about_memory(chosen: Estimate, wishes: Wishes, layout_is_given: bool) -> li
 def _holds_its_state(estimate: Estimate) -> bool:
     candidate, stages = estimate.candidate, estimate.stages
     on_devices = all(state_bytes(candidate, stage) <= candidate.devices[stage.number].memory for stage in stages)
-    return on_devices and not estimate.host_shortage  # which would end in the kernel's silent kill
+    return on_devices and not estimate.host_shortage
 
 
 def _no_room(smallest: Estimate, wishes: Wishes) -> UserError:
@@ -150,10 +150,10 @@ def _why_not_kept(
     plan = Plan.from_json(saved)
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"
-    newer_keys = (settings.model_fields_set & _KEYS_SINCE_0_7) - resumed.state.job.keys()
-    if settings.offload_optimizer == "auto":  # the saved plan is one of those that it permits
-        newer_keys -= {"offload_optimizer"}
-    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*changed_keys(resumed, settings), *newer_keys}):
+    # Checkpoints before 0.7 do not record these keys.
+    planned = {key: value for key, value in plan.to_json().items() if key in _KEYS_SINCE_0_7}
+    unmet = (key for key, value in planned.items() if getattr(settings, key) not in (None, "auto", value))
+    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*changed_keys(resumed, settings), *unmet}):
         return f"`{changed[0]}` has changed"
     try:
         wishes = Wishes(plan.layout.tp, plan.layout.pp, plan.layers_per_stage)

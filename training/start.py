@@ -24,7 +24,7 @@ from .host_cpus import ready_for_offload
 from .inputs import Model, open_base, open_corpus, open_model, open_reference_model, saved_tensors
 from .job_plan import batch_order, job_wishes, job_workload
 from .learning_rate import learning_rates
-from .out_of_memory import remedy_in_a_step
+from .out_of_memory import SPREAD_THE_WEIGHTS, remedy_in_a_step
 from .output import Output, check_output_folder, open_output, writing
 from .plan_choice import check_weights_fit, choose_plan
 from .reference import Reference
@@ -150,12 +150,14 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     compress = settings.pipeline_compression == "int8"
     engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress)
     steps = range(resumed.state.step if resumed else 0, len(rates))
-    world.supervision.memory_remedy = remedy_in_a_step(plan, mesh.holder.stage, corpus.train.longest)
+    world.supervision.memory_remedy = in_a_step = remedy_in_a_step(plan, mesh.holder.stage, corpus.train.longest)
     if steps and is_worth_a_trial(workload, world.cluster, plan):
         begin("while trying the heaviest micro-batches", may_stall=True)
         display.say(try_heaviest_micro_batches(settings, model, engine, plan, corpus, order, steps))
     begin("while loading the weights")
+    world.supervision.memory_remedy = SPREAD_THE_WEIGHTS
     reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)
+    world.supervision.memory_remedy = in_a_step
     tensors = saved_tensors(settings, model, resumed.shards if resumed else base.weights if base else None)
     origin, history = Origin(run=control.share(uuid.uuid4().hex), attempt=choice.attempt, source=fingerprint), History()
     if resumed:

@@ -1,6 +1,7 @@
 """Runs the data's heaviest micro-batches before any weight is loaded, so that memory fails at once or never."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus
-from ..corpus.rows import Example
+from ..corpus.rows import IGNORED_LABEL, Example
 from ..parallel.schedule import micro_batches_in_flight
 from ..planner.cluster import Cluster
 from ..planner.estimate import Estimate
@@ -17,12 +18,12 @@ from ..planner.plan import Plan
 from ..planner.workload import Workload
 from .engine import Engine
 from .inputs import Model
-from .objective import LogProbabilities, NextTokenLoss, Objective
+from .objective import LogProbabilities, NextTokenLoss, Objective, predicted_labels
 from .preference import PreferenceLoss
 from .settings import Settings
 
 MOST_EPOCHS = 100  # later ones only reshuffle what these have shown
-MOST_SEQUENCES = 50_000  # that are read and regrouped, which takes about a second
+MOST_ROWS = 50_000  # that are read and regrouped, which takes about a second
 TIGHT_ON_THE_CPU = 0.5  # of its memory
 
 MicroBatch = list[Example]
@@ -32,9 +33,8 @@ def is_worth_a_trial(workload: Workload, cluster: Cluster, plan: Plan) -> bool:
     """A CPU is slow, and mostly has memory to spare."""
     if cluster.on_gpu:
         return True
-    return max(Estimate.of(workload, cluster, plan).peak_bytes) > TIGHT_ON_THE_CPU * min(
-        device.memory for device in cluster.devices
-    )
+    memory = min(device.memory for device in cluster.devices)
+    return max(Estimate.of(workload, cluster, plan).peak_bytes) > TIGHT_ON_THE_CPU * memory
 
 
 def try_heaviest_micro_batches(
@@ -44,14 +44,16 @@ def try_heaviest_micro_batches(
     together, dpo = settings.examples_together, settings.stage == "dpo"
     held = max(map(sum, zip(micro_batches_in_flight(plan.warmup_by_link), plan.lag_by_stage, strict=True)))
     shares = [
-        sorted(([examples[index] for index in indices] for indices in share), key=_tokens, reverse=True)[: held + 1]
+        sorted(([examples[index] for index in indices] for indices in share), key=_tokens, reverse=True)
         for examples in heaviest_steps(corpus.train, order, steps)
         for share in engine.micro_batches(examples, together)
     ]
+    labels = max(int(predicted_labels(micro_batch).sum()) for share in shares for micro_batch in share)
+    shares = [share[: held + 1] for share in shares]
     largest = max(shares, key=lambda share: list(map(_tokens, share)))
     fullest = max([largest, *shares], key=lambda share: sum(map(_tokens, share[:held])))
     for share in [largest] if fullest is largest else [largest, fullest]:
-        examples = [Example(ids, ids) for micro_batch in share for ids, _ in micro_batch]  # others may have more labels
+        examples = [example for micro_batch in share for example in _with_labels(micro_batch, labels)]
         objective: Objective = NextTokenLoss(examples, model.architecture.z_loss_weight)
         if dpo:
             objective = PreferenceLoss(examples, torch.zeros(len(examples) // 2, 2).double(), settings)
@@ -65,12 +67,9 @@ def try_heaviest_micro_batches(
 
 def heaviest_steps(items: Examples, order: BatchOrder, steps: range) -> Iterator[list[Example]]:
     """The examples of all steps or, in a long run, of those with the longest rows, and among equals the most tokens."""
-    sequences = 0
-    for step in _by_longest_row(items, order, steps):
-        examples = [example for index in order.step_examples(step) for example in items[index]]
-        yield examples
-        if (sequences := sequences + len(examples)) >= MOST_SEQUENCES:
-            return
+    count = math.ceil(MOST_ROWS / (order.global_batch * max(1, items.rows / len(items))))
+    for step in sorted(_by_longest_row(items, order, steps)[:count]):  # or each would shuffle its epoch anew
+        yield [example for index in order.step_examples(step) for example in items[index]]
 
 
 def _by_longest_row(items: Examples, order: BatchOrder, steps: range) -> Sequence[int]:
@@ -94,6 +93,13 @@ def _try_evaluation(engine: Engine, items: Examples, together: int, tokens: int)
     longest_first = np.argsort(-lengths)
     enough = longest_first[: 1 + np.searchsorted(lengths[longest_first].cumsum(), tokens)]
     engine.evaluate(LogProbabilities([example for index in enough.tolist() for example in items[index]], together))
+
+
+def _with_labels(micro_batch: MicroBatch, count: int) -> Iterator[Example]:
+    """The head's memory follows the labels, of which another micro-batch may have more."""
+    unlabelled = max(0, 1 - count / _tokens(micro_batch))
+    for ids, _ in micro_batch:
+        yield Example(ids, np.where(np.arange(len(ids)) < int(unlabelled * len(ids)), IGNORED_LABEL, ids))
 
 
 def _tokens(micro_batch: MicroBatch) -> int:

@@ -22,7 +22,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 STEPS = 8
 LEARNING_RATE = 1e-5
 LOSS_TOKENS = 1024
-USUAL_STEPS, USUAL_ROWS = 4, 2  # with twice the rows in a micro-batch, its logits do not fit
+USUAL_STEPS = 4
+USUAL_ROWS = 2  # of a micro-batch
 DEEPSPEED: dict[str, Any] = {
     "zero_optimization": {
         "stage": 3,

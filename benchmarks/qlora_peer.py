@@ -15,7 +15,7 @@ from lora_peer import RANK, Loss, compiled_loss, time_steps
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 CONFIG = shape("qwen2", 40, 5120, 13696, 152064, num_key_value_heads=40, use_cache=False)
-PLAIN_ROWS, COMPILED_ROWS = 4, 8  # with twice as many, the logits do not fit
+PLAIN_ROWS, COMPILED_ROWS = 4, 8  # of a micro-batch
 
 
 def quantised_model() -> Any:

@@ -1,4 +1,4 @@
-"""AdamW for the CPU in one pass over memory, with the rounding to bf16. torch's own takes over half as long again.
+"""AdamW for the CPU in one pass over memory, with the rounding to bf16. torch's own takes several, and is slower.
 
 It is built at each start with the C compiler that Triton needs too. Every operation is rounded as IEEE 754 says, so
 copies of a weight stay the same on nodes with different CPUs.

@@ -107,6 +107,7 @@ def run_their_file(command, name, folder, check=True, **changes):
         "train_lora__qwen3_lora_pretrain.yaml",
         "train_lora__qwen3_lora_sft.yaml",
         "train_lora__qwen3_lora_sft_ds3.yaml",
+        "train_qlora__qwen3_lora_sft_otfq.yaml",
         "v0.8.2__train_lora__llama3_lora_sft_ds3.yaml",
     ],
 )
@@ -114,6 +115,7 @@ def test_their_published_jobs_run(tmp_path, name):
     output = run_their_file("train", name, tmp_path / "out", max_steps=2).output
     assert 0 < json.loads((tmp_path / "out" / "train_results.json").read_text())["train_loss"] < 10
     assert ("In place of ZeRO stage 3" in output) == ("full" in name or "ds3" in name)
+    assert ("quantised to NF4" in output) == ("qlora" in name)
     assert (tmp_path / "out" / "eval_results.json").exists() == name.startswith("v0.8.2")
     if name == "train_lora__qwen3_lora_sft.yaml":
         run_their_file(
@@ -127,15 +129,11 @@ def test_their_published_jobs_run(tmp_path, name):
 
 
 @needs_their_files
-@pytest.mark.parametrize(
-    ("name", "named"),
-    [("train_qlora__qwen3_lora_sft_otfq.yaml", "QLoRA"), ("megatron__qwen2_vl_full.yaml", "qwen2_vl")],
-)
-def test_their_jobs_for_other_features_are_refused_by_name(tmp_path, name, named):
-    outcome = run_their_file("train", name, tmp_path, check=False)
+def test_their_job_for_a_vision_model_is_refused_by_name(tmp_path):
+    outcome = run_their_file("train", "megatron__qwen2_vl_full.yaml", tmp_path, check=False)
     assert outcome.exit_codes == [1]
     (problem,) = outcome.output.splitlines()[1:]
-    assert named in problem
+    assert "qwen2_vl" in problem
     assert "not supported" in problem
 
 

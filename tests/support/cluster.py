@@ -120,7 +120,11 @@ class LoopbackNodes:
 
     def assert_nothing_is_left(self):
         def left():
-            return [process for process in self.processes() if process.name().startswith(("python", "pt_"))]
+            found = []
+            for process in self.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):  # it has ended meanwhile
+                    found += [process] * process.name().startswith(("python", "pt_"))
+            return found
 
         eventually(lambda: not left(), lambda: [process.cmdline() for process in left()], seconds=30)
 

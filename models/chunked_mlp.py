@@ -11,6 +11,7 @@ from torch import Tensor
 from ..parallel.linear import ColumnLinear, Linear, RowLinear
 from ..parallel.sequence import TokenSplit
 from ..parallel.shards import Parameter
+from ..parallel.splits import chunk_length
 from .blocks import Backward, back_through_norm
 from .pointwise import add_and_norm, swiglu, swiglu_backward
 
@@ -21,7 +22,7 @@ EAGER_CHUNK_VALUES = 2**26
 
 def usual_chunk_tokens(mlp_size: int, fused: bool) -> int:
     """For a rank's part of the MLP."""
-    return 1 << (max(1, (FUSED_CHUNK_VALUES if fused else EAGER_CHUNK_VALUES) // (2 * mlp_size)).bit_length() - 1)
+    return chunk_length(FUSED_CHUNK_VALUES if fused else EAGER_CHUNK_VALUES, 2 * mlp_size)
 
 
 class ChunkedMlp(NamedTuple):

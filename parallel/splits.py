@@ -38,6 +38,11 @@ def fill_in_order(sized: Iterable[tuple[Item, int]], capacity: int) -> list[list
     return groups
 
 
+def chunk_length(values: int, per_token: int) -> int:
+    """The most tokens, as a power of two, that have at most so many values. At least one."""
+    return 1 << (max(1, values // per_token).bit_length() - 1)
+
+
 def scaled(units: range, unit: int) -> range:
     return range(units.start * unit, units.stop * unit)
 

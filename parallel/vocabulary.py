@@ -10,6 +10,7 @@ from .device import add_product, fused, fusing, product
 from .group import Group
 from .sequence import TokenSplit
 from .shards import Parameter
+from .splits import chunk_length
 
 # Logits that exist at once. Fused kernels need no fp32 copies, and every chunk rewrites the head's whole gradient.
 FUSED_CHUNK_LOGITS = 2**29
@@ -149,7 +150,7 @@ def chunk_tokens(logits_per_token: int, fused_loss: bool, large: bool) -> int:
     """How many tokens' logits exist at once."""
     budget = (FUSED_CHUNK_LOGITS if fused_loss else EAGER_CHUNK_LOGITS) * (LARGE_CHUNK_FACTOR if large else 1)
     budget = min(budget, 2**31 - 1)  # within the reach of a library's 32-bit offsets
-    return 1 << (max(1, budget // logits_per_token).bit_length() - 1)
+    return chunk_length(budget, logits_per_token)
 
 
 def _losses(logits: Tensor, columns: Tensor, group: Group) -> tuple[Tensor, Tensor]:

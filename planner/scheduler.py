@@ -99,7 +99,7 @@ class Scheduler:
 
         # The cheap layers take no credit for the wished ones, so that raising the key always frees memory.
         chosen = degree(fewest(2 * layers, degree), wishes.recompute_layers)
-        if self._may_offload_inputs and wishes.offload_layers is None:
+        if self._may_offload_inputs:
             offloaded = fewest(min(layers, chosen.whole), lambda count: chosen._replace(offloaded=count))
         return chosen._replace(offloaded=offloaded)
 

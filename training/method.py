@@ -43,15 +43,16 @@ def _lora(settings: Settings, architecture: Architecture) -> Method:
     tuning, config = (continued.tuning, continued.config) if continued else _new_adapter(settings, architecture)
     if any(adapter.tuning.unties for adapter in merged):
         tuning = replace(tuning, unties=True)
-    tuning = replace(tuning, quantisation=settings.quantisation)
-    _check_quantised_are_frozen(architecture, tuning)
+    if settings.quantisation:
+        tuning = replace(tuning, quantisation=settings.quantisation)
+        _check_quantised_are_frozen(architecture, tuning)
     config = {**config, "base_model_name_or_path": settings.model_name_or_path, "inference_mode": True}
     return Method(tuning, merged, continued, adapter_config=config)
 
 
 def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> None:
     matrices = (f"{module}.weight" for module in lora_modules(architecture, ("all",)))
-    if tuning.quantisation and (name := next(filter(tuning.trains, matrices), None)):
+    if name := next(filter(tuning.trains, matrices), None):
         raise UserError(
             f"{name} would train whole, but `quantization_bit` keeps it in 4 bits. Remove that key, or take the "
             "module out of `additional_target`."

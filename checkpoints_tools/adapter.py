@@ -52,7 +52,7 @@ class Adapter:
             raise UserError(f"{folder} has no {ADAPTER_WEIGHTS[0]}. Training leaves it on node 0: copy it here.")
         self._path, self._files = found_files[0], MappedFiles()
         stored = list_tensors(self._path)
-        self._keys = {key.removeprefix(_PREFIX): key for key in stored}
+        self._keys = {architecture.names.published(key.removeprefix(_PREFIX)): key for key in stored}
         modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]
         self.lora = _read_config(self.config, folder).lora(modules)
         self.tuning = lora_tuning(architecture, self.lora, (name for name in self._keys if not is_lora(name)))
@@ -118,8 +118,8 @@ def config_file(config: Mapping[str, Any]) -> dict[str, bytes]:
     return {ADAPTER_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
 
 
-def weights_file(tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
-    stored = {_PREFIX + name: value for name, value in tensors.items()}
+def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, bytes]:
+    stored = {_PREFIX + architecture.names.in_transformers(name): value for name, value in tensors.items()}
     return {ADAPTER_WEIGHTS[0]: safetensors.torch.save(stored, {"format": "pt"})}
 
 

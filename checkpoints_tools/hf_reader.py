@@ -61,12 +61,13 @@ class HFWeights:
 
     def _add_file(self, path: Path) -> None:
         for name, (shape, dtype) in list_tensors(path).items():
-            if name in self._file_of:
-                raise UserError(f"{name} is in both {self._file_of[name]} and {path}. Download the model again.")
+            if earlier := self.tensors.get(published := self._architecture.names.published(name)):
+                other = self._file_of[earlier.names[0]]
+                raise UserError(f"{name} is in both {other} and {path}. Download the model again.")
             if dtype not in TYPE_CODES:
                 raise UserError(f"{name} in {path} is quantised ({dtype}). Use the unquantised model.")
             self._file_of[name] = path
-            self.tensors[name] = SourceTensor(shape, dtype, (name,))
+            self.tensors[published] = SourceTensor(shape, dtype, (name,))
 
     def _not_tied(self, head: str) -> UserError:
         return UserError(

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from .weights import SourceTensor, dtype_name, dtype_named
 _LOADED_FILE = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors|merges\.txt|tokenizer\.model|qwen\.tiktoken|chat_template\.jinja"
     r"|(model\.safetensors\.index|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab"
-    r"|chat_template)\.json"
+    r"|chat_template|(video_)?preprocessor_config|processor_config)\.json"
 )
 
 
@@ -37,12 +38,21 @@ def with_dtype(companions: Mapping[str, bytes], dtype: torch.dtype) -> dict[str,
     values = json.loads(companions[CONFIG])
     for key in [key for key in ("dtype", "torch_dtype") if key in values] or ["dtype"]:
         values[key] = dtype_name(dtype)
+    for part in _parts(values):
+        part |= {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in part}
     return {**companions, CONFIG: (json.dumps(values, indent=2) + "\n").encode()}
 
 
 def untied(companions: Mapping[str, bytes]) -> dict[str, bytes]:
     values = json.loads(companions[CONFIG]) | {"tie_word_embeddings": False}
+    for part in _parts(values):
+        part.pop("tie_word_embeddings", None)
     return {**companions, CONFIG: (json.dumps(values, indent=2) + "\n").encode()}
+
+
+def _parts(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of a vision model may repeat a key of the whole."""
+    return [part for key in ("text_config", "vision_config") if isinstance(part := config.get(key), dict)]
 
 
 class HFWriter:

@@ -96,14 +96,17 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
             raise UserError("The job names no dataset.")
         sampling = settings
         if saved_sources(settings) is None:
-            if len(find_sources(settings.dataset, settings, ["train"], download=False)) < max(1, len(settings.dataset)):
+            here = find_sources(settings.dataset, settings, ["train"], download=False, sees=bool(model.sight))
+            if len(here) < max(1, len(settings.dataset)):
                 raise UserError("The data is not on this machine.")
             most = min(ROWS_READ, settings.max_samples or ROWS_READ)
             only_training = {"tokenized_path": None, "eval_dataset": (), "val_size": 0}
             sampling = settings.model_copy(update={"max_samples": most, **only_training})
-        examples = prepare_corpus(sampling, model.folder, model.architecture.vocabulary_size, lambda *_: None).train
+        vocabulary_size = model.architecture.vocabulary_size
+        examples = prepare_corpus(sampling, model.folder, vocabulary_size, lambda *_: None, model.sight).train
     except UserError as error:
         assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
+        assumed += " All tokens are taken to be a video's." * bool(model.sight)
         return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
     workload = job_workload(settings, model, global_batch, examples)
     found = f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."

@@ -25,6 +25,7 @@ LONGEST_RUN = 1200  # characters; the middle of a longer one is left out
 OPEN, CLOSE = "[[", "]]"
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # data must not steer the terminal
+_MEDIUM = re.compile(r"(<\|\w+_pad\|>)\1+")
 
 Decode = Callable[[list[int]], str]
 
@@ -34,12 +35,12 @@ def run_preview(arguments: Sequence[str]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     job = read_job(arguments)
     settings, notices = read_settings(job | {"output_dir": job.get("output_dir") or "unused"})
-    check_datasets(settings)
+    model = open_model(settings, None, 0, Display(visible=False))
+    check_datasets(settings, model.sight)
     if settings.tokenized_path and saved_sources(settings) is None:  # once saved, changed keys would have no effect
         notices.append(f"Training will save the examples in {settings.tokenized_path}. A preview does not.")
         settings = settings.model_copy(update={"tokenized_path": None})
-    model = open_model(settings, None, 0, Display(visible=False))
-    corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, _Progress())
+    corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, _Progress(), model.sight)
     splits = [("Training", corpus.train, TRAINING_SHOWN)]
     splits += [("Validation", corpus.validation, VALIDATION_SHOWN)] if corpus.validation else []
     _say(*notices, *corpus.notices, *(f"{name}: {examples.account()}." for name, examples, _ in splits))
@@ -89,6 +90,7 @@ def _marked(example: Example, decode: Decode) -> str:
 
 
 def _shortened(text: str) -> str:
+    text = _MEDIUM.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1]):,} ", text)
     if len(text) <= LONGEST_RUN:
         return text
     return f"{text[: LONGEST_RUN // 2]} (... {len(text) - LONGEST_RUN:,} characters ...) {text[-LONGEST_RUN // 2 :]}"

@@ -15,17 +15,18 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from ..errors import UserError
+from ..models.media import Medium, Origin
 from .rows import Ids
 from .tally import Facts
 
-CACHE_VERSION = 2  # raise it whenever the same input would give other files
+CACHE_VERSION = 3  # raise it whenever the same input would give other files
 
-_ARRAYS = ("ids", "labels", "offsets", "row_starts")
+_ARRAYS = ("ids", "labels", "offsets", "row_starts", "media", "media_offsets")
 _DROPPED = "dropped-rows.txt"
 
 Indices = NDArray[np.int64]
-# The ids of each sequence and, in every sequence or in none, its labels. A dropped row has no sequence.
-Row = Sequence[tuple[Ids, Ids | None]]
+# Each sequence's ids, its labels (in all or in none) and its media. A dropped row has no sequence.
+Row = Sequence[tuple[Ids, Ids | None, Sequence[Medium]]]
 # Yields the rows. On the way it fills in the facts, and writes a line for each dropped row.
 Build = Callable[[Facts, TextIO], Iterable[Row]]
 
@@ -39,12 +40,19 @@ class TokenStore:
     digest: str  # of the contents, for comparing nodes
     facts: Facts
     dropped_rows: Path | None = None
+    media: tuple[NDArray[np.uint8], Indices] | None = None  # JSON, and where each sequence's starts
 
     def __len__(self) -> int:
         return len(self.offsets if self.row_starts is None else self.row_starts) - 1
 
     def sequences_of(self, row: int) -> range:
         return range(row, row + 1) if self.row_starts is None else range(*self.row_starts[row : row + 2])
+
+    def media_of(self, sequence: int) -> tuple[Medium, ...]:
+        if self.media is None:
+            return ()
+        text, offsets = self.media
+        return tuple(map(_medium, json.loads(text[offsets[sequence] : offsets[sequence + 1]].tobytes() or b"[]")))
 
     def row_offsets(self) -> Indices:
         return self.offsets if self.row_starts is None else self.offsets[self.row_starts]
@@ -71,6 +79,7 @@ def cached_tokens(files: Sequence[Path], options: object, build: Build) -> Token
         digest=summary["digest"],
         facts=Facts.model_validate(summary["facts"]),
         dropped_rows=folder / _DROPPED,
+        media=(mapped("media", np.uint8), mapped("media_offsets", np.int64)) if sizes["media"] else None,
     )
 
 
@@ -110,7 +119,7 @@ def cached_folder(
 
 def _write(folder: Path, build: Build) -> dict[str, Any]:
     digest, facts = hashlib.sha256(), Facts()
-    tokens = sequences = 0
+    tokens = sequences = media_bytes = 0
     one_sequence_a_row = True
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
@@ -123,13 +132,18 @@ def _write(folder: Path, build: Build) -> dict[str, Any]:
 
         append("offsets", _int64(0))
         append("row_starts", _int64(0), hashed=False)
+        append("media_offsets", _int64(0), hashed=False)
         for row in build(facts, dropped):
-            for ids, labels in row:
+            for ids, labels, media in row:
                 tokens += len(ids)
                 append("ids", ids.tobytes())
                 append("offsets", _int64(tokens))
                 if labels is not None:
                     append("labels", labels.tobytes())
+                if media:
+                    media_bytes += files["media"].write(json.dumps(media).encode())
+                    digest.update(json.dumps(list(map(_without_paths, media))).encode())
+                append("media_offsets", _int64(media_bytes), hashed=False)
             sequences += len(row)
             one_sequence_a_row &= len(row) == 1
             # Checkpoints hold digests of rows of one sequence, in which this has no part.
@@ -140,6 +154,17 @@ def _write(folder: Path, build: Build) -> dict[str, Any]:
         "facts": facts.model_dump(),
         "sizes": {name: (folder / name).stat().st_size for name in _ARRAYS},
     }
+
+
+def _without_paths(medium: Medium) -> Medium:
+    """Each node may keep its files in another place."""
+    return medium._replace(origin=medium.origin and medium.origin._replace(where="", files=()))
+
+
+def _medium(values: list[Any]) -> Medium:
+    medium, origin = Medium(*values), Origin(*values[-1])
+    sizes = tuple((width, height) for width, height in origin.sizes)
+    return medium._replace(origin=origin._replace(files=tuple(origin.files), sizes=sizes))
 
 
 def _int64(value: int) -> bytes:

@@ -2,18 +2,20 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
+from ..models.media import Medium
 from .chat_format import ChatOptions, Pieces
 from .conversations import conversations_of
 from .files import Record
 from .jinja import RenderError
 from .labels import Labeller
 from .layouts import Layout
+from .media_rows import MediaRows, Sight
 from .messages import BadRowError
 from .own_format import TEMPLATE_FILE, choose_format, own_template
 from .rows import Example, has_label
@@ -28,15 +30,19 @@ class _Draft(NamedTuple):
     where: str
     versions: list[list[Pieces]]  # the parts of one conversation, or of a chosen and a rejected one
     fault: str = ""
+    media: Sequence[Medium] = ()
 
     def texts(self) -> Iterator[str]:
         return (piece for parts in self.versions for part in parts for piece in part if isinstance(piece, str))
 
 
 class ChatEncoder:
-    def __init__(self, settings: CorpusSettings, model_folder: Path, vocabulary_size: int) -> None:
+    def __init__(
+        self, settings: CorpusSettings, model_folder: Path, vocabulary_size: int, sight: Sight | None = None
+    ) -> None:
         self._settings, self._folder, self._vocabulary_size = settings, model_folder, vocabulary_size
         self._tokenizer = open_tokenizer(model_folder)
+        self._markers = sight.markers(self._tokenizer) if sight else {}
         forgets = (settings.mask_history or settings.stage == "dpo") and not settings.preserve_thinking
         options = ChatOptions(settings.default_system, settings.enable_thinking, forgets)
         self._format = choose_format(model_folder, self._tokenizer, settings.template, options)
@@ -72,16 +78,16 @@ class ChatEncoder:
             )
 
     def encode(
-        self, records: Iterable[Record], layout: Layout, tally: Tally, dropped: TextIO
+        self, records: Iterable[Record], layout: Layout, media: MediaRows | None, tally: Tally, dropped: TextIO
     ) -> Iterator[tuple[Example, ...]]:
         """The sequences of each record: none if it is dropped."""
-        drafts = (self._draft(record, layout) for record in records)
+        drafts = (self._draft(record, layout, media) for record in records)
         for batch in batches(drafts, lambda draft: sum(map(len, draft.texts()))):
             texts = list(dict.fromkeys(text for draft in batch for text in draft.texts()))  # markup repeats
             encoded = dict(zip(texts, self._tokenizer.encode(texts), strict=True)) if texts else {}
             for draft in batch:
                 try:
-                    yield self._sequences(draft, encoded, tally)
+                    yield self._sequences(draft, encoded, media, tally)
                 except BadRowError as fault:
                     line = f"{draft.where}: {fault}"
                     print(line, file=dropped)
@@ -89,19 +95,36 @@ class ChatEncoder:
                     tally.first_dropped += [line] if tally.dropped <= DROPPED_SHOWN else []
                     yield ()
 
-    def _draft(self, record: Record, layout: Layout) -> _Draft:
+    def _draft(self, record: Record, layout: Layout, media: MediaRows | None) -> _Draft:
         try:
-            return _Draft(record.where, list(map(self._format.parts, conversations_of(record.fields, layout))))
+            versions = list(map(self._format.parts, conversations_of(record.fields, layout)))
+            if media is None:
+                return _Draft(record.where, versions)
+            versions = [[list(map(self._with_markers_spelled, part)) for part in parts] for parts in versions]
+            return _Draft(record.where, versions, media=media.media_of(record))
         except BadRowError as fault:
             return _Draft(record.where, [], str(fault))
         except RenderError as error:
             return _Draft(record.where, [], f"the template fails on it ({error})")
 
-    def _sequences(self, draft: _Draft, encoded: dict[str, list[int]], tally: Tally) -> tuple[Example, ...]:
+    def _with_markers_spelled(self, piece: str | int) -> str | int:
+        for marker, spelled in self._markers.items():
+            piece = piece.replace(marker, spelled) if isinstance(piece, str) else piece
+        return piece
+
+    def _sequences(
+        self, draft: _Draft, encoded: dict[str, list[int]], media: MediaRows | None, tally: Tally
+    ) -> tuple[Example, ...]:
         if draft.fault:
             raise BadRowError(draft.fault)
         versions = [self._format.exchanges([_joined(part, encoded) for part in parts]) for parts in draft.versions]
-        sequences, was_cut = self._labeller.label(versions)
+        sequences, was_cut = self._labeller.label(
+            [media.expanded(each, draft.media) for each in versions] if media else versions
+        )
+        if media:
+            sequences = tuple(media.placed(example, draft.media) for example in sequences)
+            tally.count_media(sequences[0].media)
+            tally.media_cut_off += len(draft.media) - len(sequences[0].media)
         for example in sequences:
             require_embedding(int(example.ids.max()), self._vocabulary_size, self._folder)
         if was_cut:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
 from ..errors import UserError, describe_invalid
-from .layouts import MEDIA, USUAL_COLUMNS, Layout, Role, Tags, conversation_layout, require_stage
+from .layouts import MEDIA, SEEN, USUAL_COLUMNS, Layout, Role, Tags, conversation_layout, refusal_of, require_stage
 
 INFO_FILE = "dataset_info.json"
 
@@ -47,7 +47,7 @@ class Entry(BaseModel):
         return {meaning: column for meaning, column in (self.columns or {}).items() if column}
 
 
-def read_entry(name: str, where: str, fields: Any, stage: str) -> Entry:
+def read_entry(name: str, where: str, fields: Any, stage: str, sees: bool) -> Entry:
     """Refuses all that can be told without a row."""
     if not isinstance(fields, dict):
         raise UserError(f'{where} must look like {{"file_name": "corpus.jsonl", "columns": {{"prompt": "text"}}}}.')
@@ -60,8 +60,10 @@ def read_entry(name: str, where: str, fields: Any, stage: str) -> Entry:
             (f"only `{key}`, which is not supported" for key in _OTHER_SOURCES if fields.get(key)), "no source"
         )
         raise UserError(f"{where} has {other}. Download the data and give its `file_name`, or give `hf_hub_url`.")
-    if refused := next((meaning for meaning in (*MEDIA, "kto_tag") if meaning in entry.mapped), None):
-        raise UserError(f"{where} maps `{refused}`, but media and KTO are not supported. Use a dataset without it.")
+    if "kto_tag" in entry.mapped:
+        raise UserError(f"{where} maps `kto_tag`, but KTO is not supported. Use a dataset without it.")
+    if refused := [meaning for meaning in MEDIA if meaning in entry.mapped and not (sees and meaning in SEEN)]:
+        raise UserError(f"{where} maps {refusal_of(refused[0])}")
     if entry.ranking or (entry.formatting != "alpaca" and stage == "pt"):
         require_stage(name, "preference pairs" if entry.ranking else "conversations", stage)
     return entry
@@ -72,7 +74,7 @@ def remarks_on(entry: Entry) -> Iterator[str]:
     extra = dict(entry.model_extra or {})
     known = [*Entry.model_fields, *_OTHER_SOURCES, "file_sha1"]
     yield from _unknown(extra, known, "field")
-    yield from _unknown(entry.mapped, USUAL_COLUMNS, "key of `columns`")
+    yield from _unknown(entry.mapped, [*USUAL_COLUMNS, *SEEN], "key of `columns`")
     yield from _unknown(entry.tags or {}, ["role_tag", "content_tag", *_ROLE_TAGS], "key of `tags`")
     if not entry.hf_hub_url:
         for key in (*_OTHER_SOURCES, "subset", "folder"):

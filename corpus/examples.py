@@ -20,6 +20,7 @@ class Examples(ABC):
         self._rows = rows
         # For checkpoints. Those of a whole store from the cache know it by its own digest.
         self.rows, self.tokens = len(rows), int(rows.offsets[-1])
+        self.have_media = any(store.media for store in rows.stores)
         whole = rows.are_one_store and rows.stores[0].dropped_rows is not None
         self.digest = rows.stores[0].digest if whole else rows.digest(type(self).__name__, *grouping)
 

@@ -10,11 +10,28 @@ from .messages import BadRowError
 from .rows import IGNORED_LABEL, Example
 
 
+def medium_token(index: int) -> int:
+    """It stands for the tokens of a row's medium until the row is cut. No other id is negative."""
+    return 10 * IGNORED_LABEL - index
+
+
 def shares(source: int, target: int, room: int) -> tuple[int, int]:
     """How many tokens each keeps. One that needs less than half stays whole; otherwise they are cut in proportion."""
     if 2 * target >= room:
         target = min(target, room - source if 2 * source < room else int(room * (target / (source + target))))
     return min(source, room - target), target
+
+
+def _loses_a_medium(prompt: list[int], length: int) -> bool:
+    """Or the token that closes one."""
+    return length < len(prompt) and min(prompt[max(0, length - 1) :]) < 0
+
+
+def _too_long(prompt: list[int]) -> BadRowError:
+    return BadRowError(
+        f"its prompt has {len(prompt):,} tokens, of which {sum(token < 0 for token in prompt):,} are media, and leaves "
+        "no room for an answer: raise `cutoff_len`, or lower the keys for pixels and frames"
+    )
 
 
 @dataclass(frozen=True)
@@ -32,11 +49,17 @@ class Labeller:
         return sequences, sum(len(example.ids) - len(ending) for example in sequences) < whole
 
     def _single(self, exchanges: list[Exchange], ending: list[int]) -> Example:
-        room, kept = self.limit - len(ending), []
+        room, kept = self.limit - len(ending), list[Exchange]()
         for source, target in reversed(exchanges) if self.mask_history else exchanges:
             if room <= 0:
                 break
             source_length, target_length = shares(len(source), len(target), room)
+            if _loses_a_medium(source, source_length):  # the prompt stays whole, or its turn goes
+                source_length, target_length = len(source), min(len(target), room - len(source))
+                if target_length < 1:
+                    if not kept:
+                        raise _too_long(source)
+                    break
             kept.append((source[:source_length], target[:target_length]))
             room -= source_length + target_length
         ids: list[int] = []
@@ -55,6 +78,10 @@ class Labeller:
             prompts.append([token for exchange in history for ids in exchange for token in ids] + source)
             answers.append(target + ending)
         prompt_length, answer_length = shares(max(map(len, prompts)), max(map(len, answers)), self.limit)
+        if any(_loses_a_medium(prompt, prompt_length) for prompt in prompts):
+            prompt_length = max(map(len, prompts))
+            if (answer_length := self.limit - prompt_length) < 1:
+                raise _too_long(prompts[0])
         cut = [
             (prompt[:prompt_length], answer[:answer_length]) for prompt, answer in zip(prompts, answers, strict=True)
         ]

@@ -10,7 +10,8 @@ from ..errors import UserError
 Kind = Literal["text", "token ids", "a Megatron corpus", "conversations", "preference pairs"]
 Role = Literal["system", "user", "assistant", "observation", "function"]
 
-MEDIA = ("images", "videos", "audios")
+SEEN = ("images", "videos")
+MEDIA = (*SEEN, "audios")
 
 # By LLaMA-Factory's name for a column's meaning: what such a column is usually called, the likeliest first.
 USUAL_COLUMNS = {
@@ -56,17 +57,34 @@ class Layout:
     columns: Mapping[str, str] = field(default_factory=dict)  # by meaning
     tags: Tags = Tags()
     thinking_switch: bool = False
+    media: Mapping[str, str] = field(default_factory=dict)  # the columns of images and videos, by meaning
+
+    @property
+    def read(self) -> dict[str, str]:
+        return {**self.columns, **self.media}
+
+
+def refusal_of(column: str) -> str:
+    """The end of a sentence."""
+    if column.startswith("audio"):
+        return f"`{column}`, but audio is not supported. Use data without it."
+    return (
+        f"`{column}`, which need a Qwen2-VL or Qwen2.5-VL model, `template: qwen2_vl`, and `stage` sft or dpo. Set "
+        "those, or use data without media."
+    )
 
 
 def holds_token_ids(first_row: Collection[str]) -> bool:
     return "input_ids" in first_row or "chosen_input_ids" in first_row
 
 
-def recognise(name: str, present: Collection[str], filled: Collection[str], stage: str) -> Layout:
+def recognise(name: str, present: Collection[str], filled: Collection[str], stage: str, sees: bool) -> Layout:
     """For sft and dpo, from the columns that the first rows have, and those that are not empty in all of them."""
-    if media := next((column for column in (*MEDIA, "image", "video", "audio") if column in filled), None):
-        raise UserError(f"dataset `{name}` has `{media}`, but only text is supported. Remove that column.")
+    refused = (column for meaning in MEDIA if not (sees and meaning in SEEN) for column in (meaning, meaning[:-1]))
+    if unwanted := next((column for column in refused if column in filled), None):
+        raise UserError(f"dataset `{name}` has {refusal_of(unwanted)}")
     unused = {column.strip().lower(): column for column in sorted(present)}
+    media = {meaning: unused.get(meaning) or unused.get(meaning[:-1], meaning) for meaning in SEEN if sees}
     columns = {}
     for meaning, candidates in USUAL_COLUMNS.items():
         if found := next((candidate for candidate in candidates if candidate in unused), None):
@@ -79,7 +97,7 @@ def recognise(name: str, present: Collection[str], filled: Collection[str], stag
         # The first rows may lack an optional column that later ones have.
         optional = {"query": "input", "system": "system", "history": "history", "tools": "tools"}
         columns = {meaning: column for meaning, column in optional.items() if column not in columns.values()} | columns
-        return conversation_layout(columns, paired, in_messages="messages" in columns)
+        return conversation_layout(columns | media, paired, in_messages="messages" in columns)
     if "text" in unused:
         require_stage(name, "text", stage)
     expected = "prompt, chosen and rejected" if stage == "dpo" else "instruction and output, conversations, or messages"
@@ -94,7 +112,8 @@ def conversation_layout(columns: Mapping[str, str], paired: bool, in_messages: b
     opening = ["messages"] if in_messages else ["history", "prompt", "query"]
     ending = ["chosen", "rejected"] if paired else [] if in_messages else ["response"]
     kept = {meaning: columns[meaning] for meaning in ("system", *opening, *ending, "tools") if meaning in columns}
-    return Layout("preference pairs" if paired else "conversations", kept)
+    media = {meaning: columns[meaning] for meaning in SEEN if meaning in columns}
+    return Layout("preference pairs" if paired else "conversations", kept, media=media)
 
 
 def require_stage(name: str, kind: Kind, stage: str) -> None:

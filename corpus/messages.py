@@ -68,7 +68,7 @@ def text_in(value: Any, what: str) -> str:
         return json.dumps(value)
     if _is_parts(value):
         if other := next((part["type"] for part in value if part["type"] != "text"), None):
-            raise BadRowError(f"{what} has a part of type {reprlib.repr(other)}, but only text is supported")
+            raise BadRowError(f"{what} has a part of type {reprlib.repr(other)}, but only text is supported there")
         return "".join(text_in(part.get("text"), what) for part in value)
     raise BadRowError(f"{what} is {reprlib.repr(value)}, not text")
 

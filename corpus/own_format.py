@@ -19,6 +19,7 @@ from .tokenizer_kinds import Tokenizer, optional_json
 from .tool_formats import PLAIN_TOOLS
 
 TEMPLATE_FILE = "chat_template.jinja"
+PROCESSORS_TEMPLATE_FILE = "chat_template.json"  # where a processor of transformers 4 keeps its own
 
 _MARK, _PROBE = "\ufdd0", "\ufdd1"  # Unicode keeps them for a program's own use
 _PLAIN_TURN = Turn(("Question",), False, "Answer", ())
@@ -31,6 +32,7 @@ def own_template(folder: Path) -> str | None:
         except (OSError, UnicodeError) as error:
             raise UserError(f"Cannot read {folder / TEMPLATE_FILE} ({error}). Save it as UTF-8.") from None
     found = optional_json(folder / "tokenizer_config.json").get("chat_template")
+    found = found or optional_json(folder / PROCESSORS_TEMPLATE_FILE).get("chat_template")
     if isinstance(found, list):
         found = next((item.get("template") for item in found if item.get("name") == "default"), None)
     return found if found and isinstance(found, str) else None

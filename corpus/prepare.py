@@ -15,6 +15,7 @@ from .cache import cached_folder
 from .chat_encoder import ChatEncoder
 from .examples import Examples, PackedRows, PackedTexts, SeparateTexts, WholeRows
 from .layouts import Kind
+from .media_rows import Sight
 from .own_format import own_template
 from .rows import has_label
 from .selection import Rows, mixed, split
@@ -34,48 +35,51 @@ class Corpus:
     tokenizer_changes: dict[str, bytes]  # files that go over or beside the model's own in the output
 
 
-def check_datasets(settings: CorpusSettings) -> None:
+def check_datasets(settings: CorpusSettings, sight: Sight | None = None) -> None:
     """Names, files and first rows. It needs no tokenizer, and downloads nothing."""
     if tokenized_path.saved_sources(settings) is None:
-        _sources(settings, download=False)
+        _sources(settings, download=False, sees=bool(sight))
 
 
 def prepare_corpus(
-    settings: CorpusSettings, model_folder: Path, vocabulary_size: int, on_progress: Callable[[int, int], None]
+    settings: CorpusSettings,
+    model_folder: Path,
+    vocabulary_size: int,
+    on_progress: Callable[[int, int], None],
+    sight: Sight | None = None,
 ) -> Corpus:
-    """`on_progress` gets the bytes done and their total, in the process that tokenises."""
+    """`on_progress` gets the bytes done and their total, in the process that tokenises. Media need a `sight`."""
 
     def prepared(keys: CorpusSettings, train: list[Source], validation: list[Source], saved: bool) -> Corpus:
         total, done = sum(file.stat().st_size for source in train + validation for file in source.files), 0
 
-        def on_bytes(count: int) -> None:
-            nonlocal done
-            done += count
+        def on_bytes(count: int, more: int) -> None:
+            nonlocal done, total
+            done, total = done + count, total + more
             on_progress(min(done, total), total)
 
-        return _corpus(StoreMaker(keys, model_folder, vocabulary_size, on_bytes, saved), train, validation)
+        return _corpus(StoreMaker(keys, model_folder, vocabulary_size, on_bytes, sight, saved), train, validation)
 
-    if (sources := tokenized_path.saved_sources(settings)) is None:
-        sources = _sources(settings, download=True)
+    if (sources := tokenized_path.saved_sources(settings, bool(sight))) is None:
+        sources = _sources(settings, download=True, sees=bool(sight))
         corpus = prepared(settings, *sources, saved=False)
         if (folder := tokenized_path.saved_folder(settings)) is None:
             return corpus
         splits = {"train": corpus.train} | ({"validation": corpus.validation} if corpus.validation else {})
         tokenized_path.save(folder, splits, settings.stage == "dpo", corpus.notices)
         # Read back, so that the ranks that saved, those that came later and a resumed run all have the same identity.
-        sources = tokenized_path.saved_sources(settings)
+        sources = tokenized_path.saved_sources(settings, bool(sight))
         assert sources is not None
-    corpus = prepared(
-        CorpusSettings(stage=settings.stage, tokenized_path=settings.tokenized_path), *sources, saved=True
-    )
+    remaining = CorpusSettings(**settings.model_dump(include={"stage", "tokenized_path", "dataset_dir"}))
+    corpus = prepared(remaining, *sources, saved=True)
     facts = _template_of_saved(settings, model_folder, vocabulary_size)
     return _with_template(corpus, facts, [*tokenized_path.about_saved(settings, facts.notices), *corpus.notices])
 
 
-def _sources(settings: CorpusSettings, download: bool) -> tuple[list[Source], list[Source]]:
+def _sources(settings: CorpusSettings, download: bool, sees: bool) -> tuple[list[Source], list[Source]]:
     """For training and for validation."""
-    train = find_sources(settings.dataset, settings, ["train"], download)
-    validation = find_sources(settings.eval_dataset, settings, ["validation", "test", "train"], download)
+    train = find_sources(settings.dataset, settings, ["train"], download, sees)
+    validation = find_sources(settings.eval_dataset, settings, ["validation", "test", "train"], download, sees)
     if any(source.layout.kind == "token ids" for source in train + validation):
         for key in ("packing", "neat_packing", "train_on_prompt", "mask_history"):
             if getattr(settings, key):

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UserError
+from ..models.media import Medium
 from .files import Record
-from .layouts import MEDIA, Layout
+from .layouts import MEDIA, Layout, refusal_of
 
 IGNORED_LABEL = -100
 
@@ -22,6 +23,7 @@ class Example(NamedTuple):
 
     ids: Ids
     labels: Ids
+    media: tuple[Medium, ...] = ()  # in the order of their tokens
 
 
 def has_label(example: Example) -> bool:
@@ -51,8 +53,9 @@ def text_of(record: Record, layout: Layout) -> str:
 
 def sequences_of(record: Record, layout: Layout, vocabulary_size: int, saved: bool) -> tuple[Example, ...]:
     """One, or a chosen and a rejected one. A row that was `saved` under `tokenized_path` may be a pack of several."""
-    if saved and (media := next((column for column in MEDIA if record.fields.get(column)), None)):
-        raise UserError(f"{record.where} has `{media}`, but only text is supported. Use data without media.")
+    unread = (column for column in MEDIA if column not in layout.media and record.fields.get(column))
+    if (saved or layout.media) and (media := next(unread, None)):
+        raise UserError(f"{record.where} has {refusal_of(media)}")
     packs = saved and len(layout.columns) == 1
     prefixes = (column.removesuffix("input_ids") for column in layout.columns)
     return tuple(example for prefix in prefixes for example in _sequences(record, prefix, vocabulary_size, packs))

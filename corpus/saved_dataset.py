@@ -5,13 +5,17 @@ import json
 import shutil
 import socket
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from ..checkpoints_tools.hf_folder import read_json_object
 from ..errors import UserError
+
+if TYPE_CHECKING:
+    import pyarrow
 
 VALUES_PER_BATCH = 2**18
 
@@ -19,7 +23,8 @@ _SPLITS_FILE = "dataset_dict.json"
 _STATE_FILE = "state.json"
 _DATA_FILE = "data-00000-of-00001.arrow"
 
-Columns = dict[str, list[int]]
+Columns = dict[str, Any]
+Types = Callable[[], Mapping[str, "pyarrow.DataType"]]  # of the columns that are not lists of integers
 
 
 def saved_splits(folder: Path) -> dict[str, tuple[Path, ...]]:
@@ -42,7 +47,7 @@ def saved_splits(folder: Path) -> dict[str, tuple[Path, ...]]:
     )
 
 
-def save_splits(folder: Path, splits: Mapping[str, Iterable[Columns]]) -> None:
+def save_splits(folder: Path, splits: Mapping[str, Iterable[Columns]], types: Types = dict) -> None:
     """The first caller writes. The others wait for it, and then leave the folder as it is without reading `splits`."""
     if saved_splits(folder):
         return
@@ -56,7 +61,7 @@ def save_splits(folder: Path, splits: Mapping[str, Iterable[Columns]]) -> None:
                 return
             shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
             try:
-                _write_splits(partial, splits)
+                _write_splits(partial, splits, types)
                 partial.rename(folder)  # fails unless the folder is absent or empty
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -87,10 +92,10 @@ def _damaged(folder: Path, cause: str) -> UserError:
     return UserError(f"The saved dataset {folder} cannot be read: {cause}. Copy or save it again.")
 
 
-def _write_splits(folder: Path, splits: Mapping[str, Iterable[Columns]]) -> None:
+def _write_splits(folder: Path, splits: Mapping[str, Iterable[Columns]], types: Types) -> None:
     for name, rows in splits.items():
         (folder / name).mkdir(parents=True)
-        _write_rows(folder / name / _DATA_FILE, iter(rows))
+        _write_rows(folder / name / _DATA_FILE, iter(rows), types())
         state: dict[str, object] = {
             "_data_files": [{"filename": _DATA_FILE}],
             "_fingerprint": uuid.uuid4().hex[:16],
@@ -106,11 +111,13 @@ def _write_splits(folder: Path, splits: Mapping[str, Iterable[Columns]]) -> None
     (folder / _SPLITS_FILE).write_text(json.dumps({"splits": list(splits)}), encoding="utf-8")
 
 
-def _write_rows(path: Path, rows: Iterator[Columns]) -> None:
+def _write_rows(path: Path, rows: Iterator[Columns], types: Mapping[str, "pyarrow.DataType"]) -> None:
     import pyarrow
 
     first = list(itertools.islice(rows, 1))
-    schema = pyarrow.schema([(column, pyarrow.list_(pyarrow.int32())) for row in first for column in row])
+    schema = pyarrow.schema(
+        [(column, types.get(column, pyarrow.list_(pyarrow.int32()))) for row in first for column in row]
+    )
     with path.open("wb") as file, pyarrow.ipc.new_stream(file, schema) as writer:
         for batch in _batches(itertools.chain(first, rows)):
             writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
@@ -120,7 +127,7 @@ def _batches(rows: Iterable[Columns]) -> Iterator[list[Columns]]:
     batch, values = [], 0
     for row in rows:
         batch.append(row)
-        values += sum(map(len, row.values()))
+        values += sum(len(cell or ()) for cell in row.values())
         if values >= VALUES_PER_BATCH:
             yield batch
             batch, values = [], 0

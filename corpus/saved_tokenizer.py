@@ -8,7 +8,7 @@ from ..checkpoints_tools.hf_folder import CONFIG
 from ..errors import UserError
 from .chat_format import BETWEEN_TOOL_REPLIES, EMPTY_THOUGHT, ChatFormat, ChatOptions, NamedFormat
 from .jinja import RenderError, literal, render
-from .own_format import TEMPLATE_FILE, choose_format, own_template
+from .own_format import PROCESSORS_TEMPLATE_FILE, TEMPLATE_FILE, choose_format, own_template
 from .templates import Part, X
 from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, token_text, tokenizer_files
 
@@ -44,6 +44,21 @@ _CHAT = """\
         {{{{- {after} if loop.last or loop.nextitem.role != message.role else '' }}}}
     {{%- endif %}}
 {{%- endfor %}}
+"""
+_PARTS_AS_TEXT = """\
+{%- set joined = namespace(messages=[]) %}
+{%- for message in messages %}
+    {%- set text %}
+        {%- for part in [{'text': message.content}] if message.content is string else message.content or [] %}
+            {%- if part.type == 'video' or 'video' in part %}<|vision_start|><|video_pad|><|vision_end|>
+            {%- elif 'text' in part %}{{ part.text }}
+            {%- else %}<|vision_start|><|image_pad|><|vision_end|>
+            {%- endif %}
+        {%- endfor %}
+    {%- endset %}
+    {%- set joined.messages = joined.messages + [dict(message, content=text)] %}
+{%- endfor %}
+{%- set messages = joined.messages -%}
 """
 _NO_THINKING = (
     "{%- if add_generation_prompt and enable_thinking is false %}{{ " + literal(EMPTY_THOUGHT) + " }}{% endif %}\n"
@@ -91,6 +106,8 @@ def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat) -> dict[
         files[TEMPLATE_FILE] = source
         if "chat_template" in config:  # older readers look only there
             config["chat_template"] = source
+        if (folder / PROCESSORS_TEMPLATE_FILE).is_file():
+            files[PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": source}, indent=2) + "\n"
     changed = ((name, values) for name, values in zip(names, after, strict=True) if values != before[name])
     return files | {name: json.dumps(values, indent=2, ensure_ascii=False) + "\n" for name, values in changed}
 
@@ -146,4 +163,4 @@ def _jinja(chat: NamedFormat) -> str:
         between=literal(BETWEEN_TOOL_REPLIES),
         after=after,
     )
-    return source + (_NO_THINKING if template.thinks else "")
+    return _PARTS_AS_TEXT * template.media + source + _NO_THINKING * template.thinks

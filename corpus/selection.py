@@ -33,8 +33,8 @@ class Rows:
         """The sequences of a row that has labels."""
         store, row = self._place(index)
         assert store.labels is not None
-        spans = (slice(*store.offsets[sequence : sequence + 2]) for sequence in store.sequences_of(row))
-        return [Example(np.asarray(store.ids[span], np.int32), store.labels[span]) for span in spans]
+        spans = ((slice(*store.offsets[each : each + 2]), store.media_of(each)) for each in store.sequences_of(row))
+        return [Example(np.asarray(store.ids[span], np.int32), store.labels[span], media) for span, media in spans]
 
     def text(self, index: int) -> NDArray[np.integer[Any]]:
         """The ids of a row that has no labels, in the type that they are stored in."""

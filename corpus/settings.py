@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
@@ -27,7 +28,7 @@ def comma_separated(value: object) -> object:
 def _known_template(name: str) -> str:
     if name not in TEMPLATES:
         media = any(mark in name for mark in ("_vl", "llava", "_omni", "_audio", "mllama"))
-        opening = "it is for images, video or audio, which are not supported. It" if media else "it"
+        opening = "it is for a model of images, video or audio that is not supported. It" if media else "it"
         raise ValueError(f"{opening} should be one of {', '.join(TEMPLATES)}, or be left out")
     return name
 
@@ -49,6 +50,28 @@ class Keys(BaseModel):
         protected_namespaces=(),
         use_attribute_docstrings=True,
     )
+
+
+class MediaKeys(Keys):
+    """Media
+
+    [Images and video](vision.md#sizes-and-frames) has the details.
+    """
+
+    media_dir: str | None = None
+    """Where the paths in `images` and `videos` start. Left out: `dataset_dir`"""
+    image_max_pixels: PositiveInt = 768 * 768
+    """A larger image is shrunk to this area. A token covers 784 pixels"""
+    image_min_pixels: PositiveInt = 32 * 32
+    """A smaller one is enlarged to this"""
+    video_max_pixels: PositiveInt = 256 * 256
+    """Likewise for each frame of a video. Two frames share their tokens"""
+    video_min_pixels: PositiveInt = 16 * 16
+    """Likewise"""
+    video_fps: PositiveFloat = 2.0
+    """The frames that are taken from each second"""
+    video_maxlen: PositiveInt = 128
+    """The most frames of a video, spread over all of it"""
 
 
 class CorpusSettings(Keys):

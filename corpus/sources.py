@@ -11,7 +11,7 @@ from ..errors import UserError
 from .dataset_info import INFO_FILE, Entry, entry_layout, read_entry, remarks_on
 from .files import SUFFIXES, Record, file_kind, is_data_file, read_records
 from .hub import hub_files
-from .layouts import Layout, holds_token_ids, recognise, require_stage
+from .layouts import SEEN, Layout, holds_token_ids, recognise, require_stage
 from .megatron import megatron_files, megatron_prefix
 from .saved_dataset import saved_splits
 from .settings import CorpusSettings
@@ -29,11 +29,14 @@ class Source:
     remarks: tuple[str, ...] = ()
 
 
-def find_sources(names: Sequence[str], settings: CorpusSettings, splits: Sequence[str], download: bool) -> list[Source]:
+def find_sources(
+    names: Sequence[str], settings: CorpusSettings, splits: Sequence[str], download: bool, sees: bool
+) -> list[Source]:
     """A name in dataset_info.json wins over a path, which may be relative to `dataset_dir` too.
 
     A path to a saved dataset means the first of `splits` that it has.
-    Without `download`, the hub's datasets are left out once their entries are checked.
+    Without `download`, the hub's datasets are left out once their entries are checked. Unless the job `sees`, images
+    and videos are refused.
     """
     folder = Path(settings.dataset_dir).expanduser()
     info_path = folder / INFO_FILE
@@ -41,7 +44,7 @@ def find_sources(names: Sequence[str], settings: CorpusSettings, splits: Sequenc
     sources = []
     for name in names:
         where = f"`{name}` in {info_path}"
-        entry = read_entry(name, where, info[name], settings.stage) if name in info else None
+        entry = read_entry(name, where, info[name], settings.stage, sees) if name in info else None
         remarks = list(remarks_on(entry)) if entry else []
         path = next(filter(_exists, (Path(name).expanduser(), folder / name)), None)
         if entry and not entry.hf_hub_url:
@@ -64,7 +67,7 @@ def find_sources(names: Sequence[str], settings: CorpusSettings, splits: Sequenc
                 f"dataset `{name}` is neither a path nor a name in {info_path}{absent}.{hint} "
                 f"Check `dataset` and `dataset_dir`; paths are relative to {Path.cwd()}."
             )
-        layout, about_rows = _layout(name, where, files, entry, settings)
+        layout, about_rows = _layout(name, where, files, entry, settings, sees)
         remarks += about_rows
         sources.append(Source(name, files, layout, not entry, entry.num_samples if entry else None, tuple(remarks)))
     if other := next((source for source in sources if source.layout.kind != sources[0].layout.kind), None):
@@ -80,7 +83,7 @@ def records_of(files: Sequence[Path]) -> Iterator[Record]:
 
 
 def _layout(
-    name: str, where: str, files: Sequence[Path], entry: Entry | None, settings: CorpusSettings
+    name: str, where: str, files: Sequence[Path], entry: Entry | None, settings: CorpusSettings, sees: bool
 ) -> tuple[Layout, list[str]]:
     """With remarks on the first row."""
     if files and files[0].suffix == ".bin":
@@ -90,7 +93,7 @@ def _layout(
     if (first := next(records, None)) is None:
         raise UserError(f"dataset `{name}` has no rows. Check its files.")
     if holds_token_ids(first.fields):
-        return id_layout(name, first, settings.stage), []
+        return id_layout(name, first, settings.stage, sees), []
     if settings.stage == "pt":
         return _text_layout(entry, files), []
     present: set[str] = set()
@@ -106,7 +109,7 @@ def _layout(
         raise UserError(
             f"dataset `{name}` marks answers as good or bad, for KTO. Keep the good ones, without the mark."
         )
-    return recognise(name, present, filled, settings.stage), remarks
+    return recognise(name, present, filled, settings.stage, sees), remarks
 
 
 def _unread_reasoning(record: Record) -> Iterator[str]:
@@ -115,14 +118,15 @@ def _unread_reasoning(record: Record) -> Iterator[str]:
         yield "`reasoning_content` is not read. To learn it, put it in the answer, in <think> and </think>"
 
 
-def id_layout(name: str, first: Record, stage: str) -> Layout:
+def id_layout(name: str, first: Record, stage: str, sees: bool) -> Layout:
     paired = "chosen_input_ids" in first.fields
     if stage == "dpo" and not paired:
         raise UserError(f"`stage: dpo` needs chosen_input_ids and rejected_input_ids, but `{name}` has only input_ids.")
     if "input_ids" not in first.fields:
         require_stage(name, "preference pairs", stage)
     prefixes = ("chosen_", "rejected_") if stage == "dpo" else ("",)
-    return Layout("token ids", {f"{prefix}input_ids": f"{prefix}input_ids" for prefix in prefixes})
+    columns = {f"{prefix}input_ids": f"{prefix}input_ids" for prefix in prefixes}
+    return Layout("token ids", columns, media={meaning: meaning for meaning in SEEN if sees})
 
 
 def _text_layout(entry: Entry | None, files: Sequence[Path]) -> Layout:

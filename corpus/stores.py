@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,10 +13,12 @@ from ..errors import UserError
 from .cache import Row, TokenStore, cached_folder, cached_tokens
 from .chat_encoder import ChatEncoder, as_in_json
 from .files import Record, file_kind, read_records
+from .media_files import MediaFiles
+from .media_rows import MediaRows, Sight
 from .megatron import open_megatron
 from .rows import has_label, sequences_of, text_of
-from .settings import CorpusSettings
-from .sources import Source
+from .settings import CorpusSettings, MediaKeys
+from .sources import Source, records_of
 from .tally import Facts, Tally
 from .tokenizer import TextEncoder
 from .tokenizer_kinds import LIBRARIES
@@ -29,13 +31,16 @@ _CHAT_KEYS = {
     *("default_system", "enable_thinking", "preserve_thinking"),
 }
 
+_Reading = tuple[Source, MediaRows | None, Tally, Iterator[Record]]
+
 
 @dataclass(frozen=True)
 class StoreMaker:
     settings: CorpusSettings
     model_folder: Path
     vocabulary_size: int
-    on_bytes: Callable[[int], None]  # reports progress through the files, in the process that reads them
+    on_bytes: Callable[[int, int], None]  # gets the bytes just read, and those of more files to come
+    sight: Sight | None
     saved: bool = False  # whether the sources are those of `tokenized_path`
 
     def stores(self, sources: Sequence[Source]) -> list[TokenStore]:
@@ -47,52 +52,83 @@ class StoreMaker:
         options += [self.saved, list(map(version, LIBRARIES))]
         if kind in ("conversations", "preference pairs"):
             options += [settings.model_dump(include=_CHAT_KEYS), settings.packs_conversations]
+        media = [self._media_of(source) for source in sources]
+        if self.sight:
+            options += [self.sight.keys.model_dump(include=set(MediaKeys.model_fields))]
+            options += [rows.files.identity for rows in media if rows and rows.files]
         build = {"text": self._texts, "token ids": self._ids}.get(kind, self._conversations)
         files = [*(file for source in sources for file in source.files), *companion_files(self.model_folder)]
-        return [cached_tokens(files, options, lambda facts, dropped: build(sources, facts, dropped))]
+        return [
+            cached_tokens(
+                files, options, lambda facts, dropped: build(self._read(sources, media, facts), facts, dropped)
+            )
+        ]
 
-    def _texts(self, sources: Sequence[Source], facts: Facts, _: TextIO) -> Iterator[Row]:
+    def _media_of(self, source: Source) -> MediaRows | None:
+        if self.sight is None:
+            return None
+        limit, folder = self._limit(source), self.sight.keys.media_dir or self.settings.dataset_dir
+        records = itertools.islice(records_of(source.files), limit)
+        files = MediaFiles(source, records, limit, folder, self.on_bytes) if source.layout.media else None
+        return MediaRows(self.sight, source.layout, files)
+
+    def _texts(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
         encoder = TextEncoder(self.model_folder, self.settings.template, self.vocabulary_size)
         facts.bos_id = encoder.bos_id
-        for source, _tally, records in self._read(sources, facts):
+        for source, _media, _tally, records in datasets:
             for ids in encoder.encode(text_of(record, source.layout) for record in records):
-                yield [(ids, None)]
+                yield [(ids, None, ())]
 
-    def _ids(self, sources: Sequence[Source], facts: Facts, _: TextIO) -> Iterator[Row]:
-        for source, tally, records in self._read(sources, facts):
+    def _ids(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
+        paired = self.settings.stage == "dpo"
+        for source, media, tally, records in datasets:
             for record in records:
                 sequences = sequences_of(record, source.layout, self.vocabulary_size, self.saved)
-                if self.settings.stage == "dpo" and not all(map(has_label, sequences)):
+                if media:
+                    sequences = media.with_saved_media(record, sequences, paired)
+                    tally.count_media(
+                        [each for example in sequences[: 1 if paired else None] for each in example.media]
+                    )
+                if paired and not all(map(has_label, sequences)):
                     raise UserError(f"{record.where} has an answer with no label to predict. Remove that row.")
                 tally.without_labels += not any(map(has_label, sequences))
                 yield sequences
 
-    def _conversations(self, sources: Sequence[Source], facts: Facts, dropped: TextIO) -> Iterator[Row]:
-        encoder = ChatEncoder(self.settings, self.model_folder, self.vocabulary_size)
+    def _conversations(self, datasets: Iterable[_Reading], facts: Facts, dropped: TextIO) -> Iterator[Row]:
+        encoder = ChatEncoder(self.settings, self.model_folder, self.vocabulary_size, self.sight)
         encoder.describe(facts)
-        for source, tally, records in self._read(sources, facts):
-            yield from encoder.encode(records, source.layout, tally, dropped)
+        for source, media, tally, records in datasets:
+            yield from encoder.encode(records, source.layout, media, tally, dropped)
+            listed = "".join(f"\n  {line}" for line in tally.first_dropped)
+            if (
+                tally.dropped
+                and any(map(tally.columns.get, source.layout.media.values()))
+                and not tally.images + tally.videos
+            ):
+                raise UserError(f"No row with media in dataset `{source.name}` can be used. Correct these:{listed}")
             if tally.dropped == tally.rows:
-                listed = "".join(f"\n  {line}" for line in tally.first_dropped)
                 raise UserError(
                     f"No row of dataset `{source.name}` can be used. Correct the rows or `columns`:{listed}"
                 )
             if tally.dropped + tally.without_labels == tally.rows:
                 raise UserError(f"No row of dataset `{source.name}` has a label within `cutoff_len`. Raise it.")
 
-    def _read(self, sources: Sequence[Source], facts: Facts) -> Iterator[tuple[Source, Tally, Iterator[Record]]]:
-        for source in sources:
+    def _read(self, sources: Sequence[Source], media: Sequence[MediaRows | None], facts: Facts) -> Iterator[_Reading]:
+        for source, its_media in zip(sources, media, strict=True):
             facts.tallies.append(tally := Tally())
-            yield source, tally, self._records(source, tally)
+            yield source, its_media, tally, self._records(source, tally)
+
+    def _limit(self, source: Source) -> int | None:
+        """`num_samples` draws from all rows, and only then does `max_samples` count."""
+        return None if source.num_samples else self.settings.max_samples
 
     def _records(self, source: Source, tally: Tally) -> Iterator[Record]:
         chat = source.layout.kind in ("conversations", "preference pairs")
         records = ((file_kind(file), read_records(file)) for file in source.files)
         with_kinds = ((kind, record) for kind, of_file in records for record in of_file)
         rows, columns = 0, tally.columns
-        # `num_samples` draws from all rows, and only then does `max_samples` count.
-        for kind, record in itertools.islice(with_kinds, None if source.num_samples else self.settings.max_samples):
-            self.on_bytes(record.size)
+        for kind, record in itertools.islice(with_kinds, self._limit(source)):
+            self.on_bytes(record.size, 0)
             rows += 1
             for column, value in record.fields.items():
                 if not columns.get(column) and len(columns) < MOST_COLUMNS:
@@ -110,7 +146,7 @@ class StoreMaker:
                 part = ids[start : start + IDS_HASHED_AT_ONCE]
                 digest.update(part.data)
                 extremes += [int(part.min()), int(part.max())]
-                self.on_bytes(part.nbytes)
+                self.on_bytes(part.nbytes, 0)
             return {"digest": digest.hexdigest(), "extremes": [min(extremes), max(extremes)]}
 
         _, summary = cached_folder(source.files, "megatron", survey)

@@ -1,12 +1,13 @@
 """What became of every row of a dataset. It is kept with the cached tokens, so that every start can say it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from ..models.media import Medium
 from .dataset_info import INFO_FILE
-from .layouts import USUAL_COLUMNS
+from .layouts import SEEN, USUAL_COLUMNS
 from .sources import Source
 
 DROPPED_SHOWN = 10
@@ -20,7 +21,14 @@ class Tally(BaseModel):
     cut: int = 0
     without_labels: int = 0
     same_answers: int = 0
+    images: int = 0
+    videos: int = 0
+    media_cut_off: int = 0
     columns: dict[str, bool] = {}  # those that some row has, and whether one fills it
+
+    def count_media(self, media: Sequence[Medium]) -> None:
+        self.videos += sum(medium.is_video for medium in media)
+        self.images += sum(not medium.is_video for medium in media)
 
     def lines(self, source: Source, all_dropped: Path | None) -> Iterator[str]:
         counts = {
@@ -33,6 +41,9 @@ class Tally(BaseModel):
         sample = f"; `num_samples` draws {source.num_samples:,}" if source.num_samples else ""
         account = f"{self.rows:,} rows, {kept}, {self.dropped:,} dropped{sample}"
         yield f"Dataset {source.name}, {self._format(source)}: {account}."
+        if self.images or self.videos:
+            lost = f" {self.media_cut_off:,} more lay in turns that `cutoff_len` cut off." * bool(self.media_cut_off)
+            yield f"  Images: {self.images:,}. Videos: {self.videos:,}.{lost}"
         yield from (f"  Dropped {line}" for line in self.first_dropped)
         if self.dropped > len(self.first_dropped):
             yield f"  All {self.dropped:,} dropped rows are listed in {all_dropped}"
@@ -40,7 +51,7 @@ class Tally(BaseModel):
             yield f"Warning: dataset {source.name}: {remark}{'' if remark.endswith('?') else '.'}"
 
     def _format(self, source: Source) -> str:
-        read = [column for column in source.layout.columns.values() if column in self.columns]
+        read = [column for column in source.layout.read.values() if column in self.columns]
         described = source.layout.kind + (
             f" from the column{'s' if read[1:] else ''} {', '.join(read)}" if read else ""
         )
@@ -51,7 +62,7 @@ class Tally(BaseModel):
     def _unread(self, source: Source) -> list[str]:
         if source.layout.kind == "token ids":
             return []
-        return [name for name, filled in self.columns.items() if filled and name not in source.layout.columns.values()]
+        return [name for name, filled in self.columns.items() if filled and name not in source.layout.read.values()]
 
     def _about_columns(self, source: Source) -> Iterator[str]:
         if source.layout.thinking_switch:
@@ -64,8 +75,8 @@ class Tally(BaseModel):
                 if rivals and (column := source.layout.columns.get(meaning)):
                     yield f"`{column}` is the {meaning}, and `{rivals[0]}` is not read. {INFO_FILE} can map it"
             return
-        for meaning in ("query", "system", "history", "tools"):
-            column, usual = source.layout.columns.get(meaning), USUAL_COLUMNS[meaning][0]
+        for meaning in ("query", "system", "history", "tools", *SEEN):
+            column, usual = source.layout.read.get(meaning), USUAL_COLUMNS.get(meaning, [meaning])[0]
             if column is None and usual in self._unread(source):
                 yield f'its rows have `{usual}`, which is not read. To use it, map "{meaning}": "{usual}" in `columns`'
             elif column not in (None, usual) and column not in self.columns:

@@ -10,6 +10,7 @@ from ..errors import UserError
 from .examples import Examples
 from .layouts import holds_token_ids
 from .saved_dataset import Columns, save_splits, saved_splits
+from .saved_media import SavedMedia
 from .settings import CorpusSettings
 from .sources import Source, id_layout, records_of
 
@@ -25,7 +26,7 @@ def saved_folder(settings: CorpusSettings) -> Path | None:
     return Path(settings.tokenized_path).expanduser() if settings.tokenized_path else None
 
 
-def saved_sources(settings: CorpusSettings) -> tuple[list[Source], list[Source]] | None:
+def saved_sources(settings: CorpusSettings, sees: bool = False) -> tuple[list[Source], list[Source]] | None:
     """For training and for validation. None if there is no saved data."""
     folder = saved_folder(settings)
     if folder is None or not (splits := saved_splits(folder)):
@@ -37,7 +38,7 @@ def saved_sources(settings: CorpusSettings) -> tuple[list[Source], list[Source]]
         if (name == "train" or name.startswith("validation")) and (first := next(records_of(files), None)):
             if not holds_token_ids(first.fields):
                 raise UserError(f"`tokenized_path` {folder} has no input_ids. Give it as `dataset` instead.")
-            sources[name] = Source(f"{folder} ({name})", files, id_layout(str(folder), first, settings.stage))
+            sources[name] = Source(f"{folder} ({name})", files, id_layout(str(folder), first, settings.stage, sees))
     if "train" not in sources:
         raise UserError(
             f"`tokenized_path` {folder} has no rows in a split `train`, only {list(splits)}. Save it again."
@@ -46,7 +47,8 @@ def saved_sources(settings: CorpusSettings) -> tuple[list[Source], list[Source]]
 
 
 def save(folder: Path, splits: Mapping[str, Examples], paired: bool, notices: Sequence[str]) -> None:
-    save_splits(folder, {name: _rows(examples, paired) for name, examples in splits.items()})
+    media = SavedMedia(splits.values())
+    save_splits(folder, {name: _rows(examples, paired, media) for name, examples in splits.items()}, media.types)
     # The rank that prints may come later, and never see the rows that were dropped.
     with contextlib.suppress(OSError), (folder / _ORIGIN_FILE).open("x", encoding="utf-8", errors="replace") as file:
         file.write("\n".join(notices) + "\n")
@@ -69,13 +71,13 @@ def about_saved(settings: CorpusSettings, template_notices: Sequence[str]) -> It
             yield "Warning: they were made with another template. Set that one, or a new `tokenized_path`."
 
 
-def _rows(examples: Examples, paired: bool) -> Iterator[Columns]:
+def _rows(examples: Examples, paired: bool, media: SavedMedia) -> Iterator[Columns]:
     for item in examples:
         groups = {"chosen_": item[:1], "rejected_": item[1:]} if paired else {"": item}
-        row = {}
+        row: Columns = {}
         for prefix, sequences in groups.items():
             numbers = np.repeat(np.arange(len(sequences)) + 1, [len(example.ids) for example in sequences])
             row[f"{prefix}input_ids"] = np.concatenate([example.ids for example in sequences]).tolist()
             row[f"{prefix}attention_mask"] = numbers.tolist()
             row[f"{prefix}labels"] = np.concatenate([example.labels for example in sequences]).tolist()
-        yield row
+        yield row | media.cells(item[:1] if paired else item)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, Va
 from ..errors import UserError, describe_invalid
 from .families import FAMILIES, Family, Switch, TensorNames, identify_family
 from .rope import Rope
+from .vision import Vision, read_vision
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Architecture:
     padding_id: int | None
     initial_deviation: float
     names: TensorNames
+    vision: Vision | None = None
 
     @property
     def max_tensor_ranks(self) -> int:
@@ -43,11 +45,11 @@ class Architecture:
 
 def differences(a: Architecture, b: Architecture) -> list[str]:
     """In what the two compute."""
-    theirs = vars(b)
+    ours, theirs = (vars(one) | {f"the tower's {key}": value for key, value in one.vision or ()} for one in (a, b))
     return [
         f"{name}: {value} against {theirs[name]}"
-        for name, value in vars(a).items()
-        if name not in ("names", "initial_deviation") and value != theirs[name]
+        for name, value in ours.items()
+        if name not in ("names", "initial_deviation", "vision") and value != theirs.get(name, value)
     ]
 
 
@@ -89,9 +91,11 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
     family_name = identify_family(values, source, model_family)
     family = FAMILIES[family_name]
     try:
-        config = _Config.model_validate(_in_llamas_spelling(values, family))
+        config = _Config.model_validate(_in_llamas_spelling(_text_part(values) if family.has_tower else values, family))
         alibi = family.alibi_without is not None and family.alibi_without not in config.model_fields_set
-        rope = None if alibi else _read_rope(config)
+        given_rope = _without_nulls(config.rope_scaling or config.rope_parameters or {})
+        rope = None if alibi else _read_rope(config, given_rope, family.has_tower)
+        vision = read_vision(family_name, values, given_rope) if family.has_tower else None
     except ValidationError as error:
         problems = describe_invalid(error, family.spellings)
         raise UserError(f"{source} describes a model that Shardline cannot train:\n{problems}") from None
@@ -112,6 +116,7 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
         (not (family.normalised_head and config.tie_word_embeddings), "a normalised head cannot be tied"),
         (padding_id is None or -1 <= padding_id < config.vocab_size, "pad_token_id must be below vocab_size"),
         (len(windows) == config.num_hidden_layers, "layer_types must have num_hidden_layers entries"),
+        *(_rules_of_tower(vision, config, head_size, rope) if vision and rope else ()),
     ):
         if not holds:
             raise UserError(f"{source}: {rule}. Correct the file.")
@@ -137,7 +142,26 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
         padding_id=None if padding_id is None else padding_id % config.vocab_size,  # old Llama configs say -1
         initial_deviation=config.initializer_range,
         names=family.names,
+        vision=vision,
     )
+
+
+def _text_part(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Published configs have the decoder's keys at the top, and transformers 5 moves them into `text_config`."""
+    if not isinstance(text := values.get("text_config"), dict):
+        return dict(values)
+    tied = values.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return text | {"quantization_config": values.get("quantization_config"), "tie_word_embeddings": tied}
+
+
+def _rules_of_tower(vision: Vision, config: _Config, head_size: int, rope: Rope) -> list[tuple[bool, str]]:
+    return [
+        (2 * sum(vision.mrope_section) == head_size, "mrope_section must add up to half the size of a head"),
+        (vision.out_hidden_size == config.hidden_size, "the vision tower's output must be as wide as hidden_size"),
+        (vision.hidden_size % (4 * vision.num_heads) == 0, "the size of the vision tower's heads must divide by 4"),
+        (max(vision.token_ids) < config.vocab_size, "the ids of the image and video tokens must be below vocab_size"),
+        (rope.rope_type != "dynamic", "RoPE scaling `dynamic` cannot be used with a vision tower"),
+    ]
 
 
 def _in_llamas_spelling(values: Mapping[str, Any], family: Family) -> dict[str, Any]:
@@ -146,15 +170,16 @@ def _in_llamas_spelling(values: Mapping[str, Any], family: Family) -> dict[str, 
     return _without_nulls({**family.config_defaults, **read, **respelled})
 
 
-def _read_rope(config: _Config) -> Rope:
+def _read_rope(config: _Config, given: Mapping[str, Any], has_tower: bool) -> Rope:
     """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 writes both into `rope_parameters`."""
-    given = _without_nulls(config.rope_scaling or config.rope_parameters or {})
     fields = {
         "rope_type": given.get("type", "default"),
         "rope_theta": (config.rope_parameters or {}).get("rope_theta", config.rope_theta),
         "original_max_position_embeddings": config.max_position_embeddings,
         **given,
     }
+    if has_tower and fields["rope_type"] == "mrope":  # the plain frequencies, shared among three axes
+        fields["rope_type"] = "default"
     if fields["rope_type"] == "dynamic":  # this kind always counts from the config's own context length
         fields["original_max_position_embeddings"] = config.max_position_embeddings
     return Rope.model_validate(fields)

@@ -1,4 +1,4 @@
-"""Causal attention over the examples of a micro-batch. No example sees another, and nothing is padded."""
+"""Attention over the examples of a micro-batch. No example sees another, and nothing is padded."""
 
 import functools
 import inspect
@@ -26,21 +26,28 @@ class Boundaries:
 def attend(
     query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None, scale: float | None = None
 ) -> Tensor:
-    """Takes and gives `[tokens, heads, head size]`. The default `scale` of the scores is 1 / sqrt(head size)."""
+    """Causal. Takes and gives `[tokens, heads, head size]`. The scores' default `scale` is 1 / sqrt(head size)."""
     if window is not None and window >= max(examples.lengths):
         window = None
-    generation = gpu_generation(query.device)
-    head_size = query.shape[-1]
-    if generation < 8 or query.dtype == torch.float32 or head_size % 8 or head_size > 256:
+    if not _has_flash(query):
         return _one_by_one(query, key, value, examples, window, scale)
     # cuDNN is nearly twice as fast as flash attention from Hopper on, but builds a plan for every new shape.
-    if generation >= 9 and examples.full_length and window is None and scale is None:
+    if gpu_generation(query.device) >= 9 and examples.full_length and window is None and scale is None:
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
             return _equal_rows(query, key, value, len(examples.lengths), None, None)
     longest = max(examples.lengths)
     reach = (-1 if window is None else window - 1, 0)
     offsets = examples.offsets
     return _flash()(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=reach)
+
+
+def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
+    """A token sees all of its own run: in a vision tower, a frame or a window of one."""
+    if _has_flash(query):
+        return _flash()(query, key, value, offsets, offsets, longest, longest)
+    lengths, dtype = offsets.diff().tolist(), query.dtype if query.is_cuda else torch.float32
+    runs = zip(*(x.to(dtype).transpose(0, 1)[None].split(lengths, dim=2) for x in (query, key, value)), strict=True)
+    return torch.cat([F.scaled_dot_product_attention(*run)[0].transpose(0, 1) for run in runs]).to(query.dtype)
 
 
 def with_gradients(
@@ -55,6 +62,11 @@ def with_gradients(
             return torch.autograd.grad(output, leaves, output_grad.view_as(output))
 
     return output.detach(), backward
+
+
+def _has_flash(query: Tensor) -> bool:
+    head_size = query.shape[-1]
+    return gpu_generation(query.device) >= 8 and query.dtype != torch.float32 and not head_size % 8 and head_size <= 256
 
 
 @functools.cache

@@ -12,7 +12,9 @@ from ..parallel.quantised import QuantisedParameter
 from ..parallel.shards import Parameter
 from .alibi import widened_head_size
 from .architecture import Architecture
+from .media import Medium
 from .shards import LayerShard, StageShard, fullest_shard
+from .tower_costs import TowerCosts
 from .tuning import Tuning
 
 
@@ -23,6 +25,7 @@ class TrainingFlops:
     per_token: int
     per_squared_length: int
     per_label: int  # only these reach the head
+    tower: TowerCosts | None
 
     @classmethod
     def of(cls, architecture: Architecture, tuning: Tuning) -> "TrainingFlops":
@@ -34,10 +37,12 @@ class TrainingFlops:
             per_token += sum(2 * (1 + backward + matrix.trains) * matrix.size for matrix in _matrices(layer))
             per_squared_length += (6 if backward else 2) * architecture.query_heads * architecture.head_size
         head = shard.output.head.weight
-        return cls(per_token, per_squared_length, 2 * (2 + head.trains) * head.size)
+        tower = TowerCosts.of(architecture.vision, shard.tower) if architecture.vision and shard.tower else None
+        return cls(per_token, per_squared_length, 2 * (2 + head.trains) * head.size, tower)
 
-    def __call__(self, length: int, labels: int) -> int:
-        return (self.per_token + self.per_squared_length * length) * length + self.per_label * labels
+    def __call__(self, length: int, labels: int, media: Sequence[Medium] = ()) -> int:
+        seeing = sum(medium.tokens * self.tower.flops(medium.step_tokens) for medium in media if self.tower)
+        return (self.per_token + self.per_squared_length * length) * length + self.per_label * labels + seeing
 
     def of_length(self, length: int) -> int:
         """With every token labelled. Micro-batches are balanced by this."""

@@ -1,7 +1,7 @@
 """The decoder: one micro-batch through one stage, forward and backward."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,14 +15,17 @@ from ..parallel.group import Group
 from ..parallel.low_rank import random_keys
 from ..parallel.sequence import TokenSplit, share_length
 from ..parallel.stash import Stash, Stashed
-from ..parallel.vocabulary import VocabularyHead
+from ..parallel.vocabulary import NO_ID, VocabularyEmbedding, VocabularyHead
 from .alibi import alibi_attention, alibi_slopes
 from .attention import Boundaries
 from .blocks import Backward, Block, Inner, back_through_norm, gate
 from .chunked_mlp import ChunkedMlp
+from .media import Medium, end_to_end, positions_of, share_of
 from .pointwise import add_and_norm
 from .rotary import RotaryAttention
 from .shards import LayerShard, StageShard
+from .tower import Encoded, Tower
+from .vision import Vision
 
 # Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient,
 # if a backward pass follows.
@@ -45,9 +48,10 @@ class Tokens:
     """A micro-batch as the decoder sees it: examples laid end to end, on the device."""
 
     ids: Tensor
-    positions: Tensor
+    positions: Tensor  # with media, three for each token
     examples: Boundaries
     dropout_keys: Tensor | None
+    media: Sequence[Medium] = ()  # their starts count from the micro-batch's
 
     @classmethod
     def of(
@@ -67,6 +71,14 @@ class Tokens:
         dropout_keys = to_device(torch.from_numpy(np.concatenate(keys)), device) if keys else None
         return cls(to_device(ids, device), to_device(positions, device), boundaries, dropout_keys)
 
+    def with_media(self, vision: Vision, by_example: Sequence[Sequence[Medium]]) -> "Tokens":
+        lengths, ids = self.examples.lengths, self.ids.clone()
+        positions = torch.from_numpy(np.concatenate(list(map(partial(positions_of, vision), lengths, by_example))))
+        media = end_to_end(lengths, by_example)
+        for medium in media:
+            ids[medium.start : medium.start + medium.tokens] = NO_ID
+        return replace(self, ids=ids, positions=to_device(positions, ids.device), media=media)
+
 
 class DecoderPass:
     """Under `torch.no_grad` it only goes forward, and keeps nothing."""
@@ -80,19 +92,21 @@ class DecoderPass:
         recomputed: Recomputed,
         mlp_chunk_tokens: int,
         stash: Stash,
+        tower: Tower | None = None,
     ) -> None:
         """With `mlp_chunk_tokens` 0, the MLP takes all tokens at once."""
-        self._mlp_chunk_tokens, self._stash = mlp_chunk_tokens, stash
+        self._mlp_chunk_tokens, self._stash, self._tower = mlp_chunk_tokens, stash, tower
         self._shard, self._tokens, self._recomputed, self._criterion = shard, tokens, recomputed, criterion
         self._split = TokenSplit(group, len(tokens.ids), tokens.dropout_keys)
         self.boundary_shape = (share_length(len(tokens.ids), group.size), shard.architecture.hidden_size)
         # The backward pass takes these out again, which frees the memory.
         self._backwards: list[Backward] = []
         self._output_grad: Tensor | None = None
+        self._encoded: list[Encoded] = []
 
     def forward(self, activation: Tensor | None) -> Tensor:
         shard, split, epsilon = self._shard, self._split, self._shard.architecture.norm_epsilon
-        stream = shard.embedding.forward(self._tokens.ids, split) if shard.embedding else activation
+        stream = self._embed(shard.embedding) if shard.embedding else activation
         assert stream is not None
         training, attention, update = torch.is_grad_enabled(), self._attention(stream.dtype), None
         (whole, cheap, offloaded), stashed = self._recomputed, None
@@ -126,12 +140,24 @@ class DecoderPass:
         assert gradient is not None
         while self._backwards:
             gradient = self._backwards.pop()(gradient)
-        if self._shard.embedding and self._shard.embedding.weight.trains:
-            self._shard.embedding.backward(self._tokens.ids, gradient, self._split)
+        embedding = self._shard.embedding if self._shard.embedding and self._shard.embedding.weight.trains else None
+        tower = self._tower if self._shard.tower and self._shard.tower.trains else None
+        if embedding or tower:
+            gathered = self._split.overlap(self._split.gather(gradient))
+            if embedding:
+                embedding.backward(self._tokens.ids, gathered)
+            if tower:
+                tower.backward(self._encoded, gathered)
         return gradient
 
     def weight_gradients(self) -> None:
         self._split.compute_weight_gradients()
+
+    def _embed(self, embedding: VocabularyEmbedding) -> Tensor:
+        group, tower = self._split.group, self._tower
+        encoded = tower.encode(share_of(self._tokens.media, group.size, group.index), self._split) if tower else []
+        self._encoded = [part for part in encoded if part.features.requires_grad]
+        return embedding.forward(self._tokens.ids, self._split, encoded)
 
     def _blocks(self, layer: LayerShard, attention: Attention) -> Blocks:
         epsilon, chunk = self._shard.architecture.norm_epsilon, self._mlp_chunk_tokens

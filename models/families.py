@@ -29,6 +29,15 @@ class TensorNames:
     gate: str = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
+    prefixes: tuple[tuple[str, str], ...] = ()  # as published, and in transformers 5's modules, where the two differ
+
+    def published(self, name: str) -> str:
+        """Files have either spelling. This is the one that Shardline goes by."""
+        return next((old + name.removeprefix(new) for old, new in self.prefixes if name.startswith(new)), name)
+
+    def in_transformers(self, name: str) -> str:
+        """PEFT goes by this."""
+        return next(((new + name.removeprefix(old)) for old, new in self.prefixes if name.startswith(old)), name)
 
 
 Switch = bool | str  # fixed, or the config key that decides, perhaps after "not "
@@ -42,6 +51,7 @@ class Family:
     sliding_window: Switch = False
     qk_norm: bool = False
     normalised_head: bool = False
+    has_tower: bool = False
     alibi_without: str | None = None  # the config key whose absence means ALiBi in place of RoPE
     mlp_size_divisor: int = 1  # of intermediate_size
     config_defaults: Mapping[str, object] = field(default_factory=dict)
@@ -97,12 +107,22 @@ _BAICHUAN1 = Family(
     names=TensorNames(query="self_attn.W_pack", key="self_attn.W_pack", value="self_attn.W_pack"),
 )
 
+_QWEN2 = Family(qkv_bias=True, output_bias=False, sliding_window="use_sliding_window", config_defaults=_QWEN_DEFAULTS)
+
+_QWEN_VL = replace(
+    _QWEN2,
+    has_tower=True,
+    config_defaults={
+        **_QWEN_DEFAULTS,
+        **{"num_key_value_heads": 8, "max_window_layers": 80, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    },
+    names=TensorNames(prefixes=(("model.", "model.language_model."), ("visual.", "model.visual."))),
+)
+
 # By the `model_type` of config.json, except for Baichuan's two generations, which share one.
 FAMILIES = {
     "llama": Family(qkv_bias="attention_bias", output_bias="attention_bias", mlp_bias="mlp_bias"),
-    "qwen2": Family(
-        qkv_bias=True, output_bias=False, sliding_window="use_sliding_window", config_defaults=_QWEN_DEFAULTS
-    ),
+    "qwen2": _QWEN2,
     "qwen3": Family(
         qkv_bias="attention_bias",
         output_bias="attention_bias",
@@ -111,6 +131,8 @@ FAMILIES = {
         config_defaults={**_QWEN_DEFAULTS, "head_dim": 128},
     ),
     "qwen": _QWEN1,
+    "qwen2_vl": _QWEN_VL,
+    "qwen2_5_vl": _QWEN_VL,
     "baichuan1": _BAICHUAN1,
     "baichuan2": replace(_BAICHUAN1, normalised_head=True, unread_keys=_LATER_KEYS),
 }

@@ -1,6 +1,7 @@
 """The logits of a model of any size on one CPU, through the decoder that trains."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ def stream_logits(
     architecture: Architecture, read: PieceReader, ids: NDArray[np.int32], on_progress: Callable[[int, int], None]
 ) -> Tensor:
     """In fp32. The embedding, each layer and the head are a stage of their own, and one is in memory at a time."""
-    stages = shard_model(architecture, [0, *[1] * architecture.layers, 0], tp=1).values()
+    stages = shard_model(replace(architecture, vision=None), [0, *[1] * architecture.layers, 0], tp=1).values()
     cpu = torch.device("cpu")
     tokens, alone = Tokens.of([ids], len(ids), cpu), Group((0,), 0, None)
     done, total = 0, 4 * sum(parameter.size for stage in stages for parameter in stage.parameters())

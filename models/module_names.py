@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from ..errors import UserError
 from .architecture import Architecture
 from .shards import tensor_shapes
+from .vision import PROJECTOR
 
 
 def projections(architecture: Architecture) -> list[str]:
@@ -23,27 +24,32 @@ def lora_modules(architecture: Architecture, targets: Sequence[str]) -> list[str
     """As in PEFT, a target is the last parts of a path."""
     modules = projections(architecture)
     if list(targets) == ["all"]:
-        return modules
+        return [module for module in modules if not module.startswith(PROJECTOR)]
     hint = "Use `all`, or some of: {}. The embedding, the head and norms train through `additional_target`."
-    return _select("lora_target", targets, modules, lambda path, name: f".{path}".endswith(f".{name}"), hint)
+
+    def matches(path: str, name: str) -> bool:
+        return any(f".{spelled}".endswith(f".{name}") for spelled in _spellings(architecture, path))
+
+    return _select("lora_target", targets, modules, matches, hint)
 
 
 def additional_tensors(architecture: Architecture, targets: Sequence[str]) -> list[str]:
     """As in PEFT, a target is the last parts of a module's path, and that module may have others in it."""
 
     def matches(tensor: str, name: str) -> bool:
-        return f".{name}." in f".{tensor}"
+        return any(f".{name}." in f".{spelled}" for spelled in _spellings(architecture, tensor))
 
     return _select("additional_target", targets, all_tensors(architecture), matches, "Use some of: {}.")
 
 
 def unambiguous_names(architecture: Architecture, targets: Sequence[str]) -> list[str]:
     """Older PEFT matches any ending, and takes `norm` for every `input_layernorm` too. Such a name becomes paths."""
-    splits = (name.split(".") for name in all_tensors(architecture))
+    splits = (architecture.names.in_transformers(name).split(".") for name in all_tensors(architecture))
     paths = list(dict.fromkeys(".".join(parts[:count]) for parts in splits for count in range(1, len(parts))))
     names = []
     for target in targets:
-        meant = [path for path in paths if f".{path}".endswith(f".{target}")]
+        spelled = [(path, architecture.names.published(f"{path}.").removesuffix(".")) for path in paths]
+        meant = [both[0] for both in spelled if any(f".{path}".endswith(f".{target}") for path in both)]
         names += [target] if meant == [path for path in paths if path.endswith(target)] else meant
     return names
 
@@ -83,6 +89,10 @@ def _select(
             known = ", ".join(dict.fromkeys(_last(_module_of(path)) for path in paths))
             raise UserError(f"`{key}` has `{name}`, which it cannot take in this model. {hint.format(known)}")
     return [path for path in paths if any(matches(path, name) for name in names)]
+
+
+def _spellings(architecture: Architecture, name: str) -> tuple[str, str]:
+    return name, architecture.names.in_transformers(name)
 
 
 def _module_of(tensor: str) -> str:

@@ -1,5 +1,6 @@
 """Attention with rotary positions, for one micro-batch and one rank's heads."""
 
+import torch
 from torch import Tensor
 
 from ..parallel.device import to_device
@@ -16,7 +17,13 @@ class RotaryAttention:
         rope = architecture.rope
         assert rope is not None
         frequencies = rope.token_frequencies(architecture.head_size, examples.lengths)
-        angles = (positions[:, None] * to_device(frequencies, positions.device))[:, None]
+        if positions.ndim == 1:
+            positions = positions[:, None]
+        else:  # time, row and column each turn a section of the frequencies
+            assert architecture.vision is not None
+            sections = zip(positions.split(1, dim=1), architecture.vision.mrope_section, strict=True)
+            positions = torch.cat([axis.expand(-1, count) for axis, count in sections], dim=1)
+        angles = (positions * to_device(frequencies, positions.device))[:, None]
         self._cos, self._sin = angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
 
     def __call__(self, layer: LayerShard, features: Tensor) -> Inner:

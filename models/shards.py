@@ -1,11 +1,15 @@
 """Which pieces of the decoder each rank holds. This is the only code that knows how projections are fused."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from ..parallel.linear import ColumnLinear, RowLinear
+from ..parallel.low_rank import LowRank
 from ..parallel.quantised import QuantisedParameter
 from ..parallel.shards import Holder, Holders, Parameter, Piece, find_holders
 from ..parallel.splits import Heads, deal_aligned, deal_heads, scaled
@@ -13,6 +17,7 @@ from ..parallel.vocabulary import NormalisedHead, VocabularyEmbedding, Vocabular
 from .architecture import Architecture
 from .lora import adapter_for
 from .tuning import FULL, Tuning
+from .vision import PROJECTOR, Vision, tower_shapes
 
 _Rows = tuple[str, int, range]  # a module, its number of rows, and those that a rank holds
 
@@ -40,17 +45,44 @@ class OutputShard:
 
 
 @dataclass(frozen=True)
+class TowerShard:
+    """Every TP rank of the first stage has a copy of all of it."""
+
+    tensors: Mapping[str, Parameter]
+    adapters: Mapping[str, LowRank]  # by module
+
+    def parameters(self) -> list[Parameter]:
+        adapters = (matrix for adapter in self.adapters.values() for matrix in (adapter.down, adapter.up))
+        return [*self.tensors.values(), *adapters]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.tensors.values())).data.dtype
+
+    @functools.cached_property
+    def trains(self) -> bool:
+        return any(parameter.trains for parameter in self.parameters())
+
+    @functools.cached_property
+    def blocks_train(self) -> bool:
+        """Or anything else before the projector."""
+        return any(each.trains and not each.pieces[0].name.startswith(PROJECTOR) for each in self.parameters())
+
+
+@dataclass(frozen=True)
 class StageShard:
     architecture: Architecture
     heads: Heads  # of every layer
     embedding: VocabularyEmbedding | None
     layers: tuple[LayerShard, ...]
     output: OutputShard | None
+    tower: TowerShard | None
     frozen_layers: int = 0  # the first so many need no backward pass, as nothing trains in or before them
 
     def parameters(self) -> list[Parameter]:
         """In the order of their first use."""
-        found = [self.embedding.weight] if self.embedding else []
+        found = self.tower.parameters() if self.tower else []
+        found += [self.embedding.weight] if self.embedding else []
         found += [parameter for layer in self.layers for parameter in layer.parameters()]
         found += [self.output.norm, self.output.head.weight] if self.output else []
         return list(dict.fromkeys(found))
@@ -112,7 +144,7 @@ def _tuned_shard(
 
 
 def _frozen_layers(shard: StageShard) -> int:
-    if shard.embedding and shard.embedding.weight.trains:
+    if (shard.embedding and shard.embedding.weight.trains) or (shard.tower and shard.tower.trains):
         return 0
     training = [any(parameter.trains for parameter in layer.parameters()) for layer in shard.layers]
     return [*training, True].index(True)
@@ -143,7 +175,18 @@ def _stage_shard(
     heads = deal_heads(architecture.query_heads, architecture.key_value_heads, tp, holder.tensor_index)
     mlp_columns = deal_aligned(architecture.mlp_size, tp, holder.tensor_index)
     layers = tuple(_layer_shard(architecture, index, heads, mlp_columns, tuning) for index in indices)
-    return StageShard(architecture, heads, embedding, layers, output)
+    tower = _tower_shard(architecture.vision, tuning) if architecture.vision and holder.stage == 0 else None
+    return StageShard(architecture, heads, embedding, layers, output, tower)
+
+
+def _tower_shard(vision: Vision, tuning: Tuning) -> TowerShard:
+    tensors = {name: Parameter((Piece.of(name, shape),)) for name, shape in tower_shapes(vision).items()}
+    adapters = {
+        name.removesuffix(".weight"): adapter
+        for name, tensor in tensors.items()
+        if len(tensor.shape) == 2 and (adapter := adapter_for(tensor, tuning.lora))
+    }
+    return TowerShard(tensors, adapters)
 
 
 def _layer_shard(

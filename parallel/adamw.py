@@ -54,7 +54,8 @@ class SlabState:
 
 def by_decay(states: Sequence[SlabState], settings: AdamSettings) -> list[tuple[list[Operands], AdamSettings]]:
     """The matrices and the vectors, if there are any, each with their settings."""
-    matrices, vectors = ([state.operands for state in states if state.master.ndim == ndim] for ndim in (2, 1))
+    matrices = [state.operands for state in states if state.master.ndim > 1]
+    vectors = [state.operands for state in states if state.master.ndim == 1]
     return [group for group in ((matrices, settings), (vectors, replace(settings, weight_decay=0.0))) if group[0]]
 
 

@@ -87,6 +87,10 @@ class LowRank:
                 dropped = self._dropped(inputs, piece, split)
                 add_product(_rows(down.grad, rows), _columns(hidden_grad, rows).T, dropped, keep)
 
+    def dropout_factors(self, values: Tensor, row_keys: Tensor) -> Tensor:
+        """For a layer of one module that autograd runs, which cannot see through `drop`."""
+        return drop(torch.ones_like(values), row_keys, _column_keys(self.down.pieces[0], values.device), self.dropout)
+
     @functools.cached_property
     def _kernels(self) -> "LowRankKernels | None":
         down = self.down.data

@@ -1,5 +1,6 @@
 """The embedding and the head, each split over TP ranks by rows of the vocabulary."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,7 @@ FUSED_CHUNK_LOGITS = 2**29
 LARGE_CHUNK_FACTOR = 4  # where the plan has room
 EAGER_CHUNK_LOGITS = 2**25
 
+NO_ID = -1
 NORMALISED_ROWS = 8192  # of a head at once, which bounds the fp32 temporaries
 SMALLEST_NORM = 1e-12
 
@@ -26,16 +28,22 @@ class VocabularyEmbedding:
     weight: Parameter
     padding_id: int | None  # its row gets no gradient from the lookup
 
-    def forward(self, ids: Tensor, split: TokenSplit) -> Tensor:
-        """This rank's share of the tokens' vectors."""
-        rows, held = _local_rows(ids, self.weight)
-        return split.sum_and_scatter(F.embedding(rows, self.weight.data).masked_fill_(~held[:, None], 0)).wait()
+    def forward(self, ids: Tensor, split: TokenSplit, given: Iterable[tuple[Tensor, Tensor]] = ()) -> Tensor:
+        """This rank's share of the tokens' vectors.
 
-    def backward(self, ids: Tensor, share_grad: Tensor, split: TokenSplit) -> None:
+        A token with `NO_ID` is not looked up: one rank of the group is `given` its place and its vector.
+        """
+        rows, held = _local_rows(ids, self.weight)
+        vectors = F.embedding(rows, self.weight.data).masked_fill_(~held[:, None], 0)
+        for places, values in given:
+            vectors[places] = values.detach()
+        return split.sum_and_scatter(vectors).wait()
+
+    def backward(self, ids: Tensor, gradient: Tensor) -> None:
+        """`gradient` is that of all tokens."""
         rows, held = _local_rows(ids, self.weight)
         if self.padding_id is not None:
             held &= ids != self.padding_id
-        gradient = split.overlap(split.gather(share_grad))
         self.weight.clear_if_stale()
         self.weight.grad.index_add_(0, rows, torch.where(held[:, None], gradient, 0).float())
         self.weight.on_gradient(self.weight)

@@ -13,6 +13,7 @@ from .rank_model import Stage
 from .traffic import GRADIENT_BYTES
 
 PROCESS_BYTES = 4 * 2**30  # Python, torch, CUDA's libraries, and the tensors being loaded
+DECODING_BYTES = 2 * 2**30  # the processes that decode media, and the frames that wait
 USABLE_SHARE = 0.95  # of what is free. Running out ends in the kernel's silent kill
 
 
@@ -26,6 +27,7 @@ def of_rank(candidate: Candidate, stage: Stage, in_flight: int, recomputed: Reco
     tokens, micro_batches = candidate.heaviest_step
     share = tokens * workload.architecture.hidden_size * workload.value_bytes / layout.tp
     needed = PROCESS_BYTES + (layout.pp > 1) * 4 * RECEIVES_AHEAD * share  # two channels each way
+    needed += DECODING_BYTES * (workload.media is not None and stage.number == 0)
     inputs = len(candidate.model.offloading(stage, recomputed)) * min(in_flight, micro_batches)
     needed += inputs * -(-share // PAGE_BYTES) * PAGE_BYTES
     owned = size.trained / layout.dp

@@ -1,6 +1,7 @@
 """A rank's peak memory on its device, on the heaviest step that the data can give."""
 
 from ..models.decoder import Recomputed
+from ..models.tower import CHUNK_PATCHES
 from ..parallel.buckets import BUCKET_ELEMENTS
 from ..parallel.vocabulary import NORMALISED_ROWS, chunk_tokens
 from .candidate import Candidate
@@ -47,6 +48,8 @@ def peak_bytes(
         values += min(model.mlp_size, model.costs(cheap[-1:]).size.cheap)
     if lag:
         values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
+    if workload.media and (tower := workload.flops.tower) and stage.number == 0:
+        values += tower.saved / candidate.layout.tp * in_flight
     passing = _passing_bytes(candidate, stage, large_chunks)
     working = max(tokens * values * workload.value_bytes + passing, _quantising_bytes(candidate))
     return state_bytes(candidate, stage) + working
@@ -60,7 +63,7 @@ def _quantising_bytes(candidate: Candidate) -> float:
 
 
 def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:
-    """The largest set of temporaries: a layer's backward pass or the head's, beside a bucket of gradients."""
+    """The most temporaries: a layer's backward pass, the head's or the tower's, beside a bucket of gradients."""
     model, workload, layout, fused = candidate.model, candidate.workload, candidate.layout, candidate.cluster.fused
     architecture, tokens = workload.architecture, candidate.heaviest_step[0]
     hidden, value_bytes = architecture.hidden_size, workload.value_bytes
@@ -78,5 +81,9 @@ def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> fl
         if architecture.normalised_head:
             head += model.head.weights * value_bytes + 2 * 4 * min(logits, NORMALISED_ROWS) * hidden
         largest = max(largest, head)
+    if workload.media and (tower := workload.flops.tower) and stage.number == 0:
+        own, frame = tokens / layout.tp, workload.media.largest_frame
+        at_once = min(tokens, max(frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
+        largest = max(largest, (at_once * tower.working + own * (tower.pixels + hidden)) * value_bytes)
     bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
     return largest + (layout.dp > 1) * 2 * bucket

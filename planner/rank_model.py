@@ -35,6 +35,7 @@ class RankModel:
         self.mlp_size = shard.layers[0].down.weight.shape[1]
         self.query_size = shard.layers[0].attention_output.weight.shape[1]
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
+        self.tower = size_of(shard.tower.parameters() if shard.tower else [])
         self.tied = shard.output.head.weight is shard.embedding.weight
         self.costs = functools.cache(self._costs)
 
@@ -43,7 +44,7 @@ class RankModel:
 
     def size(self, stage: Stage) -> Size:
         size, is_first = self.costs(stage.layers).size, stage.number == 0
-        ends = [self.embedding] * is_first + [self.head] * (stage.is_last and not (self.tied and is_first))
+        ends = [self.embedding, self.tower] * is_first + [self.head] * (stage.is_last and not (self.tied and is_first))
         return size._replace(
             weights=size.weights + sum(end.weights for end in ends),
             trained=size.trained + sum(end.trained for end in ends),

@@ -20,6 +20,7 @@ UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
 CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
 FUSED_CALL_SECONDS = 20e-6
+TOWER_BLOCK_CALLS = 20
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
 DEQUANTISING_VALUES = 1.3  # for a weight: its code is read, and its value written
 UPDATE_BYTES = 34  # for a weight: its gradient's norm, and AdamW
@@ -45,6 +46,9 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
     input_gradient += max(0, costs.input_gradient.collectives * collective - (0 if deferring else weight_gradient))
     whole, cheap = map(model.costs, model.recomputing(stage, recomputed))
     input_gradient += forward(whole.again) + seconds(cheap.cheap_recompute)
+    if stage.number == 0:
+        seeing, back_through_tower = _tower_seconds(candidate, device)
+        ends, input_gradient = ends + seeing, input_gradient + back_through_tower
     copying = 0.0
     if offloaded := model.offloading(stage, recomputed):  # beside each layer's forward pass, the shorter of its two
         size = candidate.mean.length * workload.architecture.hidden_size * workload.value_bytes / candidate.layout.tp
@@ -104,6 +108,21 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
     starting = work.calls * (FUSED_CALL_SECONDS if candidate.cluster.fused else CALL_SECONDS)
     starting += work.collectives * CALL_SECONDS * (candidate.layout.tp > 1)
     return max(busy, starting) if device.is_gpu else busy + starting
+
+
+def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
+    """Forward and backward. Blocks that train run forward twice, and none of the tower's operations is fused."""
+    workload, tower = candidate.workload, candidate.workload.flops.tower
+    if workload.media is None or tower is None:
+        return 0, 0
+    tokens = candidate.mean.length * workload.media.share / candidate.layout.tp
+    share = UNEVEN_HOPPER_ATTENTION_SHARE if device.generation >= 9 else ATTENTION_SHARE
+    blocks = tower.attention_flops(workload.media.mean_frame) / (share * device.flops)
+    blocks += 2 * tower.block_weights / (LAYER_PRODUCT_SHARE * device.flops)
+    blocks = tokens * (blocks + tower.moved * workload.value_bytes / device.bandwidth)
+    blocks = max(blocks, TOWER_BLOCK_CALLS * tower.vision.depth * FUSED_CALL_SECONDS)
+    projector = _product_seconds(device, tower.projector_weights, tokens, workload.value_bytes)
+    return blocks + projector, 3 * blocks * tower.blocks_train + 2 * projector * tower.trains
 
 
 def _head_seconds(candidate: Candidate, device: Device) -> float:

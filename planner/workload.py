@@ -25,6 +25,14 @@ class Tokens(NamedTuple):
         return cls(sequences * length, sequences * length**2, sequences * length)
 
 
+class MediaLoad(NamedTuple):
+    """A frame's size is in tokens."""
+
+    share: float  # of all tokens
+    mean_frame: float  # over their tokens
+    largest_frame: int
+
+
 @dataclass(frozen=True, eq=False)
 class Workload:
     architecture: Architecture
@@ -34,6 +42,7 @@ class Workload:
     tuning: Tuning = FULL
     pairs: bool = False
     compressed: bool = False
+    media: MediaLoad | None = None
 
     @functools.cached_property
     def uniform(self) -> bool:

@@ -14,6 +14,7 @@ from support.cluster import LoopbackNodes, WiredNodes
 from support.engine import random_steps
 from support.jobs import REFERENCE, write_examples
 from support.plain import VOCABULARY, save_model
+from support.vision import save_vision_model, write_dataset
 
 
 def pytest_addoption(parser):
@@ -63,6 +64,17 @@ def wired(tmp_path):
 def tiny_model(tmp_path_factory):
     """The folder of a model in `support.plain.MODELS`. Tests share it, so they copy it before they change it."""
     return functools.cache(lambda kind: save_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Likewise, for one of `support.vision.GENERATIONS`."""
+    return functools.cache(lambda generation: save_vision_model(tmp_path_factory.mktemp(generation), generation))
+
+
+@pytest.fixture(scope="session")
+def vision_data(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("media"))
 
 
 def _from_the_hub(name):

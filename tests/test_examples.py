@@ -54,6 +54,14 @@ def test_in_miniature(tmp_path, monkeypatch, name, model, dataset, tp, pp):
         assert changed == {"c_attn", "c_proj", "w1", "w2"}
 
 
+def test_the_video_job_in_miniature(tmp_path, vision_model, vision_data):
+    changes = [f"model_name_or_path={vision_model('qwen2_vl')}", f"dataset={vision_data}", "use_cpu=true"]
+    changes += ["max_steps=4", "learning_rate=1e-3", "pipeline_model_parallel_size=2"]
+    run_ranks(2, main, ["train", str(EXAMPLES / "qwen2_vl_7b_video.yaml"), *changes], cwd=tmp_path)
+    losses = logged(tmp_path / settings_of("qwen2_vl_7b_video").output_dir, "loss")
+    assert losses[-1] < losses[0]
+
+
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the publishers' configs")
 @pytest.mark.parametrize(
     ("name", "config", "nodes", "gpus", "hardware", "crossing"),
@@ -65,6 +73,7 @@ def test_in_miniature(tmp_path, monkeypatch, name, model, dataset, tp, pp):
         ("llama_7b_full", "Llama-7B", 1, 8, "--gpu RTX3090", [[]]),
         ("qwen2_72b_full_offload", "Qwen2-72B", 2, 8, "--gpu A100-40G --link 3GB/s --host-memory 1TB", [["PP"]]),
         ("qwen2_5_72b_32k", "Qwen2.5-72B", 4, 8, "--gpu A100-80G --link 3GB/s", [["PP"]]),
+        ("qwen2_vl_7b_video", "Qwen2-VL-7B", 2, 8, "--gpu A100-80G --link 25Gbit/s cutoff_len=8192", [["DP"], ["PP"]]),
     ],
 )
 def test_the_planner_fits_them_to_their_hardware(capsys, name, config, nodes, gpus, hardware, crossing):

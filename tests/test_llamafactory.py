@@ -44,7 +44,7 @@ def test_tokens(case, monkeypatch):
     expected = json.loads(case_file(case, "tokens.json").read_text())
     sides = ["chosen_", "rejected_"] if settings.stage == "dpo" else [""]
     for split, items in {"train": corpus.train, "validation": corpus.validation or []}.items():
-        ours = [[(ids.tolist(), labels.tolist()) for ids, labels in items[index]] for index in range(len(items))]
+        ours = [[(ids.tolist(), labels.tolist()) for ids, labels, _ in items[index]] for index in range(len(items))]
         rows = expected.get(split) or []
         assert ours == [[(row[f"{side}input_ids"], row[f"{side}labels"]) for side in sides] for row in rows]
 
@@ -85,7 +85,7 @@ JOBS, DATA = PUBLISHED / "real" / "jobs", PUBLISHED / "real" / "data"
 needs_their_files = pytest.mark.skipif(not JOBS.is_dir(), reason="needs LLaMA-Factory's published example files")
 
 
-def run_their_file(command, name, folder, check=True, **changes):
+def run_their_file(command, name, folder, **changes):
     """With other paths and data, and nothing else."""
     job = yaml.safe_load((JOBS / name).read_text())
     model = REFERENCE / "models" / ("llama" if "llama" in name else "qwen3")
@@ -95,7 +95,7 @@ def run_their_file(command, name, folder, check=True, **changes):
     if "deepspeed" in job:
         changes["deepspeed"] = JOBS / job["deepspeed"].rpartition("/")[2]
     arguments = [command, str(JOBS / name), *(f"{key}={value}" for key, value in changes.items())]
-    return run_ranks(1, main, arguments, check=check)
+    return run_ranks(1, main, arguments)
 
 
 @needs_their_files
@@ -126,15 +126,6 @@ def test_their_published_jobs_run(tmp_path, name):
         )
         changed = {key.split(".")[-2] for key in base if not torch.equal(base[key].bfloat16(), merged[key])}
         assert changed == {f"{kind}_proj" for kind in ("q", "k", "v", "o", "gate", "up", "down")}
-
-
-@needs_their_files
-def test_their_job_for_a_vision_model_is_refused_by_name(tmp_path):
-    outcome = run_their_file("train", "megatron__qwen2_vl_full.yaml", tmp_path, check=False)
-    assert outcome.exit_codes == [1]
-    (problem,) = outcome.output.splitlines()[1:]
-    assert "qwen2_vl" in problem
-    assert "not supported" in problem
 
 
 @needs_their_files

@@ -30,7 +30,7 @@ LENGTHS = [[17, 40, 5, 23, 31, 2], [33, 9, 21, 14, 27], [11, 25, 36, 8, 19, 30]]
 def answers_in_the_second_half():
     """Under sequence parallelism, one TP rank's tokens then have no label."""
     return [
-        [Example(ids, np.where(np.arange(len(ids)) < len(ids) // 2, -100, ids)) for ids, _ in step]
+        [Example(ids, np.where(np.arange(len(ids)) < len(ids) // 2, -100, ids)) for ids, *_ in step]
         for step in random_steps(LENGTHS, VOCABULARY)
     ]
 

@@ -167,4 +167,4 @@ def test_the_lengths_of_items_are_known_without_reading_them(keys):
     settings = CorpusSettings(dataset_dir=str(REFERENCE / "data"), template="llama3", **keys)
     items = prepare_corpus(settings, REFERENCE / "models" / "llama", 10**6, lambda *_: None).train
     combine = sum if settings.stage == "dpo" else max
-    assert items.longest_rows().tolist() == [combine(len(ids) for ids, _ in item) for item in items]
+    assert items.longest_rows().tolist() == [combine(len(ids) for ids, *_ in item) for item in items]

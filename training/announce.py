@@ -6,10 +6,13 @@ from collections import Counter
 from ..checkpoints_tools.weights import dtype_name
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus
-from ..models.shards import parameter_count
+from ..corpus.settings import MediaKeys
+from ..models.shards import parameter_count, trained_shapes
+from ..models.vision import PROJECTOR, TOWER
 from ..planner.plan import Plan
 from ..planner.routes import routes_of
 from .inputs import Model
+from .method_keys import TowerKeys
 from .place import number
 from .settings import Settings
 from .world import World
@@ -38,6 +41,7 @@ def describe_job(
     lines = [
         f"Model: {settings.model_name_or_path}, {parameter_count(model.architecture):,} parameters{origin}",
         *_describe_method(model),
+        *_describe_tower(settings, model, corpus),
         *corpus.notices,
         f"Data: {corpus.train.account()}",
         *([f"Validation: {corpus.validation.account()}"] if corpus.validation else []),
@@ -80,6 +84,24 @@ def _describe_method(model: Model) -> list[str]:
         lines.append(f"The layers' matrices are quantised to {method.tuning.quantisation.kind.upper()} as they load.")
     if method.tuning.unties:
         lines.append("As in PEFT, the embedding and the head are no longer tied.")
+    return lines
+
+
+def _describe_tower(settings: Settings, model: Model, corpus: Corpus) -> list[str]:
+    if model.architecture.vision is None:
+        keys = [key for key in MediaKeys.model_fields | TowerKeys.model_fields if key in settings.model_fields_set]
+        return [f"Ignoring {', '.join(keys)}: the model has no vision tower."] if keys else []
+    trained = [name for name in trained_shapes(model.architecture, model.method.tuning) if name.startswith(TOWER)]
+    projector = any(name.startswith(PROJECTOR) for name in trained)
+    tower = not all(name.startswith(PROJECTOR) for name in trained)
+    states = ("is frozen", "trains")
+    lines = [f"The vision tower {states[tower]}, and its projector {states[projector]}."]
+    if not (tower or settings.freeze_vision_tower):
+        lines.append("Warning: `freeze_vision_tower` is false, but the adapter has no module in the tower.")
+    if not (projector or settings.freeze_multi_modal_projector):
+        lines.append("Warning: with LoRA, the projector trains only with `additional_target: visual.merger`.")
+    if trained and not corpus.train.have_media:
+        lines.append("Warning: the data has no images or videos, so they will learn nothing.")
     return lines
 
 

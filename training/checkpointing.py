@@ -84,7 +84,7 @@ class Checkpointing:
             frozen_source=run.frozen_source,
             reference_source=run.reference.source,
         )
-        adapter = trained_adapter(run.engine, self._control) if lora else {}
+        adapter = trained_adapter(run.engine, run.model, self._control) if lora else {}
         self._saver.save(state, {STATE_FILE: report.state_file(), **adapter}, spared_step=best_step)
 
     def finish(self, wait: bool = True) -> None:

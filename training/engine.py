@@ -14,7 +14,9 @@ from ..corpus.rows import Example
 from ..models.architecture import Architecture
 from ..models.costs import TrainingFlops
 from ..models.decoder import DecoderPass, Tokens
+from ..models.media import Clip, end_to_end, share_of
 from ..models.shards import piece_holders, shard_model
+from ..models.tower import Tower
 from ..models.tuning import Tuning
 from ..parallel.adamw import AdamSettings
 from ..parallel.assembly import assemble_on_rank_zero
@@ -32,6 +34,7 @@ from ..parallel.timeline import Activity, Timeline
 from ..planner.plan import Plan
 from .loss_scale import LossScale
 from .objective import Objective
+from .pixel_feed import PixelFeed
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Engine:
         adam: AdamSettings,
         longest_example: int,
         compress_pipeline: bool = False,
+        pixels: PixelFeed | None = None,
     ) -> None:
         self._plan, self._mesh, self._longest_example = plan, mesh, longest_example
         self._cost = TrainingFlops.of(architecture, tuning).of_length
@@ -86,6 +90,10 @@ class Engine:
         self.parameters = self._shard.parameters()
         for parameter in self.parameters:
             parameter.allocate(dtype, mesh.device)
+        self._vision, self._tower, self.pixels = architecture.vision, None, None
+        if self._vision and self._shard.tower:
+            self.pixels = pixels or PixelFeed(self._vision, mesh.device)
+            self._tower = Tower(self._vision, self._shard.tower, self.pixels)
         self.quantised = [parameter for parameter in self.parameters if isinstance(parameter, QuantisedParameter)]
         plain = [parameter for parameter in self.parameters if not isinstance(parameter, QuantisedParameter)]
         self._frozen = [slab for slab in cut_into_slabs(plain) if slab.source in slab.parameter.frozen]
@@ -119,6 +127,11 @@ class Engine:
         self.timeline.switch_to(Activity.UPDATE)
         metrics = dict(zip(objective.figures[1:], others, strict=True))
         return StepResult(loss, math.sqrt(squared_norm) / scale, scale, metrics)
+
+    def foresee(self, objective: Objective) -> None:
+        """Call it a step before `compute_gradients`, so that its media are decoded by then."""
+        if self.pixels:
+            self.pixels.foresee(self._own_clips(objective.examples, self._own_micro_batches(objective)))
 
     def evaluate(self, objective: Objective) -> list[float]:
         """The objective's sums. It changes nothing."""
@@ -184,16 +197,27 @@ class Engine:
     def _own_micro_batches(self, objective: Objective) -> list[list[int]]:
         return self.micro_batches(objective.examples, objective.together)[self._mesh.replica]
 
+    def _own_clips(self, examples: Sequence[Example], micro_batches: Sequence[Sequence[int]]) -> Iterator[Clip]:
+        for indices in micro_batches:
+            media = end_to_end(
+                [len(examples[index].ids) for index in indices], [examples[index].media for index in indices]
+            )
+            yield from share_of(media, self._mesh.tensor.size, self._mesh.tensor.index)
+
     def _passes(
         self, objective: Objective, dropout_seed: Sequence[int], micro_batches: Sequence[Sequence[int]]
     ) -> tuple[list[DecoderPass], Tensor]:
         plan, mesh, examples = self._plan, self._mesh, objective.examples
-        keeping = (plan.recomputed[mesh.holder.stage], plan.mlp_chunk_tokens, self._stash)
+        keeping = (plan.recomputed[mesh.holder.stage], plan.mlp_chunk_tokens, self._stash, self._tower)
         sums = torch.zeros(len(objective.figures), dtype=torch.float64, device=mesh.device)
+        if self.pixels:
+            self.pixels.expect(self._own_clips(examples, micro_batches))
         passes = []
         for indices in micro_batches:
             seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
             tokens = Tokens.of([examples[index].ids for index in indices], self._longest_example, mesh.device, seeds)
+            if self._vision and any(media := [examples[index].media for index in indices]):
+                tokens = tokens.with_media(self._vision, media)
             criterion = objective.criterion(indices, self.loss_scale.value, sums)
             passes.append(DecoderPass(self._shard, tokens, mesh.tensor, criterion, *keeping))
         return passes, sums

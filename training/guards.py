@@ -1,4 +1,4 @@
-"""Notices a run that goes on and learns nothing. `loss_scale.py` watches for steps that are not finite."""
+"""Notices a run that goes on and learns nothing, or little. `loss_scale.py` watches for steps that are not finite."""
 
 import math
 
@@ -7,6 +7,8 @@ from .engine import StepResult
 
 SHARE_OF_A_GUESS = 0.9  # of ln(vocabulary). Pretrained models start far below it, even in a new language
 FATAL_ZERO_STREAK = 5
+SLOW_DECODING_SHARE = 0.2  # of a step
+SLOW_DECODING_STREAK = 3
 SOLVED_LOSS = 1e-3  # below it a gradient may be 0 with good reason: no label, a hinge that is met, or underflow
 
 
@@ -20,6 +22,22 @@ def warn_of_guessing(first_loss: float, vocabulary_size: int) -> list[str]:
         f"{guess:.2f}. A pretrained model does far better, so this one is untrained or damaged, or the tokens are "
         "another tokenizer's. Look at them with `shardline preview`."
     ]
+
+
+class SlowDecoding:
+    def __init__(self) -> None:
+        self._waited, self._streak = 0.0, 0
+
+    def check(self, waited_so_far: float, step_seconds: float) -> list[str]:
+        """It warns once."""
+        share, self._waited = (waited_so_far - self._waited) / step_seconds, waited_so_far
+        self._streak = self._streak + 1 if share > SLOW_DECODING_SHARE or self._streak >= SLOW_DECODING_STREAK else 0
+        if self._streak != SLOW_DECODING_STREAK:
+            return []
+        return [
+            f"Warning: {share:.0%} of this step was spent waiting for media to be decoded. Give the job more cores, "
+            "raise `dataloader_num_workers`, or store the videos at a lower resolution or frame rate."
+        ]
 
 
 class ZeroGradients:

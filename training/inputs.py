@@ -9,7 +9,9 @@ import torch
 from ..checkpoints_tools import stored_model
 from ..checkpoints_tools.hf_folder import CONFIG, companion_files, locate_model
 from ..checkpoints_tools.weights import SourceTensor, Weights, dtype_name, unused_tensors
+from ..corpus.media_rows import Sight
 from ..corpus.prepare import Corpus, prepare_corpus
+from ..corpus.templates import takes_media
 from ..errors import UserError
 from ..models.architecture import Architecture, differences
 from ..models.shards import tensor_shapes, trained_shapes
@@ -26,6 +28,7 @@ class Model:
     architecture: Architecture
     companions: dict[str, bytes]  # read at the start, so that checkpoints and the export do not need the folder
     method: Method
+    sight: Sight | None  # None if the job takes no media
 
     def with_files(self, changes: Mapping[str, bytes]) -> "Model":
         return replace(self, companions={**self.companions, **changes})
@@ -44,7 +47,20 @@ def open_model(settings: Settings, resumed: Checkpoint | None, node: int, displa
     likely_family = resumed.first.family if resumed else None
     architecture = stored_model.open_architecture(folder, settings.model_family, likely_family)
     companions = {path.name: path.read_bytes() for path in companion_files(folder)}
-    return Model(folder, architecture, companions, choose_method(settings, architecture))
+    return Model(
+        folder, architecture, companions, choose_method(settings, architecture), _sight(settings, architecture, folder)
+    )
+
+
+def _sight(settings: Settings, architecture: Architecture, folder: Path) -> Sight | None:
+    if architecture.vision is None or not takes_media(settings.template) or settings.stage == "pt":
+        return None
+    for kind in ("image", "video"):
+        if (most := getattr(settings, f"{kind}_max_pixels")) < (fewest := getattr(settings, f"{kind}_min_pixels")):
+            raise UserError(
+                f"`{kind}_max_pixels` is {most}, below `{kind}_min_pixels` {fewest}. Give an area in pixels."
+            )
+    return Sight(architecture.vision, settings, folder)
 
 
 def open_base(settings: Settings, model: Model, display: Display) -> Base:
@@ -95,7 +111,7 @@ def open_corpus(settings: Settings, model: Model, display: Display) -> Corpus:
                 shown = done
                 update(done / max(1, total), f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB", False)
 
-        corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, on_progress)
+        corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, on_progress, model.sight)
     if settings.evaluates and not corpus.validation:
         raise UserError(
             "`eval_strategy` and `do_eval` need validation data, and there is none. Remove them, or add some."

@@ -1,13 +1,15 @@
 """What a job's keys mean for the order of its examples, and for the planner."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
-from ..corpus.rows import IGNORED_LABEL
+from ..corpus.rows import IGNORED_LABEL, Example
 from ..errors import UserError
 from ..planner.plan import Wishes
-from ..planner.workload import Tokens, Workload, typical_step
+from ..planner.workload import MediaLoad, Tokens, Workload, typical_step
 from .inputs import Model
 from .settings import Settings
 
@@ -15,20 +17,27 @@ SAMPLED_ITEMS = 512
 
 
 def job_workload(settings: Settings, model: Model, global_batch: int, items: Examples | None) -> Workload:
-    """Without data, every row has `cutoff_len` tokens."""
+    """Without data, every row has `cutoff_len` tokens which, for a vision model, are all a video's."""
     together = settings.examples_together
     step, longest = [Tokens.of_sequences(settings.cutoff_len, together)] * global_batch, settings.cutoff_len
+    media = None
+    if model.sight:
+        frame, image = (
+            max(1, pixels // model.sight.vision.token_side**2)
+            for pixels in (settings.video_max_pixels, settings.image_max_pixels)
+        )
+        media = MediaLoad(1, frame, max(frame, image))
     if items:
         indices = np.linspace(0, len(items) - 1, min(len(items), SAMPLED_ITEMS), dtype=int).tolist()
+        examples = [example for index in indices for example in items[index]]
         all_reach_the_head = bool(model.architecture.z_loss_weight) and settings.stage != "dpo"
         sequences = [
             (len(ids), len(ids) ** 2, len(ids) if all_reach_the_head else int((labels != IGNORED_LABEL).sum()))
-            for index in indices
-            for ids, labels in items[index]
+            for ids, labels, _ in examples
         ]
         sample = [Tokens(*row) for row in np.reshape(sequences, (-1, together, 3)).sum(1).tolist()]
         step = typical_step(sample, round(global_batch * len(sample) / len(indices)))  # a pack holds several rows
-        longest = items.longest
+        longest, media = items.longest, _media_load(examples)
     return Workload(
         model.architecture,
         step,
@@ -37,7 +46,17 @@ def job_workload(settings: Settings, model: Model, global_batch: int, items: Exa
         model.method.tuning,
         pairs=settings.stage == "dpo",
         compressed=settings.pipeline_compression == "int8",
+        media=media,
     )
+
+
+def _media_load(examples: Sequence[Example]) -> MediaLoad | None:
+    media = [medium for example in examples for medium in example.media]
+    if not (tokens := sum(medium.tokens for medium in media)):
+        return None
+    share = tokens / sum(len(example.ids) for example in examples)
+    mean_frame = sum(medium.tokens * medium.step_tokens for medium in media) / tokens
+    return MediaLoad(share, mean_frame, max(medium.step_tokens for medium in media))
 
 
 def job_wishes(settings: Settings) -> Wishes:

@@ -4,13 +4,10 @@
 IGNORED = {
     "every node saves its own part of a checkpoint, and none needs a shared disk": "save_on_each_node",
     "the hub's token is read from HF_TOKEN, and no other hub is used": "hf_hub_token ms_hub_token om_hub_token",
-    "they belong to features that this version does not have": """
-        compute_accuracy buffer_size
-        freeze_vision_tower freeze_multi_modal_projector image_max_pixels video_max_pixels video_fps video_maxlen
-        media_dir""",
+    "they belong to features that this version does not have": "compute_accuracy buffer_size",
     "they do not change the result": """
         trust_remote_code flash_attn use_fast_tokenizer overwrite_cache data_shared_file_system upcast_layernorm
-        upcast_lmhead_output dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor
+        upcast_lmhead_output dataloader_pin_memory dataloader_prefetch_factor
         dataloader_persistent_workers ddp_find_unused_parameters ddp_backend local_rank gradient_checkpointing
         use_reentrant_gc enable_liger_kernel use_unsloth use_unsloth_gc torch_compile low_cpu_mem_usage
         save_safetensors ignore_pad_token_for_loss include_num_input_tokens_seen include_effective_tokens_per_second

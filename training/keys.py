@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from ..corpus.settings import Keys
+from ..corpus.settings import Keys, MediaKeys
+from ..corpus.templates import takes_media
 from ..errors import UserError, describe_invalid
 from .deepspeed_file import read_deepspeed_file
 from .key_tables import FEATURE_NAMES, IGNORED, OFF, OFF_IS_ABSENT, OLD_NAMES, UNSUPPORTED
-from .method_keys import ExportSettings, FreezeKeys, LoraKeys, PreferenceKeys, QuantisationKeys
+from .method_keys import ExportSettings, FreezeKeys, LoraKeys, PreferenceKeys, QuantisationKeys, TowerKeys
 from .settings import EvaluationKeys, Settings
 
 Group = TypeVar("Group", bound=Keys)
@@ -19,7 +20,7 @@ Group = TypeVar("Group", bound=Keys)
 _IGNORED_BECAUSE = {key: reason for reason, keys in IGNORED.items() for key in keys.split()}
 _SETTINGS = {*Settings.model_fields, *ExportSettings.model_fields}
 _KNOWN = sorted({*_SETTINGS, *_IGNORED_BECAUSE, *UNSUPPORTED, *OLD_NAMES})
-_ELSEWHERE = "they apply to another stage, finetuning_type or command, or to evaluation"
+_ELSEWHERE = "they apply to another stage, finetuning_type, template or command, or to evaluation"
 
 
 def read_settings(job: Mapping[str, object]) -> tuple[Settings, list[str]]:
@@ -74,6 +75,7 @@ def _inapplicable(job: Mapping[str, object]) -> set[str]:
         ),
         (("ref_model_quantization_bit",), "ref_model" in job),
         (("default_system", "enable_thinking", "preserve_thinking"), stage != "pt"),
+        ([*MediaKeys.model_fields, *TowerKeys.model_fields], takes_media(job.get("template"))),
         (EvaluationKeys.model_fields, "do_eval" in job or "eval_strategy" in job),
     ]
     return {key for keys, holds in applies if not holds for key in keys}

@@ -42,6 +42,8 @@ def train(settings: Settings, notices: Sequence[str], supervision: Supervision) 
                 _write_results(settings, world, run, display, report, steps)
             raise
         _write_results(settings, world, run, display, report, steps)
+    if run.engine.pixels:
+        run.engine.pixels.close()
     dist.destroy_process_group()
     if run.engine.loss_scale.diverging or not run.engine.optimizer.updates:
         raise UserError(

@@ -2,14 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 from ..checkpoints_tools.adapter import Adapter, AdapterConfig, lora_tuning, new_config
 from ..checkpoints_tools.hf_folder import locate_adapter
 from ..errors import UserError
 from ..models.architecture import Architecture
-from ..models.module_names import additional_tensors, layer_tensors, lora_modules, outer_tensors, unambiguous_names
+from ..models.module_names import (
+    additional_tensors,
+    layer_tensors,
+    lora_modules,
+    outer_tensors,
+    projections,
+    unambiguous_names,
+)
+from ..models.shards import tensor_shapes
 from ..models.tuning import FULL, Tuning
+from ..models.vision import TOWER, tower_shapes
 from .settings import Settings
 
 
@@ -26,7 +36,8 @@ def choose_method(settings: Settings, architecture: Architecture) -> Method:
     if settings.finetuning_type == "lora":
         method = _lora(settings, architecture)
     else:
-        method = Method(FULL if settings.finetuning_type == "full" else _freeze(settings, architecture))
+        choose = _full if settings.finetuning_type == "full" else _freeze
+        method = Method(choose(settings, architecture))
     reference = open_adapters(settings.ref_model_adapters, architecture, settings.cache_dir)
     if not method.tuning.unties and any(adapter.tuning.unties for adapter in reference):
         raise UserError("`ref_model_adapters` unties the head from the embedding, and the model is tied. Use another.")
@@ -51,7 +62,7 @@ def _lora(settings: Settings, architecture: Architecture) -> Method:
 
 
 def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> None:
-    matrices = (f"{module}.weight" for module in lora_modules(architecture, ("all",)))
+    matrices = (f"{module}.weight" for module in projections(architecture) if not module.startswith(TOWER))
     if name := next(filter(tuning.trains, matrices), None):
         raise UserError(
             f"{name} would train whole, but `quantization_bit` keeps it in 4 bits. Remove that key, or take the "
@@ -61,8 +72,13 @@ def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> N
 
 def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
     whole = additional_tensors(architecture, settings.additional_target)
-    modules = [path for path in lora_modules(architecture, settings.lora_target) if f"{path}.weight" not in whole]
-    if not modules:
+    targeted = [path for path in lora_modules(architecture, settings.lora_target) if not settings.freezes(path)]
+    if not targeted:
+        raise UserError(
+            "`lora_target` names only frozen modules. Set `freeze_vision_tower` or `freeze_multi_modal_projector` "
+            "to false."
+        )
+    if not (modules := [path for path in targeted if f"{path}.weight" not in whole]):
         raise UserError("`additional_target` covers all of `lora_target`, which leaves no LoRA. Change one of them.")
     alpha = settings.lora_alpha or 2 * settings.lora_rank
     config = AdapterConfig(
@@ -73,8 +89,15 @@ def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning
     )
     every_module = settings.lora_target == ("all",)
     targets = [path.rpartition(".")[2] for path in modules] if every_module else settings.lora_target
+    if architecture.vision:  # whole paths, as the tower and the decoder share names
+        targets = list(map(architecture.names.in_transformers, modules))
     tuning = lora_tuning(architecture, config.lora(modules), whole)
     return tuning, new_config(config, targets, unambiguous_names(architecture, settings.additional_target))
+
+
+def _full(settings: Settings, architecture: Architecture) -> Tuning:
+    tensors = tensor_shapes(architecture)
+    return Tuning(frozenset(filterfalse(settings.freezes, tensors))) if any(map(settings.freezes, tensors)) else FULL
 
 
 def _freeze(settings: Settings, architecture: Architecture) -> Tuning:
@@ -82,6 +105,7 @@ def _freeze(settings: Settings, architecture: Architecture) -> Tuning:
     chosen = layers[-count:] if count > 0 else layers[:-count]
     tensors = layer_tensors(architecture, chosen, settings.freeze_trainable_modules)
     tensors += outer_tensors(architecture, settings.freeze_extra_modules)
+    tensors += filterfalse(settings.freezes, tower_shapes(architecture.vision) if architecture.vision else ())
     if not tensors:
         raise UserError(
             "`freeze_trainable_layers` is 0, so nothing would train. Raise it, or set freeze_extra_modules."

@@ -2,9 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from ..corpus.settings import Keys, Names, TemplateName, Text
+from ..models.vision import PROJECTOR, TOWER
 from ..parallel.quantised import Quantisation
 
 
@@ -90,6 +99,26 @@ class FreezeKeys(Keys):
     """Which parts of those layers, such as `mlp`"""
     freeze_extra_modules: Names = ()
     """Modules outside the layers that train too, such as `embed_tokens,norm,lm_head`"""
+
+
+class TowerKeys(Keys):
+    """Vision tower
+
+    [Images and video](vision.md#what-trains) has the details.
+    """
+
+    freeze_vision_tower: bool = True
+    """False trains the tower's patch embedding and blocks or, with LoRA, adapts the blocks"""
+    freeze_multi_modal_projector: bool = True
+    """False trains the projector between the tower and the decoder"""
+    dataloader_num_workers: NonNegativeInt = 0
+    """The processes that decode media, for each rank of the first stage. 0 is its share of the cores, up to 16"""
+
+    def freezes(self, name: str) -> bool:
+        """A tensor or a module."""
+        if name.startswith(PROJECTOR):
+            return self.freeze_multi_modal_projector
+        return name.startswith(TOWER) and self.freeze_vision_tower
 
 
 class PreferenceKeys(Keys):

@@ -128,15 +128,15 @@ def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
     return None
 
 
-def trained_adapter(engine: Engine, control: Control) -> dict[str, bytes]:
+def trained_adapter(engine: Engine, model: Model, control: Control) -> dict[str, bytes]:
     """Its file of weights on rank 0, and nothing elsewhere."""
     tensors = dict(engine.whole_masters(control))
-    return weights_file(tensors) if tensors else {}
+    return weights_file(tensors, model.architecture) if tensors else {}
 
 
 def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, origin: Origin, control: Control) -> None:
     config = model.method.adapter_config
-    adapter = trained_adapter(engine, control) if config else {}
+    adapter = trained_adapter(engine, model, control) if config else {}
     tensors = iter(()) if config else engine.whole_tensors(control)
     with control.together(), writing(f"the model in {output.path}"):
         try:

@@ -12,6 +12,7 @@ import torch
 
 from ..corpus.rows import IGNORED_LABEL, Example
 from ..errors import UserError
+from ..models.media import Medium
 from ..models.tuning import is_lora
 from ..parallel.adamw import check_apex
 from ..parallel.lone_mesh import LoneMesh
@@ -22,7 +23,7 @@ from ..parallel.timeline import Activity, Span
 from ..planner import timing, units
 from ..planner.cluster import Link, Links
 from ..planner.estimate import Estimate
-from ..planner.workload import Tokens
+from ..planner.workload import MediaLoad, Tokens
 from .engine import Engine
 from .host_cpus import ready_for_offload
 from .objective import NextTokenLoss, Objective
@@ -94,9 +95,15 @@ class Rehearser:
             torch.cuda.reset_peak_memory_stats()
         try:
             engine = self._engine(rank)
-            self._step(engine, self._heaviest_rows(stage), ids)
+            media = self._workload.media
+            self._step(
+                engine,
+                self._heaviest_rows(stage),
+                ids,
+                media and media._replace(share=1, mean_frame=media.largest_frame),
+            )
             rows = self._typical_rows()
-            *_, spans = (self._step(engine, rows, ids) for _ in range(2))  # the first warms up
+            *_, spans = (self._step(engine, rows, ids, media) for _ in range(2))  # the first warms up
         except torch.OutOfMemoryError:
             raise UserError(
                 f"Rank {rank} ran out of memory on this {device.name}, which has {units.gibibytes(device.memory)}. "
@@ -156,10 +163,10 @@ class Rehearser:
         count = max(1, round(len(step) * share))
         return [step[int((index + 0.5) * len(step) / count)] for index in range(count)]
 
-    def _step(self, engine: Engine, rows: Sequence[Tokens], ids: range) -> list[Span]:
+    def _step(self, engine: Engine, rows: Sequence[Tokens], ids: range, media: MediaLoad | None) -> list[Span]:
         settings, together = self._settings, self._settings.examples_together
         everyones = [row for row in rows for _ in range(self._plan.layout.dp)]
-        examples = [self._example(row, together, ids) for row in everyones for _ in range(together)]
+        examples = [self._example(row, together, ids, media) for row in everyones for _ in range(together)]
         objective: Objective = NextTokenLoss(examples, self._workload.architecture.z_loss_weight)
         if self._workload.pairs:
             objective = PreferenceLoss(examples, torch.zeros(len(everyones), 2).double(), settings)
@@ -167,7 +174,15 @@ class Rehearser:
         engine.update(result, learning_rate=0, max_grad_norm=settings.max_grad_norm)
         return engine.timeline.take()
 
-    def _example(self, row: Tokens, together: int, vocabulary: range) -> Example:
+    def _example(self, row: Tokens, together: int, vocabulary: range, media: MediaLoad | None) -> Example:
         length, labelled = (max(1, round(count / together)) for count in (row.length, row.labels))
         ids = self._random.integers(vocabulary.start, vocabulary.stop, size=length, dtype=np.int32)
-        return Example(ids, np.where(np.arange(length) < length - labelled, IGNORED_LABEL, ids))
+        labels = np.where(np.arange(length) < length - labelled, IGNORED_LABEL, ids)
+        return Example(ids, labels, (_noise_video(length, media),) if media else ())
+
+
+def _noise_video(length: int, media: MediaLoad) -> Medium:
+    tokens = max(1, int(length * media.share))
+    frame = min(tokens, round(media.mean_frame))
+    rows = math.isqrt(frame)
+    return Medium(True, tokens // frame, rows, frame // rows)

@@ -7,7 +7,7 @@ from ..checkpoints_tools.manifest import Manifest
 from ..checkpoints_tools.shard_reader import ShardReader
 from ..checkpoints_tools.stored_model import open_architecture
 from ..corpus.examples import Examples
-from ..corpus.settings import CorpusSettings
+from ..corpus.settings import CorpusSettings, MediaKeys
 from ..errors import UserError
 from ..models.architecture import Architecture, differences
 from ..models.shards import trained_shapes
@@ -124,9 +124,8 @@ def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples
     then, now, order = resumed.state.data, DataIdentity.of(examples), resumed.state.order
     if now != then:
         keys = changed_keys(resumed, settings)
-        causes = [change for key, change in keys.items() if key in CorpusSettings.model_fields] or [
-            "its files or the tokenizer"
-        ]
+        causes = [change for key, change in keys.items() if key in CorpusSettings.model_fields | MediaKeys.model_fields]
+        causes = causes or ["its files or the tokenizer"]
         raise UserError(
             f"The data of `dataset` {', '.join(settings.dataset)} is not what {resumed.name} was trained on: "
             f"{_sizes(now)} against {_sizes(then)}, with a change in {', '.join(causes)}. Restore it. {_NEW_RUN}"

@@ -51,7 +51,7 @@ class DataIdentity(Record):
         sample = hashlib.sha256()
         for place in range(SAMPLED_EXAMPLES):
             for example in examples[place * (len(examples) - 1) // (SAMPLED_EXAMPLES - 1)]:
-                sample.update(np.concatenate([[len(example.ids)], *example], dtype="<i8").tobytes())
+                sample.update(np.concatenate([[len(example.ids)], example.ids, example.labels], dtype="<i8").tobytes())
         return cls(
             tokens_sha256=examples.digest,
             rows=examples.rows,

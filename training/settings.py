@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from ..corpus.settings import CorpusSettings, Keys, Names, Seed, Text, comma_separated
+from ..corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Seed, Text, comma_separated
 from ..parallel.adamw import AdamSettings
-from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys, QuantisationKeys
+from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys, QuantisationKeys, TowerKeys
 
 
 def _mapping(value: object) -> object:
@@ -211,6 +211,8 @@ class Settings(
     FreezeKeys,
     PreferenceKeys,
     CorpusSettings,
+    MediaKeys,
+    TowerKeys,
     StepKeys,
     OptimizerKeys,
     EvaluationKeys,

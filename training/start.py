@@ -26,6 +26,7 @@ from .job_plan import batch_order, job_wishes, job_workload
 from .learning_rate import learning_rates
 from .out_of_memory import SPREAD_THE_WEIGHTS, remedy_in_a_step
 from .output import Output, check_output_folder, open_output, writing
+from .pixel_feed import PixelFeed, share_of_cores
 from .plan_choice import check_weights_fit, choose_plan
 from .reference import Reference
 from .restarts import LAUNCH_NOTE
@@ -49,7 +50,7 @@ from .world import World, check_ranks_agree
 # Each node may keep its files in another place.
 _MAY_DIFFER = {
     *("model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters", "cache_dir", "deepspeed"),
-    *("dataset", "eval_dataset", "dataset_dir", "tokenized_path"),
+    *("dataset", "eval_dataset", "dataset_dir", "tokenized_path", "media_dir", "dataloader_num_workers"),
     *("output_dir", "logging_dir", "run_name", "report_to", "plot_loss", "disable_tqdm"),
 }
 
@@ -148,7 +149,13 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     adam, warnings = ready_for_offload(world, settings.adam) if plan.offload_optimizer else (settings.adam, [])
     display.say(*warnings)
     compress = settings.pipeline_compression == "int8"
-    engine = Engine(architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress)
+    pixels = None
+    if model.sight:
+        decoders = settings.dataloader_num_workers or share_of_cores(world.local_size)
+        pixels = PixelFeed(model.sight.vision, world.device, model.sight, decoders)
+    engine = Engine(
+        architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress, pixels
+    )
     steps = range(resumed.state.step if resumed else 0, len(rates))
     world.supervision.memory_remedy = in_a_step = remedy_in_a_step(plan, mesh.holder.stage, corpus.train.longest)
     if steps and is_worth_a_trial(workload, world.cluster, plan):
@@ -182,7 +189,7 @@ def _check_job(
     if settings.quantization_bit:
         check_bitsandbytes()
     model = open_model(settings, resumed, node_of_rank[rank], display)
-    check_datasets(settings)
+    check_datasets(settings, model.sight)
     check_wishes(model.architecture, len(node_of_rank), job_wishes(settings))
     if rank == 0:
         check_output_folder(settings, model)

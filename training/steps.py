@@ -14,7 +14,7 @@ from .checkpointing import Checkpointing
 from .display import Display
 from .engine import StepResult, waiting_for_all
 from .evaluation import evaluate, evaluation_interval
-from .guards import ZeroGradients, warn_of_guessing
+from .guards import SlowDecoding, ZeroGradients, warn_of_guessing
 from .objective import NextTokenLoss, Objective
 from .output import writing
 from .preference import PreferenceLoss
@@ -37,7 +37,7 @@ class Steps:
         self._saves, self._report, self._begin = saves, report, world.supervision.begin
         self._steps, self._logs = len(run.learning_rates), f"the logs in {run.output.path}"
         self._evaluation_steps = evaluation_interval(settings, self._steps, run.order.steps_per_epoch)
-        self._zero_gradients = ZeroGradients()
+        self._zero_gradients, self._slow_decoding = ZeroGradients(), SlowDecoding()
 
     def run(self, stop: StopSignal) -> None:
         run, report = self._run, self._report
@@ -52,6 +52,8 @@ class Steps:
                 sent_before = run.engine.traffic.sent_bytes
                 indices = run.order.step_examples(step)
                 objective = self._objective(indices)
+                if run.engine.pixels and run.corpus.train.have_media and step + 1 < self._steps:
+                    run.engine.foresee(self._objective(run.order.step_examples(step + 1)))
                 learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
                 result = self._learn(step, objective, learning_rate)
                 spans, split, stopping = self._close_step(run.engine.traffic.sent_bytes - sent_before, stop)
@@ -63,13 +65,17 @@ class Steps:
                     result,
                     learning_rate,
                     examples=len(indices),
-                    tokens=sum(len(ids) for ids, _ in examples),
-                    flops=sum(flops(len(ids), int((labels != IGNORED_LABEL).sum())) for ids, labels in examples),
+                    tokens=sum(len(example.ids) for example in examples),
+                    flops=sum(
+                        flops(len(ids), int((labels != IGNORED_LABEL).sum()), media) for ids, labels, media in examples
+                    ),
                     seconds=clock - previous - saving_seconds,
                     saving_seconds=saving_seconds,
                     split=split,
                     peak_gpu_bytes=torch.cuda.max_memory_allocated() if self._world.device.type == "cuda" else None,
                 )
+                if run.engine.pixels:
+                    self._display.say(*self._slow_decoding.check(run.engine.pixels.waited_seconds, record.seconds))
                 with writing(self._logs):
                     logged = report.add(record)
                 show(step + 1, report.status(), logged or not result.finite or step + 1 == self._steps)

@@ -92,14 +92,21 @@ def _try_evaluation(engine: Engine, items: Examples, together: int, tokens: int)
     lengths = items.longest_rows()
     longest_first = np.argsort(-lengths)
     enough = longest_first[: 1 + np.searchsorted(lengths[longest_first].cumsum(), tokens)]
-    engine.evaluate(LogProbabilities([example for index in enough.tolist() for example in items[index]], together))
+    examples = [_with_noise(example) for index in enough.tolist() for example in items[index]]
+    engine.evaluate(LogProbabilities(examples, together))
 
 
 def _with_labels(micro_batch: MicroBatch, count: int) -> Iterator[Example]:
     """The head's memory follows the labels, of which another micro-batch may have more."""
     unlabelled = max(0, 1 - count / _tokens(micro_batch))
-    for ids, _ in micro_batch:
-        yield Example(ids, np.where(np.arange(len(ids)) < int(unlabelled * len(ids)), IGNORED_LABEL, ids))
+    for example in map(_with_noise, micro_batch):
+        ids = example.ids
+        yield example._replace(labels=np.where(np.arange(len(ids)) < int(unlabelled * len(ids)), IGNORED_LABEL, ids))
+
+
+def _with_noise(example: Example) -> Example:
+    """In place of its media, which need not be decoded."""
+    return example._replace(media=tuple(medium._replace(origin=None) for medium in example.media))
 
 
 def _tokens(micro_batch: MicroBatch) -> int:

@@ -7,11 +7,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from .plain import load_model
 
 
-def save_adapter(folder, model, deviation=0.1, **config):
+def save_adapter(folder, model, deviation=0.1, load=load_model, **config):
     """B is random too, so that A has a gradient from the first step."""
     torch.manual_seed(1)
     options = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | config
-    adapted = get_peft_model(load_model(model), LoraConfig(**options))
+    adapted = get_peft_model(load(model), LoraConfig(**options))
     with torch.no_grad():
         for parameter in adapted.parameters():
             if parameter.requires_grad:

@@ -11,6 +11,7 @@ from shardline.checkpoints_tools.adapter import Adapter
 from shardline.checkpoints_tools.hf_folder import read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
 from shardline.cli.main import main
+from shardline.corpus.media_rows import Sight
 from shardline.corpus.rows import Example
 from shardline.models import alibi, attention
 from shardline.models.architecture import read_architecture
@@ -27,6 +28,7 @@ from shardline.training.engine import Engine
 from shardline.training.host_cpus import ready_for_offload
 from shardline.training.loading import Base, load_adapter, load_base
 from shardline.training.objective import LogProbabilities, NextTokenLoss
+from shardline.training.pixel_feed import PixelFeed
 from shardline.training.world import join_world
 
 from .jobs import job_arguments
@@ -59,6 +61,7 @@ class Setup:
     adapter: Path | None = None  # to continue
     trained: frozenset | None = None  # the others are frozen
     quantisation: Quantisation | None = None
+    sight: Sight | None = None
 
     @property
     def ranks(self):
@@ -113,7 +116,8 @@ def build_engine(folder, setup, longest):
     plan = plan_of(setup, architecture, longest)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else replace(ADAM, apex=setup.apex)
-    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, adam, longest)
+    pixels = setup.sight and PixelFeed(architecture.vision, world.device, setup.sight)
+    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, adam, longest, pixels=pixels)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
     if adapter:
         load_adapter(engine, adapter, world.control)

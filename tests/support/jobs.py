@@ -21,7 +21,7 @@ def write_rows(path, rows):
 
 
 def write_examples(path, examples):
-    return write_rows(path, ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in examples))
+    return write_rows(path, ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels, _ in examples))
 
 
 def job_arguments(layout=None, **keys):

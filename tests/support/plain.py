@@ -57,11 +57,11 @@ def load_model(folder, dtype=torch.float32):
 
 
 def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_model):
-    """One example at a time, with torch's AdamW and clipping."""
+    """One example at a time, with torch's AdamW and clipping. One of `vision.inputs_of` ends with more inputs."""
     model = load(folder, dtype).to(device).train()
     z_loss_weight = getattr(model.config, "z_loss_weight", 0)
     named = {_plain_name(name): value for name, value in model.named_parameters() if value.requires_grad}
-    undecayed = [name for name in named if "norm" in name or name.endswith("bias")]
+    undecayed = [name for name, value in named.items() if value.ndim == 1]
     groups = [
         {"params": [value for name, value in named.items() if name not in undecayed]},
         {"params": [named[name] for name in undecayed], "weight_decay": 0.0},
@@ -69,17 +69,21 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_mode
     optimizer = torch.optim.AdamW(groups, LEARNING_RATE, (ADAM.beta1, ADAM.beta2), ADAM.epsilon, ADAM.weight_decay)
     trace = Trace()
     for examples in steps:
-        labels_in_step = sum(int((example.labels != -100).sum()) for example in examples)
-        predictions_in_step = sum(len(example.ids) - 1 for example in examples)
+        labels_in_step = sum(int((labels != -100).sum()) for _, labels, _ in examples)
+        predictions_in_step = sum(len(ids) - 1 for ids, _, _ in examples)
         optimizer.zero_grad()
         trace.losses.append(0.0)
         for example in examples:
-            ids, labels = (torch.tensor(values, device=device).long() for values in example)
-            logits = model(ids[None], use_cache=False).logits[0].float()
+            ids, labels = (torch.tensor(values, device=device).long() for values in example[:2])
+            more = {
+                key: value.to(device) if torch.is_tensor(value) else value for key, value in dict(example[2]).items()
+            }
+            logits = model(input_ids=ids[None], use_cache=False, **more).logits[0].float()
             loss = F.cross_entropy(logits[:-1], labels[1:], reduction="sum") / labels_in_step
             if z_loss_weight:
                 loss += z_loss_weight * logits[:-1].max(-1).values.square().sum() / predictions_in_step
-            loss.backward()
+            if loss.requires_grad:  # not so for text, if only a vision tower trains
+                loss.backward()
             trace.losses[-1] += loss.item()
         trace.gradients.append({name: value.grad.float().cpu().clone() for name, value in named.items()})
         trace.grad_norms.append(torch.nn.utils.clip_grad_norm_(named.values(), MAX_GRAD_NORM).item())
@@ -89,7 +93,8 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_mode
 
 
 def _plain_name(name):
-    return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
+    name = name.removeprefix("base_model.model.").replace(".language_model", "").replace("model.visual", "visual")
+    return name.replace(".modules_to_save", "").replace(".default", "")
 
 
 def assert_same_training(ours, plain):

@@ -1,0 +1,117 @@
+"""A process that opens images and videos. It is run by its path and imports no torch, so it is small and quick.
+
+It reads a line of JSON, and answers with another and then the pixels. It ends when its parent does.
+"""
+
+import contextlib
+import json
+import signal
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, UnidentifiedImageError
+
+SLACK_SECONDS = 0.5  # by which a whole video may end before its header says
+UNDECODABLE_FRAMES = 16  # a video that was cut without encoding it again may start with some
+
+
+def probe(file: str, is_video: bool) -> dict[str, Any]:
+    """It reads the whole file, so that one that is cut off shows now and not a day into training."""
+    checksum = 0
+    with Path(file).open("rb") as content:
+        while block := content.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    if is_video:
+        return {"checksum": checksum, **_probe_video(file)}
+    with Image.open(file) as image:
+        size = image.size
+        image.draft(None, (1, 1))
+        image.load()
+    return {"checksum": checksum, "size": size}
+
+
+def _probe_video(file: str) -> dict[str, Any]:
+    """Only the first frame is decoded. The others are counted, as many headers do not state them."""
+    with _video(file) as (container, stream):
+        size, frames = None, 0
+        ends = dict.fromkeys((each.index for each in container.streams), 0.0)
+        for packet in container.demux():
+            if packet.size and (time := packet.dts if packet.pts is None else packet.pts) is not None:
+                end = float((time + (packet.duration or 0)) * packet.time_base)
+                ends[packet.stream.index] = max(ends.get(packet.stream.index, 0.0), end)
+            if packet.stream.index == stream.index:
+                if packet.is_corrupt:
+                    raise ValueError(f"it is cut off or damaged at frame {frames:,}")
+                frames += packet.size > 0 and not packet.is_discard
+                size = size or next(((frame.width, frame.height) for frame in packet.decode()), None)
+        if size is None:
+            raise ValueError("it has no frame")
+        if (last := max(ends.values())) and last + SLACK_SECONDS < (stated := (container.duration or 0) / 1e6):
+            raise ValueError(f"it is cut off after {last:.1f} of {stated:.1f} seconds")
+        measured = ends[stream.index] - float((stream.start_time or 0) * stream.time_base)
+        seconds = float(stream.duration * stream.time_base) if stream.duration else measured
+        return {
+            "size": size,
+            "frames": frames,
+            "seconds": seconds if seconds > 0 else frames / float(stream.guessed_rate),
+        }
+
+
+def decode(files: Sequence[str], frames: Sequence[int], sizes: Sequence[Sequence[int]]) -> bytes:
+    """These frames of one video or, without any, these pictures: in RGB, and resized to each size in turn."""
+    parts = []
+    for image in _frames(files[0], frames) if frames else map(Image.open, files):
+        for width, height in sizes:
+            image = image.resize((width, height)).convert("RGB")
+        parts.append(image.tobytes())
+    return b"".join(parts)
+
+
+def _frames(file: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
+    with _video(file) as (container, stream):
+        decoded, frame, count = container.decode(stream), None, 0
+        for index in wanted:
+            while count <= index and (following := next(decoded, None)) is not None:
+                frame, count = following, count + 1
+            if frame is None or index >= count + UNDECODABLE_FRAMES:
+                raise ValueError(f"only {count:,} of its frames can be decoded")
+            yield frame.to_image()
+
+
+@contextlib.contextmanager
+def _video(file: str) -> Iterator[tuple[Any, Any]]:
+    import av
+
+    # Absolute, or FFmpeg would take a name with a colon for an address.
+    with av.open(str(Path(file).absolute()), metadata_errors="ignore") as container:
+        if not container.streams.video:
+            raise ValueError("it has no video stream")
+        container.streams.video[0].thread_count = 1  # other processes have the other cores
+        yield container, container.streams.video[0]
+
+
+def serve() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # they go to the whole job, which finishes its step and saves
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for line in sys.stdin.buffer:
+        request, pixels = json.loads(line), b""
+        try:
+            if "sizes" in request:
+                pixels = decode(**request)
+                reply: dict[str, Any] = {"bytes": len(pixels)}
+            else:
+                reply = probe(**request)
+        except UnidentifiedImageError:
+            reply = {"fault": "it is no image that Pillow knows"}
+        except Exception as error:  # each codec has its own kinds
+            reply = {"fault": getattr(error, "strerror", None) or str(error) or type(error).__name__}
+        sys.stdout.buffer.writelines([json.dumps(reply).encode(), b"\n", pixels])
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    serve()

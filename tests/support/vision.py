@@ -1,0 +1,198 @@
+"""Tiny vision models, files of images and video, and what transformers makes of them."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from shardline.corpus.prepare import check_datasets, prepare_corpus
+from shardline.training.display import Display
+from shardline.training.inputs import open_model
+from shardline.training.keys import read_settings
+
+from .corpus import QWEN, load_tokenizer, messages
+from .jobs import write_rows
+
+GENERATIONS = ("qwen2_vl", "qwen2_5_vl")
+START, END, IMAGE, VIDEO = (f"<|{name}|>" for name in ("vision_start", "vision_end", "image_pad", "video_pad"))
+TOWERS = {
+    "qwen2_vl": {"embed_dim": 32, "mlp_ratio": 2, "hidden_size": 48},
+    "qwen2_5_vl": {
+        **{"hidden_size": 32, "intermediate_size": 50, "out_hidden_size": 48},
+        **{"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2},
+    },
+}
+PROCESSOR = {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "temporal_patch_size": 2, "merge_size": 2}
+CHAT_TEMPLATE = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def save_vision_model(folder, generation, deviation=0.1, tower=None, **changes):
+    """Qwen2-VL gets its config as it was published, and Qwen2.5-VL as transformers 5 writes it."""
+    tokenizer = AutoTokenizer.from_pretrained(QWEN)
+    tokenizer.add_tokens([START, END, IMAGE, VIDEO], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    config = {
+        **{"model_type": generation, "vocab_size": 651, "hidden_size": 48, "intermediate_size": 70},
+        **{"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 100.0},
+        **{"rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}, "bos_token_id": 635, "eos_token_id": 637},
+        **dict(zip(names, tokenizer.convert_tokens_to_ids([START, END, IMAGE, VIDEO]), strict=True)),
+        **{"vision_config": {"depth": 3, "num_heads": 2, **TOWERS[generation], **(tower or {})}, **changes},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_scale = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(float(is_scale), deviation / (5 if "patch_embed" in name else 1))
+    model.save_pretrained(folder)
+    if generation == "qwen2_vl":
+        (folder / "config.json").write_text(json.dumps(config))
+    processor = "Qwen2VLProcessor" if generation == "qwen2_vl" else "Qwen2_5_VLProcessor"
+    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": processor}
+    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR | classes))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    return folder
+
+
+def load_vision_model(folder, dtype=torch.float32, frozen=()):
+    model, report = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(report.values()), report
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in frozen))
+    return model
+
+
+def picture(width, height, seed):
+    coarse = np.random.default_rng(seed).integers(256, size=(5, 7, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height))
+
+
+def write_video(path, width, height, frames, rate=10, codec="mpeg4", **options):
+    """No two frames are alike."""
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate, width=width, height=height, pix_fmt="yuv420p")
+        for number in range(frames):
+            container.mux(stream.encode(av.VideoFrame.from_image(picture(width, height, [number, frames]))))
+        container.mux(stream.encode())
+    return path
+
+
+# Time runs ahead of rows and columns in long.mp4, and both it and short.mp4 have a fraction of a second in a step.
+ROWS = [
+    {"messages": messages("<video>What happens?", "A great deal."), "videos": ["long.mp4"]},
+    {"messages": messages("Say hello.", "Hello there.")},
+    {"messages": messages("Compare <image> with <image>.", "One is wide."), "images": ["wide.png", "tall.jpg"]},
+    {"messages": messages("<image>And this?", "Small."), "images": ["small.png"]},
+    {"messages": messages("Count.", "One, two, three.", "Go on.", "Four.")},
+    {
+        "messages": messages("<video>First this.", "Seen.", "Now <image> and <video>", "Seen too."),
+        **{"images": ["tall.jpg"], "videos": ["short.mp4", "long.mp4"]},
+    },
+    {"messages": messages("Nothing to see?", "No.")},
+    {"messages": messages("<video>Frames?", "Three."), "videos": [["0.png", "1.png", "2.png"]]},
+]
+
+
+def write_dataset(folder, rows=ROWS):
+    """Videos need no resizing, so that `inputs_of` can do without torchvision."""
+    folder.mkdir(parents=True, exist_ok=True)
+    sizes = {"wide.png": (150, 90), "tall.jpg": (61, 100), "small.png": (40, 40)}
+    for seed, (name, size) in enumerate((sizes | {f"{number}.png": (56, 56) for number in range(3)}).items()):
+        picture(*size, seed).save(folder / name)
+    write_video(folder / "long.mp4", 84, 56, 47)
+    write_video(folder / "short.mp4", 56, 112, 13, codec="libx264")
+    return write_rows(folder / "rows.jsonl", rows)
+
+
+def sampled(path, fps=2, most=128):
+    """The frames of a video by LLaMA-Factory's rule, and their rate."""
+    with av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        seconds = float(stream.duration * stream.time_base)
+        frames = [frame.to_image() for frame in container.decode(stream)]
+    count = min(len(frames), most, max(1, math.floor(seconds * fps)))
+    return [frames[int(index)] for index in np.linspace(0, len(frames) - 1, count)], count / seconds
+
+
+def inputs_of(row, folder, model):
+    """For transformers' model, with none of Shardline's code."""
+    processor, inputs = Qwen2VLImageProcessorPil(**PROCESSOR), {}
+    if images := [Image.open(folder / name) for name in row.get("images", [])]:
+        inputs |= processor(images, return_tensors="pt")
+    videos = []
+    for video in row.get("videos", []):
+        listed = isinstance(video, list)
+        frames, rate = ([Image.open(folder / name) for name in video], 2) if listed else sampled(folder / video)
+        stills = processor(frames + frames[-1:] * (len(frames) % 2), return_tensors="pt")
+        steps, (_, rows, columns) = len(stills.image_grid_thw) // 2, stills.image_grid_thw[0].tolist()
+        patches = stills.pixel_values.view(steps, 2, rows * columns, 3, 2, 196)[:, :, :, :, 0]
+        videos.append((patches.permute(0, 2, 3, 1, 4).reshape(-1, 1176), [steps, rows, columns], 2 / rate))
+    if videos:
+        patches, grids, seconds = zip(*videos, strict=True)
+        inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
+        if json.loads((model / "config.json").read_text())["model_type"] == "qwen2_5_vl":
+            inputs["second_per_grid_ts"] = list(seconds)
+    grids = {kind: iter(inputs.get(f"{kind}_grid_thw", [])) for kind in ("image", "video")}
+    tokenizer, ids, labels = load_tokenizer(model), [], []
+    for number, message in enumerate(row["messages"]):
+        text, is_answer = message["content"] + "<|im_end|>\n", message["role"] == "assistant"
+        for kind, pad in (("image", IMAGE), ("video", VIDEO)):
+            while f"<{kind}>" in text:
+                text = text.replace(f"<{kind}>", START + pad * int(next(grids[kind]).prod() // 4) + END, 1)
+        system = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n" * (number == 0)
+        new = tokenizer.encode(text if is_answer else f"{system}<|im_start|>user\n{text}<|im_start|>assistant\n")
+        ids, labels = ids + new, labels + (new if is_answer else [-100] * len(new))
+    kinds = [{IMAGE: 1, VIDEO: 2}.get(token, 0) for token in tokenizer.convert_ids_to_tokens(ids)]
+    return np.array(ids), np.array(labels), inputs | {"mm_token_type_ids": torch.tensor([kinds])}
+
+
+def opened(model, **keys):
+    """A job's model and its corpus."""
+    job = {"model_name_or_path": model, "output_dir": "unused", "template": "qwen2_vl", "finetuning_type": "full"}
+    settings, _ = read_settings(
+        {key: str(value) if isinstance(value, Path) else value for key, value in (job | keys).items()}
+    )
+    found = open_model(settings, None, 0, Display(visible=False))
+    check_datasets(settings, found.sight)
+    return found, prepare_corpus(settings, model, found.architecture.vocabulary_size, lambda *_: None, found.sight)
+
+
+_WITH_TORCHVISION = """
+import runpy, sys, torch
+if sys.argv[1]:
+    sys.path.append(sys.argv[1])
+    # Its compiled operators are for another build of torch, and it cannot be imported without these two.
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+function, arguments = torch.load(sys.argv[3], weights_only=False)
+torch.save(runpy.run_path(sys.argv[2])[function](*arguments), sys.argv[3])
+"""
+
+
+def with_torchvision(scratch, function, *arguments):
+    """Calls a function of processors.py in a process of its own, as torchvision changes what transformers does."""
+    folder = os.environ.get("TORCHVISION_FOLDER", "")
+    if not folder and not torch.cuda.is_available():
+        pytest.skip("needs TORCHVISION_FOLDER, filled by `pip install --no-deps --target FOLDER torchvision`")
+    torch.save((function, arguments), file := scratch / "call.pt")
+    script = Path(__file__).with_name("processors.py")
+    subprocess.run([sys.executable, "-c", _WITH_TORCHVISION, folder, script, file], check=True)
+    return torch.load(file, weights_only=False)

@@ -30,6 +30,7 @@ class ExampleJob(NamedTuple):
 
 
 QWEN_72B = shape("qwen2", 80, 8192, 29568, 152064, num_key_value_heads=8)
+QWEN2_VL_7B = shape("qwen2_vl", 28, 3584, 18944, 152064, num_key_value_heads=4)  # the tower's sizes are the defaults
 JOBS = {
     "qwen2_72b_lora_dpo": ExampleJob(
         QWEN_72B, "--nodes 2 --gpus-per-node 8 --gpu A100-40G --link 3GB/s per_device_train_batch_size=1", (8, 1, 2)
@@ -62,6 +63,11 @@ JOBS = {
     ),
     "qwen2_5_72b_32k": ExampleJob(
         QWEN_72B, "--nodes 4 --gpus-per-node 8 --gpu A100-80G --link 3GB/s per_device_train_batch_size=1", (8, 4, 1)
+    ),
+    "qwen2_vl_7b_video": ExampleJob(
+        QWEN2_VL_7B,
+        "--nodes 2 --gpus-per-node 8 --gpu A100-80G --link 25Gbit/s per_device_train_batch_size=1",
+        (2, 2, 4),
     ),
     "pretrain_72b": ExampleJob(
         QWEN_72B,

@@ -49,7 +49,7 @@ _PARTS_AS_TEXT = """\
 {%- set joined = namespace(messages=[]) %}
 {%- for message in messages %}
     {%- set text %}
-        {%- for part in [{'text': message.content}] if message.content is string else message.content or [] %}
+        {%- for part in ([{'text': message.content}] if message.content is string else message.content or []) %}
             {%- if part.type == 'video' or 'video' in part %}<|vision_start|><|video_pad|><|vision_end|>
             {%- elif 'text' in part %}{{ part.text }}
             {%- else %}<|vision_start|><|image_pad|><|vision_end|>
@@ -98,10 +98,14 @@ def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat) -> dict[
     config, token_map, generation = after = [dict(before[name]) for name in names]
     for values in (config, token_map) if token_map else (config,):
         values |= {name: token for name, token in tokens.items() if token_text(values.get(name)) != token}
-    generation |= _stopping_at(stop_id, generation, optional_json(folder / CONFIG))
+    model_config = optional_json(folder / CONFIG)
+    generation |= _stopping_at(stop_id, generation, model_config)
     files = {}
     own = own_template(folder)
-    source = _jinja(chat) if isinstance(chat, NamedFormat) else _with_default_system(own or "", chat.default_system)
+    if isinstance(chat, NamedFormat):
+        source = _PARTS_AS_TEXT * ("vision_config" in model_config) + _jinja(chat)
+    else:
+        source = _with_default_system(own or "", chat.default_system)
     if source != own and not prompts_alike(own, source, tokenizer):
         files[TEMPLATE_FILE] = source
         if "chat_template" in config:  # older readers look only there
@@ -163,4 +167,4 @@ def _jinja(chat: NamedFormat) -> str:
         between=literal(BETWEEN_TOOL_REPLIES),
         after=after,
     )
-    return _PARTS_AS_TEXT * template.media + source + _NO_THINKING * template.thinks
+    return source + (_NO_THINKING if template.thinks else "")

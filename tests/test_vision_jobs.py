@@ -126,7 +126,7 @@ def test_an_adapter_loads_in_peft_and_exports(job, tmp_path, keys, changed):
     adapted = PeftModel.from_pretrained(load_vision_model(model), out, is_trainable=True)
     trained = sum(value.numel() for value in load_file(out / "adapter_model.safetensors").values())
     assert adapted.get_nb_trainable_parameters()[0] == trained
-    assert loss_in(adapted, out, job["dataset"]) == final_loss(out)
+    assert loss_in(adapted, model, job["dataset"]) == final_loss(out)
     names = {"model_name_or_path": model, "adapter_name_or_path": out, "export_dir": merged, "infer_dtype": "float32"}
     command("export", *(f"{key}={value}" for key, value in names.items()))
     assert loss_in(load_vision_model(merged), merged, job["dataset"]) == final_loss(out)
@@ -221,11 +221,11 @@ def test_a_config_that_does_not_fit_is_refused(vision_model, tmp_path, changes, 
         command("convert", model, tmp_path / "shards")
 
 
-def test_a_slurm_command_line_of_llama_factory_on_two_nodes(wired, vision_model):
+def test_a_slurm_command_line_of_llama_factory_on_two_nodes(wired, vision_model, vision_data):
     """Each node has its own copy of the videos, and of a `tokenized_path` as LLaMA-Factory saves one."""
     model, rows = vision_model("qwen2_vl"), [ROWS[0], ROWS[0] | {"videos": ["short.mp4"]}] * 4
     for folder in wired.folders:
-        data = write_dataset(folder / "data")
+        data = shutil.copytree(vision_data.parent, folder / "data") / vision_data.name
         saved = [
             {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels, "images": None}
             | {"videos": [f"data/{row['videos'][0]}"]}
@@ -252,7 +252,7 @@ def test_a_slurm_command_line_of_llama_factory_on_two_nodes(wired, vision_model)
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs LLaMA-Factory's published example files")
 def test_llama_factorys_job_for_megatron(vision_model, tmp_path):
-    rows = [row for row in ROWS if "videos" not in row]
+    rows = [ROWS[index] for index in (1, 2, 3, 4)] * 2
     model, data = vision_model("qwen2_vl"), write_dataset(tmp_path / "data", rows)
     entry = {"file_name": data.name, "formatting": "sharegpt", "columns": {"messages": "messages", "images": "images"}}
     (data.parent / "dataset_info.json").write_text(json.dumps({"llava_1k_en": entry}))

@@ -128,10 +128,10 @@ class Engine:
         metrics = dict(zip(objective.figures[1:], others, strict=True))
         return StepResult(loss, math.sqrt(squared_norm) / scale, scale, metrics)
 
-    def foresee(self, objective: Objective) -> None:
-        """Call it a step before `compute_gradients`, so that its media are decoded by then."""
+    def foresee(self, examples: Sequence[Example], together: int) -> None:
+        """Those of the step after the next, so that their media are decoded by then."""
         if self.pixels:
-            self.pixels.foresee(self._own_clips(objective.examples, self._own_micro_batches(objective)))
+            self.pixels.foresee(self._own_clips(examples, self.micro_batches(examples, together)[self._mesh.replica]))
 
     def evaluate(self, objective: Objective) -> list[float]:
         """The objective's sums. It changes nothing."""

@@ -52,8 +52,7 @@ class Steps:
                 sent_before = run.engine.traffic.sent_bytes
                 indices = run.order.step_examples(step)
                 objective = self._objective(indices)
-                if run.engine.pixels and run.corpus.train.have_media and step + 1 < self._steps:
-                    run.engine.foresee(self._objective(run.order.step_examples(step + 1)))
+                self._foresee(step + 1)
                 learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
                 result = self._learn(step, objective, learning_rate)
                 spans, split, stopping = self._close_step(run.engine.traffic.sent_bytes - sent_before, stop)
@@ -106,6 +105,14 @@ class Steps:
         if self._settings.stage == "dpo":
             return PreferenceLoss(examples, run.reference.of(run.corpus.train, indices), self._settings)
         return NextTokenLoss(examples, run.model.architecture.z_loss_weight)
+
+    def _foresee(self, step: int) -> None:
+        run, items = self._run, self._run.corpus.train
+        if run.engine.pixels and items.have_media:
+            indices = run.order.step_examples(step) if step < self._steps else []
+            run.engine.foresee(
+                [example for index in indices for example in items[index]], self._settings.examples_together
+            )
 
     def _learn(self, step: int, objective: Objective, learning_rate: float) -> StepResult:
         settings, engine, model = self._settings, self._run.engine, self._run.model

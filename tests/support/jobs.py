@@ -48,7 +48,7 @@ def _in_own_folder(folders, function, arguments):
     folder = folders[int(os.environ["GROUP_RANK"])]
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
-    function(arguments)
+    return function(arguments)
 
 
 def command(*arguments):

@@ -13,6 +13,10 @@ from example_jobs import JOBS, plan_example
 from node_runs import report_checks
 
 TARGET_MEMORY_ERROR = 0.10
+HEADER = (
+    "| Job | TP x PP x DP | Rank | Peak GiB | Predicted | Host GiB | Predicted "
+    f"| Compute s | Predicted | Links and waiting, predicted |\n{'|---' * 10}|"
+)
 
 
 def rehearse(name: str, *arguments: str) -> tuple[tuple[int, ...], float, float]:
@@ -58,11 +62,7 @@ def main() -> int:
     names = parser.parse_args().jobs or list(JOBS)
     if unknown := set(names) - set(JOBS):
         parser.error(f"`{unknown.pop()}` is not one of {', '.join(JOBS)}")
-    memory, times = (
-        "Peak GiB | Predicted | Host GiB | Predicted",
-        "Compute s | Predicted | Links and waiting, predicted",
-    )
-    print(f"| Job | TP x PP x DP | Rank | {memory} | {times} |\n" + "|---" * 10 + "|")
+    print(HEADER)
     return 0 if report_checks({text: met for name in names for text, met in check(name).items()}) else 1
 
 

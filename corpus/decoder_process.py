@@ -3,12 +3,14 @@
 It reads a line of JSON, and answers with another and then the pixels. It ends when its parent does.
 """
 
+import bisect
 import contextlib
 import json
+import math
 import signal
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +47,7 @@ def _probe_video(file: str) -> dict[str, Any]:
             if packet.stream.index == stream.index:
                 if packet.is_corrupt:
                     raise ValueError(f"it is cut off or damaged at frame {frames:,}")
-                frames += packet.size > 0 and not packet.is_discard
+                frames += _is_frame(packet)
                 size = size or next(((frame.width, frame.height) for frame in packet.decode()), None)
         if size is None:
             raise ValueError("it has no frame")
@@ -62,15 +64,59 @@ def _probe_video(file: str) -> dict[str, Any]:
 
 def decode(files: Sequence[str], frames: Sequence[int], sizes: Sequence[Sequence[int]]) -> bytes:
     """These frames of one video or, without any, these pictures: in RGB, and resized to each size in turn."""
+    if not frames:
+        return _resized(map(Image.open, files), sizes)
+    try:
+        return _resized(_frames_by_seeking(files[0], frames), sizes)
+    except _InexactSeekError:
+        return _resized(_frames_by_counting(files[0], frames), sizes)
+
+
+class _InexactSeekError(Exception):
+    """The video's time stamps may not lead to the frames that counting would."""
+
+
+def _resized(images: Iterable[Image.Image], sizes: Sequence[Sequence[int]]) -> bytes:
     parts = []
-    for image in _frames(files[0], frames) if frames else map(Image.open, files):
+    for image in images:
         for width, height in sizes:
             image = image.resize((width, height)).convert("RGB")
         parts.append(image.tobytes())
     return b"".join(parts)
 
 
-def _frames(file: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
+def _frames_by_seeking(file: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
+    """It skips to the last key frame before each, as a rank may want only the end, or little of a long video."""
+    with _video(file) as (container, stream):
+        packets = [(each.pts, each.is_keyframe) for each in container.demux(stream) if _is_frame(each)]
+    times = sorted({time for time, _ in packets if time is not None})
+    keys = sorted(time for time, is_key in packets if is_key and time is not None)
+    with _video(file) as (container, stream):
+        decoded = container.decode(stream)
+        frame = next(decoded, None)
+        # AVI stores no times of presentation, and FFmpeg guesses them.
+        if container.format.name == "avi" or not wanted[-1] < len(times) == len(packets) or _time_of(frame) != times[0]:
+            raise _InexactSeekError
+        for time in map(times.__getitem__, wanted):
+            if (before := bisect.bisect_right(keys, time)) and keys[before - 1] > _time_of(frame):
+                container.seek(keys[before - 1], stream=stream)
+                decoded = container.decode(stream)
+            while _time_of(frame) < time:
+                frame = next(decoded, None)
+            if frame is None or frame.pts != time:
+                raise _InexactSeekError
+            yield frame.to_image()
+
+
+def _is_frame(packet: Any) -> bool:
+    return bool(packet.size and not packet.is_discard)
+
+
+def _time_of(frame: Any) -> float:
+    return math.inf if frame is None or frame.pts is None else float(frame.pts)
+
+
+def _frames_by_counting(file: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
     with _video(file) as (container, stream):
         decoded, frame, count = container.decode(stream), None, 0
         for index in wanted:

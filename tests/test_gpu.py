@@ -33,6 +33,7 @@ from support.engine import (
     build_engine,
     check_neighbours_are_unseen,
     random_steps,
+    relative_errors,
     shardline_trace,
     trace_rank,
     trace_rank_as_on_ampere,
@@ -46,10 +47,6 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 WIDE = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": 4099, "head_dim": 128, "deviation": 0.03}
 EQUAL_ROWS, MIXED_ROWS = [256] * 4, [256, 31, 190, 1, 77, 130]
 LONG_ROWS = {"mlp_chunk_tokens": 100, "offloaded_layers": 2, "buffer_size": 300_000}
-
-
-def relative_errors(gradients, exact):
-    return {name: float((gradients[name] - value).norm() / value.norm()) for name, value in exact.items()}
 
 
 def wide_model(tmp_path, kind):

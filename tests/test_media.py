@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import sys
@@ -14,6 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
+from shardline.corpus import decoder_process
 from shardline.errors import UserError
 from shardline.models.media import Clip
 from shardline.models.tower import as_patches
@@ -164,6 +166,29 @@ def test_a_video_whose_header_counts_no_frames_is_sampled_to_its_end(model, tmp_
         last = [frame.to_image() for frame in container.decode(video=0)][-1]
     expected = Qwen2VLImageProcessorPil(**PROCESSOR)([last], return_tensors="pt").pixel_values.view(16, 3, 2, -1)
     torch.testing.assert_close(patches_of(found, [medium])[0][-16:].view(16, 3, 2, -1)[:, :, 1], expected[:, :, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "encoding", "seeks"),
+    [
+        ("closed.mp4", "libx264", {"x264-params": "keyint=12:scenecut=0:bframes=3:b-adapt=0"}, True),
+        ("open.mkv", "libx264", {"x264-params": "keyint=12:scenecut=0:bframes=3:b-adapt=0:open-gop=1"}, True),
+        ("refresh.mp4", "libx264", {"x264-params": "keyint=12:scenecut=0:intra-refresh=1"}, False),
+        ("a.webm", "libvpx-vp9", {"g": "12"}, True),
+        ("a.ts", "mpeg2video", {"g": "12", "bf": "2"}, False),
+        ("a.avi", "libx264", {"x264-params": "keyint=12:scenecut=0:bframes=3:b-adapt=0"}, False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_seeking_finds_the_frames_that_counting_does(tmp_path, monkeypatch, name, codec, encoding, seeks):
+    path, chance = write_video(tmp_path / name, 96, 64, 70, 25, codec, encoding), random.Random(0)
+    with av.open(str(path)) as container:
+        frames = [frame.to_image().tobytes() for frame in container.decode(video=0)]
+    if seeks:
+        monkeypatch.delattr(decoder_process, "_frames_by_counting")
+    for _ in range(25):
+        wanted = sorted(chance.choices(range(70), k=chance.randint(1, 6)))
+        assert decoder_process.decode([str(path)], wanted, [(96, 64)]) == b"".join(frames[index] for index in wanted)
 
 
 def cut_off(path, share=0.6):

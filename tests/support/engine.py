@@ -218,6 +218,10 @@ def shardline_trace(folder, steps, setup, rank_function=trace_rank):
     return Trace(ranks[0].losses, ranks[0].grad_norms, gradients, _assembled(rank.weights for rank in ranks))
 
 
+def relative_errors(gradients, exact):
+    return {name: float((gradients[name] - value).norm() / value.norm()) for name, value in exact.items()}
+
+
 def _assembled(pieces_by_rank):
     by_name = defaultdict(list)
     for pieces in pieces_by_rank:

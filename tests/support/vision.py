@@ -85,10 +85,10 @@ def picture(width, height, seed):
     return Image.fromarray(coarse).resize((width, height))
 
 
-def write_video(path, width, height, frames, rate=10, codec="mpeg4", **options):
+def write_video(path, width, height, frames, rate=10, codec="mpeg4", encoding=None, **options):
     """No two frames are alike."""
     with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream(codec, rate, width=width, height=height, pix_fmt="yuv420p")
+        stream = container.add_stream(codec, rate, encoding, width=width, height=height, pix_fmt="yuv420p")
         for number in range(frames):
             container.mux(stream.encode(av.VideoFrame.from_image(picture(width, height, [number, frames]))))
         container.mux(stream.encode())

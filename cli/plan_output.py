@@ -44,15 +44,18 @@ def print_table(ranking: Sequence[Estimate], rival: Zero3, cluster: Cluster) -> 
     def speed(seconds: float, link_bytes: float) -> list[str]:
         return [units.seconds(seconds), f"{tokens / seconds:,.0f}", units.size(link_bytes) if link_bytes else ""]
 
-    for estimate in ranking:
+    def cells(estimate: Estimate) -> tuple[str, ...]:
         entry = layout_entry(estimate)
-        table.add_row(
+        return (
             f"{estimate.plan.layout}{', offloading' * estimate.plan.offloads}",
             str(estimate.nodes),
             ", ".join(estimate.candidate.routes.crossing),
             *speed(estimate.step_seconds, estimate.link_bytes),
             *(units.gibibytes(entry[key]) for key in ("peak_gpu_bytes", "host_bytes", "host_bytes_saving")),
         )
+
+    for row in dict.fromkeys(map(cells, ranking)):  # two orders of the ranks can come to the same
+        table.add_row(*row)
     nodes = len(cluster.node_sizes)
     table.add_row("ZeRO-3, at best", str(nodes), "weights" * (nodes > 1), *speed(*rival))
     Console(width=TABLE_WIDTH, highlight=False).print(table)

@@ -33,8 +33,8 @@ class Processor(BaseModel):
     do_normalize: Literal[True] = True
     resample: Literal[3] = 3  # bicubic
 
-    def in_whole_tokens(self, size: Size, side: int) -> Size:
-        """The nearest multiples of a token's side, or the nearest that keep within the limits."""
+    def tokens_along(self, size: Size, side: int) -> Size:
+        """Its width and its height: the nearest whole numbers of a token's `side` that keep within the limits."""
         counts = [round(length / side) for length in size]
         if math.prod(counts) * side**2 > self.max_pixels:
             excess = math.sqrt(math.prod(size) / self.max_pixels)
@@ -42,7 +42,7 @@ class Processor(BaseModel):
         elif math.prod(counts) * side**2 < self.min_pixels:
             growth = math.sqrt(self.min_pixels / math.prod(size))
             counts = [math.ceil(length * growth / side) for length in size]
-        return counts[0] * side, counts[1] * side
+        return counts[0], counts[1]
 
 
 def read_processor(model_folder: Path, is_video: bool) -> Processor:
@@ -73,13 +73,12 @@ def medium_of(
         (keys.video_min_pixels, keys.video_max_pixels) if is_video else (keys.image_min_pixels, keys.image_max_pixels)
     )
     sizes = _within(first.size[0], first.size[1], *limits)
-    sizes.append(processor.in_whole_tokens(sizes[-1], vision.token_side))
     frames, rate = len(origin.files), keys.video_fps
     if first.frames:
         frames = min(first.frames, keys.video_maxlen, max(1, math.floor(first.seconds * keys.video_fps)))
         rate = frames / first.seconds
     origin = origin._replace(stored_frames=first.frames, sampled_frames=frames, sizes=tuple(sizes))
-    columns, rows = (length // vision.token_side for length in sizes[-1])
+    columns, rows = processor.tokens_along(sizes[-1], vision.token_side)
     together = vision.temporal_patch_size
     return Medium(is_video, -(-frames // together), rows, columns, together / rate, origin=origin)
 

@@ -18,7 +18,7 @@ class Origin(NamedTuple):
     checksum: int  # of their contents
     stored_frames: int = 0  # in a video's file; 0 for pictures
     sampled_frames: int = 1
-    sizes: tuple[tuple[int, int], ...] = ()  # the widths and heights that a frame is resized through
+    sizes: tuple[tuple[int, int], ...] = ()  # the widths and heights that a frame goes through, before its last
 
 
 class Medium(NamedTuple):

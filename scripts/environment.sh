@@ -1,6 +1,7 @@
 # Sourced by the other scripts. Sets ROOT, and gives them `find_python` and `link_package`.
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TESTED_TORCH=2.13.0
+TESTED_TORCHVISION=0.28.0
 
 satisfies() {  # PYTHON REQUIREMENTS_FILE...
   "$1" - "${@:2}" 2>/dev/null <<'END'

@@ -111,13 +111,6 @@ def pictures_in(folder):
     return images, asking("<image>" * len(images), images=[f"picture{number}.png" for number in range(len(images))])
 
 
-def test_images_are_those_of_transformers_pillow_processor(model, tmp_path):
-    images, row = pictures_in(tmp_path)
-    found, corpus = opened(model, dataset=write_rows(tmp_path / "rows.jsonl", [row]), image_max_pixels=20000)
-    expected = [Qwen2VLImageProcessorPil(**PROCESSOR)([image], return_tensors="pt").pixel_values for image in images]
-    torch.testing.assert_close(patches_of(found, corpus.train[0][0].media), expected, atol=1e-6, rtol=0)
-
-
 @pytest.mark.parametrize(
     "files",
     [
@@ -131,8 +124,7 @@ def test_images_are_those_of_transformers_pillow_processor(model, tmp_path):
     ],
     ids=lambda files: "".join(files),
 )
-def test_videos_are_those_of_transformers_video_processor(model, tmp_path, files):
-    """Images have its grids. Their pixels are the other processor's, as transformers has one for each library."""
+def test_pixels_are_those_of_transformers_processor(model, tmp_path, files):
     model = shutil.copytree(model, tmp_path / "model")
     for name, values in files.items():
         values.get("video_processor", values)["video_processor_type"] = "Qwen2VLVideoProcessor"
@@ -151,8 +143,7 @@ def test_videos_are_those_of_transformers_video_processor(model, tmp_path, files
     media = [medium for (example,) in corpus.train for medium in example.media]
     for medium, ours, (theirs, grid) in zip(media, patches_of(found, media), expected, strict=True):
         assert [medium.steps, 2 * medium.rows, 2 * medium.columns] == grid[0].tolist()
-        if medium.is_video:
-            torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
+        torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx-vp9"), ("a.ts", "mpeg2video")])

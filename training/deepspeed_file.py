@@ -59,7 +59,7 @@ _IN_PLACE_OF_STAGE = {
 }
 
 
-def read_deepspeed_file(name: str) -> tuple[dict[str, object], list[str]]:
+def read_deepspeed_file(name: str, job_decides_offloading: bool) -> tuple[dict[str, object], list[str]]:
     """The job keys that it sets, and one line on what became of it."""
     path = Path(name).expanduser()
     if not path.exists():
@@ -83,7 +83,7 @@ def read_deepspeed_file(name: str) -> tuple[dict[str, object], list[str]]:
     if stage not in _IN_PLACE_OF_STAGE:
         raise UserError(f"{path} sets `zero_optimization.stage` to {stage}. It should be 0, 1, 2 or 3.")
     in_use = [key for key, value in values.items() if str(value).lower() not in OFF]
-    if _OFFLOADING & set(in_use):
+    if _OFFLOADING & set(in_use) and not job_decides_offloading:
         keys["offload_optimizer"] = "auto"
     unused = [feature for form, feature in _UNUSED.items() if any(fnmatch(key, form) for key in in_use)]
     taken = ", ".join(f"{key}={value}" for key, value in keys.items()) or "no key"

@@ -27,11 +27,12 @@ def read_settings(job: Mapping[str, object]) -> tuple[Settings, list[str]]:
     """The settings, and a notice for each group of ignored keys. A null value is the same as no key."""
     given = _given(job)
     current = {OLD_NAMES.get(key, key): value for key, value in given.items()}
-    implied, notices = read_deepspeed_file(str(given["deepspeed"])) if "deepspeed" in given else ({}, [])
+    file = given.get("deepspeed")
+    implied, notices = ({}, []) if file is None else read_deepspeed_file(str(file), "offload_optimizer" in given)
     wanted = Settings.model_fields.keys() - _inapplicable(current)
     settings, ignoring = _sort(Settings, {key: implied[key] for key in implied.keys() - current} | given, wanted)
     for key, value in implied.items():
-        if getattr(settings, key) != value and key != "offload_optimizer":  # the file only permits that
+        if getattr(settings, key) != value:
             raise UserError(
                 f"The job sets `{key}` to {getattr(settings, key)}, but {settings.deepspeed} means {value}. Write "
                 '"auto" in that file, or make the two agree.'

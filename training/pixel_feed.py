@@ -80,7 +80,7 @@ class PixelFeed:
         return torch.Size((frames, medium.rows * side, medium.columns * side, COLOURS))
 
     def _decode(self, clip: Clip) -> Tensor:
-        """The last resizing is Pillow's for an image and torch's for a video, as in transformers' processors."""
+        """LLaMA-Factory's resizing is Pillow's. The processor's is torch's, which rounds otherwise."""
         origin, shape = clip.medium.origin, self._shape(clip)
         assert origin is not None
         first = clip.steps.start * self._vision.temporal_patch_size
@@ -88,15 +88,14 @@ class PixelFeed:
         files, frames = [origin.files[index] for index in chosen if not origin.stored_frames], []
         if origin.stored_frames:
             files, frames = list(origin.files), list(map(sampled_frames(origin).__getitem__, chosen))
-        sizes = origin.sizes[:-1] if clip.medium.is_video else origin.sizes
         try:
-            pixels = self._decoders.decode(files, frames, sizes)
+            pixels = self._decoders.decode(files, frames, origin.sizes)
         except BrokenMediumError as fault:
             raise UserError(
                 f"{origin.where}: {' or '.join(dict.fromkeys([files[0], files[-1]]))} cannot be decoded ({fault}). "
                 "Restore the file, or mend or remove the row and start a new run from the last checkpoint's weights."
             ) from None
-        decoded = torch.frombuffer(pixels, dtype=torch.uint8).view(shape[0], *sizes[-1][::-1], COLOURS)
+        decoded = torch.frombuffer(pixels, dtype=torch.uint8).view(shape[0], *origin.sizes[-1][::-1], COLOURS)
         if decoded.shape == shape:
             return decoded
         resized = F.interpolate(decoded.permute(0, 3, 1, 2), shape[1:3], mode="bicubic", antialias=True)

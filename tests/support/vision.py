@@ -112,9 +112,9 @@ ROWS = [
 
 
 def write_dataset(folder, rows=ROWS):
-    """Videos need no resizing, so that `inputs_of` can do without torchvision."""
+    """Nothing needs resizing, so that `inputs_of` can do without torchvision."""
     folder.mkdir(parents=True, exist_ok=True)
-    sizes = {"wide.png": (150, 90), "tall.jpg": (61, 100), "small.png": (40, 40)}
+    sizes = {"wide.png": (140, 84), "tall.jpg": (56, 112), "small.png": (56, 56)}
     for seed, (name, size) in enumerate((sizes | {f"{number}.png": (56, 56) for number in range(3)}).items()):
         picture(*size, seed).save(folder / name)
     write_video(folder / "long.mp4", 84, 56, 47)

@@ -5,6 +5,7 @@ It reads a line of JSON, and answers with another and then the pixels. It ends w
 
 import bisect
 import contextlib
+import functools
 import json
 import math
 import signal
@@ -131,8 +132,12 @@ def _frames_by_counting(file: str, wanted: Sequence[int]) -> Iterator[Image.Imag
 def _video(file: str) -> Iterator[tuple[Any, Any]]:
     import av
 
-    # Absolute, or FFmpeg would take a name with a colon for an address.
-    with av.open(str(Path(file).absolute()), metadata_errors="ignore") as container:
+    opener: Any = functools.partial(av.open, str(Path(file).absolute()))  # or a name with a colon would be an address
+    try:
+        container = opener()
+    except UnicodeDecodeError:  # of a title, say. From version 19 PyAV has neither this error nor this option
+        container = opener(metadata_errors="ignore")
+    with container:
         if not container.streams.video:
             raise ValueError("it has no video stream")
         container.streams.video[0].thread_count = 1  # other processes have the other cores

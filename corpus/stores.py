@@ -100,12 +100,9 @@ class StoreMaker:
         for source, media, tally, records in datasets:
             yield from encoder.encode(records, source.layout, media, tally, dropped)
             listed = "".join(f"\n  {line}" for line in tally.first_dropped)
-            if (
-                tally.dropped
-                and any(map(tally.columns.get, source.layout.media.values()))
-                and not tally.images + tally.videos
-            ):
-                raise UserError(f"No row with media in dataset `{source.name}` can be used. Correct these:{listed}")
+            for meaning, count in (("images", tally.images), ("videos", tally.videos)):
+                if tally.dropped and tally.columns.get(source.layout.media.get(meaning, "")) and not count:
+                    raise UserError(f"No row with {meaning} in dataset `{source.name}` can be used:{listed}")
             if tally.dropped == tally.rows:
                 raise UserError(
                     f"No row of dataset `{source.name}` can be used. Correct the rows or `columns`:{listed}"

@@ -193,6 +193,8 @@ def test_each_bad_row_is_reported_with_its_reason(model, folder):
         write_video(folder / name, 56, 56, 60)
     for name in ("cut.jpg", "early.mp4", "late.mp4", "cut.mkv"):
         cut_off(folder / name)
+    content = write_video(folder / "titled.avi", 56, 56, 5).read_bytes()
+    (folder / "titled.avi").write_bytes(content.replace(b"Lavf", b"\xb2\xe2\xca\xd4"))  # its metadata is in GBK
     bad = {
         "there is no file 'gone.png' in .*set `media_dir`": asking(images=["gone.png"]),
         "there is no file 'https://example.invalid/a.mp4'": asking("<video>", videos=["https://example.invalid/a.mp4"]),
@@ -208,7 +210,8 @@ def test_each_bad_row_is_reported_with_its_reason(model, folder):
         "an answer has <image>": asking("Draw.", "<image>", images=["wide.png"]),
         "`images` holds 3, not a path": asking(images=[3]),
     }
-    corpus = prepared(model, folder, [asking(images="wide.png"), *bad.values()])
+    good = asking("<image><video>", images="wide.png", videos=[{"path": "titled.avi", "bytes": None}])
+    corpus = prepared(model, folder, [good, *bad.values()])
     assert len(corpus.train) == 1
     assert f"{1 + len(bad)} rows, 1 kept, {len(bad)} dropped" in corpus.notices[0]
     (listed,) = re.findall(r"are listed in (\S+)", "\n".join(corpus.notices))
@@ -218,7 +221,7 @@ def test_each_bad_row_is_reported_with_its_reason(model, folder):
 
 def test_a_dataset_that_loses_all_its_media_is_refused(model, tmp_path, folder):
     rows = shutil.copy(folder / "rows.jsonl", tmp_path)
-    with pytest.raises(UserError, match=r"(?s)No row with media.*line 1.*no file 'long.mp4'.*media_dir"):
+    with pytest.raises(UserError, match=r"(?s)No row with images.*line 1.*no file 'long.mp4'.*media_dir"):
         opened(model, dataset=rows)
     assert len(opened(model, dataset=rows, media_dir=folder)[1].train) == len(ROWS)
 

@@ -5,11 +5,14 @@ It reads a line of JSON, and answers with another and then the pixels. It ends w
 
 import bisect
 import contextlib
+import errno
 import functools
+import itertools
 import json
 import math
 import signal
 import sys
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,8 +20,9 @@ from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
+HOSTS_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 SLACK_SECONDS = 0.5  # by which a whole video may end before its header says
-UNDECODABLE_FRAMES = 16  # a video that was cut without encoding it again may start with some
+UNDECODABLE_FRAMES = 16  # that a video may have: damaged ones, or those that lean on frames before its start
 
 
 def probe(file: str, is_video: bool) -> dict[str, Any]:
@@ -30,6 +34,8 @@ def probe(file: str, is_video: bool) -> dict[str, Any]:
     if is_video:
         return {"checksum": checksum, **_probe_video(file)}
     with Image.open(file) as image:
+        if image.mode[0] in "IF":  # converting would clip it to white or black
+            raise ValueError("it has more than 8 bits a pixel: convert it")
         size = image.size
         image.draft(None, (1, 1))
         image.load()
@@ -39,7 +45,7 @@ def probe(file: str, is_video: bool) -> dict[str, Any]:
 def _probe_video(file: str) -> dict[str, Any]:
     """Only the first frame is decoded. The others are counted, as many headers do not state them."""
     with _video(file) as (container, stream):
-        size, frames = None, 0
+        size, frames, keyed = None, 0, False
         ends = dict.fromkeys((each.index for each in container.streams), 0.0)
         for packet in container.demux():
             if packet.size and (time := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -48,9 +54,10 @@ def _probe_video(file: str) -> dict[str, Any]:
             if packet.stream.index == stream.index:
                 if packet.is_corrupt:
                     raise ValueError(f"it is cut off or damaged at frame {frames:,}")
-                frames += _is_frame(packet)
+                keyed |= packet.is_keyframe  # a video that was cut without encoding it again may start before one
+                frames += keyed and _is_frame(packet)
                 size = size or next(((frame.width, frame.height) for frame in packet.decode()), None)
-        if size is None:
+        if size is None or not frames:
             raise ValueError("it has no frame")
         if (last := max(ends.values())) and last + SLACK_SECONDS < (stated := (container.duration or 0) / 1e6):
             raise ValueError(f"it is cut off after {last:.1f} of {stated:.1f} seconds")
@@ -63,14 +70,18 @@ def _probe_video(file: str) -> dict[str, Any]:
         }
 
 
-def decode(files: Sequence[str], frames: Sequence[int], sizes: Sequence[Sequence[int]]) -> bytes:
-    """These frames of one video or, without any, these pictures: in RGB, and resized to each size in turn."""
+def decode(files: Sequence[str], frames: Sequence[int], sizes: Sequence[Sequence[int]]) -> tuple[bytes, list[int]]:
+    """These frames of one video or, without any, these pictures: in RGB, and resized to each size in turn.
+
+    With the damaged frames on the way, for each of which the one before it stands in.
+    """
+    damaged: list[int] = []
     if not frames:
-        return _resized(map(Image.open, files), sizes)
+        return _resized(map(Image.open, files), sizes), damaged
     try:
-        return _resized(_frames_by_seeking(files[0], frames), sizes)
-    except _InexactSeekError:
-        return _resized(_frames_by_counting(files[0], frames), sizes)
+        return _resized(_frames_by_seeking(files[0], frames), sizes), damaged
+    except (_InexactSeekError, ValueError):  # PyAV's error for invalid data is one
+        return _resized(_frames_by_counting(files[0], frames, damaged), sizes), damaged
 
 
 class _InexactSeekError(Exception):
@@ -89,7 +100,8 @@ def _resized(images: Iterable[Image.Image], sizes: Sequence[Sequence[int]]) -> b
 def _frames_by_seeking(file: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
     """It skips to the last key frame before each, as a rank may want only the end, or little of a long video."""
     with _video(file) as (container, stream):
-        packets = [(each.pts, each.is_keyframe) for each in container.demux(stream) if _is_frame(each)]
+        keyed = itertools.dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
+        packets = [(packet.pts, packet.is_keyframe) for packet in keyed if _is_frame(packet)]
     times = sorted({time for time, _ in packets if time is not None})
     keys = sorted(time for time, is_key in packets if is_key and time is not None)
     with _video(file) as (container, stream):
@@ -102,6 +114,8 @@ def _frames_by_seeking(file: str, wanted: Sequence[int]) -> Iterator[Image.Image
             if (before := bisect.bisect_right(keys, time)) and keys[before - 1] > _time_of(frame):
                 container.seek(keys[before - 1], stream=stream)
                 decoded = container.decode(stream)
+                if _time_of(frame := next(decoded, None)) != keys[before - 1]:  # the picture is not yet whole there
+                    raise _InexactSeekError
             while _time_of(frame) < time:
                 frame = next(decoded, None)
             if frame is None or frame.pts != time:
@@ -117,15 +131,30 @@ def _time_of(frame: Any) -> float:
     return math.inf if frame is None or frame.pts is None else float(frame.pts)
 
 
-def _frames_by_counting(file: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
+def _frames_by_counting(file: str, wanted: Sequence[int], damaged: list[int]) -> Iterator[Image.Image]:
     with _video(file) as (container, stream):
-        decoded, frame, count = container.decode(stream), None, 0
+        decoded, frame, count = _past_damage(container.demux(stream), damaged), None, 0
         for index in wanted:
             while count <= index and (following := next(decoded, None)) is not None:
                 frame, count = following, count + 1
             if frame is None or index >= count + UNDECODABLE_FRAMES:
                 raise ValueError(f"only {count:,} of its frames can be decoded")
             yield frame.to_image()
+
+
+def _past_damage(packets: Iterable[Any], damaged: list[int]) -> Iterator[Any]:
+    """Preparation cannot find a few bad packets, and a run that stopped for them could not resume on a mended file."""
+    last: list[Any] = []
+    for number, packet in enumerate(packets):
+        try:
+            frames = packet.decode()
+        except ValueError:
+            damaged.append(number)
+            if len(damaged) > UNDECODABLE_FRAMES:
+                raise
+            frames = last
+        last = frames[-1:] or last
+        yield from frames
 
 
 @contextlib.contextmanager
@@ -145,21 +174,23 @@ def _video(file: str) -> Iterator[tuple[Any, Any]]:
 
 
 def serve() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # they go to the whole job, which finishes its step and saves
-        signal.signal(number, signal.SIG_IGN)
+    warnings.simplefilter("ignore")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         request, pixels = json.loads(line), b""
         try:
             if "sizes" in request:
-                pixels = decode(**request)
-                reply: dict[str, Any] = {"bytes": len(pixels)}
+                pixels, damaged = decode(**request)
+                reply: dict[str, Any] = {"bytes": len(pixels), "damaged": damaged}
             else:
                 reply = probe(**request)
         except UnidentifiedImageError:
             reply = {"fault": "it is no image that Pillow knows"}
         except Exception as error:  # each codec has its own kinds
-            reply = {"fault": getattr(error, "strerror", None) or str(error) or type(error).__name__}
+            of_host = isinstance(error, ImportError | MemoryError) or (
+                type(error) is OSError and error.errno in HOSTS_ERRORS
+            )
+            reply = {"fault": getattr(error, "strerror", None) or str(error) or repr(error), "of_host": of_host}
         sys.stdout.buffer.writelines([json.dumps(reply).encode(), b"\n", pixels])
         sys.stdout.buffer.flush()
 

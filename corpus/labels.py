@@ -27,6 +27,11 @@ def _loses_a_medium(prompt: list[int], length: int) -> bool:
     return length < len(prompt) and min(prompt[max(0, length - 1) :]) < 0
 
 
+def _before_last_answer(exchanges: Sequence[Exchange]) -> list[int]:
+    *history, (source, _) = exchanges
+    return [token for exchange in history for ids in exchange for token in ids] + source
+
+
 def _too_long(prompt: list[int]) -> BadRowError:
     return BadRowError(
         f"its prompt has {len(prompt):,} tokens, of which {sum(token < 0 for token in prompt):,} are media, and leaves "
@@ -62,6 +67,8 @@ class Labeller:
                     break
             kept.append((source[:source_length], target[:target_length]))
             room -= source_length + target_length
+        if self.mask_history and any(_loses_a_medium(source, 0) for source, _ in exchanges[: -len(kept)]):
+            raise _too_long(_before_last_answer(exchanges))  # its answer may be about that medium
         ids: list[int] = []
         labels: list[int] = []
         for number, (source, target) in enumerate(reversed(kept) if self.mask_history else kept, 1):
@@ -73,10 +80,7 @@ class Labeller:
         return _example(ids + ending, labels + ending)
 
     def _pair(self, versions: Sequence[list[Exchange]], ending: list[int]) -> tuple[Example, ...]:
-        prompts, answers = [], []
-        for *history, (source, target) in versions:
-            prompts.append([token for exchange in history for ids in exchange for token in ids] + source)
-            answers.append(target + ending)
+        prompts, answers = list(map(_before_last_answer, versions)), [turns[-1][1] + ending for turns in versions]
         prompt_length, answer_length = shares(max(map(len, prompts)), max(map(len, answers)), self.limit)
         if any(_loses_a_medium(prompt, prompt_length) for prompt in prompts):
             prompt_length = max(map(len, prompts))

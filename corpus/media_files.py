@@ -1,5 +1,6 @@
 """Finds the files that a dataset's rows name, and looks into each of them once."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -7,6 +8,7 @@ import json
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,9 +37,9 @@ def named_in(fields: Mapping[str, Any], columns: Mapping[str, str]) -> list[Name
     found = []
     for meaning, column in sorted(columns.items()):
         cell = fields.get(column)
-        if isinstance(cell, str) and cell.startswith("["):  # as in a CSV file
-            with contextlib.suppress(ValueError, RecursionError):
-                cell = json.loads(cell)
+        if isinstance(cell, str) and cell.startswith("["):  # as in a CSV file, where pandas writes Python's quotes
+            with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+                cell = ast.literal_eval(cell) if cell.lstrip("[").startswith("'") else json.loads(cell)
         items: list[Any] = cell if isinstance(cell, list) else [] if is_null(cell) or cell == "" else [cell]
         for item in items:
             frames = meaning == "videos" and isinstance(item, list) and bool(item)
@@ -62,12 +64,11 @@ class MediaFiles:
         source: Source,
         records: Iterable[Record],
         limit: int | None,
-        media_dir: str,
+        folders: Sequence[Path],
         on_bytes: Callable[[int, int], None],
     ) -> None:
         """`records` are the first `limit`. `on_bytes` gets the bytes just read, and those of more files to come."""
-        self._on_bytes = on_bytes
-        self._folders = list(dict.fromkeys([Path(media_dir).expanduser(), Path(), source.files[0].parent]))
+        self._folders, self._on_bytes = folders, on_bytes
         options = ["media", dict(source.layout.media), limit]
         self._listed, summary = cached_folder(source.files, options, lambda to: _list(to, records, source))
         self._wanted: list[tuple[str, bool, int]] = []  # a file, whether it is a video, and its size
@@ -77,9 +78,10 @@ class MediaFiles:
                 stat = Path(file).stat()
                 digest.update(repr([name, file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]).encode())
                 self._wanted.append((file, is_video, stat.st_size))
-        self.identity = digest.hexdigest()
-        if any(is_video for _, is_video, _ in self._wanted):
+        if has_videos := any(is_video for _, is_video, _ in self._wanted):
             require_pyav()
+        digest.update(repr(list(map(version, ["pillow", *["av"] * has_videos]))).encode())
+        self.identity = digest.hexdigest()
 
     def look_up(self, reference: Reference, is_video: bool) -> tuple[str, Probe]:
         if isinstance(reference, bytes):

@@ -67,9 +67,15 @@ class StoreMaker:
     def _media_of(self, source: Source) -> MediaRows | None:
         if self.sight is None:
             return None
-        limit, folder = self._limit(source), self.sight.keys.media_dir or self.settings.dataset_dir
+        limit, given = self._limit(source), self.sight.keys.media_dir
+        own, usual = str(source.files[0].parent), given or self.settings.dataset_dir
+        # An entry's paths are as LLaMA-Factory finds them, and saved ones have their folder in them already.
+        order = (
+            [given, own, usual, "."] if source.recognised else [given, ".", usual] if self.saved else [usual, ".", own]
+        )
+        folders = [Path(folder).expanduser() for folder in order if folder]
         records = itertools.islice(records_of(source.files), limit)
-        files = MediaFiles(source, records, limit, folder, self.on_bytes) if source.layout.media else None
+        files = MediaFiles(source, records, limit, folders, self.on_bytes) if source.layout.media else None
         return MediaRows(self.sight, source.layout, files)
 
     def _texts(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
@@ -101,8 +107,10 @@ class StoreMaker:
             yield from encoder.encode(records, source.layout, media, tally, dropped)
             listed = "".join(f"\n  {line}" for line in tally.first_dropped)
             for meaning, count in (("images", tally.images), ("videos", tally.videos)):
-                if tally.dropped and tally.columns.get(source.layout.media.get(meaning, "")) and not count:
-                    raise UserError(f"No row with {meaning} in dataset `{source.name}` can be used:{listed}")
+                if not count and tally.columns.get(source.layout.media.get(meaning, "")):
+                    cut = "\n  They lie in turns that `cutoff_len` cuts off: raise it." * bool(tally.media_cut_off)
+                    if listed or cut:
+                        raise UserError(f"None of the {meaning} of dataset `{source.name}` can be used:{listed}{cut}")
             if tally.dropped == tally.rows:
                 raise UserError(
                     f"No row of dataset `{source.name}` can be used. Correct the rows or `columns`:{listed}"

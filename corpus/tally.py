@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ..models.media import Medium
 from .dataset_info import INFO_FILE
-from .layouts import SEEN, USUAL_COLUMNS
+from .layouts import SEEN, USUAL_COLUMNS, refusal_of
 from .sources import Source
 
 DROPPED_SHOWN = 10
@@ -68,6 +68,9 @@ class Tally(BaseModel):
         if source.layout.thinking_switch:
             yield "`formatting: openai` adds `detailed thinking off` to system prompts, as in LLaMA-Factory"
         if source.layout.kind not in ("conversations", "preference pairs"):
+            for meaning in SEEN:
+                if self.columns.get(meaning) and meaning not in source.layout.media:
+                    yield f"it leaves out {refusal_of(meaning).removesuffix('.')}"
             return
         if source.recognised:
             for meaning in ("prompt", "response"):

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from ..parallel.device import to_device
 from ..parallel.low_rank import LowRank
 from ..parallel.sequence import TokenSplit
-from ..parallel.shards import Parameter
 from ..parallel.splits import fill_in_order
 from .attention import attend_both_ways
 from .media import Clip
@@ -37,10 +36,10 @@ class Tower:
         self._vision, self._shard, self._pixels = vision, shard, pixels
         self._device = shard.parameters()[0].data.device
         self._module = _without_weights(vision, self._device)
-        views = {name.removeprefix(TOWER): _view_of(parameter) for name, parameter in shard.tensors.items()}
-        self._module.load_state_dict(views, assign=True)
-        for name, view in self._module.named_parameters():
-            view.requires_grad_(shard.tensors[TOWER + name].trains)
+        views = {parameter: nn.Parameter(parameter.data) for parameter in shard.parameters()}
+        named = {name.removeprefix(TOWER): views[parameter] for name, parameter in shard.tensors.items()}
+        self._module.requires_grad_(False).load_state_dict(named, assign=True)
+        self._trained = {parameter: view.requires_grad_() for parameter, view in views.items() if parameter.trains}
         # Its kernel is its stride. As a convolution it would be far slower, and round fp32 to TF32.
         embedding = cast(nn.Conv3d, self._module.get_submodule("patch_embed.proj"))
         _replace_forward(embedding, lambda patches: F.linear(patches.flatten(1), embedding.weight.flatten(1)))
@@ -48,7 +47,7 @@ class Tower:
             _replace_forward(block, functools.partial(self._keeping_only_inputs, block.forward))
         self._dropout_keys: Tensor | None = None  # of the tokens that are running
         for path, adapter in shard.adapters.items():
-            update = functools.partial(self._adapted, adapter, _view_of(adapter.down), _view_of(adapter.up))
+            update = functools.partial(self._adapted, adapter, views[adapter.down], views[adapter.up])
             self._module.get_submodule(path.removeprefix(TOWER)).register_forward_hook(update)
 
     def encode(self, clips: Sequence[Clip], split: TokenSplit) -> list[Encoded]:
@@ -65,14 +64,15 @@ class Tower:
 
     def backward(self, encoded: list[Encoded], gradient: Tensor) -> None:
         """`gradient` is that of all the micro-batch's embeddings. It empties `encoded`."""
+        for parameter in self._trained:
+            parameter.clear_if_stale()
+        sums, views = [parameter.grad for parameter in self._trained], list(self._trained.values())
         while encoded:
             places, features = encoded.pop()
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward(features, gradient[places])
-        for parameter in self._shard.parameters():
-            if parameter.trains:
-                parameter.clear_if_stale()
-                parameter.on_gradient(parameter)
+                torch._foreach_add_(sums, torch.autograd.grad(features, views, gradient[places]))
+        for parameter in self._trained:
+            parameter.on_gradient(parameter)
 
     def _parts(self, clips: Sequence[Clip]) -> Iterator[tuple[tuple[Clip, Tensor], int]]:
         """Clips that fit a chunk, each with its frames, and its number of patches."""
@@ -114,20 +114,6 @@ def as_patches(vision: Vision, steps: Tensor) -> Tensor:
     shape = (count, vision.temporal_patch_size, height // vision.token_side, *side, width // vision.token_side, *side)
     cells = steps.expand(-1, vision.temporal_patch_size, -1, -1, -1).reshape(*shape, colours)
     return cells.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(5).flatten(0, 4)
-
-
-def _view_of(parameter: Parameter) -> nn.Parameter:
-    """Its gradients go to the parameter's, in fp32, as they come."""
-
-    def move_gradient(view: Tensor) -> None:
-        assert view.grad is not None
-        (parameter.grad.add_ if parameter.continues_sum() else parameter.grad.copy_)(view.grad)
-        view.grad = None
-
-    view = nn.Parameter(parameter.data, requires_grad=parameter.trains)
-    if parameter.trains:
-        view.register_post_accumulate_grad_hook(move_gradient)
-    return view
 
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Tensor]) -> None:

@@ -84,6 +84,7 @@ def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> fl
     if workload.media and (tower := workload.flops.tower) and stage.number == 0:
         own, frame = tokens / layout.tp, workload.media.largest_frame
         at_once = min(tokens, max(frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
-        largest = max(largest, (at_once * tower.working + own * (tower.pixels + hidden)) * value_bytes)
+        seeing = at_once * tower.working + own * (tower.pixels + hidden) + model.tower.trained
+        largest = max(largest, seeing * value_bytes)
     bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
     return largest + (layout.dp > 1) * 2 * bucket

@@ -15,6 +15,7 @@ from .traffic import GRADIENT_BYTES, boundary_bytes, replica_traffic, tied_bytes
 
 # Shares of the speed of large products. Hopper's fast attention kernel takes only rows of one length.
 LAYER_PRODUCT_SHARE = 0.9
+UNALIGNED_PRODUCT_SHARE = 0.4  # for a width that does not divide by 8, as in Qwen2.5-VL's tower
 ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
@@ -118,7 +119,8 @@ def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
     tokens = candidate.mean.length * workload.media.share / candidate.layout.tp
     share = UNEVEN_HOPPER_ATTENTION_SHARE if device.generation >= 9 else ATTENTION_SHARE
     blocks = tower.attention_flops(workload.media.mean_frame) / (share * device.flops)
-    blocks += 2 * tower.block_weights / (LAYER_PRODUCT_SHARE * device.flops)
+    aligned = not (device.is_gpu and tower.vision.intermediate_size % 8)
+    blocks += 2 * tower.block_weights / ((LAYER_PRODUCT_SHARE if aligned else UNALIGNED_PRODUCT_SHARE) * device.flops)
     blocks = tokens * (blocks + tower.moved * workload.value_bytes / device.bandwidth)
     blocks = max(blocks, TOWER_BLOCK_CALLS * tower.vision.depth * FUSED_CALL_SECONDS)
     projector = _product_seconds(device, tower.projector_weights, tokens, workload.value_bytes)

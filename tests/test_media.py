@@ -1,10 +1,12 @@
 """From rows that name images and videos to tokens and pixels, and what is said of those that cannot be used."""
 
+import contextlib
 import json
 import os
 import random
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import torch
 from PIL import Image
 
 from shardline.corpus import decoder_process
+from shardline.corpus.decoders import Decoders
 from shardline.errors import UserError
 from shardline.models.media import Clip
 from shardline.models.tower import as_patches
@@ -179,7 +182,21 @@ def test_seeking_finds_the_frames_that_counting_does(tmp_path, monkeypatch, name
         monkeypatch.delattr(decoder_process, "_frames_by_counting")
     for _ in range(25):
         wanted = sorted(chance.choices(range(70), k=chance.randint(1, 6)))
-        assert decoder_process.decode([str(path)], wanted, [(96, 64)]) == b"".join(frames[index] for index in wanted)
+        assert decoder_process.decode([str(path)], wanted, [(96, 64)])[0] == b"".join(frames[index] for index in wanted)
+
+
+@pytest.mark.parametrize("name", ["cut.ts", "cut.mkv", "cut.mp4"])
+def test_a_video_that_starts_long_before_a_key_frame(model, tmp_path, name):
+    write_video(tmp_path / "whole.ts", 56, 56, 100, 25, "libx264", {"x264-params": "keyint=50:scenecut=0"})
+    with av.open(str(tmp_path / "whole.ts")) as whole, av.open(str(tmp_path / name), "w") as cut:
+        stream = cut.add_stream_from_template(whole.streams.video[0])
+        for packet in [packet for packet in whole.demux() if packet.size][10:]:
+            packet.stream = stream
+            cut.mux(packet)
+    found, corpus = opened(model, dataset=write_rows(tmp_path / "rows.jsonl", [asking("<video>", videos=name)]))
+    (medium,) = corpus.train[0][0].media
+    assert medium.origin.stored_frames == 50
+    assert len(patches_of(found, [medium])[0]) == 4 * medium.tokens
 
 
 def cut_off(path, share=0.6):
@@ -188,6 +205,7 @@ def cut_off(path, share=0.6):
 
 def test_each_bad_row_is_reported_with_its_reason(model, folder):
     picture(300, 300, 0).save(folder / "cut.jpg")
+    Image.new("I;16", (56, 56), 40000).save(folder / "deep.png")
     write_video(folder / "early.mp4", 56, 56, 60, movflags="faststart")
     for name in ("late.mp4", "cut.mkv"):
         write_video(folder / name, 56, 56, 60)
@@ -203,6 +221,7 @@ def test_each_bad_row_is_reported_with_its_reason(model, folder):
         r"early.mp4 cannot be read as a video \(it is cut off": asking("<video>", videos=["early.mp4"]),
         "late.mp4 cannot be read as a video": asking("<video>", videos=["late.mp4"]),
         r"cut.mkv cannot be read as a video \(it is cut off": asking("<video>", videos=["cut.mkv"]),
+        "deep.png cannot be read as an image .*more than 8 bits": asking(images=["deep.png"]),
         "there is no file '9.png'": asking("<video>", videos=[["0.png", "9.png"]]),
         "its text has 2 <image>, but it has 1 in `images`": asking("<image><image>", images=["wide.png"]),
         "its text has 0 <video>, but it has 1 in `videos`": asking("Look.", videos=["long.mp4"]),
@@ -221,7 +240,7 @@ def test_each_bad_row_is_reported_with_its_reason(model, folder):
 
 def test_a_dataset_that_loses_all_its_media_is_refused(model, tmp_path, folder):
     rows = shutil.copy(folder / "rows.jsonl", tmp_path)
-    with pytest.raises(UserError, match=r"(?s)No row with images.*line 1.*no file 'long.mp4'.*media_dir"):
+    with pytest.raises(UserError, match=r"(?s)None of the images.*line 1.*no file 'long.mp4'.*media_dir"):
         opened(model, dataset=rows)
     assert len(opened(model, dataset=rows, media_dir=folder)[1].train) == len(ROWS)
 
@@ -244,6 +263,42 @@ def test_without_pyav_only_videos_are_refused(model, folder, monkeypatch):
     assert len(prepared(model, folder, [ROWS[2], ROWS[-1]]).train) == 2
     with pytest.raises(UserError, match="pip install av"):
         opened(model, dataset=folder / "rows.jsonl")
+
+
+def test_a_fault_of_the_host_is_not_remembered_as_the_files(model, folder, tmp_path, monkeypatch):
+    (tmp_path / "av.py").write_text("raise ImportError('libavcodec is missing')")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path))
+        with pytest.raises(UserError, match=r"This host cannot read .*libavcodec is missing"):
+            opened(model, dataset=folder / "rows.jsonl")
+    assert len(opened(model, dataset=folder / "rows.jsonl")[1].train) == len(ROWS)
+
+
+def test_a_decoder_outlives_a_signal_to_the_whole_job_from_its_first_moment(vision_data, monkeypatch):
+    def signalled(*arguments, start=subprocess.Popen, **options):
+        (process := start(*arguments, **options)).terminate()
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", signalled)
+    with contextlib.closing(Decoders(1)) as decoders:
+        assert (
+            decoders.threads.submit(decoders.probe, str(vision_data.with_name("long.mp4")), True).result().frames == 47
+        )
+
+
+def test_the_file_beside_a_dataset_wins_over_one_in_the_working_directory(model, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    picture(56, 56, 0).save("wide.png")
+    (folder / "rows.csv").write_text("""question,answer,images\n<image>,Wide.,"['wide.png']"\n""")
+    assert opened(model, dataset=folder / "rows.csv")[1].train[0][0].media[0].tokens == 15
+
+
+def test_media_that_cannot_reach_the_model_are_never_passed_over(model, folder):
+    late = {"messages": messages("Hi.", "word " * 60, "<image>", "Yes."), "images": ["wide.png"]}
+    with pytest.raises(UserError, match="turns that `cutoff_len` cuts off"):
+        prepared(model, folder, [late], cutoff_len=100)
+    notices = prepared(model, folder, [{"input_ids": [1, 2], "images": ["wide.png"]}], template="qwen").notices
+    assert any("it leaves out `images`" in line for line in notices)
 
 
 def test_an_entry_that_does_not_map_its_media_says_so(model, folder):
@@ -295,7 +350,7 @@ def test_no_cutoff_len_cuts_through_a_medium_or_loses_one_unsaid(model, vision_d
         lost = sum(len(row.get(column, [])) for row in dropped for column in ("images", "videos"))
         assert sum(len(example.media) for example in examples) + cut + lost == 8
         outcomes |= {"cut"} if cut else {"whole"}
-    assert outcomes == {"cut", "whole"}
+    assert outcomes == ({"whole"} if "mask_history" in keys else {"cut", "whole"})
 
 
 def test_a_prompt_with_media_stays_whole_and_its_answer_gives_way(model, folder):
@@ -383,6 +438,22 @@ def test_a_file_that_breaks_after_preparation_is_reported_with_its_row(model, fo
     write_video(folder / "long.mp4", 84, 56, 9)
     with pytest.raises(UserError, match=r"rows.jsonl, line 1: .*long.mp4 cannot be decoded \(only 9 of its frames"):
         patches_of(found, corpus.train[0][0].media)
+
+
+def test_a_few_damaged_frames_get_a_warning_with_their_row(model, folder, capsys):
+    path = write_video(folder / "long.mp4", 56, 56, 50, 10, "libx264", {"g": "10", "bf": "0"})
+    found, corpus = opened(model, dataset=folder / "rows.jsonl")
+    (whole,) = patches_of(found, corpus.train[0][0].media)
+    with av.open(str(path)) as container:
+        place = list(container.demux())[24].pos
+    with path.open("r+b") as file:
+        file.seek(place)
+        file.write(b"\xff" * 8)
+    (ours,) = patches_of(found, corpus.train[0][0].media)
+    assert re.search(
+        r"Warning: .*line 1: .*long.mp4 is damaged from frame 24", " ".join(capsys.readouterr().out.split())
+    )
+    assert [one.equal(other) for one, other in zip(ours.chunk(5), whole.chunk(5), strict=True)].count(False) == 1
 
 
 def test_clips_are_decoded_before_they_are_asked_for_and_only_so_many(model, folder, monkeypatch):

@@ -100,6 +100,8 @@ def _describe_tower(settings: Settings, model: Model, corpus: Corpus) -> list[st
         lines.append("Warning: `freeze_vision_tower` is false, but the adapter has no module in the tower.")
     if not (projector or settings.freeze_multi_modal_projector):
         lines.append("Warning: with LoRA, the projector trains only with `additional_target: visual.merger`.")
+    if settings.train_from_scratch and not (tower and projector):
+        lines.append("Warning: what is frozen of them stays random. Set both `freeze_` keys of the tower to false.")
     if trained and not corpus.train.have_media:
         lines.append("Warning: the data has no images or videos, so they will learn nothing.")
     return lines

@@ -58,6 +58,8 @@ def _lora(settings: Settings, architecture: Architecture) -> Method:
         tuning = replace(tuning, quantisation=settings.quantisation)
         _check_quantised_are_frozen(architecture, tuning)
     config = {**config, "base_model_name_or_path": settings.model_name_or_path, "inference_mode": True}
+    if architecture.vision and tuning.lora:  # whole paths, as the tower and the decoder share names
+        config["target_modules"] = sorted(map(architecture.names.in_transformers, tuning.lora.modules))
     return Method(tuning, merged, continued, adapter_config=config)
 
 
@@ -89,8 +91,6 @@ def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning
     )
     every_module = settings.lora_target == ("all",)
     targets = [path.rpartition(".")[2] for path in modules] if every_module else settings.lora_target
-    if architecture.vision:  # whole paths, as the tower and the decoder share names
-        targets = list(map(architecture.names.in_transformers, modules))
     tuning = lora_tuning(architecture, config.lora(modules), whole)
     return tuning, new_config(config, targets, unambiguous_names(architecture, settings.additional_target))
 

@@ -19,6 +19,7 @@ from ..models.media import Clip
 from ..models.vision import COLOURS, Vision
 from ..parallel.device import to_device
 from .cgroups import cpu_limits
+from .display import Display
 
 BYTES_AHEAD = 2**29  # or a clip for each decoder, if that is more
 
@@ -89,12 +90,17 @@ class PixelFeed:
         if origin.stored_frames:
             files, frames = list(origin.files), list(map(sampled_frames(origin).__getitem__, chosen))
         try:
-            pixels = self._decoders.decode(files, frames, origin.sizes)
+            pixels, damaged = self._decoders.decode(files, frames, origin.sizes)
         except BrokenMediumError as fault:
             raise UserError(
                 f"{origin.where}: {' or '.join(dict.fromkeys([files[0], files[-1]]))} cannot be decoded ({fault}). "
                 "Restore the file, or mend or remove the row and start a new run from the last checkpoint's weights."
             ) from None
+        if damaged:
+            Display(visible=True).say(
+                f"Warning: {origin.where}: {files[0]} is damaged from frame {damaged[0]:,} on. The frame before stands "
+                f"in for {len(damaged)} that cannot be decoded."
+            )
         decoded = torch.frombuffer(pixels, dtype=torch.uint8).view(shape[0], *origin.sizes[-1][::-1], COLOURS)
         if decoded.shape == shape:
             return decoded

@@ -150,7 +150,7 @@ def _past_damage(packets: Iterable[Any], damaged: list[int]) -> Iterator[Any]:
             frames = packet.decode()
         except ValueError:
             damaged.append(number)
-            if len(damaged) > UNDECODABLE_FRAMES:
+            if len(damaged) > max(UNDECODABLE_FRAMES, number // 2):
                 raise
             frames = last
         last = frames[-1:] or last

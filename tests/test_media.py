@@ -441,7 +441,9 @@ def test_a_file_that_breaks_after_preparation_is_reported_with_its_row(model, fo
 
 
 def test_a_few_damaged_frames_get_a_warning_with_their_row(model, folder, capsys):
-    path = write_video(folder / "long.mp4", 56, 56, 50, 10, "libx264", {"g": "10", "bf": "0"})
+    path = write_video(
+        folder / "long.mp4", 56, 56, 50, 10, "libx264", {"x264-params": "keyint=10:scenecut=0:bframes=0"}
+    )
     found, corpus = opened(model, dataset=folder / "rows.jsonl")
     (whole,) = patches_of(found, corpus.train[0][0].media)
     with av.open(str(path)) as container:

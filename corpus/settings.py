@@ -55,11 +55,12 @@ class Keys(BaseModel):
 class MediaKeys(Keys):
     """Media
 
-    [Images and video](vision.md#sizes-and-frames) has the details.
+    [Images and video](vision.md#sizes-and-frames) has the details. These and the next group apply with
+    `template: qwen2_vl`, or with none.
     """
 
     media_dir: str | None = None
-    """Where the paths in `images` and `videos` start. Left out: `dataset_dir`"""
+    """Where the paths in `images` and `videos` [start](vision.md#rows)"""
     image_max_pixels: PositiveInt = 768 * 768
     """A larger image is shrunk to this area. A token covers 784 pixels"""
     image_min_pixels: PositiveInt = 32 * 32
@@ -67,7 +68,7 @@ class MediaKeys(Keys):
     video_max_pixels: PositiveInt = 256 * 256
     """Likewise for each frame of a video. Two frames share their tokens"""
     video_min_pixels: PositiveInt = 16 * 16
-    """Likewise"""
+    """A smaller frame is enlarged to this"""
     video_fps: PositiveFloat = 2.0
     """The frames that are taken from each second"""
     video_maxlen: PositiveInt = 128

@@ -447,13 +447,13 @@ def test_a_few_damaged_frames_get_a_warning_with_their_row(model, folder, capsys
     found, corpus = opened(model, dataset=folder / "rows.jsonl")
     (whole,) = patches_of(found, corpus.train[0][0].media)
     with av.open(str(path)) as container:
-        place = list(container.demux())[24].pos
+        place = list(container.demux())[27].pos
     with path.open("r+b") as file:
         file.seek(place)
         file.write(b"\xff" * 8)
     (ours,) = patches_of(found, corpus.train[0][0].media)
     assert re.search(
-        r"Warning: .*line 1: .*long.mp4 is damaged from frame 24", " ".join(capsys.readouterr().out.split())
+        r"Warning: .*line 1: .*long.mp4 is damaged from frame 27", " ".join(capsys.readouterr().out.split())
     )
     assert [one.equal(other) for one, other in zip(ours.chunk(5), whole.chunk(5), strict=True)].count(False) == 1
 

@@ -48,7 +48,7 @@ def _other_keys() -> Iterator[str]:
     yield "## Old names"
     yield _table(["Old", "Read as"], ([f"`{old}`", f"`{new}`"] for old, new in OLD_NAMES.items()))
     yield "## Ignored"
-    yield "Each group is reported in one line at the start. So are the keys of another stage, method, template or command."
+    yield "Each group is reported in one line at the start. So are keys of another stage, method, template or command."
     yield _table(
         ["Because", "Keys"], ([why[0].upper() + why[1:], _names(keys.split())] for why, keys in IGNORED.items())
     )

@@ -38,7 +38,7 @@ def row_lengths(dataset: str, tokenizer: Path) -> list[list[int]]:
 
 def compare(kind: str, steps: Sequence[Sequence[int]], warm_up: int, sizes: Sequence[int | None]) -> dict[str, float]:
     """Prints a table, and gives real tokens a second. Shardline runs with each `micro_batch_tokens` of `sizes`."""
-    tokens, rates = np.sum(steps, 1)[warm_up:], {}
+    tokens, rates = np.sum(steps, 1)[warm_up:], dict[str, float]()
     print(f"{describe_gpu()}, {len(tokens)} steps of {tokens.mean():,.0f} tokens")
     print(f"Rows of {np.min(steps)} to {np.max(steps)} tokens, {np.mean(steps):.0f} on average")
     print("| | Real tokens/s | Slowest to fastest step | Peak GiB |\n|---|---|---|---|")

@@ -50,7 +50,10 @@ def peak_bytes(
         values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
     if workload.media and (tower := workload.flops.tower) and stage.number == 0:
         values += tower.saved / candidate.layout.tp * in_flight
-    passing = _passing_bytes(candidate, stage, large_chunks)
+    # The tower runs before its micro-batch's layers keep anything, and backward after they have let it go.
+    seeing = _tower_bytes(candidate, stage) - tokens * saved * workload.value_bytes * (not model.is_frozen(stage))
+    bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
+    passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.dp > 1) * 2 * bucket
     working = max(tokens * values * workload.value_bytes + passing, _quantising_bytes(candidate))
     return state_bytes(candidate, stage) + working
 
@@ -63,7 +66,7 @@ def _quantising_bytes(candidate: Candidate) -> float:
 
 
 def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:
-    """The most temporaries: a layer's backward pass, the head's or the tower's, beside a bucket of gradients."""
+    """The largest set of temporaries: a layer's backward pass or the head's."""
     model, workload, layout, fused = candidate.model, candidate.workload, candidate.layout, candidate.cluster.fused
     architecture, tokens = workload.architecture, candidate.heaviest_step[0]
     hidden, value_bytes = architecture.hidden_size, workload.value_bytes
@@ -81,10 +84,15 @@ def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> fl
         if architecture.normalised_head:
             head += model.head.weights * value_bytes + 2 * 4 * min(logits, NORMALISED_ROWS) * hidden
         largest = max(largest, head)
-    if workload.media and (tower := workload.flops.tower) and stage.number == 0:
-        own, frame = tokens / layout.tp, workload.media.largest_frame
-        at_once = min(tokens, max(frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
-        seeing = at_once * tower.working + own * (tower.pixels + hidden) + model.tower.trained
-        largest = max(largest, seeing * value_bytes)
-    bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
-    return largest + (layout.dp > 1) * 2 * bucket
+    return largest
+
+
+def _tower_bytes(candidate: Candidate, stage: Stage) -> float:
+    """A block's temporaries for one chunk, the rank's pixels and results, and the chunk's gradients."""
+    workload, tower, tokens = candidate.workload, candidate.workload.flops.tower, candidate.heaviest_step[0]
+    if workload.media is None or tower is None or stage.number > 0:
+        return 0
+    own = tokens / candidate.layout.tp
+    at_once = min(tokens, max(workload.media.largest_frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
+    values = at_once * tower.working + own * (tower.pixels + workload.architecture.hidden_size)
+    return (values + candidate.model.tower.trained) * workload.value_bytes

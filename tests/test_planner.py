@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from shardline.errors import UserError
@@ -28,7 +29,7 @@ from shardline.planner.plan import Plan, Wishes
 from shardline.planner.search import fastest_plans, smallest_plan
 from shardline.planner.stages import split_layers
 from shardline.planner.units import read_rate
-from shardline.planner.workload import Tokens, Workload, typical_step
+from shardline.planner.workload import MediaLoad, Tokens, Workload, typical_step
 from shardline.training.plan_choice import _about_memory, _as_measured, _best, check_weights_fit
 
 MB, GB = 1e6, 1e9
@@ -234,6 +235,22 @@ def test_no_split_has_a_cheaper_dearest_stage():
         chosen = split_layers(architecture, stages, 512)
         assert sum(chosen) == layers
         assert dearest(chosen) == min(dearest(split) for split in splits if sum(split) == layers)
+
+
+def test_the_first_stage_pays_for_the_vision_tower():
+    sizes = {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064}
+    heads = {"num_attention_heads": 28, "num_key_value_heads": 4}
+    model = read_architecture({"model_type": "qwen2_vl", **sizes, **heads}, "Qwen2-VL-7B")
+    frozen = Tuning(frozenset(name for name in trained_shapes(model, FULL) if not name.startswith("visual.")))
+    cluster, video = cluster_of(2, 8), MediaLoad(0.9, 256, 256)
+    text, seeing, training = (
+        fastest_plans(job(model, 128, 8192, tuning=tuning, media=media), cluster, Wishes(tp=2, pp=2), 1)[0]
+        for tuning, media in ((frozen, None), (frozen, video), (FULL, video))
+    )
+    assert text.plan.layers_per_stage[0] > seeing.plan.layers_per_stage[0] > training.plan.layers_per_stage[0]
+    blind = Estimate.of(job(replace(model, vision=None), 128, 8192), cluster, text.plan)
+    published_tower = 675_759_104
+    assert np.subtract(text.peak_bytes, blind.peak_bytes).tolist() == pytest.approx([2 * published_tower, 0])
 
 
 def test_the_last_stage_gets_fewer_layers():

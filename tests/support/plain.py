@@ -78,7 +78,7 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_mode
             more = {
                 key: value.to(device) if torch.is_tensor(value) else value for key, value in dict(example[2]).items()
             }
-            logits = model(input_ids=ids[None], use_cache=False, **more).logits[0].float()
+            logits = model(ids[None], use_cache=False, **more).logits[0].float()
             loss = F.cross_entropy(logits[:-1], labels[1:], reduction="sum") / labels_in_step
             if z_loss_weight:
                 loss += z_loss_weight * logits[:-1].max(-1).values.square().sum() / predictions_in_step

@@ -31,7 +31,7 @@ def test_batches_are_averaged_as_llama_factory_averages_them(long_job, tmp_path,
     for first in range(0, 260, 86):
         ids, labels = (
             torch.nn.utils.rnn.pad_sequence([torch.tensor(row).long() for row in rows], True, padding)
-            for rows, padding in zip(zip(*examples[first : first + 86], strict=True), (0, -100), strict=True)
+            for rows, padding in zip(list(zip(*examples[first : first + 86], strict=True))[:2], (0, -100), strict=True)
         )
         means.append(F.cross_entropy(model(ids).logits[:, :-1].mT, labels[:, 1:]).item())
         sizes.append(len(ids))

@@ -179,9 +179,11 @@ _WITH_TORCHVISION = """
 import runpy, sys, torch
 if sys.argv[1]:
     sys.path.append(sys.argv[1])
-    # Its compiled operators are for another build of torch, and it cannot be imported without these two.
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    try:
+        torch.ops.load_library(f"{sys.argv[1]}/torchvision/_C.so")
+    except OSError:  # its operators are for another build of torch, and it cannot be imported without these two
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 function, arguments = torch.load(sys.argv[3], weights_only=False)
 torch.save(runpy.run_path(sys.argv[2])[function](*arguments), sys.argv[3])
 """

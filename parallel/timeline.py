@@ -1,6 +1,8 @@
 """Records what one rank does in a step, as spans that follow each other without a gap."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from itertools import pairwise
 from typing import NamedTuple
@@ -92,6 +94,14 @@ class Timeline:
         if self._recording and self._labels[-1:] != [(kind, micro_batch)]:
             self._labels.append((kind, micro_batch))
             self._clock.tick()
+
+    @contextmanager
+    def interrupted_by(self, kind: Activity) -> Iterator[None]:
+        before = self._labels[-1:]
+        self.switch_to(kind)
+        yield
+        for label in before:
+            self.switch_to(*label)
 
     def end_step(self) -> None:
         if self._recording:

@@ -6,8 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardline.models.media import positions_of
-
 from support.adapters import save_adapter
 from support.engine import Setup, relative_errors, shardline_trace
 from support.jobs import logged, run_job
@@ -23,13 +21,9 @@ WIDE_TOWERS = {  # with the published heads of 80
 
 
 def one_step(model, data):
-    """Ours and theirs. transformers is given our positions, as its own rule differs between its versions."""
+    """Ours and theirs."""
     found, corpus = opened(model, dataset=data)
-    ours, theirs = [example for (example,) in corpus.train], []
-    for row, example in zip(ROWS, ours, strict=True):
-        ids, labels, more = inputs_of(row, data.parent, model)
-        positions = torch.tensor(positions_of(found.sight.vision, len(ids), example.media))
-        theirs.append((ids, labels, more | {"position_ids": positions.T[:, None]}))
+    ours, theirs = [example for (example,) in corpus.train], [inputs_of(row, data.parent, model) for row in ROWS]
     return found.sight, [ours], [theirs]
 
 

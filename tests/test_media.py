@@ -22,6 +22,7 @@ from shardline.corpus.decoders import Decoders
 from shardline.errors import UserError
 from shardline.models.media import Clip
 from shardline.models.tower import as_patches
+from shardline.parallel.timeline import Activity, Span
 from shardline.training import pixel_feed
 from shardline.training.guards import SlowDecoding
 from shardline.training.pixel_feed import PixelFeed
@@ -480,7 +481,8 @@ def test_clips_are_decoded_before_they_are_asked_for_and_only_so_many(model, fol
 
 def test_waiting_for_decoders_gets_one_warning():
     guard = SlowDecoding()
-    said = [guard.check(waited, 1.0) for waited in np.cumsum([0.9, 0.9, 0, 0.5, 0.5, 0.5, 0.5, 0, 1, 1, 1])]
+    waits = [0.9, 0.9, 0, 0.5, 0.5, 0.5, 0.5, 0, 1, 1, 1]
+    said = [guard.check([Span(Activity.DATA, None, 0, wait), Span(Activity.FORWARD, 0, wait, 1)]) for wait in waits]
     assert [bool(lines) for lines in said] == [step == 5 for step in range(11)]
     assert "50% of this step" in said[5][0]
 

@@ -17,7 +17,15 @@ from shardline.models.shards import parameter_count, tensor_shapes
 from support.adapters import save_adapter
 from support.engine import Setup, shardline_trace, trace_rank
 from support.plain import assert_same_training, plain_trace
-from support.vision import GENERATIONS, ROWS, inputs_of, load_vision_model, opened, save_vision_model
+from support.vision import (
+    GENERATIONS,
+    ROWS,
+    counts_on_after_time,
+    inputs_of,
+    load_vision_model,
+    opened,
+    save_vision_model,
+)
 
 STEPS = [[0, 1, 2, 3, 4], [5, 6, 7], [1, 0, 4, 6]]  # in the last, one replica has no medium
 FROZEN = {"frozen": ("visual",), "projector": ("blocks", "patch_embed"), "blocks": ("merger",), "all": ()}
@@ -121,6 +129,7 @@ def random_media(chance):
     return media, start + chance.randint(1, 3)
 
 
+@pytest.mark.skipif(not counts_on_after_time(), reason="needs a transformers that places text after a video's time")
 @pytest.mark.parametrize("generation", GENERATIONS)
 def test_positions_are_transformers(vision_model, generation):
     model, chance = load_vision_model(vision_model(generation)).model, random.Random(0)

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import time
 
 import datasets
 import pytest
@@ -192,6 +193,19 @@ def counting_decoded_frames(arguments):
     pixel_feed.Decoders.decode = lambda *given: counts.append(len(given[2])) or decode(*given)
     main(arguments)
     return sum(counts)
+
+
+def _decoding_slowly(arguments):
+    decode = pixel_feed.Decoders.decode
+    pixel_feed.Decoders.decode = lambda *given: time.sleep(0.3) or decode(*given)
+    main(arguments)
+
+
+def test_waiting_for_media_counts_as_data(job, tmp_path):
+    """One process decodes the step's eight media in turn, so it takes 2.4 s at least."""
+    keys = {"global_batch_size": 8, "max_steps": 1, "dataloader_num_workers": 1, "micro_batch_tokens": 1000}
+    run_on_nodes([tmp_path], (1, 1, 1), _decoding_slowly, **job | keys)
+    assert logged(job["output_dir"], "data_seconds")[0] > 1.2
 
 
 def test_a_frame_is_decoded_once_and_only_where_it_is_used(job, tmp_path):

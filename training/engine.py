@@ -93,7 +93,7 @@ class Engine:
         self._vision, self._tower, self.pixels = architecture.vision, None, None
         if self._vision and self._shard.tower:
             self.pixels = pixels or PixelFeed(self._vision, mesh.device)
-            self._tower = Tower(self._vision, self._shard.tower, self.pixels)
+            self._tower = Tower(self._vision, self._shard.tower, self._pixels_of)
         self.quantised = [parameter for parameter in self.parameters if isinstance(parameter, QuantisedParameter)]
         plain = [parameter for parameter in self.parameters if not isinstance(parameter, QuantisedParameter)]
         self._frozen = [slab for slab in cut_into_slabs(plain) if slab.source in slab.parameter.frozen]
@@ -203,6 +203,11 @@ class Engine:
                 [len(examples[index].ids) for index in indices], [examples[index].media for index in indices]
             )
             yield from share_of(media, self._mesh.tensor.size, self._mesh.tensor.index)
+
+    def _pixels_of(self, clip: Clip) -> Tensor:
+        assert self.pixels is not None
+        with self.timeline.interrupted_by(Activity.DATA):
+            return self.pixels(clip)
 
     def _passes(
         self, objective: Objective, dropout_seed: Sequence[int], micro_batches: Sequence[Sequence[int]]

@@ -1,8 +1,10 @@
 """Notices a run that goes on and learns nothing, or little. `loss_scale.py` watches for steps that are not finite."""
 
 import math
+from collections.abc import Sequence
 
 from ..errors import UserError
+from ..parallel.timeline import Activity, Span
 from .engine import StepResult
 
 SHARE_OF_A_GUESS = 0.9  # of ln(vocabulary). Pretrained models start far below it, even in a new language
@@ -26,11 +28,11 @@ def warn_of_guessing(first_loss: float, vocabulary_size: int) -> list[str]:
 
 class SlowDecoding:
     def __init__(self) -> None:
-        self._waited, self._streak = 0.0, 0
+        self._streak = 0
 
-    def check(self, waited_so_far: float, step_seconds: float) -> list[str]:
-        """It warns once."""
-        share, self._waited = (waited_so_far - self._waited) / step_seconds, waited_so_far
+    def check(self, spans: Sequence[Span]) -> list[str]:
+        """They are this rank's, of one step. It warns once."""
+        share = sum(span.seconds for span in spans if span.kind is Activity.DATA) / spans[-1].end
         self._streak = self._streak + 1 if share > SLOW_DECODING_SHARE or self._streak >= SLOW_DECODING_STREAK else 0
         if self._streak != SLOW_DECODING_STREAK:
             return []

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -39,7 +38,6 @@ class PixelFeed:
         self._needed: deque[Clip] = deque()
         self._likely: list[Clip] = []
         self._started: dict[Clip, Future[Tensor]] = {}
-        self.waited_seconds = 0.0
 
     def expect(self, clips: Iterable[Clip]) -> None:
         """They will be asked for next, in this order."""
@@ -53,10 +51,8 @@ class PixelFeed:
     def __call__(self, clip: Clip) -> Tensor:
         if clip.medium.origin is None or self._sight is None:
             return torch.randn(self._shape(clip), device=self._device)
-        began = time.perf_counter()
         assert self._needed.popleft() == clip
         frames = self._started.pop(clip).result()
-        self.waited_seconds += time.perf_counter() - began
         self._start_more()
         processor = self._sight.processors[clip.medium.is_video]
         statistics = torch.tensor([processor.image_mean, processor.image_std]) / processor.rescale_factor

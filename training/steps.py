@@ -73,8 +73,8 @@ class Steps:
                     split=split,
                     peak_gpu_bytes=torch.cuda.max_memory_allocated() if self._world.device.type == "cuda" else None,
                 )
-                if run.engine.pixels:
-                    self._display.say(*self._slow_decoding.check(run.engine.pixels.waited_seconds, record.seconds))
+                if run.engine.pixels and run.corpus.train.have_media:
+                    self._display.say(*self._slow_decoding.check(spans))
                 with writing(self._logs):
                     logged = report.add(record)
                 show(step + 1, report.status(), logged or not result.finite or step + 1 == self._steps)

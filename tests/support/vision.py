@@ -1,5 +1,8 @@
 """Tiny vision models, files of images and video, and what transformers makes of them."""
 
+import functools
+import inspect
+import itertools
 import json
 import math
 import os
@@ -12,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, Qwen2_5_VLModel
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from shardline.corpus.prepare import check_datasets, prepare_corpus
@@ -161,7 +164,31 @@ def inputs_of(row, folder, model):
         new = tokenizer.encode(text if is_answer else f"{system}<|im_start|>user\n{text}<|im_start|>assistant\n")
         ids, labels = ids + new, labels + (new if is_answer else [-100] * len(new))
     kinds = [{IMAGE: 1, VIDEO: 2}.get(token, 0) for token in tokenizer.convert_ids_to_tokens(ids)]
+    if not counts_on_after_time():
+        inputs["position_ids"] = _positions(kinds, inputs)
     return np.array(ids), np.array(labels), inputs | {"mm_token_type_ids": torch.tensor([kinds])}
+
+
+@functools.cache
+def counts_on_after_time():
+    """Some versions of transformers start the text after a video from its rows and columns alone."""
+    return "max(grid_thw[1], grid_thw[2])" not in inspect.getsource(Qwen2_5_VLModel.get_rope_index)
+
+
+def _positions(kinds, inputs):
+    """What later versions work out themselves."""
+    grids = [None, *(iter(inputs.get(f"{kind}_grid_thw", [])) for kind in ("image", "video"))]
+    seconds, found = iter(inputs.get("second_per_grid_ts", [])), []
+    for kind, run in itertools.groupby(kinds):
+        first = 1 + max(map(max, found), default=-1)
+        if kind:
+            steps, rows, columns = next(grids[kind]).tolist()
+            pace = TOWERS["qwen2_5_vl"]["tokens_per_second"] * next(seconds, 0) if kind == 2 else 0
+            cells = itertools.product(range(steps), range(rows // 2), range(columns // 2))
+            found += [(first + int(step * (pace or 1)), first + row, first + column) for step, row, column in cells]
+        else:
+            found += [(first + number,) * 3 for number, _ in enumerate(run)]
+    return torch.tensor(found).T[:, None]
 
 
 def opened(model, **keys):

@@ -27,7 +27,7 @@ def one_step(model, data):
     return found.sight, [ours], [theirs]
 
 
-@pytest.mark.parametrize(("generation", "layout"), zip(GENERATIONS, [(2, 2, 2), (1, 1, 1)], strict=True))
+@pytest.mark.parametrize(("generation", "layout"), list(zip(GENERATIONS, [(2, 2, 2), (1, 1, 1)], strict=True)))
 def test_exact_in_fp32(vision_model, vision_data, generation, layout):
     model = vision_model(generation)
     sight, ours, theirs = one_step(model, vision_data)
@@ -35,7 +35,7 @@ def test_exact_in_fp32(vision_model, vision_data, generation, layout):
     assert_same_training(trace, plain_trace(model, theirs * 2, load=load_vision_model))
 
 
-@pytest.mark.parametrize(("generation", "layout"), zip(GENERATIONS, [(1, 1, 1), (2, 2, 1)], strict=True))
+@pytest.mark.parametrize(("generation", "layout"), list(zip(GENERATIONS, [(1, 1, 1), (2, 2, 1)], strict=True)))
 def test_gradient_error_in_bf16(tmp_path, vision_data, generation, layout):
     """Against fp32 transformers: each tensor's error is at most twice that of transformers in bf16."""
     wide = {"hidden_size": 512, "intermediate_size": 1408, "rope_scaling": {"type": "mrope"}}

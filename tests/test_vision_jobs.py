@@ -101,7 +101,7 @@ def test_the_result_is_the_trained_model(job, vision_model, generation, keys, ch
 
 
 @pytest.mark.parametrize(
-    ("generation", "system"), zip(GENERATIONS, ["You are a helpful assistant.", "Be brief."], strict=True)
+    ("generation", "system"), list(zip(GENERATIONS, ["You are a helpful assistant.", "Be brief."], strict=True))
 )
 def test_the_result_loads_with_its_processor(job, vision_model, tmp_path, generation, system):
     run_job(**job | {"model_name_or_path": vision_model(generation), "default_system": system, "max_steps": 1})

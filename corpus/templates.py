@@ -32,7 +32,6 @@ class Template:
     text_ending: str | None = None  # after a pre-training text, if that is not EOS
     efficient_eos: bool = False  # EOS is only a label between turns, and a token only at the very end
     thinks: bool = False
-    media: bool = False
 
 
 def _chatml(role: str, text: str = X) -> str:
@@ -57,7 +56,7 @@ _LLAMA2 = Template(
 
 TEMPLATES = {
     "qwen": replace(_QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
-    "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant.", media=True),
+    "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant."),
     "qwen3": replace(_QWEN, thinks=True),
     "qwen3_nothink": _QWEN,
     "llama3": Template(
@@ -90,4 +89,4 @@ TEMPLATES = {
 
 def takes_media(name: object) -> bool:
     """A job's `template`. With none, it depends on the model."""
-    return name is None or (str(name) in TEMPLATES and TEMPLATES[str(name)].media)
+    return name in (None, "qwen2_vl")

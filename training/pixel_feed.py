@@ -51,7 +51,8 @@ class PixelFeed:
     def __call__(self, clip: Clip) -> Tensor:
         if clip.medium.origin is None or self._sight is None:
             return torch.randn(self._shape(clip), device=self._device)
-        assert self._needed.popleft() == clip
+        expected = self._needed.popleft()
+        assert clip == expected
         frames = self._started.pop(clip).result()
         self._start_more()
         processor = self._sight.processors[clip.medium.is_video]

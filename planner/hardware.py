@@ -31,12 +31,13 @@ class Gpu(NamedTuple):
     memory_gigabytes_a_second: float
     nvlink_gigabytes_a_second: float = 0  # each way, where it joins all cards of a node
 
+    def peak_flops(self, value_bytes: int) -> float:
+        return (self.half_teraflops if value_bytes == 2 else self.single_teraflops) * 1e12
+
     def device(self, value_bytes: int) -> Device:
-        teraflops = self.half_teraflops if value_bytes == 2 else self.single_teraflops
+        flops = self.peak_flops(value_bytes) * PRODUCT_SHARE
         bandwidth = self.memory_gigabytes_a_second * 1e9 * BANDWIDTH_SHARE
-        return Device(
-            self.name, int(self.gibibytes * 2**30), teraflops * 1e12 * PRODUCT_SHARE, bandwidth, self.generation
-        )
+        return Device(self.name, int(self.gibibytes * 2**30), flops, bandwidth, self.generation)
 
     @property
     def link(self) -> Link:

@@ -5,13 +5,14 @@ import re
 import time
 
 import pytest
+import torch
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from shardline.cli.main import main
 from shardline.parallel.mesh import Layout
 from shardline.parallel.timeline import Activity, Span
-from shardline.training import saver, steps
+from shardline.training import loop, saver, speed, steps
 from shardline.training.step_split import PARTS
 from shardline.training.timeline_files import COLOURS, aligned_rows
 
@@ -100,3 +101,36 @@ def test_a_timeline_stays_with_its_run_and_one_out_of_reach_is_announced(long_jo
     anew = run_job(**job | {"max_steps": 2}, overwrite_output_dir=True)
     assert "`timeline_step` is 3 and the run ends at step 2" in anew.output
     assert not list(tmp_path.glob("timeline.*"))
+
+
+def test_a_cpu_has_no_mfu(long_job, tmp_path):
+    outcome = run_job(**long_job | {"max_steps": 2}, output_dir=tmp_path)
+    assert "tokens/s" in outcome.output
+    assert "MFU" not in outcome.output
+    assert logged(tmp_path, "mfu") == [None]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "peak"),
+    [
+        ("NVIDIA A100-SXM4-80GB", torch.bfloat16, 312e12),
+        ("NVIDIA A100-SXM4-80GB", torch.float32, 19.5e12),
+        ("Tesla T4", torch.float16, float("nan")),
+    ],
+)
+def test_the_peak_is_the_data_sheets_or_none(monkeypatch, name, dtype, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert speed.peak_flops(torch.device("cuda"), dtype) == pytest.approx(peak, nan_ok=True)
+
+
+def _train_with_a_known_peak(arguments):
+    loop.peak_flops = lambda device, dtype: 1e11
+    main(["train", *arguments])
+
+
+def test_mfu_is_a_share_of_a_known_peak(long_job, tmp_path):
+    keys = long_job | {"max_steps": 1, "warmup_steps": 0, "logging_steps": 1}
+    outcome = run_ranks(1, _train_with_a_known_peak, job_arguments(output_dir=tmp_path, **keys))
+    share = read_state(tmp_path)["total_flos"] / logged(tmp_path, "step_seconds")[0] / 1e11
+    assert logged(tmp_path, "mfu") == [pytest.approx(share)]
+    assert f"tokens/s  MFU {share:.1%}  0:00:00 left" in outcome.output

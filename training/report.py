@@ -105,10 +105,12 @@ class Report:
     def status(self) -> str:
         """The latest step, in one line."""
         record = self._recent[-1]
-        result = record.result
+        result, mfu = record.result, self._mfu(record)
         return (
             f"{self.step}/{self._total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
-            f"{record.tokens / record.seconds:,.0f} tokens/s  MFU {self._mfu(record):.1%}  {self._time_left()} left"
+            f"{record.tokens / record.seconds:,.0f} tokens/s"
+            + ("" if mfu is None else f"  MFU {mfu:.1%}")
+            + f"  {self._time_left()} left"
             + ("" if result.finite else f"  SKIPPED: not finite at loss scale {result.loss_scale:g}")
             + f"  {record.split}"
         )
@@ -207,8 +209,8 @@ class Report:
                 file.write(json.dumps(line) + "\n")
         return line
 
-    def _mfu(self, steps: Sums | StepRecord) -> float:
-        return steps.flops / steps.seconds / self._peak_flops
+    def _mfu(self, steps: Sums | StepRecord) -> float | None:
+        return None if math.isnan(self._peak_flops) else steps.flops / steps.seconds / self._peak_flops
 
     def _time_left(self) -> str:
         """By the median, which a step that compiles does not move."""

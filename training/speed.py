@@ -1,5 +1,6 @@
 """Times a device."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -14,16 +15,15 @@ BURSTS = 9  # a GPU's clock takes a tenth of a second to settle
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Against which MFU is stated: from the data sheet where it is known, and otherwise timed."""
-    if device.type == "cuda" and dtype != torch.float32 and (gpu := find_gpu(torch.cuda.get_device_name(device))):
-        return gpu.half_teraflops * 1e12
-    return product_flops(device, dtype, burst_seconds=0)
+    """The data sheet's, against which MFU is stated. Without one it is NaN: a timing is no peak on a busy device."""
+    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return gpu.peak_flops(dtype.itemsize) if gpu else math.nan
 
 
-def product_flops(device: torch.device, dtype: torch.dtype, burst_seconds: float = BURST_SECONDS) -> float:
+def product_flops(device: torch.device, dtype: torch.dtype) -> float:
     side: int = 4096 if device.type == "cuda" else 512
     matrix = torch.randn(side, side, dtype=dtype, device=device)
-    return 2.0 * side**3 / _seconds(lambda: product(matrix, matrix.T), device, burst_seconds)
+    return 2.0 * side**3 / _seconds(lambda: product(matrix, matrix.T), device, BURST_SECONDS)
 
 
 def memory_bandwidth(device: torch.device) -> float:

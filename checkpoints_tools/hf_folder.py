@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,10 @@ WEIGHT_ENTRIES = (SINGLE_WEIGHTS, WEIGHTS_INDEX, "pytorch_model.bin", "pytorch_m
 MODEL_CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # beside that one, which is then named `default`
+PROCESSORS_TEMPLATE_FILE = "chat_template.json"  # where a processor of transformers 4 keeps its own
 
 # What describes the model or its tokenizer. A model card or an earlier run's logs would be untrue of new weights.
 COMPANION_PATTERNS = (
@@ -93,11 +98,12 @@ def _download(name: str, called: str, revision: str | None, cache_dir: str | Non
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError
 
-    patterns = [*COMPANION_PATTERNS, MODEL_CARD, *weight_patterns]
+    patterns = [*COMPANION_PATTERNS, NAMED_TEMPLATES, MODEL_CARD, *weight_patterns]
+    in_folders = "*/*[!a]"  # all but .jinja files: a pattern can make no closer exception
     missing = f"{called} `{name}` is not a folder (the working directory is {Path.cwd()})"
     try:
         found = snapshot_download(
-            name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns, ignore_patterns="*/*"
+            name, revision=revision, cache_dir=cache_dir, allow_patterns=patterns, ignore_patterns=in_folders
         )
     except HFValidationError:
         raise UserError(f"{missing}. Check the path.") from None
@@ -137,3 +143,40 @@ def companion_files(folder: Path) -> list[Path]:
         if path.is_file() and path.name != ADAPTER_CONFIG
         if any(fnmatch(path.name, pattern) for pattern in COMPANION_PATTERNS)
     ]
+
+
+def describing_files(folder: Path) -> list[Path]:
+    """All that `read_companions` reads."""
+    return [*companion_files(folder), *sorted(folder.glob(NAMED_TEMPLATES))]
+
+
+def read_companions(folder: Path) -> dict[str, bytes]:
+    """By file name. What is saved has no subfolders, so named chat templates move into the tokenizer's config."""
+    files = {path.name: path.read_bytes() for path in companion_files(folder)}
+    if any(folder.glob(NAMED_TEMPLATES)):
+        templates = jinja_templates(folder)
+        config = read_json_object(folder / TOKENIZER_CONFIG) if TOKENIZER_CONFIG in files else {}
+        config["chat_template"] = template_list(templates)
+        files[TOKENIZER_CONFIG] = (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()
+        # It would win over the list, which a processor does not read.
+        if files.pop(TEMPLATE_FILE, None) and any(name.endswith("processor_config.json") for name in files):
+            files[PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": templates["default"]}).encode()
+    return files
+
+
+def jinja_templates(folder: Path) -> dict[str, str]:
+    """The chat templates that have a file of their own, by name."""
+    paths = {"default": folder / TEMPLATE_FILE} | {path.stem: path for path in sorted(folder.glob(NAMED_TEMPLATES))}
+    return {name: _read_text(path) for name, path in paths.items() if path.is_file()}
+
+
+def template_list(templates: Mapping[str, str]) -> list[dict[str, str]]:
+    """Named chat templates, as the tokenizer's config holds them."""
+    return [{"name": name, "template": source} for name, source in templates.items()]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot read {path} ({error}). Save it as UTF-8.") from None

@@ -2,35 +2,41 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
 from ..models.media import Medium
-from .chat_format import ChatOptions, Pieces
-from .conversations import conversations_of
+from .cells import BadRowError
+from .chat_format import ChatOptions, Pieces, thoughts_left_out
+from .conversations import Conversation, conversations_of
 from .files import Record
 from .jinja import RenderError
 from .labels import Labeller
 from .layouts import Layout
 from .media_rows import MediaRows, Sight
-from .messages import BadRowError
-from .own_format import TEMPLATE_FILE, choose_format, own_template
+from .messages import MessageReader
+from .own_format import choose_format, own_templates
 from .rows import Example, has_label
-from .saved_tokenizer import GENERATION_CONFIG, changed_files
+from .saved_tokenizer import GENERATION_CONFIG, changed_files, new_templates
 from .settings import CorpusSettings
-from .tally import DROPPED_SHOWN, Facts, Tally
+from .tally import Facts, Tally
+from .templates import TEMPLATES
 from .tokenizer import batches, require_embedding
 from .tokenizer_kinds import open_tokenizer, optional_json
+
+_THINKING = {True: "learned", False: "removed", None: "learned where an answer has some"}
 
 
 class _Draft(NamedTuple):
     where: str
-    versions: list[list[Pieces]]  # the parts of one conversation, or of a chosen and a rejected one
-    fault: str = ""
+    conversations: Sequence[Conversation] = ()  # one, or a chosen and a rejected one
+    versions: Sequence[list[Pieces]] = ()  # the parts of each
+    unused: Collection[str] = ()
     media: Sequence[Medium] = ()
+    fault: str = ""
 
     def texts(self) -> Iterator[str]:
         return (piece for parts in self.versions for part in parts for piece in part if isinstance(piece, str))
@@ -43,8 +49,7 @@ class ChatEncoder:
         self._settings, self._folder, self._vocabulary_size = settings, model_folder, vocabulary_size
         self._tokenizer = open_tokenizer(model_folder)
         self._markers = sight.markers(self._tokenizer) if sight else {}
-        forgets = (settings.mask_history or settings.stage == "dpo") and not settings.preserve_thinking
-        options = ChatOptions(settings.default_system, settings.enable_thinking, forgets)
+        options = ChatOptions(settings.default_system, settings.enable_thinking, settings.forgets_thoughts)
         self._format = choose_format(model_folder, self._tokenizer, settings.template, options)
         require_embedding(self._format.stop_token[1], vocabulary_size, model_folder)
         self._labeller = Labeller(
@@ -54,22 +59,26 @@ class ChatEncoder:
             mask_history=settings.mask_history,
         )
 
-    def describe(self, facts: Facts) -> None:
-        chat = self._format
+    def describe(self, facts: Facts, with_tools: bool) -> None:
+        chat, own = self._format, own_templates(self._folder)
+        templates = new_templates(self._folder, self._tokenizer, chat, with_tools)
         facts.stop_token = chat.stop_token
-        facts.tokenizer_changes = changed_files(self._folder, self._tokenizer, chat)
+        facts.tokenizer_changes = changed_files(self._folder, self._tokenizer, chat, templates)
         facts.notices.append(f"Template: {chat.description}. An answer ends with {chat.stop_token[0]}.")
-        if own_template(self._folder) is None and self._settings.template is None:
+        if chat.thinks:
+            facts.notices.append(f"Thinking: {_THINKING[chat.options.enable_thinking]}.")
+        if not own and self._settings.template is None:
             facts.notices.append(
                 "Warning: the model has no chat template, so prompts and answers are joined with nothing between "
                 "them. Set `template`."
             )
-        elif own_template(self._folder) and TEMPLATE_FILE in facts.tokenizer_changes:
-            facts.notices.append("The model's own chat template prompts differently, so the output gets this one.")
+        elif own and templates:
+            facts.notices.append("The model's chat template renders otherwise, so the output gets one as trained.")
         if chat.drops_thoughts:
-            facts.notices.append(
-                "Warning: that template removes all thinking from answers. To learn it, set `template`."
-            )
+            text = "".join(own.values())
+            fitting = (name for name, each in TEMPLATES.items() if each.thinks and each.markers[0] in text)
+            key = next((f"template: {name}" for name in fitting), "template")
+            facts.notices.append(f"Warning: that template removes all thinking from answers. To learn it, set `{key}`.")
         marker = {"baichuan": "<reserved_102>", "baichuan2": "<reserved_106>"}.get(self._settings.template or "")
         stated = optional_json(self._folder / GENERATION_CONFIG).get("user_token_id")
         if marker and stated is not None and stated != self._tokenizer.id_of(marker):
@@ -89,23 +98,36 @@ class ChatEncoder:
                 try:
                     yield self._sequences(draft, encoded, media, tally)
                 except BadRowError as fault:
-                    line = f"{draft.where}: {fault}"
-                    print(line, file=dropped)
-                    tally.dropped += 1
-                    tally.first_dropped += [line] if tally.dropped <= DROPPED_SHOWN else []
+                    print(f"{draft.where}: {fault}", file=dropped)
+                    tally.count_dropped(draft.where, str(fault))
                     yield ()
 
     def _draft(self, record: Record, layout: Layout, media: MediaRows | None) -> _Draft:
+        reader = MessageReader(layout.tags, self._settings.train_on_prompt)
         try:
-            versions = list(map(self._format.parts, conversations_of(record.fields, layout)))
+            conversations = list(map(self._to_train, conversations_of(record.fields, layout, reader)))
+            versions = list(map(self._format.parts, conversations))
+            unused = reader.unused.union(*map(self._unused_thoughts, conversations, versions))
             if media is None:
-                return _Draft(record.where, versions)
+                return _Draft(record.where, conversations, versions, unused)
             versions = [[list(map(self._with_markers_spelled, part)) for part in parts] for parts in versions]
-            return _Draft(record.where, versions, media=media.media_of(record))
+            return _Draft(record.where, conversations, versions, unused, media.media_of(record))
         except BadRowError as fault:
-            return _Draft(record.where, [], str(fault))
+            return _Draft(record.where, fault=str(fault))
         except RenderError as error:
-            return _Draft(record.where, [], f"the template fails on it ({error})")
+            return _Draft(record.where, fault=f"the template fails on it ({error})")
+
+    def _to_train(self, conversation: Conversation) -> Conversation:
+        conversation = conversation.trained_from(-1) if self._settings.mask_history else conversation
+        if not any(turn.trained for turn in conversation.turns):
+            raise BadRowError("each answer that would be learned is marked as not to be trained")
+        return conversation
+
+    def _unused_thoughts(self, conversation: Conversation, parts: list[Pieces]) -> Iterator[str]:
+        off = self._format.options.enable_thinking is False
+        cause = "`enable_thinking` is false" if off else "the template leaves it out"
+        for thought in thoughts_left_out(conversation, parts):
+            yield f"`{thought.field}` in a message, which is not used: {cause}"
 
     def _with_markers_spelled(self, piece: str | int) -> str | int:
         for marker, spelled in self._markers.items():
@@ -119,7 +141,8 @@ class ChatEncoder:
             raise BadRowError(draft.fault)
         versions = [self._format.exchanges([_joined(part, encoded) for part in parts]) for parts in draft.versions]
         sequences, was_cut = self._labeller.label(
-            [media.expanded(each, draft.media) for each in versions] if media else versions
+            [media.expanded(each, draft.media) for each in versions] if media else versions,
+            [[turn.trained for turn in conversation.turns] for conversation in draft.conversations],
         )
         if media:
             sequences = tuple(media.placed(example, draft.media) for example in sequences)
@@ -127,6 +150,8 @@ class ChatEncoder:
             tally.media_cut_off += len(draft.media) - len(sequences[0].media)
         for example in sequences:
             require_embedding(int(example.ids.max()), self._vocabulary_size, self._folder)
+        tally.count_unused(draft.where, draft.unused)
+        tally.with_tools |= any(conversation.uses_tools for conversation in draft.conversations)
         if was_cut:
             tally.cut += 1
         if not has_label(sequences[0]):
@@ -138,18 +163,10 @@ class ChatEncoder:
 
 def as_in_json(record: Record, file_kind: str, layout: Layout) -> Record:
     """Undoes what a kind of file does to nested values."""
-    if file_kind in (".parquet", ".arrow"):  # an object has the fields of all others in its column, as nulls
-        return record._replace(fields=_without_nulls(record.fields))
     if file_kind in (".csv", ".tsv") and layout.kind == "preference pairs":  # a cell may be a message or just text
         cells = {column: _messages_in(cell, layout) for column, cell in record.fields.items()}
         return record._replace(fields=cells)
     return record
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _messages_in(cell: Any, layout: Layout) -> Any:

@@ -1,21 +1,16 @@
 """From a conversation to the pieces that are tokenised, by one of LLaMA-Factory's templates."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import UserError
-from .conversations import Conversation, Turn, without_thought
-from .jinja import render
-from .messages import THOUGHT
+from .conversations import Conversation, Turn
 from .templates import BOS, EOS, TEMPLATES, Part, Token, X
+from .thoughts import EMPTY_BLOCK, Thought, has_tags, with_block
 from .tokenizer_kinds import Tokenizer
 
-EMPTY_THOUGHT = "".join(THOUGHT)
 BETWEEN_TOOL_REPLIES = "\n</tool_response>\n<tool_response>\n"
-
-_MARKER = re.compile(r"<\|\w+\|>|<reserved_\d+>")
 
 Pieces = list[str | int]  # texts, each tokenised by itself, and ids
 Exchange = tuple[list[int], list[int]]  # the ids that lead to an answer, and the answer's
@@ -24,13 +19,15 @@ Exchange = tuple[list[int], list[int]]  # the ids that lead to an answer, and th
 @dataclass(frozen=True)
 class ChatOptions:
     default_system: str | None = None
-    enable_thinking: bool = True
-    forgets_thoughts: bool = False  # all but the last answer's
+    enable_thinking: bool | None = True  # None: each answer thinks if it has thinking
+    forgets_thoughts: bool = False  # those before the first answer that is trained
 
 
 class ChatFormat(ABC):
     description: str
+    options: ChatOptions
     default_system: str
+    thinks: bool  # whether `enable_thinking` has a say
     stop_token: tuple[str, int]
     efficient_eos = False
     drops_thoughts = False  # even from the last answer
@@ -44,16 +41,26 @@ class ChatFormat(ABC):
         return list(zip(parts[::2], parts[1::2], strict=True))
 
 
+def thoughts_left_out(conversation: Conversation, parts: list[Pieces]) -> Iterator[Thought]:
+    """The fields of thinking that a format has not written into these `parts`."""
+    for turn, *exchange in zip(conversation.turns, parts[::2], parts[1::2], strict=True):
+        if turn.thought:
+            source, target = ("".join(piece for piece in part if isinstance(piece, str)) for part in exchange)
+            text = turn.thought.text.strip()
+            if target.removeprefix(source).count(text) <= turn.answer.count(text):
+                yield turn.thought
+
+
 class NamedFormat(ChatFormat):
     def __init__(self, name: str, tokenizer: Tokenizer, options: ChatOptions) -> None:
         self.template = template = TEMPLATES[name]
-        self.description, self.efficient_eos, self._options = name, template.efficient_eos, options
+        self.description, self.efficient_eos, self.options = name, template.efficient_eos, options
+        self.thinks = template.thinks
         self.default_system = template.default_system if options.default_system is None else options.default_system
         eos = template.eos or tokenizer.eos_token or "<|endoftext|>"
         self.spellings = {BOS: tokenizer.named_tokens.get("bos_token", ""), EOS: eos}
-        texts = (piece if isinstance(piece, str) else piece.text for piece in (*template.user, *template.answer))
         self._ids = {}
-        for token in filter(None, (*self.spellings.values(), *_MARKER.findall("".join(texts)))):
+        for token in filter(None, (*self.spellings.values(), *template.markers)):
             if (found := tokenizer.id_of(token)) is None:
                 raise UserError(
                     f"Template {name} needs the token {token}, which the model's tokenizer lacks. "
@@ -63,30 +70,31 @@ class NamedFormat(ChatFormat):
         self.stop_token = eos, self._ids[eos]
 
     def parts(self, conversation: Conversation) -> list[Pieces]:
-        template, options = self.template, self._options
+        template, options = self.template, self.options
         opening, before_prompt = self._filled(template.prefix), ""
         system = conversation.system or self.default_system
         if conversation.tools:
-            system += render(template.tools.listing, tools=conversation.tools)
+            system += template.tools.list_tools(conversation.tools)
         # As in LLaMA-Factory, a `tools` of "[]" lists nothing, but still opens a system part.
         if system or conversation.tools is not None:
             if template.system_in_first_prompt:
                 before_prompt = "".join(map(str, self._filled(template.system, system)))
             else:
                 opening += self._filled(template.system, system)
-        parts = []
-        for number, turn in enumerate(conversation.turns, 1):
-            may_think = number == len(conversation.turns) or not options.forgets_thoughts
-            if template.thinks and not (may_think and options.enable_thinking):
-                turn = without_thought(turn)
+        parts, may_think = [], not options.forgets_thoughts
+        for turn in conversation.turns:
+            may_think |= turn.trained
+            answer = turn.answer
+            if template.thinks:
+                keeps = may_think and options.enable_thinking is not False
+                answer = with_block(answer, turn.thought) if keeps else turn.without_thinking().answer
             source = opening + self._source(turn, before_prompt)
-            calls = render(template.tools.calls, calls=turn.calls) if turn.calls else ""
-            target = self._filled(template.answer, turn.answer + calls)
-            if template.thinks and may_think and not any(tag.strip() in turn.answer for tag in THOUGHT):
+            target = self._filled(template.answer, answer + template.tools.write_calls(turn.calls))
+            if template.thinks and may_think and not has_tags(answer):
                 if options.enable_thinking:
-                    target.insert(0, EMPTY_THOUGHT)
+                    target.insert(0, EMPTY_BLOCK)
                 else:
-                    source.append(EMPTY_THOUGHT)
+                    source.append(EMPTY_BLOCK)
             parts += [source, target]
             opening, before_prompt = [], ""
         return parts

@@ -5,8 +5,11 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .layouts import Layout, Tags
-from .messages import THOUGHT, BadRowError, Json, Message, cut_out, is_null, list_in, read_message, read_tools, text_in
+from .cells import BadRowError, Json, functions_in, is_null, list_in, text_in
+from .layouts import SEEN, Layout
+from .messages import Message, MessageReader
+from .padding import unpadded_call, unpadded_tool
+from .thoughts import Thought, has_tags, without_blocks
 
 MOST_BYTES = 2**22  # about a million tokens, which take seconds to tokenise
 
@@ -15,7 +18,16 @@ class Turn(NamedTuple):
     prompts: tuple[str, ...]  # the user's text, or the replies of tools
     from_tools: bool
     answer: str
-    calls: tuple[Json, ...]  # they follow the answer's text
+    calls: tuple[Json, ...] = ()  # they follow the answer's text
+    thought: Thought | None = None  # thinking that is not part of that text
+    trained: bool = True
+
+    @property
+    def thinks(self) -> bool:
+        return self.thought is not None or has_tags(self.answer)
+
+    def without_thinking(self) -> "Turn":
+        return self._replace(answer=without_blocks(self.answer), thought=None)
 
 
 class Conversation(NamedTuple):
@@ -23,17 +35,25 @@ class Conversation(NamedTuple):
     tools: list[Json] | None
     turns: list[Turn]
 
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(turn.calls or turn.from_tools for turn in self.turns)
 
-def conversations_of(fields: Json, layout: Layout) -> tuple[Conversation, ...]:
+    def trained_from(self, first: int) -> "Conversation":
+        """The turns before that index are only context."""
+        history = [turn._replace(trained=False) for turn in self.turns[:first]]
+        return self._replace(turns=history + self.turns[first:])
+
+
+def conversations_of(fields: Json, layout: Layout, reader: MessageReader) -> tuple[Conversation, ...]:
     """One, or the chosen and the rejected one."""
     cells = {meaning: fields.get(column) for meaning, column in layout.columns.items()}
     cells = {meaning: value for meaning, value in cells.items() if not is_null(value)}
     try:
-        system, tools = text_in(cells.get("system"), "the system prompt"), read_tools(cells.get("tools"))
-        opening = list(_opening(cells, layout))
-        endings = [meaning for meaning in ("response", "chosen", "rejected") if meaning in layout.columns]
-        versions = [_ended(opening, cells.get(meaning), layout.columns[meaning], layout.tags) for meaning in endings]
-        found = tuple(_paired(messages, system, tools, layout) for messages in versions or [opening])
+        system = text_in(cells.get("system"), "the system prompt")
+        tools = functions_in(cells["tools"], "the list of tools") if cells.get("tools") else None
+        versions = _versions(cells, layout, reader)
+        found = tuple(_unpadded(_paired(messages, system, tools, layout), reader.padded) for messages in versions)
         size = max(len(json.dumps(version, ensure_ascii=False).encode()) for version in found)
     except UnicodeEncodeError:
         raise BadRowError("it has half of a \\u surrogate pair") from None
@@ -41,35 +61,45 @@ def conversations_of(fields: Json, layout: Layout) -> tuple[Conversation, ...]:
         raise BadRowError(f"its tools or calls cannot be written as JSON ({error})") from None
     if size > MOST_BYTES:
         raise BadRowError(f"it has {size / 2**20:,.1f} MiB of text, and the limit is {MOST_BYTES >> 20}")
-    if found[1:] and _without_last_answer(found[0]) != _without_last_answer(found[1]):
-        raise BadRowError("chosen and rejected differ before their last answers")
-    return found
+    return _as_pair(found, fields, layout) if found[1:] else found
 
 
-def without_thought(turn: Turn) -> Turn:
-    return turn._replace(answer=cut_out(turn.answer, *THOUGHT)[0].lstrip("\n"))
+def _versions(cells: Json, layout: Layout, reader: MessageReader) -> list[list[Message]]:
+    def ended(opening: list[Message], meaning: str) -> list[Message]:
+        if meaning not in layout.columns:
+            return opening
+        return _ended(opening, cells.get(meaning), layout.columns[meaning], reader)
+
+    opening = list(_opening(cells, layout, reader))
+    if "chosen" in layout.columns:
+        return [ended(opening, "chosen"), ended(opening, "rejected")]
+    whole = ended(opening, "response")
+    if "rejected" not in layout.columns:
+        return [whole]
+    # As in ms-swift, the rejected answer replaces all that follows the user's last message.
+    asked = max((number for number, message in enumerate(whole, 1) if message.role == "user"), default=0)
+    return [whole, ended(whole[:asked], "rejected")]
 
 
-def _opening(cells: Json, layout: Layout) -> Iterator[Message]:
+def _opening(cells: Json, layout: Layout, reader: MessageReader) -> Iterator[Message]:
     for pair in list_in(cells.get("history"), "the history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRowError(f"the history holds {reprlib.repr(pair)}, not a [prompt, answer] pair")
         yield Message("user", text_in(pair[0], "a prompt in the history"))
         yield Message("assistant", text_in(pair[1], "an answer in the history"))
     if "messages" in cells or isinstance(cells.get("prompt"), list):
-        messages = list_in(cells.get("messages", cells.get("prompt")), "the conversation")
-        yield from (read_message(message, layout.tags) for message in messages)
+        yield from reader.read(list_in(cells.get("messages", cells.get("prompt")), "the conversation"))
     elif given := [meaning for meaning in ("prompt", "query") if meaning in cells]:
         texts = (text_in(cells[meaning], f"`{layout.columns[meaning]}`") for meaning in given)
         yield Message("user", "\n".join(filter(None, texts)))
 
 
-def _ended(opening: list[Message], value: Any, column: str, tags: Tags) -> list[Message]:
+def _ended(opening: list[Message], value: Any, column: str, reader: MessageReader) -> list[Message]:
     """The answer is text, a message, messages, or a whole conversation, which replaces the opening's turns."""
     items = value if isinstance(value, list) else [value]
-    if not items or not all(isinstance(item, dict) and tags.role_in(item) is not None for item in items):
+    if not items or not all(isinstance(item, dict) and reader.tags.role_in(item) is not None for item in items):
         return [*opening, Message("assistant", text_in(value, f"`{column}`"))]
-    messages = [read_message(item, tags) for item in items]
+    messages = reader.read(items)
     if messages[1:] and messages[0].role == "user":
         return [message for message in opening[:1] if message.role == "system"] + messages
     return messages if messages[1:] and messages[0].role == "system" else opening + messages
@@ -85,8 +115,8 @@ def _paired(messages: list[Message], system: str, tools: list[Json] | None, layo
         if message.role == "assistant" and waiting:
             if not message.calls and not message.text.strip():
                 raise BadRowError("an answer is empty")
-            prompts = tuple(prompt.text for prompt in waiting)
-            turns.append(Turn(prompts, waiting[0].role == "observation", message.text, message.calls))
+            prompts, from_tools = tuple(prompt.text for prompt in waiting), waiting[0].role == "observation"
+            turns.append(Turn(prompts, from_tools, message.text, message.calls, message.thought, message.trained))
             waiting = []
         elif (message.role == "user" and not waiting) or (
             message.role == "observation" and (not waiting or waiting[0].role == "observation")
@@ -109,5 +139,30 @@ def _with_thinking_switch(system: str, tools: list[Json] | None) -> str:
     return (system and system + "\n") + ("detailed thinking off" if tools is None else "")
 
 
-def _without_last_answer(conversation: Conversation) -> tuple[object, ...]:
-    return conversation.system, conversation.turns[:-1], conversation.turns[-1].prompts
+def _unpadded(conversation: Conversation, padded: bool) -> Conversation:
+    if not conversation.uses_tools:
+        return conversation
+    system, tools, turns = conversation
+    padded = padded or unpadded_tool(tools, padded=False) != tools
+    tools = unpadded_tool(tools, padded)
+    calls = (tuple(unpadded_call(call, tools or [], padded) for call in turn.calls) for turn in turns)
+    return Conversation(system, tools, [turn._replace(calls=own) for turn, own in zip(turns, calls, strict=True)])
+
+
+def _as_pair(versions: tuple[Conversation, ...], fields: Json, layout: Layout) -> tuple[Conversation, ...]:
+    """Only what is compared is trained: the last answers, or in ms-swift's form all after the user's last message."""
+    if "chosen" in layout.columns:
+        firsts = [len(version.turns) - 1 for version in versions]
+    else:
+        firsts = [max((i for i, turn in enumerate(each.turns) if not turn.from_tools), default=0) for each in versions]
+        for column in (*SEEN, "tools"):
+            if fields.get(f"rejected_{column}") and fields[f"rejected_{column}"] != fields.get(column):
+                raise BadRowError(f"`rejected_{column}` differs from `{column}`, but both answers need one prompt")
+    chosen, rejected = pair = tuple(map(Conversation.trained_from, versions, firsts))
+    if _before_answer(chosen, firsts[0]) != _before_answer(rejected, firsts[1]):
+        raise BadRowError("chosen and rejected differ before their last answers")
+    return pair
+
+
+def _before_answer(conversation: Conversation, index: int) -> tuple[object, ...]:
+    return conversation.system, conversation.turns[:index], conversation.turns[index].prompts

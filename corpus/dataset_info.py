@@ -8,7 +8,18 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
 from ..errors import UserError, describe_invalid
-from .layouts import MEDIA, SEEN, USUAL_COLUMNS, Layout, Role, Tags, conversation_layout, refusal_of, require_stage
+from .layouts import (
+    MEDIA,
+    SEEN,
+    USUAL_COLUMNS,
+    Layout,
+    Role,
+    Tags,
+    answer_meanings,
+    conversation_layout,
+    refusal_of,
+    require_stage,
+)
 
 INFO_FILE = "dataset_info.json"
 
@@ -91,8 +102,10 @@ def entry_layout(entry: Entry, where: str, present: Collection[str], stage: str)
     if entry.columns is None:
         messages = "messages" if "messages" in present and "conversations" not in present else "conversations"
         columns = {"prompt": "instruction", "query": "input", "response": "output", "messages": messages}
+        if rejected := next((name for name in ("rejected_response", "rejected_messages") if name in present), None):
+            columns["rejected"] = rejected
     opening = "messages" if in_messages else "query" if "query" in columns and "prompt" not in columns else "prompt"
-    for meaning in (opening, *(("chosen", "rejected") if entry.ranking else () if in_messages else ("response",))):
+    for meaning in (opening, *answer_meanings(columns, entry.ranking, in_messages)):
         if columns.get(meaning) not in present:
             if set(present) == {"text"}:
                 raise UserError(f"{where} holds text, but `stage` is {stage}. Set `stage: pt`, or give other data.")

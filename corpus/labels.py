@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .cells import BadRowError
 from .chat_format import Exchange
-from .messages import BadRowError
 from .rows import IGNORED_LABEL, Example
 
 
@@ -46,14 +46,22 @@ class Labeller:
     train_on_prompt: bool = False
     mask_history: bool = False
 
-    def label(self, versions: Sequence[list[Exchange]]) -> tuple[tuple[Example, ...], bool]:
-        """The sequences of one conversation, or of a chosen and a rejected one, and whether they were cut."""
+    def label(
+        self, versions: Sequence[list[Exchange]], trained: Sequence[list[bool]]
+    ) -> tuple[tuple[Example, ...], bool]:
+        """The sequences of one conversation, or of a chosen and a rejected one, and whether they were cut.
+
+        `trained` says of each answer whether it gets labels.
+        """
         ending = [] if self.final_eos is None else [self.final_eos]
-        sequences = self._pair(versions, ending) if versions[1:] else (self._single(versions[0], ending),)
+        if versions[1:]:
+            sequences = self._pair(versions, trained, ending)
+        else:
+            sequences = (self._single(versions[0], trained[0], ending),)
         whole = sum(len(ids) for exchanges in versions for exchange in exchanges for ids in exchange)
         return sequences, sum(len(example.ids) - len(ending) for example in sequences) < whole
 
-    def _single(self, exchanges: list[Exchange], ending: list[int]) -> Example:
+    def _single(self, exchanges: list[Exchange], trained: list[bool], ending: list[int]) -> Example:
         room, kept = self.limit - len(ending), list[Exchange]()
         for source, target in reversed(exchanges) if self.mask_history else exchanges:
             if room <= 0:
@@ -69,29 +77,51 @@ class Labeller:
             room -= source_length + target_length
         if self.mask_history and any(_loses_a_medium(source, 0) for source, _ in exchanges[: -len(kept)]):
             raise _too_long(_before_last_answer(exchanges))  # its answer may be about that medium
+        kept, trained = (kept[::-1], trained[-len(kept) :]) if self.mask_history else (kept, trained)
         ids: list[int] = []
         labels: list[int] = []
-        for number, (source, target) in enumerate(reversed(kept) if self.mask_history else kept, 1):
+        last_end = _ignored(ending)  # the label that ends the answer before
+        for (source, target), learned in zip(kept, trained, strict=False):
             source_labels = source if self.train_on_prompt else _ignored(source)
-            if ending and source and number > 1 and not self.mask_history:
-                source_labels[0] = ending[0]
             ids += source + target
-            labels += source_labels + (_ignored(target) if self.mask_history and number < len(kept) else target)
-        return _example(ids + ending, labels + ending)
+            labels += (last_end + source_labels[len(ending) :] if source else []) + _labels(target, learned)
+            last_end = _labels(ending, learned)
+        return _example(ids + ending, labels + last_end)
 
-    def _pair(self, versions: Sequence[list[Exchange]], ending: list[int]) -> tuple[Example, ...]:
-        prompts, answers = list(map(_before_last_answer, versions)), [turns[-1][1] + ending for turns in versions]
+    def _pair(
+        self, versions: Sequence[list[Exchange]], trained: Sequence[list[bool]], ending: list[int]
+    ) -> tuple[Example, ...]:
+        prompts, answers, labels = zip(*map(_continuation, versions, trained, [ending] * 2), strict=True)
         prompt_length, answer_length = shares(max(map(len, prompts)), max(map(len, answers)), self.limit)
         if any(_loses_a_medium(prompt, prompt_length) for prompt in prompts):
             prompt_length = max(map(len, prompts))
             if (answer_length := self.limit - prompt_length) < 1:
                 raise _too_long(prompts[0])
+        if any(_loses_a_medium(answer, answer_length) for answer in answers):  # in a tool's reply
+            raise _too_long(_before_last_answer(versions[0]))
         cut = [
-            (prompt[:prompt_length], answer[:answer_length]) for prompt, answer in zip(prompts, answers, strict=True)
+            (prompt[:prompt_length], answer[:answer_length], own[:answer_length])
+            for prompt, answer, own in zip(prompts, answers, labels, strict=True)
         ]
-        if not all(prompt and answer for prompt, answer in cut):
+        if not all(prompt and answer for prompt, answer, _ in cut):
             raise BadRowError("nothing is left of its prompt or its answers within `cutoff_len`")
-        return tuple(_example(prompt + answer, _ignored(prompt) + answer) for prompt, answer in cut)
+        return tuple(_example(prompt + answer, _ignored(prompt) + own) for prompt, answer, own in cut)
+
+
+def _continuation(
+    exchanges: list[Exchange], trained: list[bool], ending: list[int]
+) -> tuple[list[int], list[int], list[int]]:
+    """One side of a pair: all before its first trained answer, all from there on, and the labels of that."""
+    first = trained.index(True)
+    ids, labels = list(exchanges[first][1]), list(exchanges[first][1])
+    for (source, target), learned in zip(exchanges[first + 1 :], trained[first + 1 :], strict=True):
+        ids += source + target
+        labels += _ignored(source) + _labels(target, learned)
+    return _before_last_answer(exchanges[: first + 1]), ids + ending, labels + _labels(ending, trained[-1])
+
+
+def _labels(ids: list[int], trained: bool) -> list[int]:
+    return ids if trained else _ignored(ids)
 
 
 def _ignored(ids: list[int]) -> list[int]:

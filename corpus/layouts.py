@@ -1,7 +1,7 @@
 """What the columns of a dataset mean, and how that is recognised where dataset_info.json does not say."""
 
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ USUAL_COLUMNS = {
     "query": ("input", "context"),
     "response": ("output", "response", "completion", "answer", "solution"),
     "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "rejected": ("rejected", "rejected_response", "rejected_messages"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools",),
@@ -33,7 +33,9 @@ _USUAL_ROLES: dict[str, Role] = {
     "gpt": "assistant",
     "assistant": "assistant",
     "function_call": "function",
+    "tool_call": "function",
     "observation": "observation",
+    "tool_response": "observation",
     "tool": "observation",
     "function": "observation",
 }
@@ -78,21 +80,30 @@ def holds_token_ids(first_row: Collection[str]) -> bool:
     return "input_ids" in first_row or "chosen_input_ids" in first_row
 
 
-def recognise(name: str, present: Collection[str], filled: Collection[str], stage: str, sees: bool) -> Layout:
-    """For sft and dpo, from the columns that the first rows have, and those that are not empty in all of them."""
+def recognise(
+    name: str, present: Collection[str], filled: Collection[str], stage: str, sees: bool, responses: Sequence[str]
+) -> Layout:
+    """For sft and dpo, from the columns that the first rows have, and those that are not empty in all of them.
+
+    The first of `responses` that is present is the answer, whatever else there is.
+    """
     refused = (column for meaning in MEDIA if not (sees and meaning in SEEN) for column in (meaning, meaning[:-1]))
     if unwanted := next((column for column in refused if column in filled), None):
         raise UserError(f"dataset `{name}` has {refusal_of(unwanted)}")
-    unused = {column.strip().lower(): column for column in sorted(present)}
+    response = next((column for column in responses if column in present), None)
+    unused = {column.strip().lower(): column for column in sorted(present) if column != response}
     media = {meaning: unused.get(meaning) or unused.get(meaning[:-1], meaning) for meaning in SEEN if sees}
     columns = {}
     for meaning, candidates in USUAL_COLUMNS.items():
         if found := next((candidate for candidate in candidates if candidate in unused), None):
             columns[meaning] = unused.pop(found)
-    if columns.get("messages") not in filled:
+    if response or columns.get("messages") not in filled:
         columns.pop("messages", None)
-    paired = {"chosen", "rejected"} <= columns.keys()
-    if paired or "messages" in columns or {"prompt", "response"} <= columns.keys():
+    columns |= {"response": response} if response else {}
+    answered = "messages" in columns or {"prompt", "response"} <= columns.keys()
+    # ms-swift's pairs are conversations with a rejected answer beside them, and serve for sft too.
+    paired = "rejected" in columns and ("chosen" in columns or (answered and stage == "dpo"))
+    if paired or answered:
         require_stage(name, "preference pairs" if paired else "conversations", stage)
         # The first rows may lack an optional column that later ones have.
         optional = {"query": "input", "system": "system", "history": "history", "tools": "tools"}
@@ -110,10 +121,24 @@ def recognise(name: str, present: Collection[str], filled: Collection[str], stag
 def conversation_layout(columns: Mapping[str, str], paired: bool, in_messages: bool) -> Layout:
     """Keeps the columns that this format reads."""
     opening = ["messages"] if in_messages else ["history", "prompt", "query"]
-    ending = ["chosen", "rejected"] if paired else [] if in_messages else ["response"]
+    ending = answer_meanings(columns, paired, in_messages)
     kept = {meaning: columns[meaning] for meaning in ("system", *opening, *ending, "tools") if meaning in columns}
     media = {meaning: columns[meaning] for meaning in SEEN if meaning in columns}
     return Layout("preference pairs" if paired else "conversations", kept, media=media)
+
+
+def answer_meanings(columns: Mapping[str, str], paired: bool, in_messages: bool) -> list[str]:
+    """What follows the opening. With `rejected` alone, the row's own answer is the chosen one."""
+    own = [] if in_messages else ["response"]
+    if not paired:
+        return own
+    return [*own, "rejected"] if "rejected" in columns and "chosen" not in columns else ["chosen", "rejected"]
+
+
+def rivals_of(layout: Layout, meaning: str, filled: Iterable[str]) -> list[str]:
+    """The columns that are not read, but whose names would fit this meaning as well as the one that is."""
+    unread = (column for column in filled if column not in layout.read.values() and meaning in layout.columns)
+    return sorted(column for column in unread if column.strip().lower() in USUAL_COLUMNS[meaning])
 
 
 def require_stage(name: str, kind: Kind, stage: str) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .cache import cached_folder
+from .cells import BadRowError, is_null
 from .decoders import MOST_DECODERS, BrokenMediumError, Decoders, Probe, require_pyav
 from .files import Record
-from .messages import BadRowError, is_null
 from .sources import Source
 
 PROBES_AT_ONCE = 1024

@@ -11,12 +11,12 @@ import numpy as np
 from ..errors import UserError
 from ..models.media import Medium, Origin
 from ..models.vision import Vision
+from .cells import BadRowError
 from .chat_format import Exchange
 from .files import Record
 from .labels import medium_token
 from .layouts import Layout
 from .media_files import MediaFiles, Named, named_in
-from .messages import BadRowError
 from .processor import Processor, medium_of, read_processor
 from .rows import Example
 from .settings import MediaKeys

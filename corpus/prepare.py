@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints_tools.hf_folder import companion_files
+from ..checkpoints_tools.hf_folder import describing_files
 from ..errors import UserError
 from . import tokenized_path
 from .cache import cached_folder
@@ -16,7 +16,8 @@ from .chat_encoder import ChatEncoder
 from .examples import Examples, PackedRows, PackedTexts, SeparateTexts, WholeRows
 from .layouts import Kind
 from .media_rows import Sight
-from .own_format import own_template
+from .own_format import own_templates
+from .refusals import refuse_guess, refuse_loss, require_response_column
 from .rows import has_label
 from .selection import Rows, mixed, split
 from .settings import CorpusSettings
@@ -47,8 +48,12 @@ def prepare_corpus(
     vocabulary_size: int,
     on_progress: Callable[[int, int], None],
     sight: Sight | None = None,
+    resuming: bool = False,
 ) -> Corpus:
-    """`on_progress` gets the bytes done and their total, in the process that tokenises. Media need a `sight`."""
+    """`on_progress` gets the bytes done and their total, in the process that tokenises. Media need a `sight`.
+
+    A run that is `resuming` has settled on its data, and is not stopped for dropped rows or a guessed column.
+    """
 
     def prepared(keys: CorpusSettings, train: list[Source], validation: list[Source], saved: bool) -> Corpus:
         total, done = sum(file.stat().st_size for source in train + validation for file in source.files), 0
@@ -58,10 +63,12 @@ def prepare_corpus(
             done, total = done + count, total + more
             on_progress(min(done, total), total)
 
-        return _corpus(StoreMaker(keys, model_folder, vocabulary_size, on_bytes, sight, saved), train, validation)
+        maker = StoreMaker(keys, model_folder, vocabulary_size, on_bytes, sight, saved)
+        return _corpus(maker, train, validation, resuming)
 
     if (sources := tokenized_path.saved_sources(settings, bool(sight))) is None:
         sources = _sources(settings, download=True, sees=bool(sight))
+        require_response_column([*sources[0], *sources[1]], settings)
         corpus = prepared(settings, *sources, saved=False)
         if (folder := tokenized_path.saved_folder(settings)) is None:
             return corpus
@@ -87,8 +94,10 @@ def _sources(settings: CorpusSettings, download: bool, sees: bool) -> tuple[list
     return train, validation
 
 
-def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source]) -> Corpus:
+def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source], resuming: bool) -> Corpus:
     settings = maker.settings
+    for source in [] if resuming else train + validation:  # the first rows may tell, before minutes of tokenising
+        refuse_guess(source, source.filled, settings)
     notices: list[str] = []
     random = np.random.RandomState(settings.seed % 2**32)  # LLaMA-Factory samples from numpy's global generator
 
@@ -97,6 +106,9 @@ def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source]) ->
         tallies = [(tally, store.dropped_rows) for store in stores for tally in store.facts.tallies]
         for source, (tally, dropped_rows) in zip(sources, tallies, strict=True):
             notices.extend(tally.lines(source, dropped_rows))
+            if not resuming:
+                refuse_guess(source, [column for column, filled in tally.columns.items() if filled], settings)
+                refuse_loss(source, tally, dropped_rows, settings)
         rows = mixed(stores, [source.num_samples for source in sources], settings, random)
         if settings.mix_strategy != "concat" and sources[1:]:
             assert rows.order is not None
@@ -154,19 +166,20 @@ def _require_labels(examples: Examples, purpose: str, remedy: str) -> None:
 
 
 def _template_of_saved(settings: CorpusSettings, model_folder: Path, vocabulary_size: int) -> Facts:
-    """Saved ids do not say how they were made, so the job's template is taken at its word."""
+    """Saved ids do not say how they were made, so the job's keys are taken at their word."""
     if settings.stage == "pt" or not tokenizer_files(model_folder):
         return Facts()
-    if not settings.template and not own_template(model_folder):
+    if not settings.template and not own_templates(model_folder):
         return Facts()
 
     def describe(_: Path) -> dict[str, Any]:
         facts = Facts()
         try:
-            ChatEncoder(settings, model_folder, vocabulary_size).describe(facts)
+            ChatEncoder(settings, model_folder, vocabulary_size).describe(facts, with_tools=True)
         except UserError as error:
             facts.notices.append(f"Warning: the output keeps the model's tokenizer files as they are. {error}")
         return facts.model_dump()
 
     options = ["template", settings.template, settings.default_system, vocabulary_size]
-    return Facts.model_validate(cached_folder(companion_files(model_folder), options, describe)[1])
+    options += [settings.enable_thinking, settings.forgets_thoughts]
+    return Facts.model_validate(cached_folder(describing_files(model_folder), options, describe)[1])

@@ -4,79 +4,44 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints_tools.hf_folder import CONFIG
+from ..checkpoints_tools.hf_folder import (
+    CONFIG,
+    PROCESSORS_TEMPLATE_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    read_companions,
+    template_list,
+)
 from ..errors import UserError
-from .chat_format import BETWEEN_TOOL_REPLIES, EMPTY_THOUGHT, ChatFormat, ChatOptions, NamedFormat
-from .jinja import RenderError, literal, render
-from .own_format import PROCESSORS_TEMPLATE_FILE, TEMPLATE_FILE, choose_format, own_template
-from .templates import Part, X
+from .chat_format import ChatFormat, ChatOptions
+from .jinja import RenderError, render
+from .own_format import choose_format, own_templates
+from .saved_template import trained_templates
+from .template_probes import loops_over_parts, probes, rendered
 from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, token_text, tokenizer_files
 
 GENERATION_CONFIG = "generation_config.json"
 
-_WITH_DEFAULT_SYSTEM = """\
-{{%- if messages[0].role != 'system' %}}
-    {{%- set messages = [{{'role': 'system', 'content': {text}}}] + messages %}}
-{{%- endif -%}}
-"""
-_CHAT = """\
-{{%- set has_system = messages[0].role == 'system' %}}
-{{%- set system %}}
-    {{{{- (messages[0].content if has_system else '') or {default_system} }}}}
-    {{%- if tools %}}{listing}{{% endif %}}
-{{%- endset %}}
-{{%- set opening = ({system}) if system else '' %}}
-{{{{- {prefix} ~ {opening_alone} }}}}
-{{%- set turns = messages[1:] if has_system else messages %}}
-{{%- for message in turns %}}
-    {{%- if message.role == 'assistant' %}}
-        {{%- set calls = message.tool_calls %}}
-        {{%- set text %}}
-            {{{{- message.content or '' }}}}
-            {{%- if calls %}}{{{{ '\\n' if message.content else '' }}}}{calls}{{% endif %}}
-        {{%- endset %}}
-        {{{{- {answer} }}}}
-    {{%- elif message.role == 'user' %}}
-        {{%- set text = {opening_in_prompt} ~ message.content %}}
-        {{{{- {user} }}}}
-    {{%- else %}}
-        {{{{- ({between} if not loop.first and loop.previtem.role == message.role else {before}) ~ message.content }}}}
-        {{{{- {after} if loop.last or loop.nextitem.role != message.role else '' }}}}
-    {{%- endif %}}
-{{%- endfor %}}
-"""
-_PARTS_AS_TEXT = """\
-{%- set joined = namespace(messages=[]) %}
-{%- for message in messages %}
-    {%- set text %}
-        {%- for part in ([{'text': message.content}] if message.content is string else message.content or []) %}
-            {%- if part.type == 'video' or 'video' in part %}<|vision_start|><|video_pad|><|vision_end|>
-            {%- elif 'text' in part %}{{ part.text }}
-            {%- else %}<|vision_start|><|image_pad|><|vision_end|>
-            {%- endif %}
-        {%- endfor %}
-    {%- endset %}
-    {%- set joined.messages = joined.messages + [dict(message, content=text)] %}
-{%- endfor %}
-{%- set messages = joined.messages -%}
-"""
-_NO_THINKING = (
-    "{%- if add_generation_prompt and enable_thinking is false %}{{ " + literal(EMPTY_THOUGHT) + " }}{% endif %}\n"
-)
 
-
-def template_files(model_folder: Path, template: str | None, default_system: str | None = None) -> dict[str, bytes]:
+def template_files(
+    model_folder: Path,
+    template: str | None,
+    default_system: str | None = None,
+    enable_thinking: bool | None = True,
+    forgets_thoughts: bool = False,
+) -> dict[str, bytes]:
     """Nothing for a model without a tokenizer, or where neither the job nor the model has a template to train with."""
-    if not tokenizer_files(model_folder) or not (template or own_template(model_folder)):
+    if not tokenizer_files(model_folder) or not (template or own_templates(model_folder)):
         return {}
-    tokenizer = open_tokenizer(model_folder)
+    tokenizer, options = open_tokenizer(model_folder), ChatOptions(default_system, enable_thinking, forgets_thoughts)
     try:
-        chat = choose_format(model_folder, tokenizer, template, ChatOptions(default_system))
+        chat = choose_format(model_folder, tokenizer, template, options)
     except UserError:
         if template:
             raise
         return {}
-    return {name: text.encode() for name, text in changed_files(model_folder, tokenizer, chat).items()}
+    templates = new_templates(model_folder, tokenizer, chat, with_tools=True)
+    return {name: text.encode() for name, text in changed_files(model_folder, tokenizer, chat, templates).items()}
 
 
 def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
@@ -90,28 +55,43 @@ def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
     return {GENERATION_CONFIG: (json.dumps(after, indent=2) + "\n").encode()} if after != before else {}
 
 
-def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat) -> dict[str, str]:
+def new_templates(folder: Path, tokenizer: Tokenizer, chat: ChatFormat, with_tools: bool) -> dict[str, str]:
+    """By name, or none if the model's own render as trained. Tools count only if rows may have had some."""
+    sees = "vision_config" in optional_json(folder / CONFIG)
+    trained, served = trained_templates(chat, sees, with_tools), [own_templates(folder)]
+    if isinstance(processors := optional_json(folder / PROCESSORS_TEMPLATE_FILE).get("chat_template"), str):
+        served.append({"default": processors})
+
+    def will_do(own: dict[str, str]) -> bool:
+        return (not sees or loops_over_parts(own)) and all(
+            rendered(own, probe, tokenizer) == rendered(trained, probe, tokenizer)
+            for probe in probes(with_tools, sees, chat.thinks)
+        )
+
+    return {} if all(own == trained or will_do(own) for own in served) else trained
+
+
+def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat, templates: dict[str, str]) -> dict[str, str]:
+    """What goes over `read_companions(folder)`, with the `new_templates`."""
     stop, stop_id = chat.stop_token
     tokens = {"eos_token": stop, "pad_token": tokenizer.named_tokens.get("pad_token", stop)}
-    names = ("tokenizer_config.json", "special_tokens_map.json", GENERATION_CONFIG)
+    names = (TOKENIZER_CONFIG, "special_tokens_map.json", GENERATION_CONFIG)
+    companions = read_companions(folder)
     before = {name: optional_json(folder / name) for name in names}
+    before[TOKENIZER_CONFIG] = json.loads(companions.get(TOKENIZER_CONFIG, "{}"))
     config, token_map, generation = after = [dict(before[name]) for name in names]
     for values in (config, token_map) if token_map else (config,):
         values |= {name: token for name, token in tokens.items() if token_text(values.get(name)) != token}
-    model_config = optional_json(folder / CONFIG)
-    generation |= _stopping_at(stop_id, generation, model_config)
+    generation |= _stopping_at(stop_id, generation, optional_json(folder / CONFIG))
     files = {}
-    own = own_template(folder)
-    if isinstance(chat, NamedFormat):
-        source = _PARTS_AS_TEXT * ("vision_config" in model_config) + _jinja(chat)
-    else:
-        source = _with_default_system(own or "", chat.default_system)
-    if source != own and not prompts_alike(own, source, tokenizer):
-        files[TEMPLATE_FILE] = source
+    if list(templates) == ["default"]:
+        files[TEMPLATE_FILE] = templates["default"]
         if "chat_template" in config:  # older readers look only there
-            config["chat_template"] = source
-        if (folder / PROCESSORS_TEMPLATE_FILE).is_file():
-            files[PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": source}, indent=2) + "\n"
+            config["chat_template"] = templates["default"]
+    elif templates:
+        config["chat_template"] = template_list(templates)
+    if "default" in templates and PROCESSORS_TEMPLATE_FILE in companions:
+        files[PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": templates["default"]}, indent=2) + "\n"
     changed = ((name, values) for name, values in zip(names, after, strict=True) if values != before[name])
     return files | {name: json.dumps(values, indent=2, ensure_ascii=False) + "\n" for name, values in changed}
 
@@ -136,35 +116,3 @@ def prompts_alike(own: str | None, other: str, tokenizer: Tokenizer) -> bool:
         )
     except RenderError:
         return False
-
-
-def _with_default_system(source: str, text: str) -> str:
-    return _WITH_DEFAULT_SYSTEM.format(text=literal(text)) + source if text else source
-
-
-def _jinja(chat: NamedFormat) -> str:
-    template = chat.template
-
-    def around(part: Part) -> tuple[str, str]:
-        before, _, after = "".join(chat.spelled(part)).partition(X)
-        return literal(before), literal(after)
-
-    def filled(part: Part, variable: str) -> str:
-        return f" ~ {variable} ~ ".join(around(part))
-
-    before, after = around(template.observation or template.user)
-    source = _CHAT.format(
-        default_system=literal(chat.default_system),
-        listing=template.tools.listing,
-        calls=template.tools.calls,
-        prefix=around(template.prefix)[0],
-        system=filled(template.system, "system"),
-        opening_alone="''" if template.system_in_first_prompt else "opening",
-        opening_in_prompt="(opening if loop.first else '')" if template.system_in_first_prompt else "''",
-        user=filled(template.user, "text"),
-        answer=filled(template.answer, "text"),
-        before=before,
-        between=literal(BETWEEN_TOOL_REPLIES),
-        after=after,
-    )
-    return source + (_NO_THINKING if template.thinks else "")

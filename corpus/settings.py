@@ -33,6 +33,11 @@ def _known_template(name: str) -> str:
     return name
 
 
+def _spelled_null(value: object) -> object:
+    return None if str(value).lower() in ("none", "null") else value  # YAML reads Python's None as text
+
+
+Thinking = Annotated[bool | None, BeforeValidator(_spelled_null)]
 TemplateName = Annotated[str, AfterValidator(_known_template)]
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -89,6 +94,10 @@ class CorpusSettings(Keys):
     """The same, for validation"""
     dataset_dir: Text = "data"
     """The folder of `dataset_info.json`"""
+    response_column: Names = ()
+    """The column of the answers, in a dataset that is given by its path. Of several names, the first that it has"""
+    max_dropped_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """A new run stops if it [drops](data.md#dropped-rows-and-unused-fields) a larger share of any dataset's rows"""
     template: TemplateName | None = None
     """A [template](templates.md). Left out: the model's own chat template, or else `empty`"""
     cutoff_len: Annotated[int, Field(ge=2)] = 2048
@@ -111,10 +120,10 @@ class CorpusSettings(Keys):
     """For `sft`: learn only the last answer, and cut the oldest turns first"""
     default_system: str | None = None
     """The system prompt of rows that have none, in place of the template's"""
-    enable_thinking: bool = True
-    """For `qwen3`: false removes [thinking](templates.md#thinking) from the answers"""
+    enable_thinking: Thinking = True
+    """False removes [thinking](templates.md#thinking) from the answers. Null, unlike no key, learns it where it is"""
     preserve_thinking: bool = False
-    """For `qwen3`: earlier answers keep their thinking under `mask_history` and in `dpo`"""
+    """For `qwen3` and `deepseekr1`: earlier answers keep their thinking under `mask_history` and in `dpo`"""
     tokenized_path: Text | None = None
     """A folder of [tokenised data](data.md#tokenized_path): loaded if it holds any, and otherwise written"""
     preprocessing_batch_size: PositiveInt = 1000
@@ -159,6 +168,10 @@ class CorpusSettings(Keys):
         if found := [message for message, present in faults.items() if present]:
             raise ValueError("\n  ".join(found))
         return self
+
+    @property
+    def forgets_thoughts(self) -> bool:
+        return (self.mask_history or self.stage == "dpo") and not self.preserve_thinking
 
     @property
     def packs_conversations(self) -> bool:

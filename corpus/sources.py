@@ -27,6 +27,7 @@ class Source:
     recognised: bool = False  # from its rows, and not from dataset_info.json
     num_samples: int | None = None
     remarks: tuple[str, ...] = ()
+    filled: tuple[str, ...] = ()  # the columns that its first conversations fill
 
 
 def find_sources(
@@ -67,9 +68,9 @@ def find_sources(
                 f"dataset `{name}` is neither a path nor a name in {info_path}{absent}.{hint} "
                 f"Check `dataset` and `dataset_dir`; paths are relative to {Path.cwd()}."
             )
-        layout, about_rows = _layout(name, where, files, entry, settings, sees)
-        remarks += about_rows
-        sources.append(Source(name, files, layout, not entry, entry.num_samples if entry else None, tuple(remarks)))
+        layout, filled = _layout(name, where, files, entry, settings, sees)
+        samples = entry.num_samples if entry else None
+        sources.append(Source(name, files, layout, not entry, samples, tuple(remarks), tuple(filled)))
     if other := next((source for source in sources if source.layout.kind != sources[0].layout.kind), None):
         raise UserError(
             f"dataset `{sources[0].name}` holds {sources[0].layout.kind}, but `{other.name}` holds "
@@ -85,7 +86,7 @@ def records_of(files: Sequence[Path]) -> Iterator[Record]:
 def _layout(
     name: str, where: str, files: Sequence[Path], entry: Entry | None, settings: CorpusSettings, sees: bool
 ) -> tuple[Layout, list[str]]:
-    """With remarks on the first row."""
+    """With the columns that the first rows fill, if they are conversations."""
     if files and files[0].suffix == ".bin":
         require_stage(name, "a Megatron corpus", settings.stage)
         return Layout("a Megatron corpus"), []
@@ -102,20 +103,13 @@ def _layout(
     for record in itertools.chain([first], later):
         present |= record.fields.keys()
         filled |= {column for column, value in record.fields.items() if value not in (None, "", [])}
-    remarks = list(_unread_reasoning(first))
     if entry:
-        return entry_layout(entry, where, present, settings.stage), remarks
+        return entry_layout(entry, where, present, settings.stage), sorted(filled)
     if any(str(first.fields.get(column)).lower() in ("true", "false") for column in ("label", "kto_tag")):
         raise UserError(
             f"dataset `{name}` marks answers as good or bad, for KTO. Keep the good ones, without the mark."
         )
-    return recognise(name, present, filled, settings.stage, sees), remarks
-
-
-def _unread_reasoning(record: Record) -> Iterator[str]:
-    lists = (value for value in record.fields.values() if isinstance(value, list))
-    if any(isinstance(item, dict) and item.get("reasoning_content") for items in lists for item in items):
-        yield "`reasoning_content` is not read. To learn it, put it in the answer, in <think> and </think>"
+    return recognise(name, present, filled, settings.stage, sees, settings.response_column), sorted(filled)
 
 
 def id_layout(name: str, first: Record, stage: str, sees: bool) -> Layout:

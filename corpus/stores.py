@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..checkpoints_tools.hf_folder import companion_files
+from ..checkpoints_tools.hf_folder import describing_files
 from ..errors import UserError
 from .cache import Row, TokenStore, cached_folder, cached_tokens
 from .chat_encoder import ChatEncoder, as_in_json
@@ -57,7 +57,7 @@ class StoreMaker:
             options += [self.sight.keys.model_dump(include=set(MediaKeys.model_fields))]
             options += [rows.files.identity for rows in media if rows and rows.files]
         build = {"text": self._texts, "token ids": self._ids}.get(kind, self._conversations)
-        files = [*(file for source in sources for file in source.files), *companion_files(self.model_folder)]
+        files = [*(file for source in sources for file in source.files), *describing_files(self.model_folder)]
         return [
             cached_tokens(
                 files, options, lambda facts, dropped: build(self._read(sources, media, facts), facts, dropped)
@@ -102,7 +102,6 @@ class StoreMaker:
 
     def _conversations(self, datasets: Iterable[_Reading], facts: Facts, dropped: TextIO) -> Iterator[Row]:
         encoder = ChatEncoder(self.settings, self.model_folder, self.vocabulary_size, self.sight)
-        encoder.describe(facts)
         for source, media, tally, records in datasets:
             yield from encoder.encode(records, source.layout, media, tally, dropped)
             listed = "".join(f"\n  {line}" for line in tally.first_dropped)
@@ -117,6 +116,7 @@ class StoreMaker:
                 )
             if tally.dropped + tally.without_labels == tally.rows:
                 raise UserError(f"No row of dataset `{source.name}` has a label within `cutoff_len`. Raise it.")
+        encoder.describe(facts, with_tools=any(tally.with_tools for tally in facts.tallies))
 
     def _read(self, sources: Sequence[Source], media: Sequence[MediaRows | None], facts: Facts) -> Iterator[_Reading]:
         for source, its_media in zip(sources, media, strict=True):

@@ -1,7 +1,7 @@
 """The records of Parquet and Arrow files, a few rows at a time."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ BATCH_BYTES = 2**20
 
 # Rows, and the bytes of the file that each took.
 _Batches = Iterator[tuple["pyarrow.RecordBatch", int]]
+_Decoder = Callable[[Any], Any]
 
 
 def parquet_records(path: Path) -> Iterator[Record]:
@@ -34,12 +35,12 @@ def _records(path: Path, kind: str, read: Callable[[Path, "pyarrow.NativeFile"],
         with pyarrow.OSFile(bytes(path)) as file:
             for batch, size in read(path, file):
                 batch.validate(full=True)  # damaged offsets would crash the process
-                decode = _json_decoder(pyarrow.struct(batch.schema))
+                decoders = _decoders(batch.schema)
                 for part in _small_parts(batch):
                     check_row_size(_own_size(part), f"{path}, row {number + 1}")
                     for fields in part.to_pylist():
                         number += 1
-                        yield Record(f"{path}, row {number}", decode(fields) if decode else fields, size)
+                        yield Record(f"{path}, row {number}", _decoded(fields, decoders), size)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
         place = f" after row {number}" if number else ""
         raise UserError(
@@ -103,16 +104,25 @@ def _own_size(batch: "pyarrow.RecordBatch") -> int:
     return int(batch.nbytes - batch.slice(0, 0).nbytes)
 
 
-def _json_decoder(kind: "pyarrow.DataType") -> Callable[[Any], Any] | None:
-    """`datasets` stores objects whose keys vary, such as messages with tool calls, as text of Arrow's JSON type."""
+def _decoders(fields: Iterable["pyarrow.Field"]) -> dict[str, _Decoder]:
+    return {field.name: decode for field in fields if (decode := _decoder(field.type))}
+
+
+def _decoded(fields: dict[str, Any], decoders: dict[str, _Decoder]) -> dict[str, Any]:
+    return fields | {name: decode(fields[name]) for name, decode in decoders.items()}
+
+
+def _decoder(kind: "pyarrow.DataType") -> _Decoder | None:
+    """What gives a value back as it was before it went into the table, if that differs."""
     import pyarrow
 
-    if isinstance(kind, pyarrow.JsonType):
+    if isinstance(kind, pyarrow.JsonType):  # `datasets` stores objects whose keys vary so. Their nulls are their own
         return lambda text: text and json.loads(text)
-    if isinstance(kind, pyarrow.StructType):
-        inner = {field.name: decode for field in kind if (decode := _json_decoder(field.type))}
-        if inner:
-            return lambda fields: fields and fields | {name: decode(fields[name]) for name, decode in inner.items()}
-    elif hasattr(kind, "value_field") and (decode_item := _json_decoder(kind.value_type)):  # every kind of list
+    if isinstance(kind, pyarrow.StructType):  # an object has the fields of all others in its column, as nulls
+        inner = _decoders(kind)
+        return lambda fields: (
+            fields and {name: value for name, value in _decoded(fields, inner).items() if fields[name] is not None}
+        )
+    if hasattr(kind, "value_field") and (decode_item := _decoder(kind.value_type)):  # every kind of list
         return lambda items: items and list(map(decode_item, items))
     return None

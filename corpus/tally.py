@@ -1,23 +1,35 @@
 """What became of every row of a dataset. It is kept with the cached tokens, so that every start can say it."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from ..models.media import Medium
 from .dataset_info import INFO_FILE
-from .layouts import SEEN, USUAL_COLUMNS, refusal_of
+from .layouts import SEEN, USUAL_COLUMNS, refusal_of, rivals_of
 from .sources import Source
 
 DROPPED_SHOWN = 10
 COLUMNS_SHOWN = 20
+MOST_FINDINGS = 1000  # of each kind, that a tally remembers
+
+_PARTICULARS = re.compile(r"\d[\d,.]*|(?<=\s)['\"{\[/].*")  # what makes one cause read differently in each row
+
+
+class Finding(BaseModel):
+    rows: int = 0
+    first: str
 
 
 class Tally(BaseModel):
     rows: int = 0
     dropped: int = 0
     first_dropped: list[str] = []
+    causes: dict[str, Finding] = {}  # of dropping
+    unused: dict[str, Finding] = {}  # what the messages of kept rows have to no effect
+    with_tools: bool = False
     cut: int = 0
     without_labels: int = 0
     same_answers: int = 0
@@ -25,6 +37,15 @@ class Tally(BaseModel):
     videos: int = 0
     media_cut_off: int = 0
     columns: dict[str, bool] = {}  # those that some row has, and whether one fills it
+
+    def count_dropped(self, where: str, cause: str) -> None:
+        self.dropped += 1
+        self.first_dropped += [f"{where}: {cause}"] if self.dropped <= DROPPED_SHOWN else []
+        _count(self.causes, _PARTICULARS.sub("", cause), f"{where}: {cause}")
+
+    def count_unused(self, where: str, unused: Collection[str]) -> None:
+        for what in sorted(unused):
+            _count(self.unused, what, where)
 
     def count_media(self, media: Sequence[Medium]) -> None:
         self.videos += sum(medium.is_video for medium in media)
@@ -47,7 +68,7 @@ class Tally(BaseModel):
         yield from (f"  Dropped {line}" for line in self.first_dropped)
         if self.dropped > len(self.first_dropped):
             yield f"  All {self.dropped:,} dropped rows are listed in {all_dropped}"
-        for remark in (*source.remarks, *self._about_columns(source)):
+        for remark in (*source.remarks, *self._about_columns(source), *self._about_fields()):
             yield f"Warning: dataset {source.name}: {remark}{'' if remark.endswith('?') else '.'}"
 
     def _format(self, source: Source) -> str:
@@ -64,6 +85,13 @@ class Tally(BaseModel):
             return []
         return [name for name, filled in self.columns.items() if filled and name not in source.layout.read.values()]
 
+    def _about_fields(self) -> Iterator[str]:
+        commonest = sorted(self.unused.items(), key=lambda item: -item[1].rows)
+        for what, found in commonest[:COLUMNS_SHOWN]:
+            yield f"{found.rows:,} {'row has' if found.rows == 1 else 'rows have'} {what}. The first is {found.first}"
+        if rest := commonest[COLUMNS_SHOWN:]:
+            yield f"its messages have {len(rest):,} more fields that are not used"
+
     def _about_columns(self, source: Source) -> Iterator[str]:
         if source.layout.thinking_switch:
             yield "`formatting: openai` adds `detailed thinking off` to system prompts, as in LLaMA-Factory"
@@ -73,10 +101,9 @@ class Tally(BaseModel):
                     yield f"it leaves out {refusal_of(meaning).removesuffix('.')}"
             return
         if source.recognised:
-            for meaning in ("prompt", "response"):
-                rivals = [name for name in self._unread(source) if name.strip().lower() in USUAL_COLUMNS[meaning]]
-                if rivals and (column := source.layout.columns.get(meaning)):
-                    yield f"`{column}` is the {meaning}, and `{rivals[0]}` is not read. {INFO_FILE} can map it"
+            if rivals := rivals_of(source.layout, "prompt", self._unread(source)):
+                prompt = source.layout.columns["prompt"]
+                yield f"`{prompt}` is the prompt, and `{rivals[0]}` is not read. {INFO_FILE} can map it"
             return
         for meaning in ("query", "system", "history", "tools", *SEEN):
             column, usual = source.layout.read.get(meaning), USUAL_COLUMNS.get(meaning, [meaning])[0]
@@ -84,6 +111,13 @@ class Tally(BaseModel):
                 yield f'its rows have `{usual}`, which is not read. To use it, map "{meaning}": "{usual}" in `columns`'
             elif column not in (None, usual) and column not in self.columns:
                 yield f"no row has the column `{column}`, which is mapped to `{meaning}`"
+
+
+def _count(findings: dict[str, Finding], kind: str, first: str) -> None:
+    if kind not in findings and len(findings) < MOST_FINDINGS:
+        findings[kind] = Finding(first=first)
+    if kind in findings:
+        findings[kind].rows += 1
 
 
 class Facts(BaseModel):

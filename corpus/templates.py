@@ -1,5 +1,6 @@
 """LLaMA-Factory's chat templates, as data. Each piece of a part is tokenised by itself."""
 
+import re
 from dataclasses import dataclass, replace
 
 from .tool_formats import LLAMA3_TOOLS, PLAIN_TOOLS, QWEN_TOOLS, ToolFormat
@@ -17,6 +18,8 @@ X = "{message}"
 
 Part = tuple[str | Token, ...]
 
+_MARKER = re.compile(r"<[|\uff5c]\w+[|\uff5c]>|<reserved_\d+>")
+
 
 @dataclass(frozen=True)
 class Template:
@@ -32,6 +35,12 @@ class Template:
     text_ending: str | None = None  # after a pre-training text, if that is not EOS
     efficient_eos: bool = False  # EOS is only a label between turns, and a token only at the very end
     thinks: bool = False
+
+    @property
+    def markers(self) -> list[str]:
+        """The special tokens around its turns."""
+        texts = (piece if isinstance(piece, str) else piece.text for piece in (*self.user, *self.answer))
+        return _MARKER.findall("".join(texts))
 
 
 def _chatml(role: str, text: str = X) -> str:
@@ -53,12 +62,16 @@ _QWEN = Template(
 _LLAMA2 = Template(
     system=(f"<<SYS>>\n{X}\n<</SYS>>\n\n",), user=(BOS, f"[INST] {X} [/INST]"), system_in_first_prompt=True
 )
+# Its bars are full-width ones.
+_DEEPSEEK = Template(prefix=(BOS,), user=(f"<\uff5cUser\uff5c>{X}<\uff5cAssistant\uff5c>",))
 
 TEMPLATES = {
     "qwen": replace(_QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
     "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant."),
     "qwen3": replace(_QWEN, thinks=True),
     "qwen3_nothink": _QWEN,
+    "deepseek3": _DEEPSEEK,
+    "deepseekr1": replace(_DEEPSEEK, thinks=True),
     "llama3": Template(
         prefix=(BOS,),
         system=(f"{_header('system')}{X}<|eot_id|>",),

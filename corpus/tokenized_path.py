@@ -15,10 +15,10 @@ from .settings import CorpusSettings
 from .sources import Source, id_layout, records_of
 
 _ORIGIN_FILE = "prepared-from.txt"
-# Saved examples are taken as they are. `template` still decides the saved tokenizer.
+# Saved examples are taken as they are. The keys of the markup still decide the saved tokenizer.
 _SUPERSEDED_KEYS = (
     *("dataset", "eval_dataset", "cutoff_len", "max_samples", "val_size", "mix_strategy", "interleave_probs"),
-    *("packing", "neat_packing", "train_on_prompt", "mask_history", "enable_thinking", "preserve_thinking"),
+    *("packing", "neat_packing", "train_on_prompt", "mask_history", "response_column", "max_dropped_ratio"),
 )
 
 
@@ -58,17 +58,18 @@ def about_saved(settings: CorpusSettings, template_notices: Sequence[str]) -> It
     folder = saved_folder(settings)
     assert folder is not None
     unused = [key for key in _SUPERSEDED_KEYS if getattr(settings, key) != CorpusSettings.model_fields[key].default]
-    remark = f" While they are there, {', '.join(unused)} and the data files have no effect." if unused else ""
+    remark = f" While they are there, {', '.join(unused)} and the data files have no effect on them." if unused else ""
     yield f"The examples are those saved in {folder}.{remark}"
     with contextlib.suppress(OSError):
         origin = (folder / _ORIGIN_FILE).read_text(encoding="utf-8", errors="replace")
         yield from (f"  When saved: {line}" for line in origin.splitlines())
-        then, now = (
-            {line for line in lines if line.startswith("Template: ")}
-            for lines in (origin.splitlines(), template_notices)
-        )
-        if then and now and then != now:
-            yield "Warning: they were made with another template. Set that one, or a new `tokenized_path`."
+        for key, opening in (("template", "Template: "), ("`enable_thinking`", "Thinking: ")):
+            then, now = (
+                {line for line in lines if line.startswith(opening)}
+                for lines in (origin.splitlines(), template_notices)
+            )
+            if then and now and then != now:
+                yield f"Warning: they were made with another {key}. Set that one, or a new `tokenized_path`."
 
 
 def _rows(examples: Examples, paired: bool, media: SavedMedia) -> Iterator[Columns]:

@@ -1,14 +1,31 @@
 """How a template lists tools and writes calls. They are Jinja, so that a saved chat template has the very same."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .jinja import TODAY, literal
+from .cells import Json
+from .jinja import TODAY, literal, render
+
+# A caller may pass a call without its wrapping, and its arguments as JSON text.
+_EACH_CALL = (
+    "{% for call in calls %}{% set function = call.function or call %}{% set given = function.arguments or {} %}"
+    "{% set arguments = given if given is string else given | tojson %}"
+)
 
 
 @dataclass(frozen=True)
 class ToolFormat:
     listing: str  # of `tools`, each {"type": "function", "function": {...}}; it follows the system text
     calls: str  # of `calls`, each {"function": {"name": ..., "arguments": ...}}
+
+    def list_tools(self, tools: Sequence[Json]) -> str:
+        return render(self.listing, tools=tools)
+
+    def write_calls(self, calls: Sequence[Json]) -> str:
+        functions = (call["function"] for call in calls)
+        as_text = [each | {"arguments": json.dumps(each["arguments"], ensure_ascii=False)} for each in functions]
+        return render(self.calls, calls=as_text) if calls else ""
 
 
 def _say(text: str) -> str:
@@ -29,9 +46,9 @@ QWEN_TOOLS = ToolFormat(
         "</tool_call>"
     ),
     calls=(
-        r"{% for call in calls %}{{ '<tool_call>\n' }}"
-        r"{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}"
-        r"{{ '\n</tool_call>' }}{{ '' if loop.last else '\n' }}{% endfor %}"
+        _EACH_CALL
+        + r"""{{ '<tool_call>\n{"name": ' ~ function.name | tojson ~ ', "arguments": ' ~ arguments ~ '}' }}"""
+        + r"{{ '\n</tool_call>' }}{{ '' if loop.last else '\n' }}{% endfor %}"
     ),
 )
 
@@ -44,9 +61,10 @@ LLAMA3_TOOLS = ToolFormat(
     )
     + r"{% for tool in tools %}{{ tool | tojson(indent=4) ~ '\n\n' }}{% endfor %}",
     calls=(
-        r"{{ '[' if calls[1:] else '' }}{% for call in calls %}"
-        r"{{ {'name': call.function.name, 'parameters': call.function.arguments} | tojson }}"
-        r"{{ '' if loop.last else ', ' }}{% endfor %}{{ ']' if calls[1:] else '' }}"
+        r"{{ '[' if calls[1:] else '' }}"
+        + _EACH_CALL
+        + r"""{{ '{"name": ' ~ function.name | tojson ~ ', "parameters": ' ~ arguments ~ '}' }}"""
+        + r"{{ '' if loop.last else ', ' }}{% endfor %}{{ ']' if calls[1:] else '' }}"
     ),
 )
 
@@ -69,7 +87,8 @@ PLAIN_TOOLS = ToolFormat(
         '(e.g. ```{"input": "hello world", "num_beams": 5}```)\n```\n'
     ),
     calls=(
-        r"{% for call in calls %}{{ 'Action: ' ~ call.function.name ~ '\nAction Input: ' }}"
-        r"{{ call.function.arguments | tojson }}{{ '' if loop.last else '\n' }}{% endfor %}"
+        _EACH_CALL
+        + r"{{ 'Action: ' ~ function.name ~ '\nAction Input: ' ~ arguments }}"
+        + r"{{ '' if loop.last else '\n' }}{% endfor %}"
     ),
 )

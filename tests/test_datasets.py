@@ -128,11 +128,10 @@ def test_what_columns_leave_out_is_not_read_but_reported(load):
     [
         (ROW, {"split": "train[:5]"}, "`split` is ignored"),
         (ROW | {"question": "other"}, None, "`instruction` is the prompt, and `question` is not read"),
-        ({"problem": "Q", "answer": "A", "solution": "long"}, None, "`answer` is the response, and `solution` is not"),
         (
             {"messages": [*messages("Q"), {"role": "assistant", "content": "A", "reasoning_content": "R"}]},
             None,
-            "<think>",
+            "1 row has `reasoning_content` in a message, which is not used",
         ),
     ],
 )
@@ -179,7 +178,7 @@ def test_tags_and_openai_formatting(load):
             {"conversations": [*sharegpt(("human", "Q")), {"from": "gpt", "value": "A", "loss": False}]},
             None,
             "sft",
-            "`loss` false",
+            "marked as not to be trained",
         ),
         ({**ROW, "label": "False"}, None, "sft", "KTO"),
         (ROW, {"ranking": True}, "sft", "Set `stage: dpo`"),
@@ -264,7 +263,7 @@ def test_all_dropped_rows_are_listed_in_a_file(load, monkeypatch):
         "is ['a'], not text": {**ROW, "output": ["a"]},
         "is 5, not a list": {**ROW, "history": 5},
     }
-    corpus = load(ROW, *reasons.values())
+    corpus = load(ROW, *reasons.values(), max_dropped_ratio=1)
     listed = Path(corpus.notices[11].partition("All 11 dropped rows are listed in ")[2]).read_text().splitlines()
     assert all(reason in line for reason, line in zip(reasons, listed, strict=True))
 

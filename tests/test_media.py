@@ -231,7 +231,7 @@ def test_each_bad_row_is_reported_with_its_reason(model, folder):
         "`images` holds 3, not a path": asking(images=[3]),
     }
     good = asking("<image><video>", images="wide.png", videos=[{"path": "titled.avi", "bytes": None}])
-    corpus = prepared(model, folder, [good, *bad.values()])
+    corpus = prepared(model, folder, [good, *bad.values()], max_dropped_ratio=1)
     assert len(corpus.train) == 1
     assert f"{1 + len(bad)} rows, 1 kept, {len(bad)} dropped" in corpus.notices[0]
     (listed,) = re.findall(r"are listed in (\S+)", "\n".join(corpus.notices))

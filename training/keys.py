@@ -24,7 +24,7 @@ _ELSEWHERE = "they apply to another stage, finetuning_type, template or command,
 
 
 def read_settings(job: Mapping[str, object]) -> tuple[Settings, list[str]]:
-    """The settings, and a notice for each group of ignored keys. A null value is the same as no key."""
+    """The settings, and a notice for each group of ignored keys."""
     given = _given(job)
     current = {OLD_NAMES.get(key, key): value for key, value in given.items()}
     file = given.get("deepspeed")
@@ -56,8 +56,12 @@ def read_export_settings(job: Mapping[str, object]) -> tuple[ExportSettings, lis
 
 
 def _given(job: Mapping[str, object]) -> dict[str, object]:
+    """A null value is the same as no key, except where LLaMA-Factory gives it a meaning of its own."""
+
     def is_absent(key: str, value: object) -> bool:
-        return value is None or (OLD_NAMES.get(key, key) in OFF_IS_ABSENT and str(value).lower() in (*OFF, ""))
+        if value is None:
+            return key != "enable_thinking"
+        return OLD_NAMES.get(key, key) in OFF_IS_ABSENT and str(value).lower() in (*OFF, "")
 
     return {key: value for key, value in job.items() if not is_absent(key, value)}
 
@@ -75,7 +79,7 @@ def _inapplicable(job: Mapping[str, object]) -> set[str]:
             job.get("pref_loss") not in ("orpo", "simpo"),
         ),
         (("ref_model_quantization_bit",), "ref_model" in job),
-        (("default_system", "enable_thinking", "preserve_thinking"), stage != "pt"),
+        (("default_system", "enable_thinking", "preserve_thinking", "response_column"), stage != "pt"),
         ([*MediaKeys.model_fields, *TowerKeys.model_fields], takes_media(job.get("template"))),
         (EvaluationKeys.model_fields, "do_eval" in job or "eval_strategy" in job),
     ]

@@ -11,7 +11,7 @@ import numpy as np
 from ..models.media import Medium
 from .cells import BadRowError
 from .chat_format import ChatOptions, Pieces, thoughts_left_out
-from .conversations import Conversation, conversations_of
+from .conversations import Conversation, ToolUse, conversations_of
 from .files import Record
 from .jinja import RenderError
 from .labels import Labeller
@@ -59,9 +59,9 @@ class ChatEncoder:
             mask_history=settings.mask_history,
         )
 
-    def describe(self, facts: Facts, with_tools: bool) -> None:
+    def describe(self, facts: Facts, tool_uses: Collection[ToolUse]) -> None:
         chat, own = self._format, own_templates(self._folder)
-        templates = new_templates(self._folder, self._tokenizer, chat, with_tools)
+        templates = new_templates(self._folder, self._tokenizer, chat, tool_uses)
         facts.stop_token = chat.stop_token
         facts.tokenizer_changes = changed_files(self._folder, self._tokenizer, chat, templates)
         facts.notices.append(f"Template: {chat.description}. An answer ends with {chat.stop_token[0]}.")
@@ -151,7 +151,7 @@ class ChatEncoder:
         for example in sequences:
             require_embedding(int(example.ids.max()), self._vocabulary_size, self._folder)
         tally.count_unused(draft.where, draft.unused)
-        tally.with_tools |= any(conversation.uses_tools for conversation in draft.conversations)
+        tally.tool_uses += {use for each in draft.conversations if (use := each.tool_use)} - set(tally.tool_uses)
         if was_cut:
             tally.cut += 1
         if not has_label(sequences[0]):

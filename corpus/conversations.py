@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .cells import BadRowError, Json, functions_in, is_null, list_in, text_in
 from .layouts import SEEN, Layout
@@ -12,6 +12,8 @@ from .padding import unpadded_call, unpadded_tool
 from .thoughts import Thought, has_tags, without_blocks
 
 MOST_BYTES = 2**22  # about a million tokens, which take seconds to tokenise
+
+ToolUse = Literal["listed", "unlisted"]  # with a list of tools, or only calls and replies
 
 
 class Turn(NamedTuple):
@@ -36,8 +38,10 @@ class Conversation(NamedTuple):
     turns: list[Turn]
 
     @property
-    def uses_tools(self) -> bool:
-        return bool(self.tools) or any(turn.calls or turn.from_tools for turn in self.turns)
+    def tool_use(self) -> ToolUse | None:
+        if self.tools:
+            return "listed"
+        return "unlisted" if any(turn.calls or turn.from_tools for turn in self.turns) else None
 
     def trained_from(self, first: int) -> "Conversation":
         """The turns before that index are only context."""
@@ -140,7 +144,7 @@ def _with_thinking_switch(system: str, tools: list[Json] | None) -> str:
 
 
 def _unpadded(conversation: Conversation, padded: bool) -> Conversation:
-    if not conversation.uses_tools:
+    if not conversation.tool_use:
         return conversation
     system, tools, turns = conversation
     padded = padded or unpadded_tool(tools, padded=False) != tools

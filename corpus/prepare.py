@@ -175,7 +175,7 @@ def _template_of_saved(settings: CorpusSettings, model_folder: Path, vocabulary_
     def describe(_: Path) -> dict[str, Any]:
         facts = Facts()
         try:
-            ChatEncoder(settings, model_folder, vocabulary_size).describe(facts, with_tools=True)
+            ChatEncoder(settings, model_folder, vocabulary_size).describe(facts, ["listed"])
         except UserError as error:
             facts.notices.append(f"Warning: the output keeps the model's tokenizer files as they are. {error}")
         return facts.model_dump()

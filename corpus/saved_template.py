@@ -4,10 +4,12 @@ A step rewrites `messages` or sets a variable for all that follows, so steps can
 """
 
 import contextlib
+from collections.abc import Collection
 
 from .chat_format import BETWEEN_TOOL_REPLIES, ChatFormat, NamedFormat
+from .conversations import ToolUse
 from .jinja import RenderError, literal
-from .own_format import OwnFormat
+from .own_format import OwnFormat, name_for
 from .templates import Part, X
 from .thoughts import BLOCK, EMPTY_BLOCK, FIELDS
 from .tool_formats import PLAIN_TOOLS
@@ -146,16 +148,15 @@ _THINKING = """\
 _PROMPT_NOT_TO_THINK = f"{{{{- {literal(EMPTY_BLOCK)} if add_generation_prompt and not enable_thinking else '' }}}}\n"
 
 
-def trained_templates(chat: ChatFormat, sees: bool, with_tools: bool) -> dict[str, str]:
+def trained_templates(chat: ChatFormat, sees: bool, tool_uses: Collection[ToolUse]) -> dict[str, str]:
     """By name. A model that `sees` takes images and videos as parts of a message."""
     opening = _PARTS_AS_TEXT if sees else ""
     if isinstance(chat, NamedFormat):
         return {"default": opening + named_jinja(chat)}
     assert isinstance(chat, OwnFormat)
-    trained = {
-        name: opening + own_jinja(chat, name, with_tools) for name in ("default", "tool_use") if name in chat.templates
-    }
-    return {**chat.templates, **trained}
+    names = chat.templates.keys() & {"default", "tool_use"}
+    with_tools = {name_for(chat.templates, use == "listed") for use in tool_uses}
+    return {**chat.templates, **{name: opening + own_jinja(chat, name, name in with_tools) for name in names}}
 
 
 def own_jinja(chat: OwnFormat, name: str, with_tools: bool) -> str:

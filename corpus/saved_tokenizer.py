@@ -1,6 +1,7 @@
 """The files that make a saved model chat and stop as it was trained."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..checkpoints_tools.hf_folder import (
 )
 from ..errors import UserError
 from .chat_format import ChatFormat, ChatOptions
+from .conversations import ToolUse
 from .jinja import RenderError, render
 from .own_format import choose_format, own_templates
 from .saved_template import trained_templates
@@ -40,7 +42,7 @@ def template_files(
         if template:
             raise
         return {}
-    templates = new_templates(model_folder, tokenizer, chat, with_tools=True)
+    templates = new_templates(model_folder, tokenizer, chat, ["listed"])
     return {name: text.encode() for name, text in changed_files(model_folder, tokenizer, chat, templates).items()}
 
 
@@ -55,17 +57,19 @@ def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
     return {GENERATION_CONFIG: (json.dumps(after, indent=2) + "\n").encode()} if after != before else {}
 
 
-def new_templates(folder: Path, tokenizer: Tokenizer, chat: ChatFormat, with_tools: bool) -> dict[str, str]:
-    """By name, or none if the model's own render as trained. Tools count only if rows may have had some."""
+def new_templates(
+    folder: Path, tokenizer: Tokenizer, chat: ChatFormat, tool_uses: Collection[ToolUse]
+) -> dict[str, str]:
+    """By name, or none if the model's own render as trained. `tool_uses` are those that rows may have had."""
     sees = "vision_config" in optional_json(folder / CONFIG)
-    trained, served = trained_templates(chat, sees, with_tools), [own_templates(folder)]
+    trained, served = trained_templates(chat, sees, tool_uses), [own_templates(folder)]
     if isinstance(processors := optional_json(folder / PROCESSORS_TEMPLATE_FILE).get("chat_template"), str):
         served.append({"default": processors})
 
     def will_do(own: dict[str, str]) -> bool:
         return (not sees or loops_over_parts(own)) and all(
             rendered(own, probe, tokenizer) == rendered(trained, probe, tokenizer)
-            for probe in probes(with_tools, sees, chat.thinks)
+            for probe in probes(tool_uses, sees, chat.thinks)
         )
 
     return {} if all(own == trained or will_do(own) for own in served) else trained

@@ -116,7 +116,7 @@ class StoreMaker:
                 )
             if tally.dropped + tally.without_labels == tally.rows:
                 raise UserError(f"No row of dataset `{source.name}` has a label within `cutoff_len`. Raise it.")
-        encoder.describe(facts, with_tools=any(tally.with_tools for tally in facts.tallies))
+        encoder.describe(facts, {use for tally in facts.tallies for use in tally.tool_uses})
 
     def _read(self, sources: Sequence[Source], media: Sequence[MediaRows | None], facts: Facts) -> Iterator[_Reading]:
         for source, its_media in zip(sources, media, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ..models.media import Medium
+from .conversations import ToolUse
 from .dataset_info import INFO_FILE
 from .layouts import SEEN, USUAL_COLUMNS, refusal_of, rivals_of
 from .sources import Source
@@ -29,7 +30,7 @@ class Tally(BaseModel):
     first_dropped: list[str] = []
     causes: dict[str, Finding] = {}  # of dropping
     unused: dict[str, Finding] = {}  # what the messages of kept rows have to no effect
-    with_tools: bool = False
+    tool_uses: list[ToolUse] = []
     cut: int = 0
     without_labels: int = 0
     same_answers: int = 0

@@ -2,10 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from .cells import Json
-from .conversations import Conversation, Turn
+from .conversations import Conversation, ToolUse, Turn
 from .jinja import RenderError, render
 from .own_format import name_for
 from .own_markup import messages_of
@@ -38,9 +38,9 @@ _TOOL_TURNS = [
 _PARTS = [{"type": "text", "text": "One"}, {"type": "image"}, {"type": "video"}, {"type": "text", "text": "Two"}]
 
 
-def probes(with_tools: bool, sees: bool, thinks: bool) -> Iterator[Json]:
+def probes(tool_uses: Collection[ToolUse], sees: bool, thinks: bool) -> Iterator[Json]:
     """Arguments of `apply_chat_template`: conversations, cut after each prompt and each answer."""
-    kinds = [(None, _TURNS), *([(_TOOLS, _TOOL_TURNS), (None, _TOOL_TURNS)] if with_tools else [])]
+    kinds = [(None, _TURNS), *((_TOOLS if use == "listed" else None, _TOOL_TURNS) for use in tool_uses)]
     switches = [{}, {"enable_thinking": False}] if thinks else [{}]
     for system, (tools, turns), switch in itertools.product(("", " System\n"), kinds, switches):
         for count in range(1, len(turns) + 1):

@@ -55,9 +55,17 @@ def test_a_template_without_tools_is_saved_with_those_that_were_trained(train, t
     assert train(model, WITHOUT_TOOLS, template=template)[1].chat_template == own.PLAIN
 
 
+@pytest.mark.parametrize("template", ["qwen3_nothink", None])
+def test_tools_and_calls_may_be_passed_bare_and_arguments_as_text(train, tmp_path, template):
+    _, tokenizer = train(own.with_template(tmp_path / "model", own.PLAIN), WITH_TOOLS, template=template)
+    calling = {"role": "assistant", "content": None, "tool_calls": [{"name": "tide", "arguments": '{"port": "Brest"}'}]}
+    bare = [calling if "tool_calls" in message else message for message in WITH_TOOLS["messages"]]
+    assert served(tokenizer, {"messages": bare, "tools": [TIDE["function"]]}) == served(tokenizer, WITH_TOOLS)
+
+
 @pytest.mark.parametrize("setting", [True, False, None])
 @pytest.mark.parametrize(
-    ("source", "template"), [(own.PLAIN, "qwen3"), (None, "qwen3"), (own.REASONING, None)], ids=repr
+    ("source", "template"), [(own.PLAIN, "qwen3"), (None, "qwen3"), (own.REASONING, None)], ids=["plain", "none", "own"]
 )
 def test_the_saved_template_thinks_as_trained_unless_it_is_told(train, tmp_path, source, template, setting):
     model = own.with_template(tmp_path / "model", source)
@@ -86,9 +94,10 @@ def test_named_templates_are_chosen_as_transformers_does_and_kept(train, tmp_pat
     text = texts_of(corpus.train)[0]
     assert text.startswith("<|im_start|>system\nFunctions: [")
     assert '«<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call><|im_end|>»' in text
-    assert tokenizer.chat_template.keys() == own.NAMED.keys()
-    assert [served(tokenizer, row) for row in rows] == [served(before, row) for row in rows]
-    assert train(model, WITHOUT_TOOLS)[1].chat_template == own.NAMED
+    assert tokenizer.chat_template == own.NAMED
+    changed = train(model, *rows, default_system="Mine.")[1]
+    assert changed.chat_template.keys() == own.NAMED.keys()
+    assert all("system\nMine.<|im_end|>" in served(changed, row) for row in rows)
 
 
 def test_an_edit_of_a_named_template_meets_no_stale_cache(tmp_path):

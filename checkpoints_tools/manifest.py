@@ -17,7 +17,7 @@ from .tensor_files import TYPE_CODES
 from .weights import Kind, SourceTensor
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 2  # it only adds to version 1
+FORMAT_VERSION = 3  # each only adds to the one before
 
 
 def _in_own_folder(name: str) -> str:

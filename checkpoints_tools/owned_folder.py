@@ -48,8 +48,11 @@ class OwnedFolder:
         self._lock.close()
 
     @contextmanager
-    def staging(self, replacing: Iterable[str] = ()) -> Iterator[Path]:
-        """An empty folder, whose files are moved here once all are on disk. Those in `replacing` go then too."""
+    def staging(self, replacing: Iterable[str] = (), keep_because: str | None = None) -> Iterator[Path]:
+        """An empty folder, whose files are moved here once all are on disk. Those in `replacing` go then too.
+
+        With `keep_because`, all that goes is moved aside, and nothing is deleted.
+        """
         staging, ready = self.work / "staging", self.work / READY_FOLDER
         staging.mkdir()
         try:
@@ -61,6 +64,8 @@ class OwnedFolder:
         names = sorted((path.name for path in ready.iterdir()), key=_ENTRIES.__contains__)
         # The old entry goes first and the new one comes last, so a kill never leaves a mixture that loads.
         for name in sorted({*names, *replacing}, key=_ENTRIES.__contains__, reverse=True):
+            if keep_because and os.path.lexists(self.path / name):
+                self.set_aside(self.path / name, keep_because)
             self.clear(name, self._is_own)
         self._written |= {name: _stamp(ready / name) for name in names}
         self.note("written.json", self._written)
@@ -78,7 +83,10 @@ class OwnedFolder:
         return self._written.get(path.name) == _stamp(path)
 
     def note(self, name: str, value: object) -> None:
-        """Replaces a JSON file in the work folder."""
+        """Replaces a JSON file in the work folder. None removes it."""
+        if value is None:
+            (self.work / name).unlink(missing_ok=True)
+            return
         (self.work / "note").write_text(json.dumps(value), encoding="utf-8")
         (self.work / "note").replace(self.work / name)
 

@@ -1,6 +1,5 @@
 """The checkpoints in one output folder: finding, committing and removing them. No rank talks to another here."""
 
-import json
 import re
 import shutil
 from collections.abc import Collection
@@ -18,7 +17,6 @@ from ..errors import UserError, describe_invalid
 from .saved_state import SavedState
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
-EXPORT_NOTE = "exported.json"  # in the work folder: the `Origin` of the model in the output folder
 AS_MODEL = "To train its weights from step 0, give it as model_name_or_path, or an adapter as adapter_name_or_path."
 
 _STAGED_NAME = re.compile(r"saving-\d+-checkpoint-(\d+)")
@@ -34,8 +32,7 @@ class Sighting:
     staged: bool = False  # written in full, and not yet renamed to `path`
     problem: str | None = None  # why it cannot be read. The fields below then mean nothing
     sha256: str = ""
-    run: str = ""
-    attempt: int = 0
+    origin: dict[str, Any] = field(default_factory=dict)
     family: str = ""
     has_optimizer: bool = False
     lacking: dict[str, str] = field(default_factory=dict)
@@ -73,8 +70,7 @@ def sight(folder: Path, node: int, step: int = 0, staged_for: Path | None = None
         state.step,
         staged,
         sha256=manifest.sha256,
-        run=state.origin.run,
-        attempt=state.origin.attempt,
+        origin=state.origin.model_dump(),
         family=manifest.model_family,
         has_optimizer=len(manifest.kinds) > 1,
         lacking=ShardReader(manifest, [folder]).lacking(manifest.kinds),
@@ -92,12 +88,6 @@ def read_checkpoint(folder: Path, outline: bool) -> tuple[Manifest, SavedState]:
         return manifest, SavedState.model_validate(manifest.training)
     except ValidationError as error:
         raise UserError(f"{folder / MANIFEST} is damaged:\n{describe_invalid(error)}") from None
-
-
-def read_export_note(output: Path) -> dict[str, Any] | None:
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        return dict(json.loads((output / WORK_FOLDER / EXPORT_NOTE).read_bytes()))
-    return None
 
 
 def commit(output: OwnedFolder, staged: Path, step: int) -> None:
@@ -130,10 +120,10 @@ def discard_staged(output: OwnedFolder, but: Path) -> None:
         output.discard(folder)
 
 
-def remove_older(output: OwnedFolder, kept: Collection[tuple[int, int]], spared_step: int | None) -> None:
+def remove_older(output: OwnedFolder, kept: Collection[tuple[int, int]], spared_steps: Collection[int]) -> None:
     """`kept` are attempts and steps. What is not whole goes too, once it is older than all of them."""
     for folder, step in _numbered_folders(output.path, CHECKPOINT_NAME).items():
-        if step != spared_step and step not in (kept_step for _, kept_step in kept):
+        if step not in spared_steps and step not in (kept_step for _, kept_step in kept):
             _remove(output, folder, older_than=min(kept))
     output.empty_bin()
 

@@ -6,15 +6,18 @@ from contextlib import contextmanager
 
 import torch
 
+from .. import __version__
 from ..checkpoints_tools.adapter import config_file
 from ..checkpoints_tools.hf_writer import with_dtype
 from ..checkpoints_tools.weights import KINDS
 from ..errors import UserError
 from .display import Display
+from .log_file import shortened
 from .output import export_bytes, trained_adapter
-from .report import STATE_FILE, Report
+from .replacing import Result, Worth
+from .report import Report
 from .save_points import save_steps, why_no_room
-from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
+from .saved_state import NEXT_EXAMPLES, STATE_FILE, DataIdentity, SavedState
 from .saver import Contents, Saver
 from .settings import Settings
 from .start import Run
@@ -78,18 +81,23 @@ class Checkpointing:
             order=run.order,
             next_examples=run.order.step_examples(step)[:NEXT_EXAMPLES],
             data=DataIdentity.of(run.corpus.train),
-            history=report.history,
+            history=shortened(report.history),
             job=self._settings.model_dump(mode="json"),
             lora_scale=lora.scale if (lora := run.model.method.tuning.lora) else None,
             frozen_source=run.frozen_source,
             reference_source=run.reference.source,
+            validation=DataIdentity.of(run.corpus.validation) if run.corpus.validation else None,
+            release=__version__,
         )
         adapter = trained_adapter(run.engine, run.model, self._control) if lora else {}
-        self._saver.save(state, {STATE_FILE: report.state_file(), **adapter}, spared_step=best_step)
+        self._saver.save(state, {STATE_FILE: report.state_file(state.history.log_lines), **adapter}, best_step)
 
     def finish(self, wait: bool = True) -> None:
         with self._fatal_if_demanded():
             self._display.say(*self._saver.finish(wait))
+
+    def after_export(self, model: Result) -> None:
+        self._display.say(*self._saver.finish_run(model))
 
     def _has_room(self) -> bool:
         reason = self._why_no_room(1)
@@ -120,4 +128,5 @@ def _contents(settings: Settings, run: Run) -> Contents:
         if settings.save_only_model:
             held, dtype = engine.rounded_weights(), settings.dtype
         held += engine.frozen_weights(each_once=True)
-    return Contents(model.architecture.family, run.saved_tensors, files | run.reference.files(), dtype, held)
+    worth = Worth.WEIGHTS if settings.save_only_model else Worth.RESUMABLE
+    return Contents(model.architecture.family, run.saved_tensors, files | run.reference.files(), dtype, held, worth)

@@ -9,7 +9,9 @@ from ..errors import UserError
 from .announce import describe_launch
 from .checkpointing import Checkpointing, SaveFailed
 from .display import Display
+from .log_file import begin_log
 from .output import export, writing
+from .replacing import Result, Worth
 from .report import Report
 from .settings import Settings
 from .speed import peak_flops
@@ -41,15 +43,21 @@ def train(settings: Settings, notices: Sequence[str], supervision: Supervision) 
             if report.step == len(run.learning_rates):  # the model may fit where its checkpoint did not
                 _write_results(settings, world, run, display, report, steps)
             raise
-        _write_results(settings, world, run, display, report, steps)
+        checkpointing.after_export(_write_results(settings, world, run, display, report, steps))
+    if run.output.kept:
+        run.output.kept.close()
     if run.engine.pixels:
         run.engine.pixels.close()
     dist.destroy_process_group()
-    if run.engine.loss_scale.diverging or not run.engine.optimizer.updates:
+    if _has_diverged(run):
         raise UserError(
             f"The run ended on steps that were skipped as not finite, so the saved model has only "
             f"{run.engine.optimizer.updates} updates and may have diverged. Lower `learning_rate`, or prefer bf16."
         )
+
+
+def _has_diverged(run: Run) -> bool:
+    return run.engine.loss_scale.diverging or not run.engine.optimizer.updates
 
 
 def _open_report(settings: Settings, world: World, run: Run, display: Display) -> Report:
@@ -59,6 +67,10 @@ def _open_report(settings: Settings, world: World, run: Run, display: Display) -
     with world.control.together(), writing(f"the logs in {run.output.path}"):
         if folder and not run.history.whole_run.steps:
             remove_timeline(folder)
+        if folder:
+            here = Result(run.origin, run.history.whole_run.steps, Worth.WEIGHTS)
+            others = not all(map(here.continues, run.output.earlier.newest_checkpoints))
+            begin_log(folder, run.history.log_lines, run.origin.attempt, others_may_resume=others)
         trackers = Trackers(settings, display) if folder else None
         return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, trackers, run.history)
 
@@ -70,16 +82,18 @@ def _warn_of_missed_timeline(wanted: int | None, done: int, steps: int) -> list[
     return [f"Warning: no timeline will be written, as `timeline_step` is {wanted:,} and the run {reason}."]
 
 
-def _write_results(settings: Settings, world: World, run: Run, display: Display, report: Report, steps: Steps) -> None:
+def _write_results(
+    settings: Settings, world: World, run: Run, display: Display, report: Report, steps: Steps
+) -> Result:
     """The model goes before the last evaluation, which could fail."""
     world.supervision.begin(f"while writing the results of step {report.step:,}")
     with world.control.together(), writing(f"the logs in {run.output.path}"):
         report.finish()
-    export(run.output, run.model, run.engine, settings.dtype, run.origin, world.control)
-    result = "adapter" if run.model.method.tuning.lora else "model"
-    display.say(f"Saved the {result} in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
+    result = Result(run.origin, report.step, Worth.WEIGHTS if _has_diverged(run) else Worth.FINISHED)
+    export(run.output, run.model, run.engine, settings.dtype, result, world.control)
+    kind = "adapter" if run.model.method.tuning.lora else "model"
+    display.say(f"Saved the {kind} in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
     evaluation = (report.evaluation_of_this_step or steps.evaluate()) if settings.evaluates else None
     with world.control.together(), writing(f"the results in {run.output.path}"):
         report.close(evaluation)
-    if run.output.kept:
-        run.output.kept.close()
+    return result

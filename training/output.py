@@ -21,11 +21,11 @@ from ..errors import UserError
 from ..models.shards import parameter_count
 from ..parallel.control import Control
 from ..parallel.shards import Piece
-from .checkpoint_folders import CHECKPOINT_NAME, EXPORT_NOTE, recover
+from .checkpoint_folders import CHECKPOINT_NAME, recover
 from .display import Display
 from .engine import Engine
 from .inputs import Model, plain_tensors
-from .saved_state import Origin
+from .replacing import EarlierResults, Result, note_model
 from .settings import Settings
 
 
@@ -37,6 +37,7 @@ class Output:
     kept: OwnedFolder | None  # on a keeper
     keepers: list[int | None]  # by rank; None where nothing is written
     obstacle: str | None  # why some rank cannot write to its folder
+    earlier: EarlierResults
 
 
 @contextmanager
@@ -93,7 +94,9 @@ def export_bytes(settings: Settings, model: Model) -> int:
     return parameter_count(model.architecture) * settings.dtype.itemsize
 
 
-def open_output(settings: Settings, control: Control, counted_saves: Collection[str]) -> Output:
+def open_output(
+    settings: Settings, control: Control, counted_saves: Collection[str], earlier: EarlierResults
+) -> Output:
     """Ranks race to create one file in their folder. That finds shared folders whatever their paths and hosts."""
     path, work = settings.output_path, settings.output_path / WORK_FOLDER
     claim = work / f"keeper-{control.share(uuid.uuid4().hex)}"
@@ -115,7 +118,8 @@ def open_output(settings: Settings, control: Control, counted_saves: Collection[
             for old_claim in work.glob("keeper-*"):
                 old_claim.unlink()
             recover(kept, counted_saves)
-    return Output(path, kept, list(keepers), next(filter(None, obstacles), None))
+            earlier.note_in(kept)
+    return Output(path, kept, list(keepers), next(filter(None, obstacles), None), earlier)
 
 
 def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
@@ -134,14 +138,16 @@ def trained_adapter(engine: Engine, model: Model, control: Control) -> dict[str,
     return weights_file(tensors, model.architecture) if tensors else {}
 
 
-def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, origin: Origin, control: Control) -> None:
+def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, result: Result, control: Control) -> None:
     config = model.method.adapter_config
     adapter = trained_adapter(engine, model, control) if config else {}
     tensors = iter(()) if config else engine.whole_tensors(control)
     with control.together(), writing(f"the model in {output.path}"):
         try:
             if control.rank == 0 and output.kept:
-                with output.kept.staging(replacing=earlier_model_files(output.path)) as staging:
+                keeps = output.earlier.keeps_model_from(result)
+                reason = "it belongs to a model that this one may not replace" if keeps else None
+                with output.kept.staging(earlier_model_files(output.path), reason) as staging:
                     if config:
                         for name, content in (model.companions | config_file(config) | adapter).items():
                             if name != CONFIG:  # or the folder would pass for a whole model
@@ -150,6 +156,7 @@ def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, ori
                         writer = HFWriter(staging, plain_tensors(model, dtype), with_dtype(model.companions, dtype))
                         for name, tensor in tensors:
                             writer.write(Piece.of(name, tuple(tensor.shape)), tensor)
-                    output.kept.note(EXPORT_NOTE, origin.model_dump())
+                    note_model(output.kept, None)  # a kill must not leave one model with the other's note
+                note_model(output.kept, result)
         finally:
             deque(tensors, maxlen=0)  # the other ranks send here, and after a failure must still be heard out

@@ -19,8 +19,8 @@ from ..planner.wording import describe_measured, describe_plan, describe_predict
 from ..planner.workload import Tokens, Workload
 from .job_plan import job_wishes
 from .probe import measure
-from .report import STATE_FILE
 from .resume import Resumed, changed_keys
+from .saved_state import STATE_FILE
 from .settings import PlanKeys, Settings
 from .world import World
 

@@ -4,10 +4,9 @@ import json
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from ..checkpoints_tools.owned_folder import OwnedFolder
@@ -15,15 +14,13 @@ from ..planner.plan import Plan
 from .checkpoint_folders import checkpoint_name
 from .engine import StepResult
 from .learning_rate import count_of
+from .log_file import Line, append_line
 from .preference import ACCURACY
 from .results import write_results
-from .saved_state import History, Sums
+from .saved_state import STATE_FILE, History, Sums
 from .settings import Settings
 from .step_split import StepSplit
 from .trackers import Trackers
-
-LOG_FILE = "trainer_log.jsonl"
-STATE_FILE = "trainer_state.json"
 
 # An entry of `log_history` is a line of the log without these, and with two keys under other names.
 _ONLY_IN_LINES = ("total_steps", "percentage", "elapsed_time", "remaining_time", "total_tokens", "accuracy")
@@ -64,9 +61,6 @@ class Report:
         self.evaluation_of_this_step: Mapping[str, float] | None = None
         self._recent: deque[StepRecord] = deque(maxlen=21)
         self._unlogged_split = StepSplit()
-        if folder:
-            folder.clear(LOG_FILE, _is_own_log)
-            (folder.path / LOG_FILE).write_text("".join(json.dumps(line) + "\n" for line in history.log_lines))
 
     @property
     def step(self) -> int:
@@ -88,6 +82,8 @@ class Report:
 
     def add_evaluation(self, figures: Mapping[str, float]) -> None:
         self.evaluation_of_this_step = figures
+        if figures["eval_loss"] < (self.history.best[1] if self.history.best else math.inf):
+            self.history.best = self.step, figures["eval_loss"]
         self._log(_finite(figures))
 
     @property
@@ -98,9 +94,7 @@ class Report:
     @property
     def best(self) -> tuple[int, float] | tuple[None, None]:
         """With `save_strategy: best`: the first step that had the lowest evaluation loss so far, and that loss."""
-        lines = self.history.log_lines if self._settings.save_strategy == "best" else []
-        losses = [(line["current_steps"], line["eval_loss"]) for line in lines if line.get("eval_loss") is not None]
-        return min(losses, key=lambda pair: pair[1]) if losses else (None, None)
+        return self.history.best if self.history.best and self._settings.save_strategy == "best" else (None, None)
 
     def status(self) -> str:
         """The latest step, in one line."""
@@ -119,7 +113,7 @@ class Report:
         self._append_line({})
         if self._folder:
             with self._folder.staging() as staging:
-                (staging / STATE_FILE).write_bytes(self.state_file(self._totals()))
+                (staging / STATE_FILE).write_bytes(self.state_file(self.history.log_lines, self._totals()))
 
     def close(self, evaluation: Mapping[str, float] | None) -> None:
         """`evaluation` is the one after training."""
@@ -143,7 +137,7 @@ class Report:
             "train_steps_per_second": run.steps / run.seconds,
         }
 
-    def state_file(self, *last_entries: dict[str, Any]) -> bytes:
+    def state_file(self, lines: Sequence[Line], *last_entries: dict[str, Any]) -> bytes:
         best_step, best_loss = self.best
         state = {
             "global_step": self.step,
@@ -158,7 +152,7 @@ class Report:
             "num_input_tokens_seen": self.history.whole_run.tokens,
             "best_metric": best_loss,
             "best_model_checkpoint": best_step and str(self._settings.output_path / checkpoint_name(best_step)),
-            "log_history": [*map(_as_entry, self.history.log_lines), *last_entries],
+            "log_history": [*map(_as_entry, lines), *last_entries],
             "plan": self._plan.to_json(),
         }
         return (json.dumps(state, indent=2) + "\n").encode()
@@ -205,8 +199,7 @@ class Report:
             "total_tokens": self.history.whole_run.tokens,
         }
         if self._folder:
-            with (self._folder.path / LOG_FILE).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+            append_line(self._folder, line)
         return line
 
     def _mfu(self, steps: Sums | StepRecord) -> float | None:
@@ -225,14 +218,6 @@ def _as_entry(line: Mapping[str, Any]) -> dict[str, Any]:
 def _finite(figures: Mapping[str, float]) -> dict[str, float | None]:
     """JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in figures.items()}
-
-
-def _is_own_log(path: Path) -> bool:
-    """A log keeps growing, so it is known by its lines. A kill may have cut off the last."""
-    *lines, rest = path.read_bytes().split(b"\n")
-    closing = b'"total_tokens"'  # and no loss
-    own = all(b'"step_seconds"' in line or (closing in line and b'"loss"' not in line) for line in lines)
-    return own and b'{"current_steps"'.startswith(rest[:16])
 
 
 def _add(sums: Sums, record: StepRecord) -> None:

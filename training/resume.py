@@ -16,12 +16,14 @@ from .checkpoint_folders import read_checkpoint
 from .display import Display
 from .inputs import Model, open_base
 from .loading import Base
-from .method_keys import QuantisationKeys
+from .log_file import with_whole_log
+from .method_keys import PreferenceKeys, QuantisationKeys
 from .resume_choice import Checkpoint
-from .saved_state import NEXT_EXAMPLES, DataIdentity, SavedState
+from .saved_state import NEXT_EXAMPLES, DataIdentity, History, SavedState
 from .settings import Settings
 
 _NEW_RUN = "To train it anew, give it as model_name_or_path or adapter_name_or_path, with another output_dir."
+_EVALUATION_KEYS = {"per_device_eval_batch_size", *PreferenceKeys.model_fields} - {"ref_model", "ref_model_adapters"}
 _UNREMARKABLE_KEYS = ("resume_from_checkpoint", "overwrite_output_dir", "output_dir")
 
 
@@ -162,6 +164,25 @@ def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[st
             "That is the last step, so nothing is trained. `overwrite_output_dir: true` would start at step 0."
         )
     return lines
+
+
+def resumed_history(
+    resumed: Resumed, settings: Settings, validation: Examples | None, control: Control
+) -> tuple[History, list[str]]:
+    """All ranks call it together. Losses of different evaluations cannot be compared, so a change forgets the best."""
+    state, keys = resumed.state, changed_keys(resumed, settings).keys()
+    outputs = dict.fromkeys([settings.output_path, *(folder.parent for folder in resumed.folders)])
+    history, lines = with_whole_log(state.history, outputs, control)
+    if state.release:
+        other_data = validation is not None and DataIdentity.of(validation) != state.validation
+    else:
+        other_data = "eval_dataset" in keys
+    if history.best and any(control.gather(other_data or bool(keys & _EVALUATION_KEYS))):
+        if settings.save_strategy == "best":
+            change = "validation data" if other_data else "evaluation's keys"
+            lines.append(f"The {change} changed, so the best loss starts anew. It was step {history.best[0]:,}'s.")
+        history = history.model_copy(update={"best": None})
+    return history, lines
 
 
 def changed_keys(resumed: Resumed, settings: Settings) -> dict[str, str]:

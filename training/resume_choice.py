@@ -1,5 +1,6 @@
 """Decides, from what all nodes see in their folders, which checkpoint a run resumes from."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -9,7 +10,8 @@ from typing import Any
 from ..checkpoints_tools.hf_writer import holds_weights
 from ..checkpoints_tools.shard_reader import describe_lacking
 from ..errors import UserError
-from .checkpoint_folders import AS_MODEL, Sighting, read_export_note, sight, survey
+from .checkpoint_folders import AS_MODEL, Sighting, sight, survey
+from .replacing import EarlierResults, Overwrite, Result, Worth, noted_model, read_model_note, read_overwrite_note
 from .restarts import Launch, Launchers, continued_launch, own_launchers, read_launch_note
 from .saved_state import Origin
 from .settings import Settings
@@ -30,10 +32,23 @@ class Checkpoint:
     def folders_on(self, node: int) -> list[Path]:
         return [Path(found.path) for found in self.sightings if found.node == node and Path(found.path).is_dir()]
 
+    @functools.cached_property
+    def result(self) -> Result:
+        worth = Worth.RESUMABLE if self.first.has_optimizer else Worth.WEIGHTS
+        return Result(Origin(**self.first.origin), self.first.step, worth)
+
+    @property
+    def run(self) -> str:
+        return self.result.origin.run
+
     @property
     def age(self) -> tuple[int, int]:
         """Larger for one that was written later."""
-        return self.first.attempt, self.first.step
+        return self.result.origin.attempt, self.first.step
+
+    def supersedes(self, other: "Checkpoint") -> bool:
+        mine, its = self.result, other.result
+        return self.age > other.age and not self.lacking and mine.continues(its) and mine.is_as_good_as(its)
 
     @property
     def lacking(self) -> dict[str, str]:
@@ -66,6 +81,22 @@ class Choice:
     attempt: int  # of this start
     notices: list[str]
     launch: Launch  # that this start is part of
+    model: Result | None  # in the folder that this job's goes into
+    overwrite: Overwrite | None  # the last that the folders have noted
+
+    def origin(self, start: str, source: str | None) -> Origin:
+        if not self.resumed:
+            return Origin(run=start, attempt=self.attempt, source=source, start=start)
+        changes = {"attempt": self.attempt, "start": start, "ancestors": self.resumed.result.ancestors}
+        return self.resumed.result.origin.model_copy(update=changes)
+
+    def earlier_results(self, start: str, overwrites: bool) -> EarlierResults:
+        run, saves = self.resumed.run if self.resumed else start, self.in_output
+        overwrite = self.overwrite if self.overwrite and self.overwrite.run == run else None
+        if overwrites and (saves or self.model):
+            overwrite = Overwrite(run=run, attempt=self.attempt)
+        newest = [save.result for save in saves if not any(other.supersedes(save) for other in saves)]
+        return EarlierResults(self.model, newest, overwrite)
 
 
 def look_around(settings: Settings, node: int) -> dict[str, Any]:
@@ -77,8 +108,8 @@ def look_around(settings: Settings, node: int) -> dict[str, Any]:
             "named": [asdict(sight(named, node))] if named and named.exists() else [],
             "launchers": own_launchers(),
             "launch": read_launch_note(settings.output_path),
-            "holds_model": holds_weights(settings.output_path),
-            "export": read_export_note(settings.output_path) if holds_weights(settings.output_path) else None,
+            "model": read_model_note(settings.output_path) if holds_weights(settings.output_path) else None,
+            "overwrite": read_overwrite_note(settings.output_path),
         }
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Put that right, or choose another.") from None
@@ -93,8 +124,11 @@ def choose_checkpoint(settings: Settings, views: Sequence[dict[str, Any]]) -> Ch
             by_save[sighting.sha256].append(sighting)
     saves = sorted(map(Checkpoint, by_save.values()), key=lambda save: save.age, reverse=True)
     in_output = [save for save in saves if save.counts]
-    exports = [Origin(**view["export"]) for view in views if view["export"]]
-    attempts = [*(found.attempt for found in [*seen, *named]), *(export.attempt for export in exports)]
+    models = [noted_model(view["model"]) for view in views if view["model"]]
+    overwrites = [Overwrite(**view["overwrite"]) for view in views if view["overwrite"]]
+    starts: list[Origin | Overwrite] = [*(model.origin for model in models), *overwrites]
+    attempts = [*(found.origin.get("attempt", 0) for found in [*seen, *named]), *(each.attempt for each in starts)]
+    model = models[0] if views[0]["model"] else None
     launchers = [Launchers(*view["launchers"]) for view in views]
     continued = continued_launch((Launch(**view["launch"]) for view in views if view["launch"]), launchers)
     attempt = max(1 + max(attempts, default=0), continued.first_attempt if continued else 0)
@@ -102,36 +136,60 @@ def choose_checkpoint(settings: Settings, views: Sequence[dict[str, Any]]) -> Ch
     launch = Launch(launchers=[name for each in launchers for name in each.present], first_attempt=first_attempt)
 
     resumed = None
-    if own_saves := [save for save in in_output if save.first.attempt >= first_attempt]:
+    if own_saves := [save for save in in_output if save.result.origin.attempt >= first_attempt]:
         resumed, notices = _newest_usable(own_saves, [], f"start the command yourself, and {_START_OVER}")
     elif settings.resume_path:
         resumed, notices = _named(settings.resume_path, named, seen), []
+        if not settings.overwrite_output_dir:
+            _check_is_its_folder(settings, resumed, [*(save.result for save in in_output), *models])
     elif settings.overwrite_output_dir and not settings.resume_from_checkpoint:
-        hint = "`overwrite_output_dir` starts at step 0. `resume_from_checkpoint: true` would continue from"
-        notices = [f"{hint} {save.first.path}." for save in in_output if not save.obstacle][:1]
+        notices = [
+            f"`overwrite_output_dir` starts at step 0. {save.first.path} stays until this run has reached its step or "
+            f"finished: `resume_from_checkpoint: {save.first.path}` would continue from it."
+            for save in in_output
+            if not save.obstacle
+        ][:1]
     else:
         resumed, notices = _newest_usable(in_output, [sighting for sighting in seen if sighting.problem], _START_OVER)
-        _check_nothing_is_lost(settings, resumed, exports, views[0]["holds_model"])
+        _check_nothing_is_lost(settings, resumed, model, starts)
     notices += [
         f"A save of {save.first.path} was cut short, unless a node that is not in this job has the rest of it."
         for save in saves
         if not save.counts
     ]
-    return Choice(in_output, resumed, attempt, notices, launch)
+    overwrite = max(overwrites, key=lambda note: note.attempt, default=None)
+    return Choice(in_output, resumed, attempt, notices, launch, model, overwrite)
 
 
 def _check_nothing_is_lost(
-    settings: Settings, resumed: Checkpoint | None, exports: Sequence[Origin], holds_model: bool
+    settings: Settings, resumed: Checkpoint | None, model: Result | None, starts: Sequence[Origin | Overwrite]
 ) -> None:
+    """A job that names no checkpoint goes on only from where the folder's last run had got to."""
+    folder = settings.output_path
     if resumed is None:
         if settings.resume_from_checkpoint:
             raise UserError(f"resume_from_checkpoint is true, but {settings.output_dir} has no checkpoint. Remove it.")
-        if holds_model:
-            raise UserError(f"{settings.output_path} already holds a model, and no checkpoint: {_START_OVER}.")
-    elif any(export.run != resumed.first.run and export.attempt > resumed.first.attempt for export in exports):
+        if model:
+            raise UserError(f"{folder} already holds a model, and no checkpoint: {_START_OVER}.")
+        return
+    path, attempt = resumed.first.path, resumed.result.origin.attempt
+    remedy = f"To continue from there all the same, set `resume_from_checkpoint: {path}`. Otherwise {_START_OVER}"
+    remedy += ", without `resume_from_checkpoint`." if settings.resume_from_checkpoint else "."
+    if any(start.run != resumed.run and start.attempt > attempt for start in starts):
+        raise UserError(f"The last run in {folder} left no checkpoint, and {path} is of an earlier one. {remedy}")
+    is_ahead = model and model.origin.attempt >= attempt and not resumed.result.continues(model)
+    if model and is_ahead and not settings.overwrite_output_dir:
         raise UserError(
-            f"{settings.output_path} holds the model of a later run than that of {resumed.first.path}. To replace it, "
-            f"name that checkpoint in resume_from_checkpoint. Otherwise {_START_OVER}."
+            f"{folder} holds a model that finished at step {model.step:,}, and this job would go back to {path}. "
+            f"{remedy}"
+        )
+
+
+def _check_is_its_folder(settings: Settings, resumed: Checkpoint, results: Sequence[Result]) -> None:
+    if results and all(result.origin.run != resumed.run for result in results):
+        raise UserError(
+            f"{settings.output_path} holds the results of another run than that of {resumed.first.path}. Choose "
+            "another output_dir, or set `overwrite_output_dir: true` to replace them."
         )
 
 
@@ -156,7 +214,7 @@ def _newest_usable(
     saves: Sequence[Checkpoint], unreadable: Sequence[Sighting], otherwise: str
 ) -> tuple[Checkpoint | None, list[str]]:
     """Of the latest run. Also says why each that seems later was passed over."""
-    chosen = next((save for save in saves if not save.obstacle and save.first.run == saves[0].first.run), None)
+    chosen = next((save for save in saves if not save.obstacle and save.run == saves[0].run), None)
     reasons = []
     for save in saves:
         if chosen is None or save.age > chosen.age:

@@ -4,13 +4,14 @@ import hashlib
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from ..checkpoints_tools.manifest import Record
 from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
 from .loss_scale import LossScale
 
+STATE_FILE = "trainer_state.json"
 SAMPLED_EXAMPLES = 64
 NEXT_EXAMPLES = 8
 
@@ -34,6 +35,16 @@ class History(BaseModel):
     whole_run: Sums = Sums()
     unlogged: Sums = Sums()
     log_lines: list[dict[str, Any]] = []
+    earlier_log_lines: NonNegativeInt = 0  # how many came before those
+    best: tuple[int, float] | None = None  # the first step that had the lowest evaluation loss, and that loss
+
+    @model_validator(mode="after")
+    def _best_of_version_2(self) -> "History":
+        if "best" not in self.model_fields_set:
+            evaluations = (line for line in self.log_lines if line.get("eval_loss") is not None)
+            losses = ((line["current_steps"], line["eval_loss"]) for line in evaluations)
+            self.best = min(losses, key=lambda pair: pair[1], default=None)
+        return self
 
 
 class DataIdentity(Record):
@@ -66,6 +77,8 @@ class Origin(Record):
     run: str  # random; made at step 0, and kept on resuming
     attempt: int  # counts starts and resumptions: one more than any in output_dir, or in the checkpoint resumed from
     source: str | None  # the fingerprint of the weights at step 0; None for random ones
+    start: str = ""  # random; made at every start
+    ancestors: dict[str, int] = Field(default_factory=dict)  # the starts that led here, each with its step then
 
 
 class SavedState(Record):
@@ -81,3 +94,5 @@ class SavedState(Record):
     lora_scale: float | None = None
     frozen_source: str | None = None  # the fingerprint of the weights under a LoRA adapter
     reference_source: str | None = None  # and of those that gave DPO's reference values
+    validation: DataIdentity | None = None
+    release: str | None = None  # of Shardline; None up to 0.8.0

@@ -25,8 +25,10 @@ from ..parallel.shards import Piece
 from .checkpoint_folders import checkpoint_name, commit, discard_staged, remove_older, staging_folder
 from .engine import Held
 from .host_memory import spare_bytes
+from .log_file import LOG_FILE
 from .output import Output, writing
-from .saved_state import SavedState
+from .replacing import Result, Worth
+from .saved_state import Origin, SavedState
 from .world import World
 
 SNAPSHOT_SHARE = 0.8  # of the spare host memory; a larger snapshot is not taken
@@ -41,6 +43,7 @@ class Contents:
     model_files: Mapping[str, bytes]
     dtype: torch.dtype  # of the pieces
     held: Sequence[Held]  # this rank's pieces, as views of the engine's tensors
+    worth: Worth
 
 
 class Saver:
@@ -52,19 +55,20 @@ class Saver:
         """`earlier` are the whole checkpoints in the folders, as attempts and steps."""
         self._world, self._output, self._contents = world, output, contents
         self._whole, self._limit = sorted(earlier), limit
-        self._spared_step: int | None = None
+        self._best_step: int | None = None
+        self._protected = list(output.earlier.newest_checkpoints)
         self.saved_step: int | None = None  # the last that it has committed
         self._background = Control(world.timeout)  # a group of its own, as its messages cross those of the steps
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[list[str]] | None = None
 
-    def save(self, state: SavedState, reports: Mapping[str, bytes], spared_step: int | None) -> None:
+    def save(self, state: SavedState, reports: Mapping[str, bytes], best_step: int | None) -> None:
         """Returns once the engine's tensors may change again. The last save must be finished.
 
-        The checkpoint of `spared_step` outlives the limit.
+        The checkpoint of `best_step` outlives the limit.
         """
         assert self._pending is None
-        self._spared_step = spared_step
+        self._best_step = best_step
         folder, held = staging_folder(self._output.path, state.origin.attempt, state.step), self._contents.held
         in_background = sum(value.nbytes for _, _, value in held) <= SNAPSHOT_SHARE * spare_bytes(
             self._world.local_size
@@ -90,6 +94,14 @@ class Saver:
         self._pending = None
         return pending.result()
 
+    def finish_run(self, model: Result) -> list[str]:
+        """Once it is on disk, checkpoints that waited for it fall under the limit."""
+        self._protected = self._not_giving_way(model)
+        return self._keep_to_the_limit() if self.saved_step is not None else []
+
+    def _not_giving_way(self, new: Result) -> list[Result]:
+        return [old for old in self._protected if not self._output.earlier.gives_way(old, new)]
+
     def _write_pieces(self, folder: Path, held: Sequence[Held]) -> dict[str, Any]:
         values = {
             (band, kind): value[band.slices_in(piece)] for kind, piece, value in held for band in in_bands([piece])
@@ -112,7 +124,9 @@ class Saver:
         self, folder: Path, written: Callable[[], dict[str, Any]], state: dict[str, Any], reports: Mapping[str, bytes]
     ) -> list[str]:
         control, kept, step = self._background, self._output.kept, state["step"]
-        name = str(self._output.path / checkpoint_name(step))
+        target = self._output.path / checkpoint_name(step)
+        name, result = str(target), Result(Origin(**state["origin"]), step, self._contents.worth)
+        protected = self._not_giving_way(result)
         try:
             with control.together(), writing(name):
                 own = written()
@@ -122,7 +136,12 @@ class Saver:
                     for file_name, content in {**self._contents.model_files, **reports}.items():
                         (folder / file_name).write_bytes(content)
                     sync_folder(folder)
+                    if (log := kept.path / LOG_FILE).is_file():  # resuming takes the earlier lines from it
+                        sync(log)
                     discard_staged(kept, but=folder)
+                    # Before the manifest, with which a later start would finish the commit.
+                    if target.is_dir() and any(old.step == step for old in protected):
+                        kept.set_aside(target, "it is a run's newest checkpoint, which this one may not replace")
                     write_manifest(folder, manifest)
                     for path in (folder / MANIFEST, folder, folder.parent):
                         sync(path)
@@ -135,7 +154,7 @@ class Saver:
             if kept:
                 commit(kept, folder, step)
         self._whole = [*(age for age in self._whole if age[1] != step), (state["origin"]["attempt"], step)]
-        self.saved_step = step
+        self.saved_step, self._protected = step, [old for old in protected if old.step != step]
         return [f"Saved {name}", *self._keep_to_the_limit()]
 
     def _agree_on_manifest(
@@ -163,8 +182,9 @@ class Saver:
         """A failure here costs only room."""
         warning = None
         if self._output.kept and self._limit and len(self._whole) >= self._limit:
+            spared = {*(old.step for old in self._protected), self._best_step or 0}
             try:
-                remove_older(self._output.kept, self._whole[-self._limit :], self._spared_step)
+                remove_older(self._output.kept, self._whole[-self._limit :], spared)
             except OSError as error:
                 warning = f"Warning: an old checkpoint stays, as {error.filename} cannot be removed ({error.strerror})."
         return list(filter(None, self._background.gather(warning)))

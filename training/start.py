@@ -38,6 +38,7 @@ from .resume import (
     check_same_source,
     describe_resume,
     open_checkpoint,
+    resumed_history,
 )
 from .resume_choice import Checkpoint, Choice, choose_checkpoint, look_around
 from .same_weights import check_same_weight_files
@@ -98,7 +99,9 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             check_weights_fit(assumed, world.cluster, job_wishes(settings))
     architecture, method = model.architecture, model.method
     check_ranks_agree(world, {"The model's config": repr(architecture)})
-    output = open_output(settings, control, {save.first.sha256 for save in [*choice.in_output, choice.resumed] if save})
+    name = control.share(uuid.uuid4().hex)  # of this start
+    counted = {save.first.sha256 for save in [*choice.in_output, choice.resumed] if save}
+    output = open_output(settings, control, counted, choice.earlier_results(name, settings.overwrite_output_dir))
     with control.together(), writing(f"to output_dir {output.path}"):
         if output.kept and choice.launch.launchers:
             output.kept.note(LAUNCH_NOTE, choice.launch.model_dump())
@@ -166,9 +169,12 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)
     world.supervision.memory_remedy = in_a_step
     tensors = saved_tensors(settings, model, resumed.shards if resumed else base.weights if base else None)
-    origin, history = Origin(run=control.share(uuid.uuid4().hex), attempt=choice.attempt, source=fingerprint), History()
+    origin, history = choice.origin(name, fingerprint), History()
     if resumed:
-        origin, history = resumed.state.origin.model_copy(update={"attempt": choice.attempt}), resumed.state.history
+        history, lines = resumed_history(resumed, settings, corpus.validation, control)
+        display.say(*lines)
+        if not steps:  # the model is then the checkpoint's own
+            origin = resumed.state.origin
     frozen = base.fingerprint() if base and method.tuning.lora else None
     saves = choice.in_output
     return Run(model, corpus, order, rates, plan, engine, reference, output, tensors, saves, origin, history, frozen)

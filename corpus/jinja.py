@@ -1,30 +1,42 @@
-"""Compiles Jinja as transformers does for a chat template: in a sandbox, because it comes with the model."""
+"""Renders Jinja as transformers does a chat template, but within limits, which `jinja_process.py` keeps."""
 
-import datetime
 import functools
 import json
-import re
-from typing import TYPE_CHECKING, Any, NoReturn
+import marshal
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
 
-if TYPE_CHECKING:
-    from jinja2 import Template
+from ..errors import UserError
+from . import jinja_process
 
-# The day that Llama 3.1's own template assumes. The real one would change the tokens between nodes, and on resuming.
-TODAY = datetime.datetime(2024, 7, 26)
+TODAY = jinja_process.TODAY
 
-# transformers' own tag around an answer. Answers are found without it here.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class RenderError(Exception):
-    pass
+    """The template fails on these variables, and may work on others."""
 
 
 def render(source: str, **variables: Any) -> str:
-    try:
-        return _compiled(source).render(**variables)
-    except Exception as error:  # a template can fail in any way that an expression can
-        raise RenderError(str(error) or type(error).__name__) from None
+    """The variables hold only Python's own types. A template that exceeds a limit ends the job."""
+    with _ONE_AT_A_TIME:
+        try:
+            reply = _renderer(os.getpid()).ask(source, variables)
+        except BaseException:  # it has ended, or would give its late reply to the next request
+            _renderer.cache_clear()
+            raise
+    if "fault" in reply:
+        raise RenderError(reply["fault"])
+    if "excess" in reply:
+        raise _refusal(reply["excess"])
+    return reply["text"]
 
 
 def literal(text: str) -> str:
@@ -32,21 +44,38 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+class _Renderer:
+    def __init__(self) -> None:
+        command, pipe = [sys.executable, jinja_process.__file__], subprocess.PIPE
+        # In a session of its own, out of reach of the signals that a job gets.
+        self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+        self._indices: dict[str, int] = {}
+        weakref.finalize(self, _end, self._process)
+
+    def ask(self, source: str, variables: dict[str, Any]) -> dict[str, str]:
+        with suppress(BrokenPipeError, EOFError):
+            jinja_process.send(self._process.stdin, (self._indices.get(source, source), variables))
+            self._indices.setdefault(source, len(self._indices))
+            reply: dict[str, str] = marshal.loads(jinja_process.receive(self._process.stdout))
+            return reply
+        if (status := self._process.wait()) == -signal.SIGPROF:
+            raise _refusal("it does not end, or is far too slow")
+        raise _refusal(f"the process that renders it ended with status {status}")
+
+
 @functools.cache
-def _compiled(source: str) -> "Template":
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+def _renderer(pid: int) -> _Renderer:
+    """A forked process starts its own."""
+    return _Renderer()
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(OSError), process:
+        process.kill()
+
+
+def _refusal(reason: str) -> UserError:
+    return UserError(
+        f"The model's chat template is refused: {reason}. Correct it, in chat_template.jinja or tokenizer_config.json, "
+        "or remove it there and set `template`."
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: TODAY.strftime(pattern))
-    return environment.from_string(_GENERATION_TAG.sub(_plain_block, source))
-
-
-def _plain_block(tag: re.Match[str]) -> str:
-    return f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}"
-
-
-def _refuse(message: str) -> NoReturn:
-    raise RenderError(message)

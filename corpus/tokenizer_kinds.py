@@ -54,18 +54,20 @@ def open_tokenizer(folder: Path) -> Tokenizer:
             return BaichuanTokenizer(folder, config)
         if "qwen.tiktoken" in present and (named == "QWenTokenizer" or present[0] == "qwen.tiktoken"):
             return Qwen1Tokenizer(folder, config)
-        return TransformersTokenizer(folder, config)
+        return TransformersTokenizer(folder, config, named)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise UserError(f"The tokenizer in {folder} does not load ({error}). {remedy}") from None
 
 
 class TransformersTokenizer:
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        from transformers import AutoTokenizer, LlamaTokenizer
+    def __init__(self, folder: Path, config: dict[str, Any], named: str) -> None:
+        from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
 
-        named = str(config.get("tokenizer_class"))
         self._tokenizer: Any
-        if named == "LLaMATokenizer":  # the first community conversions, which also left the special tokens empty
+        if not named.lower().startswith(("qwen", "gpt2")) and _is_byte_level(folder):
+            # A class rebuilds the tokenizer around its vocabulary, and one for SentencePiece would lose every space.
+            self._tokenizer = TokenizersBackend.from_pretrained(folder)
+        elif named == "LLaMATokenizer":  # the first community conversions, which also left the special tokens empty
             self._tokenizer = LlamaTokenizer.from_pretrained(folder, **_SENTENCEPIECE_TOKENS)
         else:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -85,8 +87,12 @@ class TransformersTokenizer:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
-        return list(self._tokenizer(texts, add_special_tokens=False, verbose=False, **only_ids)["input_ids"])
+        if not self._tokenizer.is_fast:
+            return list(self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+        backend = self._tokenizer.backend_tokenizer  # transformers would have it work out offsets too
+        backend.no_padding()
+        backend.no_truncation()
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 class Qwen1Tokenizer:
@@ -171,6 +177,10 @@ class BaichuanTokenizer:
                 ids += [self.special_ids[token], *next(plain)]
             encoded.append(ids)
         return encoded
+
+
+def _is_byte_level(folder: Path) -> bool:
+    return "ByteLevel" in str(optional_json(folder / "tokenizer.json").get("pre_tokenizer"))
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

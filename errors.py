@@ -1,6 +1,7 @@
 """Errors that are shown without a traceback."""
 
 import reprlib
+import unicodedata
 from collections.abc import Mapping
 
 from pydantic import ValidationError
@@ -27,7 +28,17 @@ def describe_invalid(error: ValidationError, spellings: Mapping[str, str] | None
         if problem["type"] == "missing":
             lines.append(f"  `{key}` is missing")
         elif key:
-            lines.append(f"  `{key}` is {reprlib.repr(problem['input'])}: {reason}")
+            lines.append(f"  `{key}` is {reprlib.repr(problem['input'])}{_beyond_ascii(problem['input'])}: {reason}")
         else:
             lines.append(f"  {reason}")
     return "\n".join(lines)
+
+
+def character_name(character: str) -> str:
+    return f"the {unicodedata.name(character, 'character').lower()} (U+{ord(character):04X})"
+
+
+def _beyond_ascii(value: object) -> str:
+    """A refused value may look just like a good one."""
+    odd = next((character for character in value if not character.isascii()), None) if isinstance(value, str) else None
+    return f", with {character_name(odd)}" if odd else ""

@@ -1,15 +1,13 @@
 """Reads `[JOB.yaml] [key=value | --key value | --flag]...` into one flat set of keys."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from ..errors import UserError
+from ..training.yaml_text import read_yaml
 
 LARGEST_FILE = 2**20
-DEEPEST_NESTING = 50
 
 
 def read_job(arguments: Sequence[str]) -> dict[str, object]:
@@ -41,35 +39,20 @@ def _read_file(path: Path) -> dict[str, object]:
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
-        _check_limits(path, content)
-        job, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise UserError(f"Cannot read the job file {path}: {error.strerror}. Settings are written key=value.") from None
-    except yaml.reader.ReaderError as error:
-        line = content[: error.position].count(b"\n") + 1
-        raise UserError(
-            f"{path}, line {line} is not UTF-8 text. Convert it, for example with `iconv -f GB18030 -t UTF-8`."
-        ) from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{path} is not valid YAML. Correct it:\n{error}") from None
-    if tree is None or not isinstance(job, dict):
-        raise UserError(f"{path} must hold `key: value` lines, with a space after each colon.")
-    for key, count in Counter(str(key.value) for key, _ in tree.value).items():
-        if count > 1:
-            raise UserError(f"{path} sets `{key}` {count} times. Keep one.")
-    return {str(key): value for key, value in job.items()}
-
-
-def _check_limits(path: Path, content: bytes) -> None:
     if len(content) > LARGEST_FILE:
         raise UserError(
             f"{path} is over {LARGEST_FILE >> 20} MiB, so it is no job file. Data is given as dataset=PATH."
         )
-    depth = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > DEEPEST_NESTING and event.start_mark:
-            raise UserError(
-                f"{path}, line {event.start_mark.line + 1} is nested over {DEEPEST_NESTING} levels deep. "
-                "A job is a flat list of `key: value` lines."
-            )
+    try:
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UserError(
+            f"{path}, line {line} is not UTF-8 text. Convert it, for example with `iconv -f GB18030 -t UTF-8`."
+        ) from None
+    job = read_yaml(text, str(path))
+    if not isinstance(job, dict):
+        raise UserError(f"{path} must hold `key: value` lines, with a space after each colon.")
+    return {str(key): value for key, value in job.items()}

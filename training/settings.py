@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
-import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -18,15 +17,17 @@ from pydantic import (
 )
 
 from ..corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Seed, Text, comma_separated
+from ..errors import UserError
 from ..parallel.adamw import AdamSettings
 from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys, QuantisationKeys, TowerKeys
+from .yaml_text import read_yaml
 
 
 def _mapping(value: object) -> object:
     try:
-        return yaml.safe_load(value) if isinstance(value, str) else value
-    except yaml.YAMLError:
-        return value
+        return read_yaml(value, "its text") if isinstance(value, str) else value
+    except UserError as error:
+        raise ValueError(error.cause) from None
 
 
 def _no_for_false(value: object) -> object:
@@ -82,7 +83,7 @@ class OptimizerKeys(Keys):
     optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_apex_fused"] = "adamw_torch"
     """All are AdamW. The first two are the same here, and the last is [NVIDIA apex's](gpu.md#nvidia-apex)"""
     learning_rate: NonNegativeFloat = 5e-5
-    """At its peak"""
+    """At its peak. 0 trains nothing, and gets a warning"""
     lr_scheduler_type: str = "linear"
     """Any schedule of transformers that depends only on the step"""
     lr_scheduler_kwargs: Annotated[dict[str, NumberOrText], BeforeValidator(_mapping)] = {}  # noqa: RUF012

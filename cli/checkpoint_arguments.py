@@ -5,6 +5,8 @@ import functools
 import math
 from collections.abc import Sequence
 
+from .terminal import Parser
+
 COMMANDS = {
     "convert": "Cuts a Hugging Face model, other shards or a checkpoint into shards.",
     "merge": "Joins shards or a checkpoint into a Hugging Face model.",
@@ -13,7 +15,7 @@ COMMANDS = {
 
 
 def read_arguments(command: str, arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(f"shardline {command}", description=COMMANDS[command], allow_abbrev=False)
+    parser = Parser(f"shardline {command}", description=COMMANDS[command], allow_abbrev=False)
     add, positive = parser.add_argument, functools.partial(whole_number, 1)
     if command == "convert":
         add("source", nargs="+", metavar="MODEL", help="a folder or hub name, or each node's folder of shards")

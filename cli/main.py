@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
+from ..watch.terminal import printable
 from .checkpoint_arguments import COMMANDS, read_arguments
 from .hostfile import names_hosts
 from .plan_arguments import read_plan_arguments
+from .terminal import make_output_printable
 
 JOB_COMMANDS = ("train", "preview", "export")
 
@@ -38,12 +40,13 @@ The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTE
 def main(arguments: Sequence[str] | None = None, worker_command: Sequence[str] = ("-m", "shardline", "train")) -> None:
     """`worker_command` is what torchrun runs for each rank, before the job's arguments."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    make_output_printable()
     try:
         _run(command, rest, worker_command)
     except UserError as error:
         if error.exit_status == 1:
-            sys.exit(f"shardline: error: {error}")
-        print(f"shardline: stopped: {error}", file=sys.stderr)
+            sys.exit(printable(f"shardline: error: {error}"))
+        print(printable(f"shardline: stopped: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -70,7 +73,8 @@ def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) 
     elif command == "--version":
         print(f"shardline {__version__}")
     elif command not in JOB_COMMANDS or not arguments:
-        sys.exit(USAGE if command in ("", *JOB_COMMANDS) else f"shardline: unknown command `{command}`\n\n{USAGE}")
+        unknown = "" if command in ("", *JOB_COMMANDS) else f"shardline: unknown command `{printable(command)}`\n\n"
+        sys.exit(unknown + USAGE)
     elif command == "preview":
         from .preview import run_preview
 

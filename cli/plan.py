@@ -25,6 +25,7 @@ from ..training.job_plan import job_wishes, job_workload
 from ..training.keys import read_settings
 from ..training.rehearsal import Rehearser
 from ..training.settings import Settings
+from ..watch.terminal import printable
 from .arguments import read_job
 from .launcher import configure_torch
 from .plan_output import describe_rehearsal, layout_entry, print_table
@@ -37,7 +38,7 @@ NO_DATASET = "\0"
 def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     def say(*lines: str) -> None:
         for line in lines:
-            print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
+            print(printable(line), file=sys.stderr if options.json else sys.stdout, flush=True)
 
     settings, notices = _read_settings(arguments)
     cluster, wishes = _cluster(options, settings), job_wishes(settings)

@@ -5,11 +5,12 @@ import functools
 from collections.abc import Sequence
 
 from .checkpoint_arguments import whole_number
+from .terminal import Parser
 
 
 def read_plan_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Its own options, and the job's arguments."""
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         "shardline plan",
         usage="%(prog)s [JOB.yaml] [key=value | --key value]... --gpu NAME [options]",
         description="Predicts a job's best layouts on a cluster, from the model's config alone.",

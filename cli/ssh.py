@@ -20,6 +20,7 @@ from ..errors import UserError
 from ..training.network import is_loopback, own_address_towards
 from ..training.place import DEFAULT_PORT, master_address, master_port, number, read_place
 from ..training.timeouts import read_timeouts
+from ..watch.terminal import printable
 from . import ssh_node
 from .hostfile import choose_hosts, read_hostfile, split_arguments
 
@@ -61,8 +62,9 @@ class _Node:
 
     def _relay(self, source: IO[bytes], target: IO[bytes]) -> None:
         for line in source:
+            text = printable(line.rstrip(b"\r\n").decode(errors="backslashreplace"))
             with _WRITING, suppress(OSError):  # the node must not block on a pipe that nobody empties
-                target.write(f"[{self.host}] ".encode() + line.rstrip(b"\r\n") + b"\n")
+                target.write(f"[{self.host}] {text}\n".encode())
                 target.flush()
 
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..watch.terminal import printable
+
 SECONDS_BETWEEN_LINES = 30
 
 
@@ -20,7 +22,7 @@ class Display:
         if self._visible:
             for line in lines:
                 with suppress(OSError):  # a scheduler's SIGTERM ends a `tee` too, and the run has yet to save
-                    print(f"{line}\n", end="", flush=True)  # in one piece, as the saving thread may speak too
+                    print(printable(f"{line}\n"), end="", flush=True)  # in one piece, as the saving thread speaks too
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[float, str, bool], None]]:

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from .terminal import printable
+
 _SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides it
 
 
@@ -32,12 +34,16 @@ class Fault(NamedTuple):
 
     def __str__(self) -> str:
         kind = "error" if self.exit_status == 1 else "stopped"
-        return f"shardline: {kind}{' ' * bool(self.place)}{self.place}: {self.cause}"
+        return printable(f"shardline: {kind}{' ' * bool(self.place)}{self.place}: {self.cause}")
+
+    @property
+    def with_traceback(self) -> str:
+        return f"{printable(self.traceback)}{self}"
 
 
 def show(fault: Fault) -> None:
     try:
-        sys.stderr.write(f"{(_SHOW_CURSOR + chr(10)) * os.isatty(1) * os.isatty(2)}{fault.traceback}{fault}\n")
+        sys.stderr.write(f"{(_SHOW_CURSOR + chr(10)) * os.isatty(1) * os.isatty(2)}{fault.with_traceback}\n")
         sys.stderr.flush()
     except OSError:  # the terminal may be gone
         pass
@@ -47,7 +53,7 @@ def tell_torchrun(fault: Fault) -> None:
     """It then gives the fault as the root cause in its ChildFailedError."""
     if not (name := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return
-    details = {"py_callstack": f"{fault.traceback}{fault}", "timestamp": str(int(time.time()))}
+    details = {"py_callstack": fault.with_traceback, "timestamp": str(int(time.time()))}
     try:
         draft = Path(f"{name}.{os.getpid()}")
         draft.write_text(json.dumps({"message": {"message": str(fault), "extraInfo": details}}), encoding="utf-8")

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat, ValidationError
 
 from ..errors import UserError, describe_invalid
 from .families import FAMILIES, Family, Switch, TensorNames, identify_family
-from .rope import Rope
+from .rope import Rope, RopeKeys
+from .sizes import Heads, HeadSize, Labels, Layers, MlpWidth, Positions, Vocabulary, Width
 from .vision import Vision, read_vision
 
 
@@ -53,18 +54,22 @@ def differences(a: Architecture, b: Architecture) -> list[str]:
     ]
 
 
-class _Config(BaseModel):
+class _Config(RopeKeys):
     """The keys that bear on training. A `Literal` marks a feature that the decoder does not have."""
 
-    num_hidden_layers: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_attention_heads: PositiveInt
-    vocab_size: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    num_hidden_layers: Layers
+    hidden_size: Width
+    intermediate_size: MlpWidth
+    num_attention_heads: Heads
+    vocab_size: Vocabulary
+    num_key_value_heads: Heads | None = None
+    head_dim: HeadSize | None = None
+    num_labels: Labels = 2
     rms_norm_eps: PositiveFloat = 1e-6
-    max_position_embeddings: PositiveInt = 2048
+    max_position_embeddings: Positions = 2048
+    original_max_position_embeddings: Positions | None = None
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
     initializer_range: NonNegativeFloat = 0.02
@@ -76,9 +81,6 @@ class _Config(BaseModel):
     sliding_window: int | None = None
     max_window_layers: int = 0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: Literal[1] = 1
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_dropout: Literal[0] = 0
@@ -93,9 +95,8 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
     try:
         config = _Config.model_validate(_in_llamas_spelling(_text_part(values) if family.has_tower else values, family))
         alibi = family.alibi_without is not None and family.alibi_without not in config.model_fields_set
-        given_rope = _without_nulls(config.rope_scaling or config.rope_parameters or {})
-        rope = None if alibi else _read_rope(config, given_rope, family.has_tower)
-        vision = read_vision(family_name, values, given_rope) if family.has_tower else None
+        rope = None if alibi else _read_rope(config, family.has_tower)
+        vision = read_vision(family_name, values, config.rope_in_force) if family.has_tower else None
     except ValidationError as error:
         problems = describe_invalid(error, family.spellings)
         raise UserError(f"{source} describes a model that Shardline cannot train:\n{problems}") from None
@@ -115,6 +116,7 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
         (config.intermediate_size >= family.mlp_size_divisor, "intermediate_size is too small"),
         (not (family.normalised_head and config.tie_word_embeddings), "a normalised head cannot be tied"),
         (padding_id is None or -1 <= padding_id < config.vocab_size, "pad_token_id must be below vocab_size"),
+        (all(size is None or 0 < size < 2**63 for size in windows), "sliding_window must be a number of tokens"),
         (len(windows) == config.num_hidden_layers, "layer_types must have num_hidden_layers entries"),
         *(_rules_of_tower(vision, config, head_size, rope) if vision and rope else ()),
     ):
@@ -146,10 +148,17 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
     )
 
 
+def lost_theta(values: Mapping[str, Any], architecture: Architecture) -> object:
+    """The theta in this config's `rope_parameters`, if `rope_scaling` has put another in its place."""
+    stated = (_text_part(values) if architecture.vision else values).get("rope_parameters")
+    theta = stated.get("rope_theta") if isinstance(stated, dict) else None
+    return theta if architecture.rope and theta != architecture.rope.rope_theta else None
+
+
 def _text_part(values: Mapping[str, Any]) -> dict[str, Any]:
     """Published configs have the decoder's keys at the top, and transformers 5 moves them into `text_config`."""
     if not isinstance(text := values.get("text_config"), dict):
-        return dict(values)
+        return {**values, "original_max_position_embeddings": None}  # transformers does not move this one
     tied = values.get("tie_word_embeddings") or text.get("tie_word_embeddings")
     return text | {"quantization_config": values.get("quantization_config"), "tie_word_embeddings": tied}
 
@@ -159,6 +168,7 @@ def _rules_of_tower(vision: Vision, config: _Config, head_size: int, rope: Rope)
         (2 * sum(vision.mrope_section) == head_size, "mrope_section must add up to half the size of a head"),
         (vision.out_hidden_size == config.hidden_size, "the vision tower's output must be as wide as hidden_size"),
         (vision.hidden_size % (4 * vision.num_heads) == 0, "the size of the vision tower's heads must divide by 4"),
+        (not vision.is_windowed or vision.window_size >= vision.token_side, "window_size must cover a token's pixels"),
         (max(vision.token_ids) < config.vocab_size, "the ids of the image and video tokens must be below vocab_size"),
         (rope.rope_type != "dynamic", "RoPE scaling `dynamic` cannot be used with a vision tower"),
     ]
@@ -170,14 +180,15 @@ def _in_llamas_spelling(values: Mapping[str, Any], family: Family) -> dict[str, 
     return _without_nulls({**family.config_defaults, **read, **respelled})
 
 
-def _read_rope(config: _Config, given: Mapping[str, Any], has_tower: bool) -> Rope:
-    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 writes both into `rope_parameters`."""
+def _read_rope(config: _Config, has_tower: bool) -> Rope:
+    given = config.rope_in_force
     fields = {
         "rope_type": given.get("type", "default"),
-        "rope_theta": (config.rope_parameters or {}).get("rope_theta", config.rope_theta),
         "original_max_position_embeddings": config.max_position_embeddings,
         **given,
     }
+    if config.original_max_position_embeddings and fields["rope_type"] in ("llama3", "yarn"):
+        fields["original_max_position_embeddings"] = config.original_max_position_embeddings  # it wins from outside
     if has_tower and fields["rope_type"] == "mrope":  # the plain frequencies, shared among three axes
         fields["rope_type"] = "default"
     if fields["rope_type"] == "dynamic":  # this kind always counts from the config's own context length

@@ -2,21 +2,47 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator, model_validator
 from torch import Tensor
+
+from .sizes import Positions
+
+
+class RopeKeys(BaseModel):
+    """transformers 4 writes the first two into a config, and version 5 writes both into the third."""
+
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    @field_validator("rope_scaling", "rope_parameters")
+    @classmethod
+    def _for_all_layers(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
+        if given and any(isinstance(value, dict) for value in given.values()):
+            raise ValueError("it should be one set of parameters, and not one for each type of layer")
+        return given
+
+    @property
+    def rope_in_force(self) -> dict[str, Any]:
+        """As transformers 5 reads them: `rope_scaling` replaces all of `rope_parameters`, even its theta."""
+        given = self.rope_scaling or self.rope_parameters or {}
+        flags = {"truncate": bool(given["truncate"])} if "truncate" in given else {}  # only here null is not absent
+        return (
+            {"rope_theta": self.rope_theta} | {key: value for key, value in given.items() if value is not None} | flags
+        )
 
 
 class Rope(BaseModel):
     """Fields are named as in the `rope_parameters` of config.json."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"]
-    rope_theta: PositiveFloat
-    original_max_position_embeddings: PositiveInt
+    rope_theta: Annotated[float, Field(gt=1)]
+    original_max_position_embeddings: Positions
     partial_rotary_factor: Literal[1] = 1
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0

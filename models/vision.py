@@ -1,9 +1,12 @@
 """The vision tower of Qwen2-VL and Qwen2.5-VL as data: its config and its tensors. `tower.py` runs it."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from .rope import RopeKeys
+from .sizes import Heads, Labels, Layers, MlpWidth, TowerFactor, TowerWindow, Width
 
 TOWER = "visual."
 PROJECTOR = "visual.merger."
@@ -13,23 +16,23 @@ COLOURS = 3
 class Vision(BaseModel):
     """Fields are named as in Qwen2.5-VL's `vision_config`, or at the top of config.json."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     generation: Literal["qwen2_vl", "qwen2_5_vl"]
-    depth: PositiveInt = 32
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    out_hidden_size: PositiveInt
-    num_heads: PositiveInt = 16
+    depth: Layers = 32
+    hidden_size: Width
+    intermediate_size: MlpWidth
+    out_hidden_size: Width
+    num_heads: Heads = 16
     hidden_act: Literal["quick_gelu", "gelu", "silu"]
     in_channels: Literal[3] = 3
-    patch_size: PositiveInt = 14
-    temporal_patch_size: PositiveInt = 2  # frames
-    spatial_merge_size: PositiveInt = 2
+    patch_size: TowerFactor = 14
+    temporal_patch_size: TowerFactor = 2  # frames
+    spatial_merge_size: TowerFactor = 2
     rope_theta: Literal[10000] = 10000
-    window_size: PositiveInt = 112  # pixels; this and the next two apply only to Qwen2.5-VL
+    window_size: TowerWindow = 112  # pixels; this and the next two apply only to Qwen2.5-VL
     fullatt_block_indexes: tuple[NonNegativeInt, ...] = (7, 15, 23, 31)
-    tokens_per_second: PositiveInt | PositiveFloat = 4
+    tokens_per_second: Annotated[int | float, Field(gt=0, le=2**16)] = 4
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (16, 24, 24)
     image_token_id: NonNegativeInt = 151655
     video_token_id: NonNegativeInt = 151656
@@ -56,20 +59,24 @@ class Vision(BaseModel):
 
 class _Sections(BaseModel):
     vision_config: dict[str, Any] = {}
-    rope_parameters: dict[str, Any] | None = None
+    num_labels: Labels | None = None
+
+
+class _Section(RopeKeys):
+    num_labels: Labels = 2
 
 
 class _FirstGeneration(BaseModel):
-    embed_dim: PositiveInt = 1280
-    mlp_ratio: PositiveInt = 4
-    hidden_size: PositiveInt = 3584
+    embed_dim: Width = 1280
+    mlp_ratio: TowerFactor = 4
+    hidden_size: Width = 3584
 
 
 def read_vision(generation: str, config: Mapping[str, Any], text_rope: Mapping[str, Any]) -> Vision:
     """Raises `ValidationError`."""
     sections = _Sections.model_validate(config)
     own = {key: value for key, value in sections.vision_config.items() if value is not None}
-    own |= _Sections.model_validate(own).rope_parameters or {}
+    own |= _Section.model_validate(own).rope_in_force
     if generation == "qwen2_vl":
         sizes = _FirstGeneration.model_validate(own)
         own = {"hidden_act": "quick_gelu", **own, "hidden_size": sizes.embed_dim, "out_hidden_size": sizes.hidden_size}

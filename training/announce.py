@@ -1,12 +1,15 @@
 """Tells the user what is about to run."""
 
+import json
 import os
 from collections import Counter
 
+from ..checkpoints_tools.hf_folder import CONFIG
 from ..checkpoints_tools.weights import dtype_name
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus
 from ..corpus.settings import MediaKeys
+from ..models.architecture import lost_theta
 from ..models.shards import parameter_count, trained_shapes
 from ..models.vision import PROJECTOR, TOWER
 from ..planner.plan import Plan
@@ -68,6 +71,20 @@ def describe_job(
     if settings.train_from_scratch and model.method.tuning.lora:
         lines.append(
             "Warning: the adapter will fit no model, as the random weights are not saved. Set `finetuning_type: full`."
+        )
+    return [*lines, *warn_of_job(settings, model)]
+
+
+def warn_of_job(settings: Settings, model: Model) -> list[str]:
+    """Of what is done as it is written, and is seldom meant."""
+    lines = []
+    if settings.learning_rate == 0:
+        lines.append("Warning: `learning_rate` is 0, so no step has a rate above 0, and nothing is learned.")
+    rope = model.architecture.rope
+    if rope and (theta := lost_theta(json.loads(model.companions[CONFIG]), model.architecture)):
+        lines.append(
+            f"Warning: RoPE's theta is {rope.rope_theta:g}, as transformers loads this model, and not the {theta} in "
+            f"`rope_parameters`. To have that one, move the entries of `rope_scaling` there, in {CONFIG}."
         )
     return lines
 

@@ -1,0 +1,19 @@
+"""How large a config's sizes may be. Each limit is several times what any published model has.
+
+Time and memory grow with them before any weight is there to contradict them.
+"""
+
+from typing import Annotated
+
+from pydantic import Field
+
+Layers = Annotated[int, Field(gt=0, le=2**9)]
+Heads = Annotated[int, Field(gt=0, le=2**10)]
+HeadSize = Annotated[int, Field(gt=0, le=2**12)]
+Width = Annotated[int, Field(gt=0, le=2**17)]
+MlpWidth = Annotated[int, Field(gt=0, le=2**20)]
+Vocabulary = Annotated[int, Field(gt=0, le=2**22)]
+Positions = Annotated[int, Field(gt=0, le=2**40)]
+Labels = Annotated[int, Field(le=2**16)]  # unused, but transformers names each while it opens the tokenizer
+TowerFactor = Annotated[int, Field(gt=0, le=2**6)]  # a patch's side and frames, how many merge, the MLP's ratio
+TowerWindow = Annotated[int, Field(gt=0, le=2**12)]

@@ -1,6 +1,5 @@
 """`shardline preview`: what a job's rows become, without loading a weight."""
 
-import io
 import itertools
 import os
 import re
@@ -11,36 +10,40 @@ from pathlib import Path
 import numpy as np
 
 from ..corpus.examples import Examples
-from ..corpus.prepare import check_datasets, prepare_corpus
+from ..corpus.prepare import check_datasets
 from ..corpus.rows import IGNORED_LABEL, Example
 from ..corpus.tokenized_path import saved_sources
 from ..corpus.tokenizer_kinds import open_tokenizer, tokenizer_files
+from ..training.announce import warn_of_job
 from ..training.display import Display
-from ..training.inputs import open_model
+from ..training.early_checks import check_keys, check_steps
+from ..training.inputs import open_corpus, open_model
 from ..training.keys import read_settings
+from ..watch.terminal import printable
 from .arguments import read_job
 
 TRAINING_SHOWN, VALIDATION_SHOWN, SEQUENCES_SHOWN = 3, 1, 3
 LONGEST_RUN = 1200  # characters; the middle of a longer one is left out
 OPEN, CLOSE = "[[", "]]"
+NO_OUTPUT = "(no output_dir)"
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # data must not steer the terminal
 _MEDIUM = re.compile(r"(<\|\w+_pad\|>)\1+")
 
 Decode = Callable[[list[int]], str]
 
 
 def run_preview(arguments: Sequence[str]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     job = read_job(arguments)
-    settings, notices = read_settings(job | {"output_dir": job.get("output_dir") or "unused"})
+    settings, notices = read_settings(job | {"output_dir": job.get("output_dir") or NO_OUTPUT})
     model = open_model(settings, None, 0, Display(visible=False))
     check_datasets(settings, model.sight)
+    check_keys(settings, model)
     if settings.tokenized_path and saved_sources(settings) is None:  # once saved, changed keys would have no effect
         notices.append(f"Training will save the examples in {settings.tokenized_path}. A preview does not.")
         settings = settings.model_copy(update={"tokenized_path": None})
-    corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, _Progress(), model.sight)
+    corpus = open_corpus(settings, model, Display(visible=sys.stdout.isatty()))
+    check_steps(settings, len(corpus.train))
+    notices += warn_of_job(settings, model)
     splits = [("Training", corpus.train, TRAINING_SHOWN)]
     splits += [("Validation", corpus.validation, VALIDATION_SHOWN)] if corpus.validation else []
     _say(*notices, *corpus.notices, *(f"{name}: {examples.account()}." for name, examples, _ in splits))
@@ -48,16 +51,6 @@ def run_preview(arguments: Sequence[str]) -> None:
     decode = _decoder(model.folder)
     for name, examples, count in splits:
         _say(*_shown(name, examples, count, settings.stage == "dpo", decode))
-
-
-class _Progress:
-    def __init__(self) -> None:
-        self._percent = 0
-
-    def __call__(self, done: int, total: int) -> None:
-        if (percent := 100 * done // max(1, total)) > self._percent and sys.stderr.isatty():
-            self._percent = percent
-            print(f"Tokenising: {percent}%", end="\r", file=sys.stderr)
 
 
 def _shown(name: str, examples: Examples, count: int, paired: bool, decode: Decode) -> Iterator[str]:
@@ -115,6 +108,6 @@ def _decoder(folder: Path) -> Decode:
 
 def _say(*lines: str) -> None:
     try:
-        print(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", "\n".join(lines)), flush=True)
+        print(printable("\n".join(lines)), flush=True)
     except BrokenPipeError:  # `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

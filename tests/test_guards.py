@@ -47,6 +47,14 @@ def test_steps_with_no_gradient_stop_the_run(job, tmp_path):
     assert not (job["output_dir"] / "model.safetensors").exists()
 
 
+def test_a_run_with_no_rate_above_0_is_refused_unless_it_asks_for_that(job):
+    outcome = run_job(**job | {"max_steps": 1, "warmup_steps": 1}, finetuning_type="lora", check=False)
+    assert outcome.exit_codes == [1]
+    assert "Nothing would be learned, as no step has a rate above 0" in outcome.output
+    assert not list(job["output_dir"].glob("**/*.safetensors"))
+    assert "no step has a rate above 0" in run_job(**job | {"max_steps": 1, "learning_rate": 0}).output
+
+
 def test_a_solved_task_and_a_broken_streak_do_not_stop_it():
     guard, dead, alive, solved = ZeroGradients(), *(StepResult(*each, 1, {}) for each in ((2, 0), (2, 1), (0, 0)))
     for result in [*[dead] * (FATAL_ZERO_STREAK - 1), alive, *[solved] * 20, *[dead] * (FATAL_ZERO_STREAK - 1)]:

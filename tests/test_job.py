@@ -102,6 +102,14 @@ def test_ignored_keys_get_one_notice():
     assert re.match("Ignoring lora_rank, pref_beta: .*another stage", notice)
 
 
+def test_a_key_that_changes_the_result_in_llamafactory_says_what_differs():
+    keys = ["ignore_pad_token_for_loss=false", "use_fast_tokenizer=false", "overwrite_cache=true"]
+    _, (padding, tokenizer, cache) = read_settings(read_job([*LEAST, *keys]))
+    assert re.match("Ignoring ignore_pad_token_for_loss: padding is never trained on.*LLaMA-Factory trains", padding)
+    assert re.match("Ignoring use_fast_tokenizer: .* other tokens", tokenizer)
+    assert cache == "Ignoring overwrite_cache: they do not change the result."
+
+
 def test_an_old_command_line():
     line = """--stage dpo --do_train --finetuning_type lora --checkpoint_dir a,b --dpo_beta 0.3 --dpo_loss ipo
         --val_size 1 --evaluation_strategy steps --cache_path c --template vanilla --learning_rate 2e-5 --local_rank=3
@@ -249,6 +257,24 @@ def test_learning_rates(arguments, factors):
 def test_unusable_schedules(name):
     with pytest.raises(UserError, match=name):
         learning_rates(settings_of(f"lr_scheduler_type={name}"), 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps", "message"),
+    [
+        ("warmup_ratio=0.01", 1, "no step has a rate above 0. A warm-up starts at rate 0"),
+        ("lr_scheduler_type=constant_with_warmup warmup_steps=100", 1, "no step has a rate above 0"),
+        (
+            'lr_scheduler_type=warmup_stable_decay lr_scheduler_kwargs={"num_stable_steps":0,"num_decay_steps":0}',
+            4,
+            "no step has a rate above 0. Check `lr_scheduler_type`",
+        ),
+        ('lr_scheduler_type=polynomial lr_scheduler_kwargs={"lr_end":-1}', 4, "negative"),
+    ],
+)
+def test_schedules_that_would_learn_nothing(arguments, steps, message):
+    with pytest.raises(UserError, match=message):
+        learning_rates(settings_of(*arguments.split()), steps)
 
 
 def test_the_loss_scale_forgives_one_overflow_and_grows_after_a_clean_window():

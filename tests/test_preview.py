@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from shardline.cli.preview import _marked
 from shardline.corpus.rows import Example
+from shardline.corpus.tokenizer_kinds import open_tokenizer
 
-from support.corpus import messages, model_with
-from support.jobs import REFERENCE, command, write_rows
+from support.corpus import LLAMA, messages, model_with
+from support.jobs import REFERENCE, change_config, command, write_rows
 
 
 @pytest.fixture
@@ -60,3 +62,67 @@ def test_a_job_file_with_validation(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "--- Training example 3 of 48: " in output
     assert "--- Validation example 1 of 6: " in output
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("lr_scheduler_type=cosin", "lr_scheduler_type `cosin`"),
+        ('lr_scheduler_type=cosine lr_scheduler_kwargs={"cycles":1}', "cannot be used.*cycles"),
+        ("max_steps=1 warmup_steps=1", "no step has a rate above 0"),
+        ("num_train_epochs=1 warmup_ratio=0.1", "no step has a rate above 0"),
+        ("max_steps=1000000000000", "at most 100,000,000 steps"),
+        ("dataloader_drop_last=true", "drops all 1 examples"),
+        ("tensor_model_parallel_size=64", "splits over at most"),
+        ("pipeline_model_parallel_size=64", "64 pipeline stages are more"),
+        ("layers_per_stage=30,30", "layers_per_stage is"),
+        ("optim=adamw_apex_fused use_cpu=true", "needs NVIDIA's apex"),
+        ("output_dir=model", "the model's own folder"),
+        ("output_dir=rows.jsonl/out", "Cannot write to output_dir"),
+        ("resume_from_checkpoint=absent", "absent is not a folder"),
+        ("resume_from_checkpoint=model", "not a checkpoint"),
+        ("resume_from_checkpoint=true", "has no checkpoint"),
+    ],
+)
+def test_it_refuses_the_keys_that_train_would(preview, keys, message):
+    with pytest.raises(SystemExit, match=message):
+        preview([{"prompt": "1", "response": "2"}], *keys.split())
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [("./absent", "ref_model `./absent` is not a folder"), (REFERENCE / "models" / "llama", "the model's shape")],
+    ids=["absent", "another shape"],
+)
+def test_it_checks_the_reference_model(preview, reference, message):
+    with pytest.raises(SystemExit, match=message):
+        preview([{"prompt": "1", "chosen": "2", "rejected": "3"}], "stage=dpo", f"ref_model={reference}")
+
+
+def test_it_passes_a_layout_for_more_ranks_than_are_here(preview):
+    keys = ("tensor_model_parallel_size=2", "pipeline_model_parallel_size=2", "warmup_ratio=0.1", "bf16=true")
+    assert "1[[2<|im_end|>]]" in preview([{"prompt": "1", "response": "2"}], *keys)
+
+
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "LlamaTokenizer", "LLaMATokenizer", "CodeLlamaTokenizer"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_a_byte_level_tokenizer_under_the_name_of_another_class(preview, tmp_path, label, model_type):
+    """As in DeepSeek-R1's distills."""
+    model = model_with(tmp_path / "model", LLAMA, tokenizer_class=label, legacy=True)
+    change_config(model, model_type=model_type, num_key_value_heads=1)
+    output = preview([{"messages": messages("Name two small primes.", "Two and three.")}], "template=llama3")
+    assert ": 36 tokens" in output
+    assert "\n\n[[Two and three.<|eot_id|>]]" in output
+    text = " In 2020,  e\u0301 河\n\n<|eot_id|> x"
+    expected = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text, add_special_tokens=False).ids
+    assert open_tokenizer(model).encode([text]) == [expected]
+
+
+def test_a_tokenizer_file_neither_cuts_nor_pads(tmp_path):
+    file, texts = str(model_with(tmp_path) / "tokenizer.json"), ["Name two small primes.", "a"]
+    tokenizer = Tokenizer.from_file(file)
+    expected = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding()
+    tokenizer.save(file)
+    assert open_tokenizer(tmp_path).encode(texts) == expected

@@ -1,19 +1,32 @@
 """The keys of LLaMA-Factory and transformers that are not settings here."""
 
-# They cannot change the trained weights. Each group is reported in one line, with its reason.
+# They have no effect here. Each group is reported in one line, which says why, or what differs from LLaMA-Factory.
 IGNORED = {
     "every node saves its own part of a checkpoint, and none needs a shared disk": "save_on_each_node",
     "the hub's token is read from HF_TOKEN, and no other hub is used": "hf_hub_token ms_hub_token om_hub_token",
     "they belong to features that this version does not have": "compute_accuracy buffer_size",
-    "they do not change the result": """
-        trust_remote_code flash_attn use_fast_tokenizer overwrite_cache data_shared_file_system upcast_layernorm
-        upcast_lmhead_output dataloader_pin_memory dataloader_prefetch_factor
-        dataloader_persistent_workers ddp_find_unused_parameters ddp_backend local_rank gradient_checkpointing
-        use_reentrant_gc enable_liger_kernel use_unsloth use_unsloth_gc torch_compile low_cpu_mem_usage
-        save_safetensors ignore_pad_token_for_loss include_num_input_tokens_seen include_effective_tokens_per_second
-        remove_unused_columns eval_accumulation_steps use_kv_cache print_param_status log_level log_on_each_node
-        sequence_parallel use_distributed_optimizer recompute_granularity bias_activation_fusion apply_rope_fusion
+    "padding is never trained on here, whereas LLaMA-Factory trains on it with false": "ignore_pad_token_for_loss",
+    "a model's own code is never run here, whereas LLaMA-Factory may take its layers and tokenizer from that code": (
+        "trust_remote_code"
+    ),
+    "the fast tokenizer is always used here, and the slow one of transformers 4 can give other tokens": (
+        "use_fast_tokenizer"
+    ),
+    "norms and the loss are always computed in fp32 here, from weights and logits in the run's precision": (
+        "upcast_layernorm upcast_lmhead_output"
+    ),
+    "Shardline has its own kernels, and quantises as the job's keys say, whereas Unsloth may load weights that it has "
+    "quantised differently": "use_unsloth",
+    "weights are always saved as safetensors, whereas LLaMA-Factory may write .bin files": "save_safetensors",
+    "they choose kernels or devices, which changes the result only by rounding": """
+        flash_attn enable_liger_kernel torch_compile sequence_parallel bias_activation_fusion apply_rope_fusion
         export_device""",
+    "they do not change the result": """
+        overwrite_cache data_shared_file_system dataloader_pin_memory dataloader_prefetch_factor
+        dataloader_persistent_workers ddp_find_unused_parameters ddp_backend local_rank gradient_checkpointing
+        use_reentrant_gc use_unsloth_gc low_cpu_mem_usage include_num_input_tokens_seen
+        include_effective_tokens_per_second remove_unused_columns eval_accumulation_steps use_kv_cache
+        print_param_status log_level log_on_each_node use_distributed_optimizer recompute_granularity""",
 }
 
 OFF = ("false", "0", "0.0", "no", "none")

@@ -7,6 +7,8 @@ import torch
 from ..errors import UserError
 from .settings import Settings
 
+MOST_STEPS = 10**8  # each has its rate in a list
+
 
 def count_of(steps_or_share: float, total_steps: int) -> int:
     """A value below 1 is a share of all steps."""
@@ -14,16 +16,35 @@ def count_of(steps_or_share: float, total_steps: int) -> int:
 
 
 def learning_rates(settings: Settings, total_steps: int) -> list[float]:
+    """A schedule that would learn nothing is refused, unless the job asks for that with a `learning_rate` of 0."""
+    if total_steps > MOST_STEPS:
+        raise UserError(f"A run can have at most {MOST_STEPS:,} steps. Lower `max_steps` or `num_train_epochs`.")
+    warmup = count_of(settings.warmup_steps, total_steps) or math.ceil(settings.warmup_ratio * total_steps)
+    rates = _scheduled(settings, warmup, total_steps)
+    if settings.learning_rate and not any(rates):
+        remedy = (
+            "A warm-up starts at rate 0, and this run has one step. Add steps, or remove `warmup_steps` and "
+            "`warmup_ratio`."
+            if warmup and total_steps == 1
+            else "Check `lr_scheduler_type` and `lr_scheduler_kwargs`."
+        )
+        raise UserError(f"Nothing would be learned, as no step has a rate above 0. {remedy}")
+    return rates
+
+
+def _scheduled(settings: Settings, warmup: int, total_steps: int) -> list[float]:
     from transformers.optimization import get_scheduler
 
-    warmup = count_of(settings.warmup_steps, total_steps) or math.ceil(settings.warmup_ratio * total_steps)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=settings.learning_rate)
     options = dict(settings.lr_scheduler_kwargs)
     try:
         scheduler = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, total_steps, options)
         if not isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             raise ValueError("it follows an evaluation loss")
-        return [settings.learning_rate * scheduler.lr_lambdas[0](update) for update in range(total_steps)]
+        rates = [settings.learning_rate * scheduler.lr_lambdas[0](update) for update in range(total_steps)]
+        if not all(0 <= rate < math.inf for rate in rates):
+            raise ValueError("it gives a rate that is negative, or not finite")
+        return rates
     except (ValueError, TypeError, ArithmeticError) as error:
         raise UserError(
             f"lr_scheduler_type `{settings.lr_scheduler_type}` with lr_scheduler_kwargs {options} cannot be used: "

@@ -3,4 +3,4 @@
 The commands, job keys and output files in docs/ are the public interface. Every Python name is internal.
 """
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"

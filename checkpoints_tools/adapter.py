@@ -1,4 +1,4 @@
-"""PEFT's files of a LoRA adapter: reading them piece by piece, merging them into weights, and writing them."""
+"""PEFT's files of a LoRA adapter: reading them piece by piece, and writing them."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import safetensors.torch
+import torch
 from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 from torch import Tensor
 
@@ -18,13 +18,15 @@ from ..models.shards import tensor_shapes
 from ..models.tuning import DOWN, UP, Lora, Tuning, is_lora
 from ..parallel.shards import Piece
 from .hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
-from .tensor_files import MappedFiles, list_tensors
+from .provenance import METADATA_KEY, Provenance, read_provenance
+from .tensor_files import MappedFiles, file_content, list_tensors
+from .weights import dtype_named
 
 _PREFIX = "base_model.model."
 
 # Each makes the adapter compute something else than B x A, or changes the base model as it loads.
 _VARIANTS = """use_dora lora_bias fan_in_fan_out rank_pattern alpha_pattern layer_replication alora_invocation_tokens
-    trainable_token_indices target_parameters use_qalora arrow_config use_bdlora ensure_weight_tying""".split()  # noqa: SIM905
+    trainable_token_indices target_parameters use_qalora arrow_config use_bdlora""".split()  # noqa: SIM905
 
 
 class AdapterConfig(BaseModel):
@@ -35,6 +37,7 @@ class AdapterConfig(BaseModel):
     lora_alpha: int | FiniteFloat = 8
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     use_rslora: bool = False
+    ensure_weight_tying: bool = Field(default=False, exclude=True)
     bias: Literal["none"] = "none"
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
 
@@ -54,9 +57,16 @@ class Adapter:
         stored = list_tensors(self._path)
         self._keys = {architecture.names.published(key.removeprefix(_PREFIX)): key for key in stored}
         modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]
-        self.lora = _read_config(self.config, folder).lora(modules)
-        self.tuning = lora_tuning(architecture, self.lora, (name for name in self._keys if not is_lora(name)))
+        config, own = _read_config(self.config, folder), {name for name in self._keys if not is_lora(name)}
+        self.lora, self.provenance = config.lora(modules), read_provenance(self._path)
+        self.tuning = lora_tuning(architecture, self.lora, own)
+        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        # The trained embedding is then the head too, and PEFT stores it as both.
+        self._tied = {head: embedding} if config.ensure_weight_tying and architecture.tied and embedding in own else {}
+        if self._tied:
+            self.tuning = Tuning(frozenset(own - {head}), self.lora)
         shapes = tensor_shapes(architecture, self.tuning)
+        shapes |= {copy: shapes[name] for copy, name in self._tied.items() if copy in own}
         for name in [*self._keys, *filter(is_lora, shapes)]:
             found = stored[self._keys[name]][0] if name in self._keys else None
             if found != shapes.get(name):
@@ -68,24 +78,23 @@ class Adapter:
         if not modules:
             raise UserError(f"{self._path} holds no LoRA matrices. Give the folder of a trained adapter.")
 
+    @property
+    def precision(self) -> torch.dtype:
+        """That it was trained in, as far as is known."""
+        return dtype_named(self.provenance.precision) if self.provenance else torch.float32
+
     def holds(self, name: str) -> bool:
-        return name in self._keys
+        return name in self._keys or name in self._tied
 
     def read(self, piece: Piece) -> Tensor:
-        return self._files.view(self._path, self._keys[piece.name], piece.slices)
+        return self._files.view(self._path, self._keys[self._tied.get(piece.name, piece.name)], piece.slices)
 
-    def merged(self, piece: Piece, value: Tensor) -> Tensor:
-        """What the adapter makes of a piece of the base model, in fp32 if it adds to it."""
-        if self.holds(piece.name):
-            return self.read(piece)
-        module = piece.name.removesuffix(".weight")
-        if module not in self.lora.modules:
-            return value
-        rows, columns = piece.slices
-        up = self._files.view(self._path, self._keys[module + UP], (rows,))
-        down = self._files.view(self._path, self._keys[module + DOWN], (slice(None), columns))
-        up, down = (matrix.to(value.device).float() for matrix in (up, down))
-        return value.float().addmm(up, down, alpha=self.lora.scale)
+    def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """All of B and A, if it adapts that tensor of the model."""
+        if (module := name.removesuffix(".weight")) not in self.lora.modules:
+            return None
+        up, down = (self._files.view(self._path, self._keys[module + factor]) for factor in (UP, DOWN))
+        return up, down
 
     def fingerprint(self) -> str:
         """Of its scale and the first row of every tensor."""
@@ -118,9 +127,11 @@ def config_file(config: Mapping[str, Any]) -> dict[str, bytes]:
     return {ADAPTER_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
 
 
-def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, bytes]:
+def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture, provenance: Provenance) -> dict[str, bytes]:
     stored = {_PREFIX + architecture.names.in_transformers(name): value for name, value in tensors.items()}
-    return {ADAPTER_WEIGHTS[0]: safetensors.torch.save(stored, {"format": "pt"})}
+    return {
+        ADAPTER_WEIGHTS[0]: file_content(dict(sorted(stored.items())), {METADATA_KEY: provenance.model_dump_json()})
+    }
 
 
 def _read_config(values: Mapping[str, Any], folder: Path) -> AdapterConfig:

@@ -18,7 +18,7 @@ from .manifest import Manifest, write_manifest
 from .owned_folder import new_folder
 from .shard_writer import Share, write_shard_files
 from .stored_model import StoredModel
-from .weights import Kind, Progress, as_stored, dtype_name, dtype_named, in_bands, in_threads
+from .weights import Kind, Progress, dtype_name, dtype_named, in_bands, in_threads
 
 
 def convert(
@@ -89,10 +89,7 @@ def merge(
     sizes = {band: band.size * item_bytes[band.name] for band in bands}
 
     def read(band: Piece) -> Tensor:
-        value = model.weights.read(as_stored(band, model.architecture))
-        for adapter in adapters:
-            value = adapter.merged(band, value)
-        return value
+        return model.read_as(band, dtype_named(tensors[band.name].dtype), adapters)
 
     with new_folder(out, sum(sizes.values())) as staging:
         writer = HFWriter(staging, tensors, companions, file_bytes)

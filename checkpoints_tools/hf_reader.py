@@ -12,7 +12,7 @@ from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece
 from .hf_folder import WEIGHT_ENTRIES, is_file_name, read_json_object, weight_entry
 from .tensor_files import TYPE_CODES, MappedFiles, list_tensors
-from .weights import SourceTensor, check_holds_model, dtype_named
+from .weights import SourceTensor, check_holds_model, dtype_named, middle_row
 
 
 class HFWeights:
@@ -49,11 +49,9 @@ class HFWeights:
         return value
 
     def fingerprint(self) -> str:
-        """Of one row of every tensor: quick, and enough to tell two trainings of a model apart."""
         digest = hashlib.sha256()
         for name, shape in tensor_shapes(self._architecture).items():
-            middle = Piece.of(name, shape, range(shape[0] // 2, shape[0] // 2 + 1))
-            digest.update(self._read(self.tensors[name].names[0], middle).float().numpy().tobytes())
+            digest.update(self._read(self.tensors[name].names[0], middle_row(name, shape)).float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def _read(self, stored_name: str, piece: Piece) -> Tensor:

@@ -4,14 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from ..errors import UserError
 from ..models.architecture import Architecture, read_architecture
 from ..models.families import possible_families
-from .hf_folder import CONFIG, MODEL_CARD, companion_files, locate_model, read_json_object, refuse_adapter
+from ..parallel.shards import Piece
+from .adapter import Adapter
+from .hf_folder import CONFIG, MODEL_CARD, locate_model, read_companions, read_json_object, refuse_adapter
 from .hf_reader import HFWeights
 from .manifest import holds_shards, read_manifest
+from .merging import merged
+from .rounding import is_as_fine
 from .shard_reader import ShardReader, describe_lacking
-from .weights import Kind, Weights, check_holds_model
+from .weights import Kind, Weights, as_stored, check_holds_model
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,31 @@ class StoredModel:
     def shards(self) -> ShardReader | None:
         return self.weights if isinstance(self.weights, ShardReader) else None
 
+    @property
+    def precision(self) -> torch.dtype | None:
+        """That a checkpoint was trained in. None for any other model."""
+        if not (self.shards and (training := self.shards.manifest.training)):
+            return None
+        job = training["job"]
+        return torch.bfloat16 if job.get("bf16") else torch.float16 if job.get("fp16") else torch.float32
+
+    def read_as(self, band: Piece, dtype: torch.dtype, adapters: Sequence[Adapter] = ()) -> Tensor:
+        """As it is exported. `band` is one of those that `in_bands` makes of a whole tensor."""
+        value = self.weights.read(as_stored(band, self.architecture))
+        if not dtype.is_floating_point:
+            return value
+        if self.precision and is_as_fine(dtype, self.precision):
+            value = value.to(dtype)  # the masters' copy in that precision is the model
+        return merged(band, value, adapters, dtype)
+
     def companions(self) -> dict[str, bytes]:
         """With the model card, for copies that have the same weights."""
-        paths = (path for folder in reversed(self.folders) for path in [*companion_files(folder), folder / MODEL_CARD])
-        return {path.name: path.read_bytes() for path in paths if path.is_file()}
+        files: dict[str, bytes] = {}
+        for folder in reversed(self.folders):
+            files |= read_companions(folder)
+            if (folder / MODEL_CARD).is_file():
+                files[MODEL_CARD] = (folder / MODEL_CARD).read_bytes()
+        return files
 
     def require(self, kinds: Sequence[Kind]) -> None:
         if self.shards and (lacking := self.shards.lacking(kinds)):

@@ -53,6 +53,13 @@ def list_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
     return {key: (shape, _TYPE_NAMES.get(code, code)) for key, (shape, code) in codes.items()}
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    if path.suffix == ".bin":
+        return {}
+    with _reading(path), safe_open(path, framework="pt") as file:
+        return dict(file.metadata() or {})
+
+
 class MappedFiles:
     """Gives views of the tensors in files, and maps the files anew now and then. Threads may share it."""
 
@@ -77,10 +84,10 @@ class MappedFiles:
 class TensorFileWriter:
     """A safetensors file whose values come later, in any order. The library's writer needs them all in memory."""
 
-    def __init__(self, layout: FileLayout) -> None:
+    def __init__(self, layout: FileLayout, metadata: Mapping[str, str] | None = None) -> None:
         self._layout = layout
         self._offsets: dict[str, int] = {}
-        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         end = 0
         # Wide types first, so that every tensor is aligned.
         for key, (shape, dtype) in sorted(layout.items(), key=lambda entry: -entry[1][1].itemsize):
@@ -103,6 +110,12 @@ class TensorFileWriter:
         with self._path.open("r+b") as file:
             file.seek(len(self.header) + self._offsets[key] + first_row * math.prod(shape[1:]) * dtype.itemsize)
             file.write(_bytes_of(value.to(dtype)))
+
+
+def file_content(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """Of a safetensors file in fp32. The library's writer orders the metadata anew each time."""
+    header = TensorFileWriter({key: (value.shape, torch.float32) for key, value in tensors.items()}, metadata).header
+    return b"".join([header, *(_bytes_of(value.float()) for value in tensors.values())])
 
 
 def fill_files(sizes: Mapping[Item, int], file_bytes: int | None = None) -> list[list[Item]]:

@@ -62,15 +62,15 @@ def _reader(model: StoredModel, other: StoredModel) -> PieceReader:
     """A checkpoint has master weights. Beside a model that is none, they are rounded as an export rounds them."""
 
     def read(piece: Piece) -> Tensor:
-        value = model.weights.read(piece)
-        rounds = _is_checkpoint(model) and not _is_checkpoint(other) and piece.name in other.weights.tensors
-        return value.to(other.weights.dtype_of(piece.name)) if rounds else value
+        if not model.precision or other.precision or piece.name not in other.weights.tensors:
+            return model.weights.read(piece)
+        value = torch.empty(piece.shape, dtype=other.weights.dtype_of(piece.name))
+        for band in in_bands([Piece.of(piece.name, piece.whole_shape)]):
+            if (part := band.overlap(piece)).size:
+                value[part.slices_in(piece)] = model.read_as(band, value.dtype)[part.slices_in(band)]
+        return value
 
     return read
-
-
-def _is_checkpoint(model: StoredModel) -> bool:
-    return model.shards is not None and model.shards.manifest.training is not None
 
 
 def _gap(a: Tensor, b: Tensor) -> float:

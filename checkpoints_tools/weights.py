@@ -81,6 +81,11 @@ def as_stored(piece: Piece, architecture: Architecture) -> Piece:
     return replace(piece, name=f"{names.embedding}.weight") if is_tied_head else piece
 
 
+def middle_row(name: str, shape: tuple[int, ...]) -> Piece:
+    """One row of every tensor is quick to read, and enough to tell two trainings of a model apart."""
+    return Piece.of(name, shape, range(shape[0] // 2, shape[0] // 2 + 1))
+
+
 def unused_tensors(weights: Weights, architecture: Architecture) -> list[str]:
     """Those that the model does not have, but for the RoPE buffers of old conversions."""
     shapes = tensor_shapes(architecture)

@@ -5,15 +5,18 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoints_tools.adapter import Adapter
+from ..checkpoints_tools.adapter_base import ModelSample, check_bases, sampled_pieces
 from ..checkpoints_tools.convert import merge
-from ..checkpoints_tools.hf_folder import CONFIG, MODEL_CARD, companion_files, locate_model
+from ..checkpoints_tools.hf_folder import CONFIG, MODEL_CARD, TEMPLATE_FILE, locate_model, read_companions
 from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, warnings_about
-from ..checkpoints_tools.weights import dtype_name, dtype_named
-from ..corpus.own_format import TEMPLATE_FILE, own_template
-from ..corpus.saved_tokenizer import prompts_alike, stopping_as, template_files
-from ..corpus.tokenizer_kinds import open_tokenizer
+from ..checkpoints_tools.weights import as_stored, dtype_name, dtype_named
+from ..corpus.own_format import own_templates
+from ..corpus.saved_tokenizer import stopping_as, template_files
+from ..corpus.tokenizer_kinds import tokenizer_files
 from ..training.display import Display
 from ..training.keys import read_export_settings
+from ..training.markup import MARKUP_KEYS, markup_of, with_adapters_markup
 from ..training.method import open_adapters
 from ..training.method_keys import ExportSettings
 from .arguments import read_job
@@ -27,8 +30,12 @@ def run_export(arguments: Sequence[str]) -> None:
     model = open_stored_model([folder], settings.model_family)
     display.say(*notices, *warnings_about(model.weights, folder))
     adapters = open_adapters(settings.adapter_name_or_path, model.architecture, cache_dir)
+    if adapters:
+        pieces = sampled_pieces(model.architecture)
+        sample = ModelSample(name, {each: model.weights.read(as_stored(each, model.architecture)) for each in pieces})
+        display.say(*check_bases(sample, adapters, "adapter_name_or_path", settings.allow_other_base))
 
-    companions = _companions(settings, model, adapters[-1].folder if adapters else None, display)
+    companions = _companions(settings, model, adapters[-1] if adapters else None, display)
     dtype = None if settings.infer_dtype == "auto" else dtype_named(settings.infer_dtype)
     if not dtype and model.weights.tensors[f"{model.architecture.names.embedding}.weight"].dtype == "float32":
         dtype = torch.bfloat16
@@ -43,28 +50,24 @@ def run_export(arguments: Sequence[str]) -> None:
 
 
 def _companions(
-    settings: ExportSettings, model: StoredModel, adapter: Path | None, display: Display
+    settings: ExportSettings, model: StoredModel, adapter: Adapter | None, display: Display
 ) -> dict[str, bytes]:
-    """The tokenizer is the one that the job's keys make of the model's, or else the last adapter's."""
+    """The tokenizer is the last adapter's, unless the job's keys make another of the model's."""
     files, folder = model.companions(), model.folders[0]
-    trained_with = own_template(adapter) if adapter else None
+    asks = bool(settings.model_fields_set & set(MARKUP_KEYS))
     if adapter:
         files.pop(MODEL_CARD, None)
-    if settings.template or settings.default_system:
-        files |= template_files(folder, settings.template, settings.default_system)
-        written = files[TEMPLATE_FILE].decode() if TEMPLATE_FILE in files else own_template(folder)
-        if (
-            trained_with
-            and trained_with != own_template(folder)
-            and not prompts_alike(written, trained_with, open_tokenizer(folder))
-        ):
-            display.say(
-                f"Warning: the export prompts in other words than the chat template in {adapter}. Give the `template` "
-                "and `default_system` of training, or leave both out to keep that one."
-            )
+        recorded = adapter.provenance.markup if adapter.provenance else None
+        if asks or recorded:
+            settings, notices = with_adapters_markup(settings, adapter, folder)
+            display.say(*notices)
+        if recorded:
+            asks = markup_of(settings) != recorded or not tokenizer_files(adapter.folder)
+    if asks:
+        files |= template_files(folder, **markup_of(settings))
     elif adapter:
-        if trained_with:
+        if own_templates(adapter.folder):
             files.pop(TEMPLATE_FILE, None)  # it would win over one in the adapter's tokenizer_config.json
-        files |= {path.name: path.read_bytes() for path in companion_files(adapter) if path.name != CONFIG}
-        files |= stopping_as(folder, adapter)
+        files |= {name: content for name, content in read_companions(adapter.folder).items() if name != CONFIG}
+        files |= stopping_as(folder, adapter.folder)
     return files

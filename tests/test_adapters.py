@@ -195,11 +195,12 @@ def test_the_export_keeps_the_models_files_and_prompts_as_in_training(finished, 
     for name, keys, as_trained in [
         ("adapter's", {}, True),
         ("same", {"template": "qwen", "default_system": "Hi."}, True),
-        ("other", {"template": "qwen"}, False),
+        ("completed", {"template": "qwen"}, True),
+        ("other", {"default_system": "Ho."}, False),
     ]:
         merged = export(tmp_path / name, adapter, model=model, **keys)
         prompt = AutoTokenizer.from_pretrained(merged).apply_chat_template(messages("Who?"), tokenize=False)
-        assert ("system\nHi.<|im_end|>" in prompt) == ("in other words" not in capsys.readouterr().out) == as_trained
+        assert ("system\nHi.<|im_end|>" in prompt) == ("another markup" not in capsys.readouterr().out) == as_trained
         assert json.loads((merged / "config.json").read_text()) == json.loads((model / "config.json").read_text())
         assert (merged / "modeling_mine.py").read_bytes() == (model / "modeling_mine.py").read_bytes()
 

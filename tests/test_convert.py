@@ -227,7 +227,7 @@ def first_pieces(manifest):
         (lambda manifest: first_pieces(manifest).pop(0), "every element of model.embed_tokens.weight"),
         (lambda manifest: first_pieces(manifest)[0].update(start=[1, 0]), "every element of model.embed_tokens.weight"),
         (lambda manifest: first_pieces(manifest)[0].update(tensor="x"), "fits none of its tensors"),
-        (lambda manifest: manifest.update(version=3), "version 3.*Upgrade"),
+        (lambda manifest: manifest.update(version=4), "version 4.*Upgrade"),
     ],
 )
 def test_an_unsound_manifest_is_refused(shards, tmp_path, change, message):

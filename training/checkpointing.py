@@ -86,6 +86,7 @@ class Checkpointing:
             lora_scale=lora.scale if (lora := run.model.method.tuning.lora) else None,
             frozen_source=run.frozen_source,
             reference_source=run.reference.source,
+            merge_rounding=run.merge_rounding,
             validation=DataIdentity.of(run.corpus.validation) if run.corpus.validation else None,
             release=__version__,
         )

@@ -81,6 +81,7 @@ class Engine:
         pixels: PixelFeed | None = None,
     ) -> None:
         self._plan, self._mesh, self._longest_example = plan, mesh, longest_example
+        self.dtype = dtype
         self._cost = TrainingFlops.of(architecture, tuning).of_length
         shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp, tuning)
         self._shard, self._holders = shards[mesh.holder], piece_holders(shards)

@@ -2,12 +2,13 @@
 
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus
+from .adapter_origin import check_adapters, sample_of
 from .display import Display
 from .engine import Engine
 from .inputs import Model, open_base, open_reference_model
 from .loading import Base, load_adapter, load_base, load_checkpoint
 from .reference import REFERENCE_FILE, Reference, batches_to_come
-from .resume import Resumed, check_same_reference, names_another_reference
+from .resume import Resumed, check_same_reference, merge_rounding, names_another_reference
 from .same_weights import check_same_weight_files
 from .settings import Settings
 from .world import World, check_ranks_agree
@@ -29,6 +30,7 @@ def load_first_weights(
     control, validation = world.control, corpus.validation if settings.evaluates else None
     has_reference = settings.stage == "dpo" and settings.loss_has_reference
     reference, loaded = Reference(filter(None, [corpus.train, validation]) if has_reference else []), None
+    rounding = merge_rounding(resumed)
     if resumed and has_reference:
         reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)
         reference.source = resumed.state.reference_source
@@ -44,14 +46,17 @@ def load_first_weights(
             world,
             {"The fingerprint of the reference": reference.source, "The manifest of its shards": source.conversion},
         )
+        if settings.ref_model_adapters and not resumed:
+            sample, insist = sample_of(source, model.architecture, control), settings.allow_other_base
+            display.say(*check_adapters(sample, source.merged, "ref_model_adapters", insist, control))
         if lacking:
             check_same_weight_files(world, None if source is base else source, display)
-            load_base(engine, loaded := source, model.architecture, settings.seed, control)
+            load_base(engine, loaded := source, model.architecture, settings.seed, control, rounding)
             world.supervision.begin("while computing DPO's reference", may_stall=True)
             reference.compute(lacking, engine, display)
             world.supervision.begin("while loading the weights")
     if base and base is not loaded:
-        load_base(engine, base, model.architecture, settings.seed, control)
+        load_base(engine, base, model.architecture, settings.seed, control, rounding)
     if resumed:
         load_checkpoint(engine, resumed.shards, resumed.name, control)
         engine.optimizer.updates = resumed.state.updates

@@ -7,16 +7,19 @@ from pathlib import Path
 import torch
 
 from ..checkpoints_tools import stored_model
-from ..checkpoints_tools.hf_folder import CONFIG, companion_files, locate_model
+from ..checkpoints_tools.hf_folder import CONFIG, locate_model, read_companions
+from ..checkpoints_tools.provenance import Provenance
 from ..checkpoints_tools.weights import SourceTensor, Weights, dtype_name, unused_tensors
 from ..corpus.media_rows import Sight
 from ..corpus.prepare import Corpus, prepare_corpus
+from ..corpus.saved_tokenizer import template_files
 from ..corpus.templates import takes_media
 from ..errors import UserError
 from ..models.architecture import Architecture, differences
 from ..models.shards import tensor_shapes, trained_shapes
 from .display import Display
 from .loading import Base
+from .markup import Markup, trained_markup, with_adapters_markup, with_markup
 from .method import Method, choose_method
 from .resume_choice import Checkpoint
 from .settings import Settings
@@ -29,6 +32,7 @@ class Model:
     companions: dict[str, bytes]  # read at the start, so that checkpoints and the export do not need the folder
     method: Method
     sight: Sight | None  # None if the job takes no media
+    provenance: Provenance | None = None  # of the adapter that trains, once the weights are open
 
     def with_files(self, changes: Mapping[str, bytes]) -> "Model":
         return replace(self, companions={**self.companions, **changes})
@@ -46,10 +50,27 @@ def open_model(settings: Settings, resumed: Checkpoint | None, node: int, displa
         display.say(f"{settings.model_name_or_path} was not found, so the config and tokenizer are {folder}'s.")
     likely_family = resumed.first.family if resumed else None
     architecture = stored_model.open_architecture(folder, settings.model_family, likely_family)
-    companions = {path.name: path.read_bytes() for path in companion_files(folder)}
+    companions = read_companions(folder)
     return Model(
         folder, architecture, companions, choose_method(settings, architecture), _sight(settings, architecture, folder)
     )
+
+
+def follow_adapters(
+    settings: Settings, model: Model, begun_as: Markup | None = None
+) -> tuple[Settings, Model, list[str]]:
+    """With the markup of the last adapter. A resumed run has the one that it was `begun_as`."""
+    if not model.method.adapters:
+        return settings, model, []
+    adapter = model.method.adapters[-1]
+    if settings.stage == "pt":  # it has no markup, so the result goes on with the adapter's
+        markup = trained_markup(adapter, model.folder)
+        return settings, model.with_files(template_files(model.folder, **markup) if markup else {}), []
+    if begun_as is None:
+        settings, notices = with_adapters_markup(settings, adapter, model.folder)
+    else:
+        settings, notices = with_markup(settings, begun_as, "the checkpoint")
+    return settings, replace(model, sight=_sight(settings, model.architecture, model.folder)), notices
 
 
 def _sight(settings: Settings, architecture: Architecture, folder: Path) -> Sight | None:
@@ -101,7 +122,7 @@ def saved_tensors(settings: Settings, model: Model, source: Weights | None) -> d
     return {name: source.tensors[name] for name in tensors} if source and not settings.train_from_scratch else tensors
 
 
-def open_corpus(settings: Settings, model: Model, display: Display) -> Corpus:
+def open_corpus(settings: Settings, model: Model, resuming: bool, display: Display) -> Corpus:
     shown = 0
     with display.progress("Tokenising", 1) as update:
 
@@ -111,7 +132,8 @@ def open_corpus(settings: Settings, model: Model, display: Display) -> Corpus:
                 shown = done
                 update(done / max(1, total), f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB", False)
 
-        corpus = prepare_corpus(settings, model.folder, model.architecture.vocabulary_size, on_progress, model.sight)
+        vocabulary_size = model.architecture.vocabulary_size
+        corpus = prepare_corpus(settings, model.folder, vocabulary_size, on_progress, model.sight, resuming)
     if settings.evaluates and not corpus.validation:
         raise UserError(
             "`eval_strategy` and `do_eval` need validation data, and there is none. Remove them, or add some."

@@ -5,7 +5,12 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from ..checkpoints_tools.adapter import Adapter
+from ..checkpoints_tools.merging import merged, merged_to_nearest
+from ..checkpoints_tools.rounding import Rounding
 from ..checkpoints_tools.shard_exchange import check_ranks_have_all, load_pieces
 from ..checkpoints_tools.shard_reader import ShardReader
 from ..checkpoints_tools.weights import Weights, as_stored, in_bands
@@ -47,9 +52,26 @@ class Base:
         return self.weights.fingerprint() if self.weights else None
 
 
-def load_base(engine: Engine, base: Base, architecture: Architecture, seed: int, control: Control) -> None:
+def load_base(
+    engine: Engine,
+    base: Base,
+    architecture: Architecture,
+    seed: int,
+    control: Control,
+    rounding: Rounding = "stochastic",
+) -> None:
     """LoRA gets its first values, with which it changes nothing."""
-    fill = functools.partial(_fill, base=base, architecture=architecture, seed=seed, control=control)
+
+    def fill(own: Sequence[Held]) -> None:
+        if base.weights:
+            read_stored(own, base.weights, base.name, architecture, control)
+        else:
+            for _, piece, value in own:
+                value.copy_(random_piece(architecture, seed, as_stored(piece, architecture)))
+        with control.together():
+            for _, piece, value in own:
+                _merge_into(piece, value, base.merged, engine.dtype, rounding)
+
     fill([held for held in engine.weights() if not is_lora(held.piece.name)])
     if engine.quantisation:
         _load_quantised(engine.quantised, engine.quantisation, fill, control)
@@ -77,18 +99,28 @@ def _load_quantised(
         fill([])
 
 
-def _fill(own: Sequence[Held], base: Base, architecture: Architecture, seed: int, control: Control) -> None:
+def read_stored(own: Sequence[Held], weights: Weights, name: str, architecture: Architecture, control: Control) -> None:
+    """Fills each value with its piece. `name` names the weights in errors."""
     stored = [held._replace(piece=as_stored(held.piece, architecture)) for held in own]
-    if isinstance(base.weights, ShardReader):
-        check_ranks_have_all(base.weights, ["weights"], control, base.name)
-        load_pieces(base.weights, stored, control)
-        stored = []
+    if isinstance(weights, ShardReader):
+        check_ranks_have_all(weights, ["weights"], control, name)
+        load_pieces(weights, stored, control)
+        return
     with control.together():
         for _, piece, value in stored:
-            value.copy_(base.weights.read(piece) if base.weights else random_piece(architecture, seed, piece))
-        for adapter in base.merged:
-            for _, piece, value in own:
-                value.copy_(adapter.merged(piece, value))
+            value.copy_(weights.read(piece))
+
+
+def _merge_into(
+    piece: Piece, value: Tensor, adapters: Sequence[Adapter], dtype: torch.dtype, rounding: Rounding
+) -> None:
+    """A master is rounded to the run's `dtype` too, or the copy that the model runs with would lose the adapters."""
+    if not any(adapter.holds(piece.name) or adapter.factors(piece.name) for adapter in adapters):
+        return
+    if rounding == "nearest":
+        value.copy_(merged_to_nearest(piece, value, adapters))
+    else:
+        value.copy_(merged(piece, value.to(dtype), adapters, dtype))
 
 
 def load_adapter(engine: Engine, adapter: Adapter, control: Control) -> None:

@@ -31,6 +31,7 @@ def train(settings: Settings, notices: Sequence[str], supervision: Supervision) 
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     display.say(*notices, *describe_launch(settings, world))
     run = start(settings, world, display)
+    settings = run.settings
     checkpointing = Checkpointing(settings, world, run, display)
     report = _open_report(settings, world, run, display)
     display.say(*_warn_of_missed_timeline(settings.timeline_step, report.step, len(run.learning_rates)))

@@ -31,6 +31,11 @@ class Method:
     reference_adapters: Sequence[Adapter] = ()  # those of `ref_model`
     adapter_config: dict[str, Any] | None = None  # of the result, if that is an adapter
 
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Those of `adapter_name_or_path`."""
+        return [*self.merged, *filter(None, [self.continued])]
+
 
 def choose_method(settings: Settings, architecture: Architecture) -> Method:
     if settings.finetuning_type == "lora":
@@ -45,7 +50,11 @@ def choose_method(settings: Settings, architecture: Architecture) -> Method:
 
 
 def open_adapters(names: Sequence[str], architecture: Architecture, cache_dir: str | None) -> list[Adapter]:
-    return [Adapter(locate_adapter(name, cache_dir), architecture) for name in names]
+    adapters = []
+    for name in names:
+        adapters.append(adapter := Adapter(locate_adapter(name, cache_dir), architecture))
+        architecture = replace(architecture, tied=False) if adapter.tuning.unties else architecture
+    return adapters
 
 
 def _lora(settings: Settings, architecture: Architecture) -> Method:

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..corpus.settings import Keys, Names, TemplateName, Text
+from ..corpus.settings import Keys, Names, TemplateName, Text, Thinking
 from ..models.vision import PROJECTOR, TOWER
 from ..parallel.quantised import Quantisation
 
@@ -37,6 +37,8 @@ class ModelKeys(Keys):
     """`baichuan1` or `baichuan2`, [where the config cannot tell](models.md#baichuan)"""
     model_revision: str | None = None
     """For a hub name"""
+    allow_other_base: bool = False
+    """Apply adapters to [other weights than they were trained on](fine-tuning.md#what-an-adapter-knows)"""
 
 
 class MethodKeys(Keys):
@@ -167,8 +169,10 @@ class ExportSettings(ModelKeys):
     export_size: PositiveFloat = 5
     """The most GB in a file of weights"""
     template: TemplateName | None = None
-    """Gives the tokenizer this template's end token. Left out: the last adapter's tokenizer files are taken"""
+    """Gives the tokenizer this template and its end token. This and the next two default to the last adapter's"""
     default_system: str | None = None
     """The system prompt that the chat template falls back on"""
+    enable_thinking: Thinking = True
+    """False makes the chat template ask for answers without thinking"""
     cache_dir: str | None = None
     """Where downloads from the hub are kept"""

@@ -135,7 +135,7 @@ def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
 def trained_adapter(engine: Engine, model: Model, control: Control) -> dict[str, bytes]:
     """Its file of weights on rank 0, and nothing elsewhere."""
     tensors = dict(engine.whole_masters(control))
-    return weights_file(tensors, model.architecture) if tensors else {}
+    return weights_file(tensors, model.architecture, model.provenance) if tensors and model.provenance else {}
 
 
 def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, result: Result, control: Control) -> None:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import __version__
 from ..checkpoints_tools.manifest import Manifest
+from ..checkpoints_tools.rounding import Rounding
 from ..checkpoints_tools.shard_reader import ShardReader
 from ..checkpoints_tools.stored_model import open_architecture
 from ..corpus.examples import Examples
@@ -22,7 +24,10 @@ from .resume_choice import Checkpoint
 from .saved_state import NEXT_EXAMPLES, DataIdentity, History, SavedState
 from .settings import Settings
 
-_NEW_RUN = "To train it anew, give it as model_name_or_path or adapter_name_or_path, with another output_dir."
+_NEW_RUN = (
+    "To go on from the checkpoint's weights, give it as model_name_or_path or, with LoRA, last in "
+    "adapter_name_or_path, and choose another output_dir."
+)
 _EVALUATION_KEYS = {"per_device_eval_batch_size", *PreferenceKeys.model_fields} - {"ref_model", "ref_model_adapters"}
 _UNREMARKABLE_KEYS = ("resume_from_checkpoint", "overwrite_output_dir", "output_dir")
 
@@ -87,6 +92,10 @@ def check_same_frozen_weights(resumed: Resumed, base: Base) -> None:
         )
 
 
+def merge_rounding(resumed: Resumed | None) -> Rounding:
+    return resumed.state.merge_rounding if resumed else "stochastic"
+
+
 def names_another_reference(resumed: Resumed, settings: Settings) -> bool:
     return bool({"ref_model", "ref_model_adapters"} & changed_keys(resumed, settings).keys())
 
@@ -127,10 +136,15 @@ def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples
     if now != then:
         keys = changed_keys(resumed, settings)
         causes = [change for key, change in keys.items() if key in CorpusSettings.model_fields | MediaKeys.model_fields]
-        causes = causes or ["its files or the tokenizer"]
+        causes, remedy = causes or ["its files or the tokenizer"], "Restore it."
+        if (release := resumed.state.release or "0.8.0") != __version__:
+            remedy = (
+                f"If you changed nothing, Shardline did: {release} wrote the checkpoint, and CHANGELOG.md lists the "
+                "rows that now give other tokens. Otherwise restore it."
+            )
         raise UserError(
             f"The data of `dataset` {', '.join(settings.dataset)} is not what {resumed.name} was trained on: "
-            f"{_sizes(now)} against {_sizes(then)}, with a change in {', '.join(causes)}. Restore it. {_NEW_RUN}"
+            f"{_sizes(now)} against {_sizes(then)}, with a change in {', '.join(causes)}. {remedy} {_NEW_RUN}"
         )
     for key, value, saved in (
         ("global_batch_size", settings.global_batch_size or order.global_batch, order.global_batch),

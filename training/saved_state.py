@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from ..checkpoints_tools.manifest import Record
+from ..checkpoints_tools.rounding import Rounding
 from ..corpus.examples import Examples
 from ..corpus.order import BatchOrder
 from .loss_scale import LossScale
@@ -94,5 +95,6 @@ class SavedState(Record):
     lora_scale: float | None = None
     frozen_source: str | None = None  # the fingerprint of the weights under a LoRA adapter
     reference_source: str | None = None  # and of those that gave DPO's reference values
+    merge_rounding: Rounding = "nearest"  # of adapters into those two. A run keeps the one that it began with
     validation: DataIdentity | None = None
     release: str | None = None  # of Shardline; None up to 0.8.0

@@ -3,10 +3,11 @@
 import math
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from ..checkpoints_tools.rounding import Rounding
 from ..checkpoints_tools.weights import SourceTensor
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus, check_datasets
@@ -16,12 +17,13 @@ from ..parallel.mesh import Mesh
 from ..parallel.quantised import check_bitsandbytes
 from ..planner.layout import check_wishes
 from ..planner.plan import Plan
+from .adapter_origin import check_adapters, provenance_of, sample_of
 from .announce import describe_devices, describe_job
 from .display import Display
 from .engine import Engine
 from .first_weights import load_first_weights
 from .host_cpus import ready_for_offload
-from .inputs import Model, open_base, open_corpus, open_model, open_reference_model, saved_tensors
+from .inputs import Model, follow_adapters, open_base, open_corpus, open_model, open_reference_model, saved_tensors
 from .job_plan import batch_order, job_wishes, job_workload
 from .learning_rate import learning_rates
 from .out_of_memory import SPREAD_THE_WEIGHTS, remedy_in_a_step
@@ -37,6 +39,7 @@ from .resume import (
     check_same_quantisation,
     check_same_source,
     describe_resume,
+    merge_rounding,
     open_checkpoint,
     resumed_history,
 )
@@ -58,6 +61,7 @@ _MAY_DIFFER = {
 
 @dataclass(frozen=True)
 class Run:
+    settings: Settings  # with what the job takes from its adapters
     model: Model
     corpus: Corpus
     order: BatchOrder
@@ -71,6 +75,7 @@ class Run:
     origin: Origin
     history: History  # of the steps before this start
     frozen_source: str | None  # the fingerprint of the weights under a LoRA adapter
+    merge_rounding: Rounding
 
 
 def check_on_one_node(settings: Settings, ranks: int) -> None:
@@ -109,6 +114,8 @@ def start(settings: Settings, world: World, display: Display) -> Run:
 
     rates = []
     with control.together():
+        settings, model, notices = follow_adapters(settings, model, resumed.state.job if resumed else None)
+        display.say(*notices)
         if resumed:
             check_same_method(resumed, model)
             check_same_quantisation(resumed, settings)
@@ -122,7 +129,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             open_reference_model(settings, model)  # a wrong one is found before the data is prepared
         begin("while preparing the data")
         # Whichever rank of a node comes first tokenises, so any rank may show this.
-        corpus = open_corpus(settings, model, Display(True, live=not settings.disable_tqdm))
+        corpus = open_corpus(settings, model, bool(resumed), Display(True, live=not settings.disable_tqdm))
         model = model.with_files(corpus.tokenizer_changes)
         if resumed:
             check_same_examples(resumed, settings, corpus.train)
@@ -138,6 +145,10 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     weights = {"The fingerprint of the weights": fingerprint, "The manifest of the shards": base and base.conversion}
     check_ranks_agree(world, {**data, **weights})
     check_same_weight_files(world, base, display)
+    if base and method.tuning.lora:
+        sample, unchecked = sample_of(base, architecture, control), [] if resumed else method.adapters
+        warnings += check_adapters(sample, unchecked, "adapter_name_or_path", settings.allow_other_base, control)
+        model = replace(model, provenance=provenance_of(settings, model, sample))
     rates = control.share(rates)
     display.say(*describe_job(settings, model, corpus, order, len(rates), control.size, bool(resumed)), *warnings)
     display.say(*(describe_resume(resumed, settings, len(rates)) if resumed else ()))
@@ -176,8 +187,24 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         if not steps:  # the model is then the checkpoint's own
             origin = resumed.state.origin
     frozen = base.fingerprint() if base and method.tuning.lora else None
-    saves = choice.in_output
-    return Run(model, corpus, order, rates, plan, engine, reference, output, tensors, saves, origin, history, frozen)
+    saves, rounding = choice.in_output, merge_rounding(resumed)
+    return Run(
+        settings,
+        model,
+        corpus,
+        order,
+        rates,
+        plan,
+        engine,
+        reference,
+        output,
+        tensors,
+        saves,
+        origin,
+        history,
+        frozen,
+        rounding,
+    )
 
 
 def _choose_checkpoint(settings: Settings, world: World) -> Choice:

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..checkpoints_tools.merging import merged
 from ..checkpoints_tools.shard_reader import ShardReader
 from ..checkpoints_tools.weights import as_stored
 from ..models.architecture import Architecture
@@ -27,10 +28,7 @@ def warn_of_stop_token(
 
     def rows(start: int, stop: int) -> torch.Tensor:
         piece = head.cut(slice(max(0, start), stop))
-        value = weights.read(as_stored(piece, architecture))
-        for adapter in base.merged:
-            value = adapter.merged(piece, value)
-        return value.float()
+        return merged(piece, weights.read(as_stored(piece, architecture)), base.merged, torch.float32)
 
     text, index = token
     own = rows(index, index + 1)

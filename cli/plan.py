@@ -20,7 +20,7 @@ from ..planner.wording import describe_plan, describe_prediction
 from ..planner.workload import Workload
 from ..planner.zero3 import zero3
 from ..training.display import Display
-from ..training.inputs import Model, open_model
+from ..training.inputs import Model, follow_adapters, open_model
 from ..training.job_plan import job_wishes, job_workload
 from ..training.keys import read_settings
 from ..training.rehearsal import Rehearser
@@ -44,9 +44,10 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     cluster, wishes = _cluster(options, settings), job_wishes(settings)
     ranks = len(cluster.node_of_rank)
     model = open_model(settings, None, 0, Display(visible=False))
+    settings, model, about_markup = follow_adapters(settings, model)
     check_wishes(model.architecture, ranks, wishes)
     workload, about_rows = _workload(settings, model, settings.global_batch(ranks))
-    say(*notices, about_rows)
+    say(*notices, *about_markup, about_rows)
 
     on_all = fastest_plans(workload, cluster, wishes, LAYOUTS_SHOWN)
     fewer = on_fewer_nodes(workload, cluster, wishes)

@@ -17,7 +17,7 @@ from ..corpus.tokenizer_kinds import open_tokenizer, tokenizer_files
 from ..training.announce import warn_of_job
 from ..training.display import Display
 from ..training.early_checks import check_keys, check_steps
-from ..training.inputs import open_corpus, open_model
+from ..training.inputs import follow_adapters, open_corpus, open_model
 from ..training.keys import read_settings
 from ..watch.terminal import printable
 from .arguments import read_job
@@ -36,12 +36,14 @@ def run_preview(arguments: Sequence[str]) -> None:
     job = read_job(arguments)
     settings, notices = read_settings(job | {"output_dir": job.get("output_dir") or NO_OUTPUT})
     model = open_model(settings, None, 0, Display(visible=False))
+    settings, model, about_markup = follow_adapters(settings, model)
+    notices += about_markup
     check_datasets(settings, model.sight)
     check_keys(settings, model)
     if settings.tokenized_path and saved_sources(settings) is None:  # once saved, changed keys would have no effect
         notices.append(f"Training will save the examples in {settings.tokenized_path}. A preview does not.")
         settings = settings.model_copy(update={"tokenized_path": None})
-    corpus = open_corpus(settings, model, Display(visible=sys.stdout.isatty()))
+    corpus = open_corpus(settings, model, resuming=False, display=Display(visible=sys.stdout.isatty()))
     check_steps(settings, len(corpus.train))
     notices += warn_of_job(settings, model)
     splits = [("Training", corpus.train, TRAINING_SHOWN)]

@@ -7,7 +7,7 @@ from shardline.corpus.rows import Example
 from shardline.corpus.tokenizer_kinds import open_tokenizer
 
 from support.corpus import LLAMA, messages, model_with
-from support.jobs import REFERENCE, change_config, command, write_rows
+from support.jobs import REFERENCE, change_config, command, run_job, write_rows
 
 
 @pytest.fixture
@@ -97,6 +97,13 @@ def test_it_refuses_the_keys_that_train_would(preview, keys, message):
 def test_it_checks_the_reference_model(preview, reference, message):
     with pytest.raises(SystemExit, match=message):
         preview([{"prompt": "1", "chosen": "2", "rejected": "3"}], "stage=dpo", f"ref_model={reference}")
+
+
+def test_a_continued_adapter_is_shown_in_its_own_markup(chat_job, tmp_path, capsys):
+    run_job(**chat_job | {"template": "alpaca", "max_steps": 1}, output_dir=tmp_path)
+    keys = (f"{key}={value}" for key, value in chat_job.items() if key != "template")
+    command("preview", *keys, f"adapter_name_or_path={tmp_path}")
+    assert "### Response:\n[[" in capsys.readouterr().out
 
 
 def test_it_passes_a_layout_for_more_ranks_than_are_here(preview):

@@ -62,11 +62,11 @@ class Adapter:
         self.tuning = lora_tuning(architecture, self.lora, own)
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         # The trained embedding is then the head too, and PEFT stores it as both.
-        self._tied = {head: embedding} if config.ensure_weight_tying and architecture.tied and embedding in own else {}
-        if self._tied:
+        self.copies = {head: embedding} if config.ensure_weight_tying and architecture.tied and embedding in own else {}
+        if self.copies:
             self.tuning = Tuning(frozenset(own - {head}), self.lora)
         shapes = tensor_shapes(architecture, self.tuning)
-        shapes |= {copy: shapes[name] for copy, name in self._tied.items() if copy in own}
+        shapes |= {copy: shapes[name] for copy, name in self.copies.items() if copy in own}
         for name in [*self._keys, *filter(is_lora, shapes)]:
             found = stored[self._keys[name]][0] if name in self._keys else None
             if found != shapes.get(name):
@@ -84,10 +84,13 @@ class Adapter:
         return dtype_named(self.provenance.precision) if self.provenance else torch.float32
 
     def holds(self, name: str) -> bool:
-        return name in self._keys or name in self._tied
+        return name in self._keys or name in self.copies
+
+    def changes(self, name: str) -> bool:
+        return self.holds(name) or name.removesuffix(".weight") in self.lora.modules
 
     def read(self, piece: Piece) -> Tensor:
-        return self._files.view(self._path, self._keys[self._tied.get(piece.name, piece.name)], piece.slices)
+        return self._files.view(self._path, self._keys[self.copies.get(piece.name, piece.name)], piece.slices)
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         """All of B and A, if it adapts that tensor of the model."""

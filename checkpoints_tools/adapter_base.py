@@ -15,12 +15,14 @@ from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece
 from .adapter import Adapter
 from .merging import merged
+from .rounding import whole_rows
 from .weights import middle_row
 
 
 def sampled_pieces(architecture: Architecture) -> list[Piece]:
     """With the head, so that saving a tied model untied is no change."""
-    return [middle_row(name, shape) for name, shape in tensor_shapes(replace(architecture, tied=False)).items()]
+    shapes = tensor_shapes(replace(architecture, tied=False))
+    return [whole_rows(middle_row(name, shape)) for name, shape in shapes.items()]
 
 
 @dataclass(frozen=True)

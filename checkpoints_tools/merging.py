@@ -1,5 +1,6 @@
 """Adds adapters to a piece of a model, and rounds the sum so that it keeps what they learned."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,15 +8,13 @@ from torch import Tensor
 
 from ..parallel.shards import Piece
 from .adapter import Adapter
-from .rounding import Rounder, chunks, is_as_fine, lies_on_grid, narrowed
+from .rounding import Deviation, as_rows, is_as_fine, lies_on_grid, narrowed, rounded
 
 QUIET_COLUMN = 1 / 8  # of the mean. Such a column's updates are judged by their own size, and not by their row's
-# An update that stands for itself is stochastic below 0.79 spacings, where the errors of the larger ones cancel.
-OWN_DEVIATION = 0.5 / 0.79
 
 
 def merged(piece: Piece, value: Tensor, adapters: Sequence[Adapter], dtype: torch.dtype) -> Tensor:
-    """If `value` lies on the grid of `dtype`, each element of the result is the same in any piece."""
+    """`piece` has whole rows. If `value` lies on the grid of `dtype`, each has the same result in any piece."""
     updates: list[tuple[Tensor, Tensor]] = []
     for adapter in adapters:
         if adapter.holds(piece.name):
@@ -45,26 +44,24 @@ def _replaced(piece: Piece, value: Tensor, adapter: Adapter, dtype: torch.dtype)
     own = adapter.read(piece).to(value.device)
     if is_as_fine(dtype, adapter.precision) or is_as_fine(dtype, own.dtype):
         return own.to(dtype)
-    rounder, result = Rounder(piece, dtype, value.device), torch.empty_like(value, dtype=dtype)
-    for rows in chunks(piece):
-        exact = own[rows].to(torch.float32, copy=True)
-        result[rows] = rounder(exact, (exact - value[rows]).abs_().mul_(OWN_DEVIATION).float(), rows)
-    return result
+    rows = as_rows(own)
+    by_row = torch.linalg.vector_norm(rows - as_rows(value), dim=1, dtype=torch.float64) / math.sqrt(rows.shape[1])
+    deviation = Deviation(by_row, by_row.new_ones(rows.shape[1]))
+    return rounded(piece, value, lambda part: rows[part].to(torch.float32, copy=True), deviation, dtype)
 
 
 def _added(piece: Piece, value: Tensor, updates: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
     if not updates:
         return value.to(dtype)
     ups, downs = zip(*updates, strict=True)
-    up, down, (own_rows, own_columns) = torch.cat(ups, 1), torch.cat(downs), piece.slices
-    # The root mean squares of the whole update's rows and columns, without forming it.
-    by_row = ((up[own_rows] @ (down @ down.T)) * up[own_rows]).sum(1).div(down.shape[1]).abs().sqrt().float()
-    by_column = ((up.T @ up @ down) * down).sum(0).abs()
-    by_column = (by_column / by_column.mean()).sqrt()[own_columns].float()
-    by_column = by_column.where(by_column < QUIET_COLUMN, 1)
-    up, down = up[own_rows], down[:, own_columns].contiguous()
-    rounder, result = Rounder(piece, dtype, value.device), torch.empty_like(value, dtype=dtype)
-    for rows in chunks(piece):
-        exact = value[rows].to(torch.float64, copy=True).addmm_(up[rows], down).float()
-        result[rows] = rounder(exact, by_row[rows].outer(by_column), rows)
-    return result
+    whole_up, down = torch.cat(ups, 1), torch.cat(downs)
+    up = whole_up[piece.slices[0]]
+    # The root mean squares of the update's rows, and of its columns over their mean, without forming it.
+    by_row = (up @ (down @ down.T) * up).sum(1).div(down.shape[1]).abs().sqrt()
+    by_column = (whole_up.T @ whole_up @ down * down).sum(0).abs()
+    by_column = (by_column / by_column.mean()).sqrt()
+
+    def exact(rows: slice) -> Tensor:
+        return value[rows].to(torch.float64, copy=True).addmm_(up[rows], down).float()
+
+    return rounded(piece, value, exact, Deviation(by_row, by_column.where(by_column < QUIET_COLUMN, 1)), dtype)

@@ -9,7 +9,8 @@ A resumed run must get the weights that it began with: any change to these resul
 
 import hashlib
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ Rounding = Literal["nearest", "stochastic"]
 
 # Where the spacing is this many times their deviation, rounding to nearest loses 1.4% of normal updates.
 WIDE_SPACING = 2
+# A row that would lose less of its update is rounded to nearest: noise in its few large weights would cost more.
+BEARABLE_LOSS = 0.02
+SAMPLED_COLUMNS = 256
 SAMPLED_VALUES = 2**17
 SIGNIFICANT = 5  # standard errors
 CHUNK_ELEMENTS = 2**17  # so that all passes over them run in the processor's cache
@@ -27,33 +31,51 @@ CHUNK_ELEMENTS = 2**17  # so that all passes over them run in the processor's ca
 _EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 23  # of float32
 
 
-class Rounder:
-    """For one piece. Its random bits follow from the tensor's name and the place in it, whatever the layout."""
+class Deviation(NamedTuple):
+    """The size of the updates around an element is its row's value times its column's."""
 
-    def __init__(self, piece: Piece, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._type = dtype, torch.finfo(dtype)
-        self._rows = _odd_numbers(f"rows of {piece.name}", piece.whole_shape[0])[piece.slices[0]].to(device)
-        self._rows = self._rows.view(-1, *[1] * len(piece.shape[1:]))
-        columns = _odd_numbers(f"columns of {piece.name}", math.prod(piece.whole_shape[1:]))
-        self._columns = columns.view(piece.whole_shape[1:])[piece.slices[1:]].to(device)
-
-    def __call__(self, exact: Tensor, deviation: Tensor, rows: slice = slice(None)) -> Tensor:
-        """`exact` is those rows in fp32, and `deviation` the size of the updates around each. Both are overwritten."""
-        if self._type.bits >= 32:
-            return exact.to(self._dtype)
-        bits, dropped = exact.view(torch.int32), _FRACTION_BITS + round(math.log2(self._type.eps))
-        # Below `tiny` the spacing is no longer a share of the value, and too fine to matter.
-        limit = deviation.mul_(WIDE_SPACING / self._type.eps).clamp_(min=self._type.tiny)
-        is_wide = (limit.view(torch.int32) - (bits & _EXPONENT_BITS)).bitwise_right_shift_(31)  # all ones, or zero
-        # Odd, and so under half a spacing either way: a value on the grid stays.
-        dither = (self._rows[rows] * self._columns).bitwise_right_shift_(32 - dropped).bitwise_or_(1)
-        bits += dither.bitwise_and_(is_wide)
-        return exact.to(self._dtype)
+    rows: Tensor
+    columns: Tensor
 
 
-def chunks(piece: Piece) -> list[slice]:
-    """Of its rows."""
-    return [band.slices_in(piece)[0] for band in piece.bands(CHUNK_ELEMENTS)]
+def whole_rows(piece: Piece) -> Piece:
+    """The least that can be rounded by itself. A vector counts as one row."""
+    return Piece.of(piece.name, piece.whole_shape, piece.rows if piece.box[1:] else None)
+
+
+def as_rows(value: Tensor) -> Tensor:
+    return value.flatten(1) if value.dim() > 1 else value.view(1, -1)
+
+
+def rounded(
+    piece: Piece, start: Tensor, exact: Callable[[slice], Tensor], deviation: Deviation, dtype: torch.dtype
+) -> Tensor:
+    """`exact` gives some of `as_rows(start)` with their updates, in fp32, for this function to overwrite.
+
+    The random bits follow from the tensor's name and the place in it, so no layout changes them.
+    """
+    assert piece == whole_rows(piece)
+    result = as_rows(torch.empty(piece.shape, dtype=dtype, device=start.device))
+    (height, width), kind = result.shape, torch.finfo(dtype)
+    keeps_nearest = _loss_to_nearest(as_rows(start), deviation, kind.eps) < BEARABLE_LOSS
+    limits = (deviation.rows * WIDE_SPACING / kind.eps).masked_fill(keeps_nearest, 1e30).float()
+    columns, plain = deviation.columns.float(), (keeps_nearest | (dtype.itemsize > 2)).tolist()
+    first = piece.rows.start if piece.box[1:] else 0
+    row_keys = _odd_numbers(f"rows of {piece.name}", first + height)[first:, None].to(start.device)
+    column_keys = _odd_numbers(f"columns of {piece.name}", width).to(start.device)
+    dropped_bits, step = _FRACTION_BITS + round(math.log2(kind.eps)), max(1, CHUNK_ELEMENTS // width)
+    for rows in (slice(top, top + step) for top in range(0, height, step)):
+        values = exact(rows)
+        if not all(plain[rows]):
+            bits = values.view(torch.int32)
+            # Below `tiny` the spacing is no longer a share of the value, and too fine to matter.
+            limit = limits[rows].outer(columns).clamp_(min=kind.tiny).view(torch.int32)
+            is_wide = limit.sub_(bits & _EXPONENT_BITS).bitwise_right_shift_(31)  # all ones, or zero
+            # Odd, and so under half a spacing either way: a value on the grid stays.
+            dither = (row_keys[rows] * column_keys).bitwise_right_shift_(32 - dropped_bits).bitwise_or_(1)
+            bits += dither.bitwise_and_(is_wide)
+        result[rows] = values
+    return result.view(piece.shape)
 
 
 def is_as_fine(dtype: torch.dtype, other: torch.dtype) -> bool:
@@ -72,10 +94,17 @@ def narrowed(piece: Piece, value: Tensor, dtype: torch.dtype) -> Tensor:
     deviation = _deviation_from_grid(value, dtype)
     if deviation is None:
         return value.to(dtype)
-    rounder, result = Rounder(piece, dtype, value.device), torch.empty_like(value, dtype=dtype)
-    for rows in chunks(piece):
-        result[rows] = rounder(value[rows].to(torch.float32, copy=True), torch.tensor(deviation), rows)
-    return result
+    rows = as_rows(value)
+    everywhere = Deviation(torch.full((len(rows),), deviation).double(), torch.ones(rows.shape[1]).double())
+    return rounded(piece, value, lambda part: rows[part].to(torch.float32, copy=True), everywhere, dtype)
+
+
+def _loss_to_nearest(start: Tensor, deviation: Deviation, eps: float) -> Tensor:
+    """For each row, the share of its update, if that is normal."""
+    stride = start.shape[1] // SAMPLED_COLUMNS | 1
+    spacings = (start[:, ::stride].float().view(torch.int32) & _EXPONENT_BITS).view(torch.float32).double() * eps
+    ratios = deviation.rows.outer(deviation.columns[::stride]).div_(spacings).nan_to_num_(1)
+    return ratios.square_().mul_(-2 * math.pi**2).exp_().mul_(2).clamp_(max=1).mean(1)
 
 
 def _deviation_from_grid(value: Tensor, dtype: torch.dtype) -> float | None:

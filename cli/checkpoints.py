@@ -23,6 +23,8 @@ from ..training.display import Display
 TYPICAL_EXAMPLE_TOKENS = 2048  # for dealing layers out as a job would
 LISTED_DIFFERENCES = 10
 
+_say = Display(visible=True).say
+
 
 def run_convert(options: argparse.Namespace) -> None:
     if (options.nodes is None) != (options.node_rank is None) or (options.node_rank or 0) >= (options.nodes or 1):
@@ -38,7 +40,7 @@ def run_convert(options: argparse.Namespace) -> None:
     with phases() as phase:
         convert(model, out, options.tp, layers, stages, phase("Converting"))
     share = f"stages {list(stages)} of " if len(stages) < options.pp else ""
-    print(f"Wrote {share}{_describe(model)} at TP {options.tp} x PP {options.pp}, layers {list(layers)}, to {out}")
+    _say(f"Wrote {share}{_describe(model)} at TP {options.tp} x PP {options.pp}, layers {list(layers)}, to {out}")
 
 
 def run_merge(options: argparse.Namespace) -> None:
@@ -46,11 +48,11 @@ def run_merge(options: argparse.Namespace) -> None:
     out, weights = Path(options.out).expanduser(), model.weights
     with phases() as phase:
         merge(model, out, options.dtype and dtype_named(options.dtype), phase("Merging"))
-    print(f"Wrote {_describe(model)} to {out}")
+    _say(f"Wrote {_describe(model)} to {out}")
     embedding = f"{model.architecture.names.embedding}.weight"
     held, source = dtype_name(weights.dtype_of(embedding)), weights.tensors[embedding].dtype
     if held != source and not options.dtype:
-        print(f"Its weights are {source}, as the source model's were. --dtype {held} would keep the checkpoint's own.")
+        _say(f"Its weights are {source}, as the source model's were. --dtype {held} would keep the checkpoint's own.")
 
 
 def run_verify(options: argparse.Namespace) -> None:
@@ -59,15 +61,15 @@ def run_verify(options: argparse.Namespace) -> None:
     a, b = (_open([folder], options.model_family, likely) for folder in folders)
     with phases() as phase:
         comparison = compare(a, b, phase)
-    print(*_findings(comparison), sep="\n")
+    _say(*_findings(comparison))
     if not comparison.within(options.tolerance):
         raise SystemExit("The models differ" + (f" by more than {options.tolerance:g}." if options.tolerance else "."))
-    print("The models are the same" + (f" within {options.tolerance:g}." if options.tolerance else "."))
+    _say("The models are the same" + (f" within {options.tolerance:g}." if options.tolerance else "."))
 
 
 def _open(folders: Sequence[Path], model_family: str | None, likely_family: str | None = None) -> StoredModel:
     model = open_stored_model(folders, model_family, likely_family)
-    Display(visible=True).say(*warnings_about(model.weights, folders[0]))
+    _say(*warnings_about(model.weights, folders[0]))
     return model
 
 

@@ -10,6 +10,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
+from support import adapters as support_adapters
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import stored_tensors
 from support.corpus import messages
@@ -27,13 +28,7 @@ def logits_of(model):
 
 
 def export(out, *adapters, model=MODEL, **keys):
-    keys = {
-        "model_name_or_path": model,
-        "adapter_name_or_path": ",".join(map(str, adapters)),
-        "infer_dtype": "float32",
-    } | keys
-    command("export", f"export_dir={out}", *(f"{key}={value}" for key, value in keys.items()))
-    return out
+    return support_adapters.export(out, model, *adapters, **{"infer_dtype": "float32"} | keys)
 
 
 @pytest.mark.parametrize(

@@ -112,3 +112,8 @@ def test_the_logs_warnings_and_tracebacks_of_libraries():
     )
     errors = subprocess.run([sys.executable, "-c", program], capture_output=True).stderr.decode()
     assert all(f"{kind}{SHOWN}\n" in errors for kind in ("WARNING:root:", "UserWarning: ", "OSError: "))
+
+
+def test_the_folders_that_commands_write(output_of):
+    assert SHOWN in output_of("convert", QWEN, RAW)
+    assert f"{SHOWN}2" in output_of("merge", RAW, f"{RAW}2")

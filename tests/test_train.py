@@ -161,9 +161,7 @@ def test_logs(job):
     state = read_state(job["output_dir"])
     assert (state["global_step"], state["epoch"], state["num_train_epochs"]) == (5, 5 / 3, 2)
     assert state["log_history"][-1]["train_loss"] == pytest.approx(sum(losses) / 5, abs=1e-5)
-    assert re.search(
-        r"Step 2/5  loss \d\.\d{4} .* tokens/s  MFU [\d.]+%  0:00:\d\d left  compute \d+% data \d+%\n", outcome.output
-    )
+    assert re.search(r"Step 2/5  loss \d\.\d{4} .* tokens/s  0:00:\d\d left  compute \d+% data \d+%\n", outcome.output)
     assert "\x1b" not in outcome.output
 
 
@@ -178,7 +176,7 @@ def test_a_terminal_gets_a_bar(job):
             while chunk := reader.read(4096):
                 shown += chunk
     assert process.returncode == 0
-    assert re.search(r"━.* 3/3  loss .* tokens/s  MFU .* left", shown.decode())
+    assert re.search(r"━.* 3/3  loss .* tokens/s  .* left", shown.decode())
 
 
 def test_an_earlier_model_is_not_overwritten_unasked(job):

@@ -97,13 +97,18 @@ def open_base(settings: Settings, model: Model, display: Display) -> Base:
     return Base(settings.model_name_or_path, weights, model.method.merged)
 
 
-def open_reference_model(settings: Settings, model: Model) -> Base | None:
-    if settings.ref_model is None:
-        return None
-    folder = locate_model(settings.ref_model, weights=True, cache_dir=settings.cache_dir, called="ref_model")
+def locate_reference_model(name: str, settings: Settings, model: Model, weights: bool) -> tuple[Path, Architecture]:
+    folder = locate_model(name, weights=weights, cache_dir=settings.cache_dir, called="ref_model")
     architecture = stored_model.open_architecture(folder, None, model.architecture.family)
     if changes := differences(model.architecture, replace(architecture, padding_id=model.architecture.padding_id)):
         raise UserError(f"ref_model must have the model's shape, but they have {changes[0]}. Choose another.")
+    return folder, architecture
+
+
+def open_reference_model(settings: Settings, model: Model) -> Base | None:
+    if settings.ref_model is None:
+        return None
+    folder, architecture = locate_reference_model(settings.ref_model, settings, model, weights=True)
     return Base(settings.ref_model, stored_model.open_weights([folder], architecture), model.method.reference_adapters)
 
 
@@ -122,7 +127,7 @@ def saved_tensors(settings: Settings, model: Model, source: Weights | None) -> d
     return {name: source.tensors[name] for name in tensors} if source and not settings.train_from_scratch else tensors
 
 
-def open_corpus(settings: Settings, model: Model, resuming: bool, display: Display) -> Corpus:
+def open_corpus(settings: Settings, model: Model, display: Display, resuming: bool = False) -> Corpus:
     shown = 0
     with display.progress("Tokenising", 1) as update:
 

@@ -2,18 +2,17 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from ..checkpoints_tools.adapter import Adapter
 from ..checkpoints_tools.merging import merged, merged_to_nearest
-from ..checkpoints_tools.rounding import Rounding
+from ..checkpoints_tools.rounding import Rounding, whole_rows
 from ..checkpoints_tools.shard_exchange import check_ranks_have_all, load_pieces
 from ..checkpoints_tools.shard_reader import ShardReader
-from ..checkpoints_tools.weights import Weights, as_stored, in_bands
+from ..checkpoints_tools.weights import Item, Weights, as_stored, in_bands
 from ..models.architecture import Architecture
 from ..models.lora import initial_piece
 from ..models.random_weights import random_piece
@@ -22,6 +21,8 @@ from ..parallel.control import Control
 from ..parallel.quantised import Quantisation, QuantisedParameter
 from ..parallel.shards import Piece
 from .engine import Engine, Held
+
+Fill = Callable[[Sequence[Held]], None]  # all ranks call it together
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,18 @@ def load_base(
 ) -> None:
     """LoRA gets its first values, with which it changes nothing."""
 
-    def fill(own: Sequence[Held]) -> None:
+    def read(own: Sequence[Held]) -> None:
         if base.weights:
             read_stored(own, base.weights, base.name, architecture, control)
         else:
             for _, piece, value in own:
                 value.copy_(random_piece(architecture, seed, as_stored(piece, architecture)))
-        with control.together():
-            for _, piece, value in own:
-                _merge_into(piece, value, base.merged, engine.dtype, rounding)
+
+    def fill(own: Sequence[Held]) -> None:
+        read(own)
+        if base.merged:
+            adapted = [held for held in own if any(adapter.changes(held.piece.name) for adapter in base.merged)]
+            _merge_into(adapted, base.merged, engine.dtype, rounding, read, control)
 
     fill([held for held in engine.weights() if not is_lora(held.piece.name)])
     if engine.quantisation:
@@ -84,19 +88,16 @@ def load_base(
 def _load_quantised(
     parameters: Sequence[QuantisedParameter],
     quantisation: Quantisation,
-    fill: Callable[[Sequence[Held]], None],
+    fill: Fill,
     control: Control,
 ) -> None:
-    """One whole tensor at a time. A rank that has all of its own goes on, as it may have shards that others lack."""
+    """One whole tensor at a time."""
     wanted = {Piece.of(piece.name, piece.whole_shape): each for each in parameters for piece in each.pieces}
-    rounds = max(control.gather(len(wanted)))
-    for piece, parameter in wanted.items():
+    for piece, parameter in _in_turns(wanted.items(), fill, control):
         whole = parameter.data.new_empty(piece.shape, dtype=parameter.dtype)
         fill([Held("weights", band, whole[band.slices]) for band in in_bands([piece])])
         parameter.load(piece.name, whole, quantisation)
         del whole
-    for _ in range(rounds - len(wanted)):
-        fill([])
 
 
 def read_stored(own: Sequence[Held], weights: Weights, name: str, architecture: Architecture, control: Control) -> None:
@@ -112,15 +113,30 @@ def read_stored(own: Sequence[Held], weights: Weights, name: str, architecture: 
 
 
 def _merge_into(
-    piece: Piece, value: Tensor, adapters: Sequence[Adapter], dtype: torch.dtype, rounding: Rounding
+    own: Sequence[Held],
+    adapters: Sequence[Adapter],
+    dtype: torch.dtype,
+    rounding: Rounding,
+    read: Fill,
+    control: Control,
 ) -> None:
     """A master is rounded to the run's `dtype` too, or the copy that the model runs with would lose the adapters."""
-    if not any(adapter.holds(piece.name) or adapter.factors(piece.name) for adapter in adapters):
-        return
     if rounding == "nearest":
-        value.copy_(merged_to_nearest(piece, value, adapters))
-    else:
-        value.copy_(merged(piece, value.to(dtype), adapters, dtype))
+        for _, piece, value in own:
+            value.copy_(merged_to_nearest(piece, value, adapters))
+        return
+    for _, piece, value in _in_turns(own, read, control):
+        rows = whole_rows(piece)
+        read([Held("weights", rows, start := value.new_empty(rows.shape, dtype=dtype))])
+        value.copy_(merged(rows, start, adapters, dtype)[piece.slices_in(rows)])
+
+
+def _in_turns(items: Collection[Item], fill: Fill, control: Control) -> Iterator[Item]:
+    """For one `fill` each. A rank that has all of its own goes on, as it may have shards that others lack."""
+    turns = max(control.gather(len(items)))
+    yield from items
+    for _ in range(turns - len(items)):
+        fill([])
 
 
 def load_adapter(engine: Engine, adapter: Adapter, control: Control) -> None:

@@ -50,15 +50,24 @@ def train(settings: Settings, notices: Sequence[str], supervision: Supervision) 
     if run.engine.pixels:
         run.engine.pixels.close()
     dist.destroy_process_group()
-    if _has_diverged(run):
-        raise UserError(
-            f"The run ended on steps that were skipped as not finite, so the saved model has only "
-            f"{run.engine.optimizer.updates} updates and may have diverged. Lower `learning_rate`, or prefer bf16."
+    if failure := _failure(run):
+        raise UserError(failure)
+
+
+def _failure(run: Run) -> str | None:
+    """Why the model that a run ends with is not a finished one."""
+    updates = run.engine.optimizer.updates
+    if run.engine.loss_scale.diverging or not updates:
+        return (
+            f"The run ended on steps that were skipped as not finite, so the saved model has only {updates} updates "
+            "and may have diverged. Lower `learning_rate`, or prefer bf16."
         )
-
-
-def _has_diverged(run: Run) -> bool:
-    return run.engine.loss_scale.diverging or not run.engine.optimizer.updates
+    if run.settings.learning_rate and not any(run.learning_rates[:updates]):
+        return (
+            "Nothing was learned, as no step had a rate above 0: all but the warm-up's first were skipped as not "
+            "finite. Add steps, or prefer bf16."
+        )
+    return None
 
 
 def _open_report(settings: Settings, world: World, run: Run, display: Display) -> Report:
@@ -90,7 +99,7 @@ def _write_results(
     world.supervision.begin(f"while writing the results of step {report.step:,}")
     with world.control.together(), writing(f"the logs in {run.output.path}"):
         report.finish()
-    result = Result(run.origin, report.step, Worth.WEIGHTS if _has_diverged(run) else Worth.FINISHED)
+    result = Result(run.origin, report.step, Worth.WEIGHTS if _failure(run) else Worth.FINISHED)
     export(run.output, run.model, run.engine, settings.dtype, result, world.control)
     kind = "adapter" if run.model.method.tuning.lora else "model"
     display.say(f"Saved the {kind} in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))

@@ -135,7 +135,11 @@ def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
 def trained_adapter(engine: Engine, model: Model, control: Control) -> dict[str, bytes]:
     """Its file of weights on rank 0, and nothing elsewhere."""
     tensors = dict(engine.whole_masters(control))
-    return weights_file(tensors, model.architecture, model.provenance) if tensors and model.provenance else {}
+    if not (tensors and model.provenance):
+        return {}
+    copies = model.method.continued.copies if model.method.continued else {}
+    tensors |= {copy: tensors[name] for copy, name in copies.items()}
+    return weights_file(tensors, model.architecture, model.provenance)
 
 
 def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, result: Result, control: Control) -> None:

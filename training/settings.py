@@ -1,5 +1,6 @@
 """The keys that a job can set, with LLaMA-Factory's names and defaults. docs/job-keys.md is written from them."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -277,6 +278,9 @@ class Settings(
     def adam(self) -> AdamSettings:
         apex = self.optim == "adamw_apex_fused"
         return AdamSettings(self.adam_beta1, self.adam_beta2, self.adam_epsilon, self.weight_decay, apex)
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
 
     def global_batch(self, ranks: int) -> int:
         return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks

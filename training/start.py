@@ -1,6 +1,5 @@
 """Takes all ranks together from a job's settings to a loaded engine, or to the same error on each."""
 
-import math
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +11,13 @@ from ..checkpoints_tools.weights import SourceTensor
 from ..corpus.order import BatchOrder
 from ..corpus.prepare import Corpus, check_datasets
 from ..errors import UserError
-from ..parallel.adamw import check_apex
 from ..parallel.mesh import Mesh
-from ..parallel.quantised import check_bitsandbytes
 from ..planner.layout import check_wishes
 from ..planner.plan import Plan
 from .adapter_origin import check_adapters, provenance_of, sample_of
 from .announce import describe_devices, describe_job
 from .display import Display
+from .early_checks import check_libraries
 from .engine import Engine
 from .first_weights import load_first_weights
 from .host_cpus import ready_for_offload
@@ -129,14 +127,13 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             open_reference_model(settings, model)  # a wrong one is found before the data is prepared
         begin("while preparing the data")
         # Whichever rank of a node comes first tokenises, so any rank may show this.
-        corpus = open_corpus(settings, model, bool(resumed), Display(True, live=not settings.disable_tqdm))
+        corpus = open_corpus(settings, model, Display(True, live=not settings.disable_tqdm), bool(resumed))
         model = model.with_files(corpus.tokenizer_changes)
         if resumed:
             check_same_examples(resumed, settings, corpus.train)
         order = resumed.state.order if resumed else batch_order(settings, len(corpus.train), control.size)
         if control.rank == 0:
-            by_epochs = math.ceil(settings.num_train_epochs * order.steps_per_epoch)
-            rates = learning_rates(settings, settings.max_steps if settings.max_steps > 0 else by_epochs)
+            rates = learning_rates(settings, settings.total_steps(order.steps_per_epoch))
         warnings = warn_of_stop_token(corpus.stop_token, base, architecture, method.tuning) if base else []
     begin("while comparing the nodes")
     fingerprint = base.fingerprint(method.continued) if base else None
@@ -217,10 +214,7 @@ def _check_job(
     settings: Settings, node_of_rank: Sequence[int], rank: int, resumed: Checkpoint | None, display: Display
 ) -> Model:
     """What is quick to check, and so comes before what is slow to prepare."""
-    if settings.adam.apex:
-        check_apex(on_gpu=not settings.use_cpu and torch.cuda.device_count() > 0)
-    if settings.quantization_bit:
-        check_bitsandbytes()
+    check_libraries(settings, has_gpu=torch.cuda.device_count() > 0)
     model = open_model(settings, resumed, node_of_rank[rank], display)
     check_datasets(settings, model.sight)
     check_wishes(model.architecture, len(node_of_rank), job_wishes(settings))

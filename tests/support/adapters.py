@@ -4,7 +4,14 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from .jobs import command
 from .plain import load_model
+
+
+def export(out, model, *adapters, **keys):
+    keys = {"model_name_or_path": model, "adapter_name_or_path": ",".join(map(str, adapters))} | keys
+    command("export", f"export_dir={out}", *(f"{key}={value}" for key, value in keys.items()))
+    return out
 
 
 def save_adapter(folder, model, deviation=0.1, load=load_model, **config):

@@ -15,7 +15,7 @@ from shardline.corpus.media_rows import Sight
 from shardline.corpus.rows import Example
 from shardline.models import alibi, attention
 from shardline.models.architecture import read_architecture
-from shardline.models.tuning import Tuning
+from shardline.models.tuning import Tuning, is_lora
 from shardline.parallel import buckets, host_update, stash, vocabulary
 from shardline.parallel.adamw import AdamSettings
 from shardline.parallel.mesh import Layout, Mesh
@@ -23,7 +23,7 @@ from shardline.parallel.quantised import Quantisation
 from shardline.parallel.shards import Piece
 from shardline.planner.plan import Plan
 from shardline.planner.stages import split_layers
-from shardline.training import loop
+from shardline.training import first_weights, loop
 from shardline.training.engine import Engine
 from shardline.training.host_cpus import ready_for_offload
 from shardline.training.loading import Base, load_adapter, load_base
@@ -191,6 +191,26 @@ def trainers_logits(layout, ids, **keys):
     example = Example(*[np.asarray(ids).astype(np.int32)] * 2)
     outcome = run_ranks(int(np.prod(layout)), _train_and_keep_logits, job_arguments(layout, **keys), example)
     return _assembled(outcome.values)["0"]
+
+
+def _train_and_keep_loaded(arguments):
+    loads, load_base = [], first_weights.load_base
+
+    def load_and_keep(engine, *others):
+        load_base(engine, *others)
+        placed = ((piece, each.data[rows]) for each in engine.parameters for piece, rows in each.placed_pieces())
+        loads.append([(piece, value.clone()) for piece, value in placed if not is_lora(piece.name)])
+
+    first_weights.load_base = load_and_keep
+    main(["train", *arguments])
+    return loads
+
+
+def loaded_weights(layout, job_file=None, cwd=None, **keys):
+    """Runs a job, and gives the model as its engine had it after each time that it was loaded."""
+    arguments = [*filter(None, [job_file]), *job_arguments(layout, **keys)]
+    by_rank = run_ranks(int(np.prod(layout)), _train_and_keep_loaded, arguments, cwd=cwd).values
+    return list(map(_assembled, zip(*by_rank, strict=True)))
 
 
 def _log_probabilities_rank(folder, batches, setup):

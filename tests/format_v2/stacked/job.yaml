@@ -1,0 +1,11 @@
+model_name_or_path: ../../format_v1/model
+adapter_name_or_path: parent
+create_new_adapter: true
+lora_rank: 2
+lora_target: q_proj,down_proj
+bf16: true
+global_batch_size: 2
+max_steps: 1
+learning_rate: 1.0e-3
+lr_scheduler_type: constant
+use_cpu: true

@@ -62,7 +62,7 @@ def conversations(count: int) -> list[list[dict[str, str]]]:
 
 @torch.no_grad()
 def answers(model: Any, rows: list[list[dict[str, str]]]) -> tuple[Tensor, float]:
-    """The log-probabilities at the answers' tokens, and their loss. All arithmetic is fp32, to show the weights alone."""
+    """The log-probabilities at the answers' tokens, and their loss. It runs in fp32, to show the weights alone."""
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     model, logits, labels = model.float().eval(), [], []
     for row in rows:
@@ -133,9 +133,8 @@ def write_timed_files(folder: Path) -> None:
 
 def timing(baseline: str) -> bool:
     met = True
-    print(
-        f"{os.cpu_count()} cores, median of {ROUNDS} rounds\n| Rank | Seconds | The baseline's | Ratio |\n|---|---|---|---|"
-    )
+    print(f"{os.cpu_count()} cores, median of {ROUNDS} rounds")
+    print("| Rank | Seconds | The baseline's | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as temporary:
         write_timed_files(folder := Path(temporary))
         for rank in TIMED_RANKS:

@@ -8,21 +8,23 @@ from torch import Tensor
 
 from ..parallel.shards import Piece
 from .adapter import Adapter
-from .rounding import Deviation, as_rows, is_as_fine, lies_on_grid, narrowed, rounded
+from .rounding import SAMPLED_COLUMNS, Deviation, as_rows, evenly, is_as_fine, lies_on_grid, narrowed, rounded
 
 QUIET_COLUMN = 1 / 8  # of the mean. Such a column's updates are judged by their own size, and not by their row's
+SAMPLED_ROWS = 32
+
+_Update = tuple[Tensor, Tensor, float]  # B, A and the scale
 
 
 def merged(piece: Piece, value: Tensor, adapters: Sequence[Adapter], dtype: torch.dtype) -> Tensor:
     """`piece` has whole rows. If `value` lies on the grid of `dtype`, each has the same result in any piece."""
-    updates: list[tuple[Tensor, Tensor]] = []
+    updates: list[_Update] = []
     for adapter in adapters:
         if adapter.holds(piece.name):
             value, updates = _replaced(piece, value, adapter, dtype), []
         elif factors := adapter.factors(piece.name):
-            # In fp64, the order of a product's sums does not show in fp32.
-            up, down = (factor.to(value.device, torch.float64) for factor in factors)
-            updates.append((up * adapter.lora.scale, down))
+            up, down = (factor.to(value.device) for factor in factors)
+            updates.append((up, down, adapter.lora.scale))
     if lies_on_grid(value, dtype):
         return _added(piece, value, updates, dtype)
     return narrowed(piece, _added(piece, value, updates, torch.float32), dtype)
@@ -47,21 +49,24 @@ def _replaced(piece: Piece, value: Tensor, adapter: Adapter, dtype: torch.dtype)
     rows = as_rows(own)
     by_row = torch.linalg.vector_norm(rows - as_rows(value), dim=1, dtype=torch.float64) / math.sqrt(rows.shape[1])
     deviation = Deviation(by_row, by_row.new_ones(rows.shape[1]))
-    return rounded(piece, value, lambda part: rows[part].to(torch.float32, copy=True), deviation, dtype)
+    return rounded(piece, value, lambda *tile: rows[tile].to(torch.float32, copy=True), deviation, dtype)
 
 
-def _added(piece: Piece, value: Tensor, updates: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
+def _added(piece: Piece, value: Tensor, updates: Sequence[_Update], dtype: torch.dtype) -> Tensor:
     if not updates:
         return value.to(dtype)
-    ups, downs = zip(*updates, strict=True)
-    whole_up, down = torch.cat(ups, 1), torch.cat(downs)
-    up = whole_up[piece.slices[0]]
-    # The root mean squares of the update's rows, and of its columns over their mean, without forming it.
-    by_row = (up @ (down @ down.T) * up).sum(1).div(down.shape[1]).abs().sqrt()
-    by_column = (whole_up.T @ whole_up @ down * down).sum(0).abs()
+    ups, downs, scales = zip(*updates, strict=True)
+    down = torch.cat(downs).double()  # in fp64, the order of a product's sums does not show in fp32
+
+    def rows_of_up(rows: slice) -> Tensor:
+        return torch.cat([up[rows].double() * scale for up, scale in zip(ups, scales, strict=True)], 1)
+
+    up, (height, width) = rows_of_up(piece.slices[0]), piece.whole_shape
+    by_row = (up @ down[:, evenly(SAMPLED_COLUMNS, width)]).square_().mean(1).sqrt()
+    by_column = (rows_of_up(evenly(SAMPLED_ROWS, height)) @ down).square_().mean(0)
     by_column = (by_column / by_column.mean()).sqrt()
 
-    def exact(rows: slice) -> Tensor:
-        return value[rows].to(torch.float64, copy=True).addmm_(up[rows], down).float()
+    def exact(rows: slice, columns: slice) -> Tensor:
+        return value[rows, columns].to(torch.float64, copy=True).addmm_(up[rows], down[:, columns]).float()
 
     return rounded(piece, value, exact, Deviation(by_row, by_column.where(by_column < QUIET_COLUMN, 1)), dtype)

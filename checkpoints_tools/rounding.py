@@ -8,6 +8,7 @@ A resumed run must get the weights that it began with: any change to these resul
 """
 
 import hashlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -26,7 +27,7 @@ BEARABLE_LOSS = 0.02
 SAMPLED_COLUMNS = 256
 SAMPLED_VALUES = 2**17
 SIGNIFICANT = 5  # standard errors
-CHUNK_ELEMENTS = 2**17  # so that all passes over them run in the processor's cache
+TILE = 1024, 2048  # large enough for a fast product, and small enough that malloc reuses its temporaries
 
 _EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 23  # of float32
 
@@ -43,14 +44,19 @@ def whole_rows(piece: Piece) -> Piece:
     return Piece.of(piece.name, piece.whole_shape, piece.rows if piece.box[1:] else None)
 
 
+def evenly(count: int, size: int) -> slice:
+    """About so many of an axis. The stride is odd, as heads and blocks repeat at powers of two."""
+    return slice(None, None, size // count | 1)
+
+
 def as_rows(value: Tensor) -> Tensor:
     return value.flatten(1) if value.dim() > 1 else value.view(1, -1)
 
 
 def rounded(
-    piece: Piece, start: Tensor, exact: Callable[[slice], Tensor], deviation: Deviation, dtype: torch.dtype
+    piece: Piece, start: Tensor, exact: Callable[[slice, slice], Tensor], deviation: Deviation, dtype: torch.dtype
 ) -> Tensor:
-    """`exact` gives some of `as_rows(start)` with their updates, in fp32, for this function to overwrite.
+    """`exact` gives a tile of `as_rows(start)` with its updates, in fp32, for this function to overwrite.
 
     The random bits follow from the tensor's name and the place in it, so no layout changes them.
     """
@@ -59,22 +65,22 @@ def rounded(
     (height, width), kind = result.shape, torch.finfo(dtype)
     keeps_nearest = _loss_to_nearest(as_rows(start), deviation, kind.eps) < BEARABLE_LOSS
     limits = (deviation.rows * WIDE_SPACING / kind.eps).masked_fill(keeps_nearest, 1e30).float()
-    columns, plain = deviation.columns.float(), (keeps_nearest | (dtype.itemsize > 2)).tolist()
+    factors, plain = deviation.columns.float(), (keeps_nearest | (dtype.itemsize > 2)).tolist()
     first = piece.rows.start if piece.box[1:] else 0
     row_keys = _odd_numbers(f"rows of {piece.name}", first + height)[first:, None].to(start.device)
     column_keys = _odd_numbers(f"columns of {piece.name}", width).to(start.device)
-    dropped_bits, step = _FRACTION_BITS + round(math.log2(kind.eps)), max(1, CHUNK_ELEMENTS // width)
-    for rows in (slice(top, top + step) for top in range(0, height, step)):
-        values = exact(rows)
+    dropped_bits = _FRACTION_BITS + round(math.log2(kind.eps))
+    for rows, columns in itertools.product(*map(_cuts, result.shape, TILE)):
+        values = exact(rows, columns)
         if not all(plain[rows]):
             bits = values.view(torch.int32)
             # Below `tiny` the spacing is no longer a share of the value, and too fine to matter.
-            limit = limits[rows].outer(columns).clamp_(min=kind.tiny).view(torch.int32)
+            limit = limits[rows].outer(factors[columns]).clamp_(min=kind.tiny).view(torch.int32)
             is_wide = limit.sub_(bits & _EXPONENT_BITS).bitwise_right_shift_(31)  # all ones, or zero
             # Odd, and so under half a spacing either way: a value on the grid stays.
-            dither = (row_keys[rows] * column_keys).bitwise_right_shift_(32 - dropped_bits).bitwise_or_(1)
+            dither = (row_keys[rows] * column_keys[columns]).bitwise_right_shift_(32 - dropped_bits).bitwise_or_(1)
             bits += dither.bitwise_and_(is_wide)
-        result[rows] = values
+        result[rows, columns] = values
     return result.view(piece.shape)
 
 
@@ -96,20 +102,20 @@ def narrowed(piece: Piece, value: Tensor, dtype: torch.dtype) -> Tensor:
         return value.to(dtype)
     rows = as_rows(value)
     everywhere = Deviation(torch.full((len(rows),), deviation).double(), torch.ones(rows.shape[1]).double())
-    return rounded(piece, value, lambda part: rows[part].to(torch.float32, copy=True), everywhere, dtype)
+    return rounded(piece, value, lambda *tile: rows[tile].to(torch.float32, copy=True), everywhere, dtype)
 
 
 def _loss_to_nearest(start: Tensor, deviation: Deviation, eps: float) -> Tensor:
     """For each row, the share of its update, if that is normal."""
-    stride = start.shape[1] // SAMPLED_COLUMNS | 1
-    spacings = (start[:, ::stride].float().view(torch.int32) & _EXPONENT_BITS).view(torch.float32).double() * eps
-    ratios = deviation.rows.outer(deviation.columns[::stride]).div_(spacings).nan_to_num_(1)
+    sampled = evenly(SAMPLED_COLUMNS, start.shape[1])
+    spacings = (start[:, sampled].float().view(torch.int32) & _EXPONENT_BITS).view(torch.float32).double() * eps
+    ratios = deviation.rows.outer(deviation.columns[sampled]).div_(spacings).nan_to_num_(1)
     return ratios.square_().mul_(-2 * math.pi**2).exp_().mul_(2).clamp_(max=1).mean(1)
 
 
 def _deviation_from_grid(value: Tensor, dtype: torch.dtype) -> float | None:
     """Small updates leave values near the grid's points. None if they lie evenly between them at every spacing."""
-    sample = value.flatten()[:: value.numel() // SAMPLED_VALUES | 1].float()
+    sample = value.flatten()[evenly(SAMPLED_VALUES, value.numel())].float()
     lowest = torch.finfo(torch.float16).tiny  # below it, a float16 source has a grid of its own
     fractions, exponents = torch.frexp(sample[(sample.abs() >= lowest) & sample.isfinite()])
     eps, binades = torch.finfo(dtype).eps, exponents - round(math.log2(lowest))
@@ -120,6 +126,10 @@ def _deviation_from_grid(value: Tensor, dtype: torch.dtype) -> float | None:
             spacing = lowest * 2.0 ** (binade - 1) * eps
             return spacing / math.pi * math.sqrt(math.log(count / abs(total)) / 2)
     return None
+
+
+def _cuts(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]
 
 
 def _odd_numbers(seed: str, count: int) -> Tensor:

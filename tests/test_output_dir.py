@@ -108,7 +108,7 @@ def test_a_run_that_was_killed_before_its_first_save_is_not_the_one_before(train
         output = train(learning_rate=3e-2, resume_from_checkpoint=resume).output
         assert "left no checkpoint, and out/checkpoint-4 is of an earlier one" in output
         assert visible_files(tmp_path / "out") == before
-    assert "at step 4" in ends_well(train(resume_from_checkpoint="out/checkpoint-4"))
+    assert "at step 4" in ends_well(train(resume_from_checkpoint=True))  # the first run's own job
     assert "at step 4" in ends_well(train(max_steps=5))
 
 

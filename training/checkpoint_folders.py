@@ -33,6 +33,7 @@ class Sighting:
     problem: str | None = None  # why it cannot be read. The fields below then mean nothing
     sha256: str = ""
     origin: dict[str, Any] = field(default_factory=dict)
+    job: dict[str, Any] = field(default_factory=dict)
     family: str = ""
     has_optimizer: bool = False
     lacking: dict[str, str] = field(default_factory=dict)
@@ -71,6 +72,7 @@ def sight(folder: Path, node: int, step: int = 0, staged_for: Path | None = None
         staged,
         sha256=manifest.sha256,
         origin=state.origin.model_dump(),
+        job=state.job,
         family=manifest.model_family,
         has_optimizer=len(manifest.kinds) > 1,
         lacking=ShardReader(manifest, [folder]).lacking(manifest.kinds),

@@ -29,7 +29,6 @@ _NEW_RUN = (
     "adapter_name_or_path, and choose another output_dir."
 )
 _EVALUATION_KEYS = {"per_device_eval_batch_size", *PreferenceKeys.model_fields} - {"ref_model", "ref_model_adapters"}
-_UNREMARKABLE_KEYS = ("resume_from_checkpoint", "overwrite_output_dir", "output_dir")
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def merge_rounding(resumed: Resumed | None) -> Rounding:
 
 
 def names_another_reference(resumed: Resumed, settings: Settings) -> bool:
-    return bool({"ref_model", "ref_model_adapters"} & changed_keys(resumed, settings).keys())
+    return bool({"ref_model", "ref_model_adapters"} & settings.changes_since(resumed.state.job).keys())
 
 
 def check_same_reference(resumed: Resumed, source: Base) -> None:
@@ -134,7 +133,7 @@ def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples
     """The checkpoint's step is a place in one order of one set of examples."""
     then, now, order = resumed.state.data, DataIdentity.of(examples), resumed.state.order
     if now != then:
-        keys = changed_keys(resumed, settings)
+        keys = settings.changes_since(resumed.state.job)
         causes = [change for key, change in keys.items() if key in CorpusSettings.model_fields | MediaKeys.model_fields]
         causes, remedy = causes or ["its files or the tokenizer"], "Restore it."
         if (release := resumed.state.release or "0.8.0") != __version__:
@@ -167,7 +166,7 @@ def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[st
             "num_train_epochs, or set `overwrite_output_dir: true` to start at step 0."
         )
     lines = [f"Resuming from {resumed.name}, at step {state.step:,}, with its batch of {state.order.global_batch:,}"]
-    if changes := [change for key, change in changed_keys(resumed, settings).items() if key not in _UNREMARKABLE_KEYS]:
+    if changes := settings.changes_since(state.job).values():
         lines.append(f"Changed since then: {', '.join(changes)}")
     if state.order.step_examples(state.step)[:NEXT_EXAMPLES] != state.next_examples:
         lines.append(
@@ -184,7 +183,7 @@ def resumed_history(
     resumed: Resumed, settings: Settings, validation: Examples | None, control: Control
 ) -> tuple[History, list[str]]:
     """All ranks call it together. Losses of different evaluations cannot be compared, so a change forgets the best."""
-    state, keys = resumed.state, changed_keys(resumed, settings).keys()
+    state, keys = resumed.state, settings.changes_since(resumed.state.job).keys()
     outputs = dict.fromkeys([settings.output_path, *(folder.parent for folder in resumed.folders)])
     history, lines = with_whole_log(state.history, outputs, control)
     if state.release:
@@ -197,11 +196,6 @@ def resumed_history(
             lines.append(f"The {change} changed, so the best loss starts anew. It was step {history.best[0]:,}'s.")
         history = history.model_copy(update={"best": None})
     return history, lines
-
-
-def changed_keys(resumed: Resumed, settings: Settings) -> dict[str, str]:
-    then, now = resumed.state.job, settings.model_dump(mode="json")
-    return {key: f"`{key}` ({then[key]} to {now[key]})" for key in now if then.get(key, now[key]) != now[key]}
 
 
 def _sizes(data: DataIdentity) -> str:

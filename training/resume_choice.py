@@ -175,7 +175,9 @@ def _check_nothing_is_lost(
     path, attempt = resumed.first.path, resumed.result.origin.attempt
     remedy = f"To continue from there all the same, set `resume_from_checkpoint: {path}`. Otherwise {_START_OVER}"
     remedy += ", without `resume_from_checkpoint`." if settings.resume_from_checkpoint else "."
-    if any(start.run != resumed.run and start.attempt > attempt for start in starts):
+    # Whoever began the same job again by mistake, and now asks to resume, means this checkpoint.
+    is_meant = settings.resume_from_checkpoint and not settings.changes_since(resumed.first.job)
+    if not is_meant and any(start.run != resumed.run and start.attempt > attempt for start in starts):
         raise UserError(f"The last run in {folder} left no checkpoint, and {path} is of an earlier one. {remedy}")
     is_ahead = model and model.origin.attempt >= attempt and not resumed.result.continues(model)
     if model and is_ahead and not settings.overwrite_output_dir:

@@ -1,8 +1,9 @@
 """The keys that a job can set, with LLaMA-Factory's names and defaults. docs/job-keys.md is written from them."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import (
@@ -128,7 +129,7 @@ class OutputKeys(Keys):
     output_dir: Text
     """Node 0's gets the [model and the logs](models.md#output), and every node's its part of each checkpoint"""
     overwrite_output_dir: bool = False
-    """Start at step 0, and replace a model that is already there"""
+    """Start at step 0, and [replace](checkpoints.md#what-may-be-replaced) what is there once this run has as much"""
     logging_steps: Interval = 500
     """Below 1, a share of all steps"""
     logging_first_step: bool = False
@@ -278,6 +279,11 @@ class Settings(
     def adam(self) -> AdamSettings:
         apex = self.optim == "adamw_apex_fused"
         return AdamSettings(self.adam_beta1, self.adam_beta2, self.adam_epsilon, self.weight_decay, apex)
+
+    def changes_since(self, job: Mapping[str, Any]) -> dict[str, str]:
+        """From a checkpoint's keys, but for those that only say where a run starts and writes."""
+        now = self.model_dump(mode="json", exclude={"resume_from_checkpoint", "overwrite_output_dir", "output_dir"})
+        return {key: f"`{key}` ({job[key]} to {now[key]})" for key in now if job.get(key, now[key]) != now[key]}
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)

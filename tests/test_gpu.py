@@ -26,12 +26,13 @@ from shardline.training.objective import NextTokenLoss
 from shardline.training.step_split import PARTS
 
 from support import faults
-from support.adapters import quantised_with_adapter, save_adapter, with_adapter
+from support.adapters import export, quantised_with_adapter, save_adapter, with_adapter
 from support.baichuan import PlainBaichuan13B, stored_tensors
 from support.engine import (
     Setup,
     build_engine,
     check_neighbours_are_unseen,
+    loaded_weights,
     random_steps,
     relative_errors,
     shardline_trace,
@@ -187,6 +188,19 @@ def test_dpo_starts_at_ln_2_and_learns(chat_job, tmp_path, layout, method):
     print(f"first loss ln 2 {first - math.log(2):+.1e}; evaluation loss {results['eval_loss']:.3f}")
     assert first == pytest.approx(math.log(2), abs=1e-6)
     assert results["eval_loss"] < 0.5
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_gpu_merges_adapters_to_the_bits_of_the_export(long_job, tmp_path, precision):
+    model = save_model(tmp_path / "model", "llama", **WIDE)
+    load_model(model, torch.bfloat16 if precision == "bf16" else torch.float16).save_pretrained(model)
+    parent = save_adapter(tmp_path / "parent", model, 1e-4, modules_to_save=["lm_head", "input_layernorm"])
+    exported = stored_tensors(export(tmp_path / "merged", model, parent))
+    job = long_job | {"model_name_or_path": model, "adapter_name_or_path": parent, "create_new_adapter": True}
+    job |= {"finetuning_type": "lora", "use_cpu": False, precision: True}
+    for layout in ((1, 1, 1), (2, 2, 1)):
+        (ours,) = loaded_weights(layout, **job, output_dir=tmp_path / str(layout[0]))
+        torch.testing.assert_close(ours, {name: value.float() for name, value in exported.items()}, atol=0, rtol=0)
 
 
 def test_fp32_is_exact_on_the_gpu_too(tiny_model):

@@ -19,7 +19,7 @@ from ..planner.wording import describe_measured, describe_plan, describe_predict
 from ..planner.workload import Tokens, Workload
 from .job_plan import job_wishes
 from .probe import measure
-from .resume import Resumed, changed_keys
+from .resume import Resumed
 from .saved_state import STATE_FILE
 from .settings import PlanKeys, Settings
 from .world import World
@@ -153,7 +153,7 @@ def _why_not_kept(
     # Checkpoints before 0.7 do not record these keys.
     planned = {key: value for key, value in plan.to_json().items() if key in _KEYS_SINCE_0_7}
     unmet = (key for key, value in planned.items() if getattr(settings, key) not in (None, "auto", value))
-    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*changed_keys(resumed, settings), *unmet}):
+    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*settings.changes_since(resumed.state.job), *unmet}):
         return f"`{changed[0]}` has changed"
     try:
         wishes = Wishes(plan.layout.tp, plan.layout.pp, plan.layers_per_stage)

@@ -199,7 +199,7 @@ def _train_and_keep_loaded(arguments):
     def load_and_keep(engine, *others):
         load_base(engine, *others)
         placed = ((piece, each.data[rows]) for each in engine.parameters for piece, rows in each.placed_pieces())
-        loads.append([(piece, value.clone()) for piece, value in placed if not is_lora(piece.name)])
+        loads.append([(piece, value.to("cpu", copy=True)) for piece, value in placed if not is_lora(piece.name)])
 
     first_weights.load_base = load_and_keep
     main(["train", *arguments])

@@ -57,7 +57,9 @@ def conversations_of(fields: Json, layout: Layout, reader: MessageReader) -> tup
         system = text_in(cells.get("system"), "the system prompt")
         tools = functions_in(cells["tools"], "the list of tools") if cells.get("tools") else None
         versions = _versions(cells, layout, reader)
-        found = tuple(_unpadded(_paired(messages, system, tools, layout), reader.padded) for messages in versions)
+        tools_as_text = isinstance(cells.get("tools"), str)
+        paired = (_paired(messages, system, tools, layout) for messages in versions)
+        found = tuple(_unpadded(conversation, reader.padded, tools_as_text) for conversation in paired)
         size = max(len(json.dumps(version, ensure_ascii=False).encode()) for version in found)
     except UnicodeEncodeError:
         raise BadRowError("it has half of a \\u surrogate pair") from None
@@ -143,12 +145,13 @@ def _with_thinking_switch(system: str, tools: list[Json] | None) -> str:
     return (system and system + "\n") + ("detailed thinking off" if tools is None else "")
 
 
-def _unpadded(conversation: Conversation, padded: bool) -> Conversation:
+def _unpadded(conversation: Conversation, padded: bool, tools_as_text: bool) -> Conversation:
     if not conversation.tool_use:
         return conversation
     system, tools, turns = conversation
-    padded = padded or unpadded_tool(tools, padded=False) != tools
-    tools = unpadded_tool(tools, padded)
+    tools_show_it = unpadded_tool(tools, padded=False) != tools
+    tools = unpadded_tool(tools, tools_show_it or (padded and not tools_as_text))
+    padded |= tools_show_it
     calls = (tuple(unpadded_call(call, tools or [], padded) for call in turn.calls) for turn in turns)
     return Conversation(system, tools, [turn._replace(calls=own) for turn, own in zip(turns, calls, strict=True)])
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .cells import BadRowError, Json, functions_in, is_null, is_parts, parsed, text_in
 from .layouts import Role, Tags
+from .padding import AS_TEXT
 from .thoughts import BLOCK, CLOSE, FIELDS, OPEN, Thought
 
 _CALL = ("<tool_call>", "</tool_call>")
@@ -117,7 +118,8 @@ class MessageReader:
             self._note(call, "a call", used=("type", "function"))
             self._note(function, "a call", used=("type", "name", key))
             arguments = parsed(function.get(key) or {}, "a call's `arguments`")
-            calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+            as_text = isinstance(value, str) or isinstance(function.get(key), str)
+            calls.append({"function": {"name": function["name"], "arguments": arguments}, AS_TEXT: as_text})
         return tuple(calls)
 
     def _note(self, fields: Json, place: str = "a message", used: Sequence[str] = ()) -> None:

@@ -2,12 +2,14 @@
 
 A table gives each object the fields of all others in its column, and the nulls stay when it is written as JSON. Where
 JSON Schema has no place for a null, it is always padding. In a row that is known to be `padded`, so is a null that its
-type forbids.
+type forbids. A table does not look into JSON text, so that counts as padded only if it shows padding itself.
 """
 
 from typing import Any
 
 from .cells import Json
+
+AS_TEXT = "as_text"  # in a call until it is unpadded: whether the row has its arguments in JSON text
 
 _VALUES = ("default", "const", "example")  # keywords that take any value
 _LISTS_OF_VALUES = ("enum", "examples")
@@ -38,7 +40,8 @@ def unpadded_call(call: Json, tools: list[Json], padded: bool) -> Json:
     """The tools are unpadded already."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     schema = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None)
-    return call | {"function": {"name": name, "arguments": _unpadded_value(arguments, schema, padded)}}
+    arguments = _unpadded_value(arguments, schema, padded and not call[AS_TEXT])
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _unpadded_value(value: Any, schema: Any, padded: bool) -> Any:

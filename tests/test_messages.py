@@ -359,6 +359,18 @@ def test_nulls_that_mean_something_stay(load, tmp_path):
     assert texts_of(prepare(tmp_path / "exact.parquet", template="qwen3_nothink").train) == texts
 
 
+def test_json_text_keeps_its_nulls_in_a_padded_row(load):
+    described = tool("timer", minutes=NUMBER, label=STRING | {"default": None})
+    exact = using(described, call("timer", minutes=5, label=None))
+    in_text = using(described, {"function": {"name": "timer", "arguments": '{"minutes": 5, "label": null}'}})
+    [padded] = pyarrow.Table.from_pylist([in_text | {"tools": json.dumps([described])}]).to_pylist()
+    assert padded["messages"][0]["tool_calls"] is None
+    first, second = texts_of(load(exact, padded, template="qwen3_nothink").train, QWEN3)
+    assert first == second
+    assert '"default": null' in second
+    assert '"label": null' in second
+
+
 @pytest.mark.skipif(not hasattr(datasets, "Json"), reason="needs a `datasets` that writes Arrow's JSON type")
 def test_nulls_stay_in_a_table_that_datasets_wrote(load, tmp_path):
     plain = load(TIDE, TIMER, template="qwen3_nothink")

@@ -69,12 +69,11 @@ class MessageReader:
         return Message(role, self._text(content, what))
 
     def _answer(self, role: Role, content: Any, fields: Json) -> Message:
+        in_parts = ""
         if is_parts(content):
-            thinking = [part for part in content if part["type"] in FIELDS]
+            in_parts = "".join(self._thinking(part) for part in content if part["type"] in FIELDS)
             content = [part for part in content if part["type"] not in FIELDS] or None
-            texts = (text_in(part.get(part["type"]) or part.get("text"), "a part of thinking") for part in thinking)
-            fields |= {"thinking": "".join(texts)} if thinking else {}
-        thought, trained = _take_thought(fields), self._take_marks(fields)
+        thought, trained = _take_thought(fields, in_parts), self._take_marks(fields)
         if key := next((key for key in ("tool_calls", "function_call") if fields.get(key)), None):
             text, calls = self._text(content, "a message"), self._calls(fields.pop(key))
             text = text + "\n" if text.strip() else ""
@@ -110,6 +109,11 @@ class MessageReader:
             self._note(part, "a part of a message", used=("type", "text"))
         return text
 
+    def _thinking(self, part: Json) -> str:
+        key = part["type"] if part.get(part["type"]) else "text"
+        self._note(part, "a part of a message", used=("type", key))
+        return self._text(part.get(key), "a part of thinking")
+
     def _calls(self, value: Any) -> tuple[Json, ...]:
         calls = []
         for call in functions_in(value, "a function call"):
@@ -133,12 +137,13 @@ def _take(fields: Json, keys: Sequence[str]) -> Any:
     return next((fields.pop(key) for key in keys if fields.get(key) is not None), None)
 
 
-def _take_thought(fields: Json) -> Thought | None:
+def _take_thought(fields: Json, in_parts: str) -> Thought | None:
     found = [Thought(text, key) for key in FIELDS if isinstance(text := fields.get(key), str) and text.strip()]
+    taken = Thought(in_parts, "thinking") if in_parts.strip() else next(iter(found), None)
     for thought in found:
-        if thought.text == found[0].text:  # servers send it under two names
+        if taken and thought.text == taken.text:  # servers send it under two names
             del fields[thought.field]
-    return found[0] if found else None
+    return taken
 
 
 def _mark(value: Any) -> bool | None:

@@ -110,6 +110,14 @@ def test_reasoning_that_is_not_trained_is_reported(load, tmp_path, source, keys,
     assert warnings_of(corpus) == [f"2 rows have `thinking` in a message, which is not used: {cause}. {first}"]
 
 
+@pytest.mark.parametrize("field", ["thinking", "reasoning_content"])
+def test_what_lies_beside_a_part_of_thinking_is_reported(load, field):
+    parts = [{"type": "thinking", "thinking": "7 times 13 is 91.", "signature": "x"}, {"type": "text", "text": "No."}]
+    corpus = load(answered(parts, **{field: "Other."}), template="qwen3")
+    assert texts_of(corpus.train, QWEN3) == [f"{asks('Q')}«{THOUGHT}No.{END}\n»"]
+    assert {line.split("`")[1] for line in warnings_of(corpus)} == {"signature", field}
+
+
 def test_every_field_that_is_not_used_is_counted(load):
     calling = [
         said("user", [{"type": "text", "text": "Q", "cache": "on"}], name="Ann", weight=1, thinking="Hm."),

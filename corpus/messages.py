@@ -90,7 +90,8 @@ class MessageReader:
         text, calls = "".join(part.text for part in run), tuple(call for part in run for call in part.calls)
         spoken = [part for part in run if part.text.strip()]
         if calls and not (spoken and spoken[-1].calls):
-            text = text + "\n" if spoken else ""
+            parting = "" if text.endswith(f"{CLOSE}\n\n") else "\n"  # calls follow thinking as an answer does
+            text = text + parting if spoken else ""
         thoughts = [part.thought for part in run if part.thought]
         thought = thoughts[0]._replace(text="\n".join(each.text for each in thoughts)) if thoughts else None
         if len({part.trained for part in run}) > 1:

@@ -72,6 +72,14 @@ def test_a_reasoning_field_is_trained(load, row):
     assert not warnings_of(corpus)
 
 
+def test_swifts_calls_follow_thinking_as_they_follow_a_reasoning_field(load):
+    swifts = {"messages": [*answered(THOUGHT)["messages"], said("tool_call", '{"name": "f"}')]}
+    openais = answered(None, reasoning_content="7 times 13 is 91.", tool_calls=[call("f")])
+    first, second = texts_of(load(swifts, openais, template="qwen3").train, QWEN3)
+    assert first == second
+    assert f"«{THOUGHT}<tool_call>" in first
+
+
 def test_reasoning_before_calls_and_in_pairs(load):
     calling = answered(None, thinking="7 times 13 is 91.", tool_calls=[call("f")])
     assert f"«{THOUGHT}<tool_call>\n" in texts_of(load(calling, template="qwen3").train, QWEN3)[0]

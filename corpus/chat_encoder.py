@@ -24,6 +24,7 @@ from .saved_tokenizer import GENERATION_CONFIG, changed_files, new_templates
 from .settings import CorpusSettings
 from .tally import Facts, Tally
 from .templates import TEMPLATES
+from .thoughts import never_closes
 from .tokenizer import batches, require_embedding
 from .tokenizer_kinds import open_tokenizer, optional_json
 
@@ -121,6 +122,10 @@ class ChatEncoder:
         conversation = conversation.trained_from(-1) if self._settings.mask_history else conversation
         if not any(turn.trained for turn in conversation.turns):
             raise BadRowError("each answer that would be learned is marked as not to be trained")
+        if self._format.thinks and self._format.options.enable_thinking is False:
+            for turn in (turn.without_thinking() for turn in conversation.turns if turn.trained):
+                if never_closes(turn.answer) or not (turn.answer.strip() or turn.calls):
+                    raise BadRowError("an answer is all thinking, which `enable_thinking: false` removes")
         return conversation
 
     def _unused_thoughts(self, conversation: Conversation, parts: list[Pieces]) -> Iterator[str]:

@@ -17,6 +17,11 @@ def has_tags(answer: str) -> bool:
     return OPEN in answer or CLOSE in answer
 
 
+def never_closes(answer: str) -> bool:
+    """As where a generation was cut short."""
+    return answer.lstrip().startswith(OPEN) and CLOSE not in answer
+
+
 def with_block(answer: str, thought: Thought | None) -> str:
     """An answer that has a block already keeps that one."""
     if thought is None or CLOSE in answer:

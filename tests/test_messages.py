@@ -234,6 +234,17 @@ def test_thinking_is_removed_whatever_its_line_breaks(load, tmp_path, template, 
     assert texts_of(corpus.train, QWEN3) == [f"{asks('Q')}<think>\n\n</think>{ending}"] * len(blocks)
 
 
+@pytest.mark.parametrize("template", ["qwen3", None])
+@pytest.mark.parametrize("answer", [THOUGHT, "<think>7 times 13</think>", "<think>\n7 times"])
+def test_an_answer_that_is_all_thinking_is_not_trained_without_thinking(load, tmp_path, template, answer):
+    keys = {"model": own.with_template(tmp_path / "model", own.SWITCH), "template": template}
+    rows = [answered(answer), answered(THOUGHT, tool_calls=[call("f")])]
+    corpus = load(*rows, enable_thinking=False, **keys)
+    assert len(corpus.train) == 1
+    assert "line 1: an answer is all thinking" in corpus.notices[1]
+    assert len(load(*rows, **keys).train) == 2
+
+
 def test_history_and_calls_lose_thinking_without_line_breaks_too(load):
     calling = said("function_call", '<think>Hm.</think>{"name": "f"}')
     row = {"messages": [*messages("Q", "<think>Hm.</think>A", "R"), calling]}

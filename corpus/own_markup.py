@@ -62,6 +62,12 @@ class Markup:
             yield text + segment[: len(segment) - len(rest)]
             text = self.stop + rest
 
+    def unanswered_opening(self) -> str:
+        """The end of the generation prompt that an answer without thinking does not follow, such as R1's `<think>`."""
+        asked, shared = self.leads[False][0], self.leads[False][-1]
+        after_prompt = self._render(self._chat(_PLAIN_TURN), marked=True).partition(_MARK)[2]
+        return "" if asked in after_prompt else asked.removeprefix(shared)
+
     def _find_leads(self, earlier: list[Turn], from_tools: bool) -> tuple[str, ...]:
         """There may be two: a generation prompt can open a thought that history lacks."""
         asking = self._chat(*earlier, Turn((_MARK,), from_tools, _PROBE))

@@ -101,6 +101,13 @@ _CALLS_AS_TEXT = """\
 {{%- endfor %}}
 {{%- set messages = plain.messages %}}
 """
+# Around it, as its prompt may open a thought whatever it is passed.
+_WITHOUT_OPENING = """\
+{{%- set whole_text %}}
+{template}{{% endset %}}
+{{%- set opens = add_generation_prompt and not enable_thinking and whole_text.endswith({opening}) %}}
+{{{{- whole_text[:-({opening} | length)] if opens else whole_text }}}}
+"""
 
 # A named template.
 _CHAT = """\
@@ -160,7 +167,7 @@ def trained_templates(chat: ChatFormat, sees: bool, tool_uses: Collection[ToolUs
 
 
 def own_jinja(chat: OwnFormat, name: str, with_tools: bool) -> str:
-    steps, thinking = [], chat.options.enable_thinking
+    steps, source, thinking = [], chat.templates[name], chat.options.enable_thinking
     if chat.default_system:
         steps.append(_DEFAULT_SYSTEM.format(text=literal(chat.default_system)))
     if not thinking:
@@ -171,7 +178,10 @@ def own_jinja(chat: OwnFormat, name: str, with_tools: bool) -> str:
         if with_tools and not (markup := chat.markup(name)).takes_tools:
             steps += [] if markup.needs_tools else [_WRAPPED_TOOLS, _TOOLS_AS_TEXT.format(listing=PLAIN_TOOLS.listing)]
             steps.append(_CALLS_AS_TEXT.format(calls=PLAIN_TOOLS.calls))
-    return "".join(steps) + chat.templates[name]
+        if not thinking and (opening := chat.markup(name, thinks=False).unanswered_opening()):
+            # Jinja drops a template's last line break.
+            source = _WITHOUT_OPENING.format(template=source.removesuffix("\n"), opening=literal(opening))
+    return "".join(steps) + source
 
 
 def named_jinja(chat: NamedFormat) -> str:

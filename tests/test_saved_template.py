@@ -77,6 +77,16 @@ def test_the_saved_template_thinks_as_trained_unless_it_is_told(train, tmp_path,
         assert prompt == f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{block}"
 
 
+@pytest.mark.parametrize("setting", [False, None])
+def test_a_prompt_opens_no_thought_that_training_lacked(train, tmp_path, setting):
+    corpus, tokenizer = train(own.r1_distill(tmp_path / "model"), WITHOUT_TOOLS, enable_thinking=setting)
+    trained, asking = tokenizer.decode(ids_of(corpus.train)[0]), {"messages": WITHOUT_TOOLS["messages"][:1]}
+    assert served(tokenizer, WITHOUT_TOOLS) == trained
+    for switch in ({}, {"enable_thinking": False}, {"enable_thinking": True}):
+        opening = "" if switch.get("enable_thinking", setting) is False else "<think>\n"
+        assert served(tokenizer, asking, add_generation_prompt=True, **switch) == trained.split("Brest.")[0] + opening
+
+
 def test_saved_tokens_get_the_template_of_the_jobs_keys(train, tmp_path):
     keys = {"template": "qwen3", "tokenized_path": str(tmp_path / "tokens")}
     for setting, warned in ((False, False), (True, True)):

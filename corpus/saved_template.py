@@ -135,6 +135,9 @@ _CHAT = """\
     {{%- elif message.role == 'user' %}}
         {{%- set text = {opening_in_prompt} ~ text %}}
         {{{{- {user} }}}}
+    {{%- elif message.role in ('system', 'developer') %}}
+        {{%- set system = text %}}
+        {{{{- {system} }}}}
     {{%- else %}}
         {{{{- ({between} if not loop.first and loop.previtem.role == message.role else {before}) ~ text }}}}
         {{{{- {after} if loop.last or loop.nextitem.role != message.role else '' }}}}

@@ -87,6 +87,12 @@ def test_a_prompt_opens_no_thought_that_training_lacked(train, tmp_path, setting
         assert served(tokenizer, asking, add_generation_prompt=True, **switch) == trained.split("Brest.")[0] + opening
 
 
+def test_a_later_system_message_is_not_served_as_a_tools_reply(train):
+    _, tokenizer = train(own.QWEN3, WITHOUT_TOOLS, template="qwen3")
+    text = served(tokenizer, {"messages": [*messages("Q", "A"), *messages("And?", system="Be brief.")]})
+    assert "A<|im_end|>\n<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nAnd?" in text
+
+
 def test_saved_tokens_get_the_template_of_the_jobs_keys(train, tmp_path):
     keys = {"template": "qwen3", "tokenized_path": str(tmp_path / "tokens")}
     for setting, warned in ((False, False), (True, True)):

@@ -18,6 +18,10 @@ def is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for a missing value
 
 
+def is_filled(value: Any) -> bool:
+    return not is_null(value) and value not in ("", [])
+
+
 def is_parts(value: Any) -> bool:
     """OpenAI's list of typed parts, as opposed to a tool's own list."""
     return (

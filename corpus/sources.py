@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..checkpoints_tools.hf_folder import read_json_object
 from ..errors import UserError
+from .cells import is_filled
 from .dataset_info import INFO_FILE, Entry, entry_layout, read_entry, remarks_on
 from .files import SUFFIXES, Record, file_kind, is_data_file, read_records
 from .hub import hub_files
@@ -102,7 +103,7 @@ def _layout(
     later = itertools.islice(records, min(ROWS_TO_RECOGNISE, settings.max_samples or ROWS_TO_RECOGNISE) - 1)
     for record in itertools.chain([first], later):
         present |= record.fields.keys()
-        filled |= {column for column, value in record.fields.items() if value not in (None, "", [])}
+        filled |= {column for column, value in record.fields.items() if is_filled(value)}
     if entry:
         return entry_layout(entry, where, present, settings.stage), sorted(filled)
     if any(str(first.fields.get(column)).lower() in ("true", "false") for column in ("label", "kto_tag")):

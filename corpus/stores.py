@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from ..checkpoints_tools.hf_folder import describing_files
 from ..errors import UserError
 from .cache import Row, TokenStore, cached_folder, cached_tokens
+from .cells import is_filled
 from .chat_encoder import ChatEncoder, as_in_json
 from .files import Record, file_kind, read_records
 from .media_files import MediaFiles
@@ -137,7 +138,7 @@ class StoreMaker:
             rows += 1
             for column, value in record.fields.items():
                 if not columns.get(column) and len(columns) < MOST_COLUMNS:
-                    columns[column] = value not in (None, "", [])
+                    columns[column] = is_filled(value)
             yield as_in_json(record, kind, source.layout) if chat else record
         tally.rows = rows
 

@@ -438,6 +438,11 @@ def test_two_columns_of_answers_need_a_choice(tmp_path, plain_rows):
     assert texts_of(resumed(path).train)[-1] == texts_of(prepare(path, response_column="answer").train)[-1]
 
 
+def test_a_column_of_missing_values_is_no_rival(load):
+    corpus = load({"question": "Q", "answer": "91", "solution": float("nan")})
+    assert texts_of(corpus.train, QWEN3) == [f"Q«91{END}»"]
+
+
 def test_response_column_chooses_in_each_dataset_that_has_it(tmp_path):
     rows = {
         "limo": {"question": "Q", "solution": "So 91.", "answer": "91"},

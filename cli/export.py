@@ -11,12 +11,13 @@ from ..checkpoints_tools.convert import merge
 from ..checkpoints_tools.hf_folder import CONFIG, MODEL_CARD, TEMPLATE_FILE, locate_model, read_companions
 from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, warnings_about
 from ..checkpoints_tools.weights import as_stored, dtype_name, dtype_named
-from ..corpus.own_format import own_templates
+from ..corpus.own_format import own_template, own_templates
+from ..corpus.saved_template import keys_of
 from ..corpus.saved_tokenizer import stopping_as, template_files
 from ..corpus.tokenizer_kinds import tokenizer_files
 from ..training.display import Display
 from ..training.keys import read_export_settings
-from ..training.markup import MARKUP_KEYS, markup_of, with_adapters_markup
+from ..training.markup import MARKUP_KEYS, markup_of, with_adapters_markup, with_markup
 from ..training.method import open_adapters
 from ..training.method_keys import ExportSettings
 from .arguments import read_job
@@ -63,6 +64,10 @@ def _companions(
             display.say(*notices)
         if recorded:
             asks = markup_of(settings) != recorded or not tokenizer_files(adapter.folder)
+    elif asks and (recorded := keys_of(own_template(folder))):  # a model that Shardline trained whole, or exported
+        settings, notices = with_markup(settings, recorded, str(folder))
+        display.say(*notices)
+        asks = markup_of(settings) != recorded
     if asks:
         files |= template_files(folder, **markup_of(settings))
     elif adapter:

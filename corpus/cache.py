@@ -19,7 +19,7 @@ from ..models.media import Medium, Origin
 from .rows import Ids
 from .tally import Facts
 
-CACHE_VERSION = 6  # raise it whenever the same input would give other files
+CACHE_VERSION = 7  # raise it whenever the same input would give other files
 
 _ARRAYS = ("ids", "labels", "offsets", "row_starts", "media", "media_offsets")
 _DROPPED = "dropped-rows.txt"

@@ -4,7 +4,10 @@ A step rewrites `messages` or sets a variable for all that follows, so steps can
 """
 
 import contextlib
+import json
+import re
 from collections.abc import Collection
+from typing import Any
 
 from .chat_format import BETWEEN_TOOL_REPLIES, ChatFormat, NamedFormat
 from .conversations import ToolUse
@@ -13,6 +16,8 @@ from .own_format import OwnFormat, name_for
 from .templates import Part, X
 from .thoughts import BLOCK, EMPTY_BLOCK, FIELDS
 from .tool_formats import PLAIN_TOOLS
+
+_KEYS = re.compile(r"\{#- Shardline: (\{[^#]*\}) #\}")  # the first line of a saved named template
 
 # vLLM passes the parts of a message only to a template that has a loop right over `message.content`.
 _PARTS_AS_TEXT = """\
@@ -162,11 +167,30 @@ def trained_templates(chat: ChatFormat, sees: bool, tool_uses: Collection[ToolUs
     """By name. A model that `sees` takes images and videos as parts of a message."""
     opening = _PARTS_AS_TEXT if sees else ""
     if isinstance(chat, NamedFormat):
-        return {"default": opening + named_jinja(chat)}
+        return {"default": _keys_line(chat) + opening + named_jinja(chat)}
     assert isinstance(chat, OwnFormat)
     names = chat.templates.keys() & {"default", "tool_use"}
     with_tools = {name_for(chat.templates, use == "listed") for use in tool_uses}
     return {**chat.templates, **{name: opening + own_jinja(chat, name, name in with_tools) for name in names}}
+
+
+def keys_of(source: str | None) -> dict[str, Any] | None:
+    """The keys that a saved named template was made with."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if found := _KEYS.match(source or ""):
+            keys: dict[str, Any] = json.loads(found[1])
+            return keys
+    return None
+
+
+def _keys_line(chat: NamedFormat) -> str:
+    options = chat.options
+    keys = {
+        "template": chat.description,
+        "default_system": options.default_system,
+        "enable_thinking": options.enable_thinking,
+    }
+    return "{#- Shardline: " + json.dumps(keys).replace("#", "\\u0023") + " #}\n"
 
 
 def own_jinja(chat: OwnFormat, name: str, with_tools: bool) -> str:

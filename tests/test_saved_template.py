@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import shutil
 
 import jinja2
 import pytest
@@ -11,6 +12,7 @@ from jinja2 import nodes
 from transformers import AutoTokenizer
 
 from shardline.checkpoints_tools.hf_folder import locate_model
+from shardline.cli.export import run_export
 from shardline.corpus.saved_tokenizer import template_files
 from shardline.corpus.templates import TEMPLATES
 
@@ -91,6 +93,20 @@ def test_a_later_system_message_is_not_served_as_a_tools_reply(train):
     _, tokenizer = train(own.QWEN3, WITHOUT_TOOLS, template="qwen3")
     text = served(tokenizer, {"messages": [*messages("Q", "A"), *messages("And?", system="Be brief.")]})
     assert "A<|im_end|>\n<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nAnd?" in text
+
+
+@pytest.mark.parametrize("given", [[], ["template=qwen3"], ["enable_thinking=false"], ["default_system=Mine."]])
+def test_an_export_keeps_the_keys_of_training_that_it_leaves_out(tmp_path, given):
+    model, out = shutil.copytree(own.QWEN3, tmp_path / "model"), tmp_path / "export"
+    trained = template_files(model, "qwen3", "No. #} 1", False, forgets_thoughts=True)
+    for name, content in trained.items():
+        (model / name).write_bytes(content)
+    run_export([f"model_name_or_path={model}", f"export_dir={out}", *given])
+    prompt = served(AutoTokenizer.from_pretrained(out), {"messages": messages("Q")}, add_generation_prompt=True)
+    changed = "default_system=Mine." in given
+    assert prompt.startswith(f"<|im_start|>system\n{'Mine.' if changed else 'No. #} 1'}<|im_end|>")
+    assert prompt.endswith(EMPTY)
+    assert ((out / "chat_template.jinja").read_bytes() != trained["chat_template.jinja"]) == changed
 
 
 def test_saved_tokens_get_the_template_of_the_jobs_keys(train, tmp_path):

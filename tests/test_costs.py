@@ -184,7 +184,7 @@ def test_the_logits_of_a_large_vocabulary_never_exist_whole(chat_job, tmp_path, 
 def test_exporting_an_adapter_holds_bands_and_not_tensors(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", "llama", hidden_size=256, intermediate_size=1024)
     adapter = save_adapter(tmp_path / "adapter", model)
-    monkeypatch.setattr(weights, "BAND_ELEMENTS", 4096)
+    monkeypatch.setattr(weights, "BAND_ELEMENTS", band := 32 * 1024)  # an eighth of the largest matrices
     watch, in_threads = Watch(), weights.in_threads
 
     def watching(work, sizes, on_progress):
@@ -199,4 +199,4 @@ def test_exporting_an_adapter_holds_bands_and_not_tensors(tmp_path, monkeypatch)
     command(
         "export", f"model_name_or_path={model}", f"adapter_name_or_path={adapter}", f"export_dir={tmp_path / 'out'}"
     )
-    assert watch.largest == 4096 * 4
+    assert watch.largest == band * torch.float64.itemsize

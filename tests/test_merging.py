@@ -209,6 +209,7 @@ def _matrices_to_quantise(arguments):
 
 
 def test_quantising_starts_from_the_exports_weights(model, long_job, tmp_path):
+    pytest.importorskip("bitsandbytes.functional")
     parent = adapter_of(tmp_path / "parent", model(), 2e-5)
     job = long_job | {"model_name_or_path": model(), "adapter_name_or_path": parent, "create_new_adapter": True}
     job |= {"finetuning_type": "lora", "quantization_bit": 4, "bf16": True, "max_steps": 1, "warmup_steps": 0}

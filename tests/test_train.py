@@ -145,7 +145,8 @@ def test_a_run_that_diverges_at_its_end_is_saved_but_fails(job):
 
 def test_a_disk_too_small_for_the_result_is_found_at_the_start(job):
     config = json.loads((job["model_name_or_path"] / "config.json").read_text())
-    (job["model_name_or_path"] / "config.json").write_text(json.dumps(config | {"vocab_size": 10**14}))
+    config |= {"vocab_size": 2**22, "hidden_size": 2**17, "intermediate_size": 2**20, "head_dim": 8}
+    (job["model_name_or_path"] / "config.json").write_text(json.dumps(config))
     assert "Make room" in run_job(**job, train_from_scratch=True, check=False).output
 
 

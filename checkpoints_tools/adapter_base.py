@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,37 +16,40 @@ from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece
 from .adapter import Adapter
 from .merging import merged
+from .provenance import Provenance, Signature
 from .rounding import whole_rows
-from .weights import middle_row
+from .weights import Weights, dtype_name, middle_row
+
+VALUES_OF_A_TENSOR = 8
+SPACING, FINEST_SPACING = torch.finfo(torch.bfloat16).eps, 2**-24  # the second is float16's, near 0
 
 
 def sampled_pieces(architecture: Architecture) -> list[Piece]:
     """With the head, so that saving a tied model untied is no change."""
     shapes = tensor_shapes(replace(architecture, tied=False))
-    return [whole_rows(middle_row(name, shape)) for name, shape in shapes.items()]
+    return [whole_rows(middle_row(name, shape)) for name, shape in sorted(shapes.items())]
 
 
 @dataclass(frozen=True)
 class ModelSample:
     name: str
+    weights: Weights
     values: Mapping[Piece, Tensor]  # of `sampled_pieces`
 
-    def digests(self, adapters: Sequence[Adapter]) -> list[str]:
-        """Of each way to save the model with those adapters in 16 bits. Two models that share one are the same."""
-        digests = []
-        for dtype in (torch.bfloat16, torch.float16):
-            for summed_in in (dtype, torch.float32):
-                digest = hashlib.sha256()
-                for piece, value in sorted(self.values.items(), key=lambda item: item[0].name):
-                    saved = merged(piece, value.to(summed_in), adapters, summed_in).to(dtype)
-                    digest.update(saved.float().numpy().tobytes())
-                digests.append(digest.hexdigest()[:16])
-        return list(dict.fromkeys(digests))
+    def signature(self, adapters: Sequence[Adapter] = ()) -> Signature:
+        rows = [merged(piece, value, adapters, torch.float32).flatten() for piece, value in self.values.items()]
+        some = [row[torch.arange(VALUES_OF_A_TENSOR) * len(row) // VALUES_OF_A_TENSOR] for row in rows]
+        largest = max(self.weights.tensors, key=lambda name: np.prod(self.weights.tensors[name].shape))
+        return Signature(
+            dtype="float32" if adapters else dtype_name(self.weights.dtype_of(largest)),
+            sha256=hashlib.sha256(torch.cat(rows).numpy().tobytes()).hexdigest(),
+            values=torch.cat(some).numpy().tobytes(),
+        )
 
 
 def check_bases(model: ModelSample, adapters: Sequence[Adapter], key: str, insist: bool) -> list[str]:
     """`key` lists the adapters. Gives notices, which with `insist` include what would be refused."""
-    notices, faults = [], list(_repetitions(adapters, key))
+    notices, faults = [], _repetitions(adapters, key)
     for index, adapter in enumerate(adapters):
         known, before = adapter.provenance, adapters[:index]
         if known is None:
@@ -55,19 +59,40 @@ def check_bases(model: ModelSample, adapters: Sequence[Adapter], key: str, insis
                     f"{adapter.folder} names {named} as its model, and records no weights to compare. Make sure that "
                     f"{model.name} is the same."
                 )
-        elif set(known.base_digests).isdisjoint(model.digests(before)):
-            parents = [each for each in before if each.fingerprint() in {one.fingerprint for one in known.parents}]
-            trained_on = " + ".join([known.model, *(parent.name for parent in known.parents)])
+        elif not _is_its_base(known, model, before):
+            parents = [parent.name for parent in known.parents]
             given = " + ".join([model.name, *(str(each.folder) for each in before)])
+            trained_on = " + ".join([known.model, *parents])
             difference = f"{adapter.folder} was trained on {trained_on}, and is applied to other weights: {given}."
-            if set(known.base_digests).isdisjoint(model.digests(parents)):
-                listed = ",".join([*(parent.name for parent in known.parents), str(adapter.folder)])
+            if _is_its_base(known, model, [each for each in before if known.has_parent(each.fingerprint())]):
+                notices.append(f"Warning: {difference}")  # a sum of adapters, each on its own base
+            else:
+                listed = ",".join([*parents, str(adapter.folder)])
                 faults.append(f"{difference} Give that model as it was then, with `{key}: {listed}`.")
-            else:  # a sum of adapters, each on its own base
-                notices.append(f"Warning: {difference}")
     if faults and not insist:
         raise UserError(f"{faults[0]} To go on all the same, set `allow_other_base: true`.")
     return [*notices, *(f"Warning: {fault}" for fault in faults)]
+
+
+def _is_its_base(known: Provenance, model: ModelSample, adapters: Sequence[Adapter]) -> bool:
+    """It is the same model with the same parents or, where one side has them merged in, the same sum."""
+    if known.weights is None or known.base is None:
+        return False
+    weights, base = model.signature(), model.signature(adapters)
+    same_parents = sorted(each.fingerprint() for each in adapters) == sorted(each.fingerprint for each in known.parents)
+    if weights.sha256 == known.weights.sha256:
+        return same_parents
+    if same_parents:
+        return weights.dtype != known.weights.dtype and _within_rounding(weights, known.weights)
+    return _within_rounding(base, known.base, weights, known.weights)
+
+
+def _within_rounding(one: Signature, other: Signature, *terms: Signature) -> bool:
+    """`terms` are parts of those two, which may have been rounded before the rest was added."""
+    if len({len(each.values) for each in (one, other, *terms)}) > 1:
+        return False
+    values = np.array([np.frombuffer(each.values, np.float32) for each in (one, other, *terms)])
+    return bool((abs(values[0] - values[1]) <= SPACING * abs(values).max(0) + FINEST_SPACING).all())
 
 
 def _repetitions(adapters: Sequence[Adapter], key: str) -> list[str]:

@@ -39,8 +39,9 @@ class OwnedFolder:
                     f"Another Shardline command is writing to {path}. Stop it, or choose another folder."
                 ) from None
         self._written: dict[str, list[int]] = {}  # each file's size and time of change
-        with suppress(FileNotFoundError, ValueError):
-            self._written = dict(json.loads((self.work / "written.json").read_bytes()))
+        if not (self.work / READY_FOLDER).exists():  # or a kill has left some of the files that were to be kept
+            with suppress(FileNotFoundError, ValueError):
+                self._written = dict(json.loads((self.work / "written.json").read_bytes()))
         shutil.rmtree(self.work / "staging", ignore_errors=True)
         self.empty_bin()
 

@@ -97,7 +97,12 @@ def lies_on_grid(value: Tensor, dtype: torch.dtype) -> bool:
 
 def narrowed(piece: Piece, value: Tensor, dtype: torch.dtype) -> Tensor:
     """For weights whose start is not at hand. The result depends on where the piece ends."""
-    deviation = _deviation_from_grid(value, dtype)
+    sample, eps = value.flatten()[evenly(SAMPLED_VALUES, value.numel())].float(), torch.finfo(dtype).eps
+    deviation = _deviation_from_grid(sample, eps)
+    finer = torch.finfo(torch.float16).eps
+    # Of weights that began in float16, an eighth are ties in bfloat16, which the least update would tip.
+    if deviation is None and finer < eps and not torch.equal(sample.half().float(), sample):
+        deviation = (on_finer := _deviation_from_grid(sample, finer)) and on_finer * eps / finer
     if deviation is None:
         return value.to(dtype)
     rows = as_rows(value)
@@ -113,12 +118,11 @@ def _loss_to_nearest(start: Tensor, deviation: Deviation, eps: float) -> Tensor:
     return ratios.square_().mul_(-2 * math.pi**2).exp_().mul_(2).clamp_(max=1).mean(1)
 
 
-def _deviation_from_grid(value: Tensor, dtype: torch.dtype) -> float | None:
+def _deviation_from_grid(sample: Tensor, eps: float) -> float | None:
     """Small updates leave values near the grid's points. None if they lie evenly between them at every spacing."""
-    sample = value.flatten()[evenly(SAMPLED_VALUES, value.numel())].float()
     lowest = torch.finfo(torch.float16).tiny  # below it, a float16 source has a grid of its own
     fractions, exponents = torch.frexp(sample[(sample.abs() >= lowest) & sample.isfinite()])
-    eps, binades = torch.finfo(dtype).eps, exponents - round(math.log2(lowest))
+    binades = exponents - round(math.log2(lowest))
     sums = binades.bincount(torch.cos(2 * math.pi * (2 * fractions / eps).frac()).double()).tolist()
     for binade, (total, count) in enumerate(zip(sums, binades.bincount().tolist(), strict=True)):
         if abs(total) > SIGNIFICANT * math.sqrt(count / 2):

@@ -40,7 +40,7 @@ class StoredModel:
         return torch.bfloat16 if job.get("bf16") else torch.float16 if job.get("fp16") else torch.float32
 
     def read_as(self, band: Piece, dtype: torch.dtype, adapters: Sequence[Adapter] = ()) -> Tensor:
-        """As it is exported. `band` is one of those that `in_bands` makes of a whole tensor."""
+        """As it is exported. For 16 bits, `band` is one of those that `in_bands` makes of a whole tensor."""
         value = self.weights.read(as_stored(band, self.architecture))
         if not dtype.is_floating_point:
             return value

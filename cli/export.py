@@ -10,7 +10,7 @@ from ..checkpoints_tools.adapter_base import ModelSample, check_bases, sampled_p
 from ..checkpoints_tools.convert import merge
 from ..checkpoints_tools.hf_folder import CONFIG, MODEL_CARD, TEMPLATE_FILE, locate_model, read_companions
 from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, warnings_about
-from ..checkpoints_tools.weights import as_stored, dtype_name, dtype_named
+from ..checkpoints_tools.weights import dtype_name, dtype_named
 from ..corpus.own_format import own_template, own_templates
 from ..corpus.saved_template import keys_of
 from ..corpus.saved_tokenizer import stopping_as, template_files
@@ -32,8 +32,8 @@ def run_export(arguments: Sequence[str]) -> None:
     display.say(*notices, *warnings_about(model.weights, folder))
     adapters = open_adapters(settings.adapter_name_or_path, model.architecture, cache_dir)
     if adapters:
-        pieces = sampled_pieces(model.architecture)
-        sample = ModelSample(name, {each: model.weights.read(as_stored(each, model.architecture)) for each in pieces})
+        values = {piece: model.read_as(piece, torch.float32) for piece in sampled_pieces(model.architecture)}
+        sample = ModelSample(name, model.weights, values)
         display.say(*check_bases(sample, adapters, "adapter_name_or_path", settings.allow_other_base))
 
     companions = _companions(settings, model, adapters[-1] if adapters else None, display)

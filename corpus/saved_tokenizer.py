@@ -16,7 +16,6 @@ from ..checkpoints_tools.hf_folder import (
 from ..errors import UserError
 from .chat_format import ChatFormat, ChatOptions
 from .conversations import ToolUse
-from .jinja import RenderError, render
 from .own_format import choose_format, own_templates
 from .saved_template import trained_templates
 from .template_probes import loops_over_parts, probes, rendered
@@ -107,16 +106,3 @@ def _stopping_at(stop_id: int, generation: dict[str, Any], model_config: dict[st
     stops = ids.get("eos_token_id", [])
     stops = stops if isinstance(stops, list) else [stops]
     return ids if stop_id in stops else ids | {"eos_token_id": [stop_id, *stops]}
-
-
-def prompts_alike(own: str | None, other: str, tokenizer: Tokenizer) -> bool:
-    """Whether two chat templates ask for an answer in the same words."""
-    system, user, answer = ({"role": role, "content": role.title()} for role in ("system", "user", "assistant"))
-    variables = {"tools": None, "add_generation_prompt": True, **tokenizer.named_tokens}
-    try:
-        return own is not None and all(
-            render(own, messages=messages, **variables) == render(other, messages=messages, **variables)
-            for messages in ([user], [system, user, answer, user])
-        )
-    except RenderError:
-        return False

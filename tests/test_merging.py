@@ -147,6 +147,17 @@ def test_a_float32_model_is_exported_with_what_it_learned(model, tmp_path, learn
     assert error < 1.01 or learned != 1e-3
 
 
+@pytest.mark.parametrize("trained", ["adapter", "whole"])
+def test_ties_of_float16_weights_do_not_multiply_an_update(model, tmp_path, trained):
+    base = model(torch.float16)
+    sources = [base, adapter_of(tmp_path / "adapter", base, 2e-6)]
+    exact = pefts_sum(*sources)
+    if trained == "whole":
+        sources = [export(tmp_path / "whole", *sources, infer_dtype="float32")]
+    ours = stored_tensors(export(tmp_path / "merged", *sources, infer_dtype="bfloat16"))
+    assert kept_and_error(stored_tensors(base), exact, ours)[0] == pytest.approx(1, abs=0.1)  # nearest gives over 2
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_weights_that_never_lay_on_the_grid_are_rounded_to_nearest(model, tmp_path, dtype):
     ours = stored_tensors(export(tmp_path / "exported", model(dtype), infer_dtype="bfloat16"))

@@ -112,6 +112,26 @@ def test_a_run_that_was_killed_before_its_first_save_is_not_the_one_before(train
     assert "at step 4" in ends_well(train(max_steps=5))
 
 
+def test_a_command_that_is_refused_neither_gives_nor_takes_leave(train, tmp_path):
+    back, refused = {"resume_from_checkpoint": "out/checkpoint-2"}, {"global_batch_size": 5}
+    ends_well(train())
+    assert "Set it back" in train(**back, **refused, overwrite_output_dir=True).output
+    assert "Nothing would be learned" in train(max_steps=1, warmup_steps=1, overwrite_output_dir=True).output
+    assert "at step 4" in ends_well(train())
+    ends_well(train(**back, learning_rate=1e-5))
+    assert len([*tmp_path.glob("out/replaced-*/model.safetensors"), *tmp_path.glob("out/replaced-*/checkpoint-4")]) == 2
+    train((1, faults.kill), overwrite_output_dir=True)
+    assert "Set it back" in train(**back, **refused).output
+    assert "left no checkpoint" in train().output
+
+
+def test_overwriting_keeps_the_best_checkpoint_too(train, long_job, tmp_path):
+    job = {"eval_dataset": long_job["dataset"], "eval_strategy": "steps", "eval_steps": 3, "save_strategy": "best"}
+    ends_well(train(**job, save_total_limit=1))
+    train((1, faults.terminate), **job, save_total_limit=1, overwrite_output_dir=True)
+    assert steps_in(tmp_path / "out") == [1, 3, 4]
+
+
 @dataclass(frozen=True)
 class Known:
     """What the test knows of a checkpoint or a model, from the commands and their output alone."""
@@ -146,15 +166,19 @@ def resumed_from(output, results):
 
 
 def random_command(chance, folder):
-    keys = {"max_steps": chance.choice([4, 6, 8]), "save_steps": chance.choice([1, 2, 3])}
-    keys |= {"save_total_limit": chance.choice([1, 1, 2, None]), "overwrite_output_dir": chance.random() < 0.35}
+    keys = {"max_steps": chance.choice([4, 6, 8]), "save_steps": chance.choice([1, 2])}
+    keys["save_total_limit"] = chance.choice([1, 1, 2, None])
     named = sorted(str(path.relative_to(folder)) for path in folder.glob("*/checkpoint-*"))
-    keys["resume_from_checkpoint"] = chance.choice([None, None, None, True, *chance.choices(named, k=2)])
-    if (fate := chance.random()) < 0.4:
-        keys["stop"] = chance.randint(1, 5), chance.choice([faults.kill, faults.terminate])
-    elif fate < 0.6:
+    wish = chance.choice(["rerun", "rerun", "resume", "overwrite", "overwrite", "name", "name", "name and overwrite"])
+    keys["resume_from_checkpoint"] = chance.choice(named) if "name" in wish else wish == "resume" or None
+    keys["overwrite_output_dir"] = "overwrite" in wish
+    if (fate := chance.random()) < 0.5:
+        keys["stop"] = chance.choice([1, 1, 2, 3]), chance.choice([faults.kill, faults.terminate])
+    elif fate < 0.65:
         renamed = chance.choice(["saving-", "out/checkpoint-", "out/model", "out/config", "finished-files/model"])
         keys["function"] = functools.partial(faults.killed_before, "os.rename", renamed, 0)
+    elif fate < 0.72:
+        keys |= {"max_steps": 1, "warmup_steps": 1}  # refused, after the folder was opened
     return keys
 
 
@@ -165,7 +189,7 @@ def test_no_sequence_of_commands_loses_a_result(train, tmp_path, seed):
     ends_well(train(output_dir="other"))
     for name, path in results_in(tmp_path / "other").items():
         known[name] = Known(path.suffix != ".json", ("other",) * read_state(path.parent)["global_step"])
-    for number in range(14):
+    for number in range(30):
         if chance.random() < 0.15 and steps_in(out):
             shutil.rmtree(out / f"checkpoint-{steps_in(out)[-1]}")
         before, everywhere, keys = results_in(out), results_in(tmp_path), random_command(chance, tmp_path)

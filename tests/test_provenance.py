@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from support.adapters import export
 from support.baichuan import stored_tensors
 from support.corpus import messages
-from support.jobs import REFERENCE, command, files_in, logged, run_job, run_on_nodes
+from support.jobs import REFERENCE, ROOT, command, files_in, logged, run_job, run_on_nodes
 from support.plain import load_model
 
 MODEL = REFERENCE / "models" / "qwen2"
@@ -125,6 +125,38 @@ def test_an_export_of_the_parent_stands_for_it(job, tmp_path, capsys, source, dt
     assert "Warning" not in capsys.readouterr().out
     with pytest.raises(SystemExit, match="other weights"):
         export(tmp_path / "alone", base, tmp_path / "child")
+
+
+def test_a_float32_run_and_its_merge_are_one_base_and_its_start_is_another(job, tmp_path):
+    start, run, merged = (tmp_path / name for name in ("start", "run", "merged"))
+    command("merge", MODEL, start, "--dtype", "bfloat16")
+    full = {"model_name_or_path": start, "finetuning_type": "full", "learning_rate": 1e-5, "save_strategy": "steps"}
+    run_job(**job | full, output_dir=run)
+    command("merge", run / "checkpoint-2", merged)
+    for number, (trained_on, given) in enumerate([(run / "checkpoint-2", merged), (merged, run)]):
+        run_job(**job | {"model_name_or_path": trained_on}, output_dir=tmp_path / f"adapter-{number}")
+        export(tmp_path / str(number), given, tmp_path / f"adapter-{number}")
+        with pytest.raises(SystemExit, match="other weights"):
+            export(tmp_path / "wrong", start, tmp_path / f"adapter-{number}")
+
+
+def test_a_parent_is_needed_however_little_it_learned(job, tmp_path):
+    run_job(**job | {"learning_rate": 1e-9}, output_dir=tmp_path / "parent")
+    run_job(**job, adapter_name_or_path=tmp_path / "parent", create_new_adapter=True, output_dir=tmp_path / "child")
+    with pytest.raises(SystemExit, match="other weights"):
+        export(tmp_path / "merged", MODEL, tmp_path / "child")
+
+
+@pytest.mark.parametrize("template", ["alpaca", "qwen3", "qwen3_nothink"])
+def test_the_chat_template_of_an_adapter_of_0_8_0_tells_its_markup(trained, job, tmp_path, capsys, template):
+    adapter = without_record(trained / "parent", tmp_path / "adapter")
+    shutil.copy(ROOT / "tests" / "format_v2" / "chat_templates" / f"{template}.jinja", adapter / "chat_template.jinja")
+    for keys in ({"template": None}, {"template": template, "enable_thinking": False}):
+        keys = job | {"adapter_name_or_path": adapter, "default_system": None} | keys
+        command("preview", *(f"{key}={value}" for key, value in keys.items()))
+        output = capsys.readouterr().out
+        assert f"Template: {template}." in output
+        assert "other words" not in output
 
 
 @pytest.mark.parametrize("names", [("parent", "grown"), ("grown", "parent"), ("sibling", "sibling")], ids=str)

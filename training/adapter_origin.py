@@ -24,7 +24,7 @@ def sample_of(base: Base, architecture: Architecture, control: Control) -> Model
     pieces = sampled_pieces(architecture) if control.rank == 0 else []
     held = [Held("weights", piece, torch.empty(piece.shape)) for piece in pieces]
     read_stored(held, base.weights, base.name, architecture, control)
-    return ModelSample(base.name, {piece: value for _, piece, value in held}) if held else None
+    return ModelSample(base.name, base.weights, {piece: value for _, piece, value in held}) if held else None
 
 
 def check_adapters(
@@ -43,7 +43,8 @@ def provenance_of(settings: Settings, model: Model, sample: ModelSample | None) 
     values = {
         "model": settings.model_name_or_path,
         "parents": list(map(_relative, method.merged)),
-        "base_digests": sample.digests(method.merged) if sample else [],
+        "weights": sample and sample.signature(),
+        "base": sample and sample.signature(method.merged),
         "continues": continues,
         "precision": dtype_name(settings.dtype),
         "markup": markup if settings.stage == "pt" else markup_of(settings),

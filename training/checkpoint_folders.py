@@ -34,6 +34,7 @@ class Sighting:
     sha256: str = ""
     origin: dict[str, Any] = field(default_factory=dict)
     job: dict[str, Any] = field(default_factory=dict)
+    best_step: int | None = None  # with `save_strategy: best`
     family: str = ""
     has_optimizer: bool = False
     lacking: dict[str, str] = field(default_factory=dict)
@@ -73,6 +74,7 @@ def sight(folder: Path, node: int, step: int = 0, staged_for: Path | None = None
         sha256=manifest.sha256,
         origin=state.origin.model_dump(),
         job=state.job,
+        best_step=state.history.best[0] if state.history.best and state.job.get("save_strategy") == "best" else None,
         family=manifest.model_family,
         has_optimizer=len(manifest.kinds) > 1,
         lacking=ShardReader(manifest, [folder]).lacking(manifest.kinds),

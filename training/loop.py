@@ -79,7 +79,7 @@ def _open_report(settings: Settings, world: World, run: Run, display: Display) -
             remove_timeline(folder)
         if folder:
             here = Result(run.origin, run.history.whole_run.steps, Worth.WEIGHTS)
-            others = not all(map(here.continues, run.output.earlier.newest_checkpoints))
+            others = not all(map(here.continues, run.output.earlier.checkpoints))
             begin_log(folder, run.history.log_lines, run.origin.attempt, others_may_resume=others)
         trackers = Trackers(settings, display) if folder else None
         return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, trackers, run.history)

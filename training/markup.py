@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from ..checkpoints_tools.adapter import Adapter
 from ..corpus.chat_format import ChatOptions
+from ..corpus.jinja import RenderError, render
 from ..corpus.own_format import choose_format, own_template
-from ..corpus.saved_template import trained_templates
-from ..corpus.saved_tokenizer import prompts_alike
+from ..corpus.saved_template import keys_of, trained_templates
 from ..corpus.templates import TEMPLATES
 from ..corpus.tokenizer_kinds import Tokenizer, open_tokenizer, tokenizer_files
 from ..errors import UserError, describe_invalid
@@ -34,8 +34,11 @@ def trained_markup(adapter: Adapter, model: Path) -> Markup | None:
         return adapter.provenance.markup
     if not (saved := _changed_template(adapter, model)):
         return None
-    tokenizer = open_tokenizer(model)
-    alike = {TEMPLATES[name]: name for name in TEMPLATES if _prompts_as(saved, {"template": name}, model, tokenizer)}
+    if keys := keys_of(saved):
+        return keys
+    tokenizer, thinks = open_tokenizer(model), "enable_thinking" in saved
+    names = (name for name, template in TEMPLATES.items() if template.thinks == thinks)
+    alike = {TEMPLATES[name]: name for name in names if _prompts_as(saved, {"template": name}, model, tokenizer)}
     return {"template": alike.popitem()[1]} if len(alike) == 1 else None
 
 
@@ -74,9 +77,16 @@ def _changed_template(adapter: Adapter, model: Path) -> str | None:
 
 
 def _prompts_as(saved: str, markup: Markup, model: Path, tokenizer: Tokenizer) -> bool:
-    with suppress(UserError):  # the tokenizer lacks that template's tokens
+    """For a first answer. Trainers and releases differ in how they write earlier ones."""
+    system, user = ({"role": role, "content": role.title()} for role in ("system", "user"))
+    variables = {"tools": None, "add_generation_prompt": True, "enable_thinking": True, **tokenizer.named_tokens}
+    with suppress(UserError, RenderError):  # the tokenizer may lack that template's tokens
         chat = choose_format(model, tokenizer, markup["template"], ChatOptions(markup.get("default_system")))
-        return prompts_alike(trained_templates(chat, False, []).get("default"), saved, tokenizer)
+        ours = trained_templates(chat, False, []).get("default", "")
+        return all(
+            render(ours, messages=messages, **variables) == render(saved, messages=messages, **variables)
+            for messages in ([user], [system, user])
+        )
     return False
 
 

@@ -118,7 +118,6 @@ def open_output(
             for old_claim in work.glob("keeper-*"):
                 old_claim.unlink()
             recover(kept, counted_saves)
-            earlier.note_in(kept)
     return Output(path, kept, list(keepers), next(filter(None, obstacles), None), earlier)
 
 

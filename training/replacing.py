@@ -1,12 +1,12 @@
 """The one rule for what may be replaced in output_dir.
 
-A finished model, or a run's newest checkpoint, is deleted only for a result that the user asked for in its place, and
-that is as good. Until then it stays or, if its name is needed, is moved aside.
+A finished model, or a run's newest or best checkpoint, is deleted only for a result that the user asked for in its
+place, and that is as good. Until then it stays or, if its name is needed, is moved aside.
 """
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 
 from ..checkpoints_tools.manifest import Record
 from ..checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
+from ..errors import UserError
 from .saved_state import STATE_FILE, Origin
 
 # In the work folder.
@@ -62,7 +63,7 @@ class EarlierResults:
     """What output_dir held when the job started."""
 
     model: Result | None
-    newest_checkpoints: Sequence[Result]  # of each run, and of each branch that a run has left
+    checkpoints: Sequence[Result]  # the newest and the best of each run, and of each branch that a run has left
     overwrite: Overwrite | None  # of this run
 
     def gives_way(self, old: Result, new: Result) -> bool:
@@ -72,8 +73,20 @@ class EarlierResults:
     def keeps_model_from(self, new: Result) -> bool:
         return self.model is not None and not self.gives_way(self.model, new)
 
-    def note_in(self, folder: OwnedFolder) -> None:
-        folder.note(OVERWRITE_NOTE, self.overwrite and self.overwrite.model_dump())
+    @contextmanager
+    def noted_in(self, folder: OwnedFolder | None) -> Iterator[None]:
+        """Around a start. One that is killed has begun to overwrite, and one that is refused has changed nothing."""
+        if folder is None:
+            yield
+            return
+        before, own = read_overwrite_note(folder.path) or None, self.overwrite and self.overwrite.model_dump()
+        folder.note(OVERWRITE_NOTE, own or before)
+        try:
+            yield
+        except UserError:
+            folder.note(OVERWRITE_NOTE, before)
+            raise
+        folder.note(OVERWRITE_NOTE, own)
 
 
 def note_model(folder: OwnedFolder, model: Result | None) -> None:

@@ -11,6 +11,7 @@ from ..checkpoints_tools.hf_writer import holds_weights
 from ..checkpoints_tools.shard_reader import describe_lacking
 from ..errors import UserError
 from .checkpoint_folders import AS_MODEL, Sighting, sight, survey
+from .markup import MARKUP_KEYS
 from .replacing import EarlierResults, Overwrite, Result, Worth, noted_model, read_model_note, read_overwrite_note
 from .restarts import Launch, Launchers, continued_launch, own_launchers, read_launch_note
 from .saved_state import Origin
@@ -95,8 +96,14 @@ class Choice:
         overwrite = self.overwrite if self.overwrite and self.overwrite.run == run else None
         if overwrites and (saves or self.model):
             overwrite = Overwrite(run=run, attempt=self.attempt)
-        newest = [save.result for save in saves if not any(other.supersedes(save) for other in saves)]
-        return EarlierResults(self.model, newest, overwrite)
+        newest = [save for save in saves if not any(other.supersedes(save) for other in saves)]
+        best = [
+            save
+            for save in saves
+            for last in newest
+            if save.first.step == last.first.best_step and last.supersedes(save)
+        ]
+        return EarlierResults(self.model, [save.result for save in newest + best], overwrite)
 
 
 def look_around(settings: Settings, node: int) -> dict[str, Any]:
@@ -175,8 +182,9 @@ def _check_nothing_is_lost(
     path, attempt = resumed.first.path, resumed.result.origin.attempt
     remedy = f"To continue from there all the same, set `resume_from_checkpoint: {path}`. Otherwise {_START_OVER}"
     remedy += ", without `resume_from_checkpoint`." if settings.resume_from_checkpoint else "."
+    inherited = set(MARKUP_KEYS) - settings.model_fields_set if settings.adapter_name_or_path else set()
     # Whoever began the same job again by mistake, and now asks to resume, means this checkpoint.
-    is_meant = settings.resume_from_checkpoint and not settings.changes_since(resumed.first.job)
+    is_meant = settings.resume_from_checkpoint and not settings.changes_since(resumed.first.job).keys() - inherited
     if not is_meant and any(start.run != resumed.run and start.attempt > attempt for start in starts):
         raise UserError(f"The last run in {folder} left no checkpoint, and {path} is of an earlier one. {remedy}")
     is_ahead = model and model.origin.attempt >= attempt and not resumed.result.continues(model)

@@ -56,7 +56,7 @@ class Saver:
         self._world, self._output, self._contents = world, output, contents
         self._whole, self._limit = sorted(earlier), limit
         self._best_step: int | None = None
-        self._protected = list(output.earlier.newest_checkpoints)
+        self._protected = list(output.earlier.checkpoints)
         self.saved_step: int | None = None  # the last that it has committed
         self._background = Control(world.timeout)  # a group of its own, as its messages cross those of the steps
         self._thread = ThreadPoolExecutor(1)
@@ -141,7 +141,9 @@ class Saver:
                     discard_staged(kept, but=folder)
                     # Before the manifest, with which a later start would finish the commit.
                     if target.is_dir() and any(old.step == step for old in protected):
-                        kept.set_aside(target, "it is a run's newest checkpoint, which this one may not replace")
+                        kept.set_aside(
+                            target, "it is a run's newest or best checkpoint, which this one may not replace"
+                        )
                     write_manifest(folder, manifest)
                     for path in (folder / MANIFEST, folder, folder.parent):
                         sync(path)

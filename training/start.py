@@ -86,7 +86,7 @@ def check_on_one_node(settings: Settings, ranks: int) -> None:
 
 
 def start(settings: Settings, world: World, display: Display) -> Run:
-    control, begin = world.control, world.supervision.begin
+    control = world.control
     keys = settings.model_dump(mode="json", exclude=_MAY_DIFFER)
     keys["resume_from_checkpoint"] = "a path" if settings.resume_path else bool(settings.resume_from_checkpoint)
     keys["ref_model"] = bool(settings.ref_model)
@@ -100,14 +100,22 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         if control.rank == 0:
             assumed = job_workload(settings, model, settings.global_batch(control.size), None)
             check_weights_fit(assumed, world.cluster, job_wishes(settings))
-    architecture, method = model.architecture, model.method
-    check_ranks_agree(world, {"The model's config": repr(architecture)})
+    check_ranks_agree(world, {"The model's config": repr(model.architecture)})
     name = control.share(uuid.uuid4().hex)  # of this start
     counted = {save.first.sha256 for save in [*choice.in_output, choice.resumed] if save}
     output = open_output(settings, control, counted, choice.earlier_results(name, settings.overwrite_output_dir))
     with control.together(), writing(f"to output_dir {output.path}"):
         if output.kept and choice.launch.launchers:
             output.kept.note(LAUNCH_NOTE, choice.launch.model_dump())
+    with output.earlier.noted_in(output.kept):
+        return _prepare(settings, world, display, choice, model, output, name)
+
+
+def _prepare(
+    settings: Settings, world: World, display: Display, choice: Choice, model: Model, output: Output, name: str
+) -> Run:
+    """The data, the plan and the weights. `name` is that of this start."""
+    control, begin, architecture, method = world.control, world.supervision.begin, model.architecture, model.method
     resumed = open_checkpoint(choice.resumed, architecture, world.node, control) if choice.resumed else None
 
     rates = []

@@ -15,14 +15,17 @@ from shardline.corpus.rows import Example
 from shardline.corpus.settings import CorpusSettings
 from shardline.training.saved_state import DataIdentity
 
+from support.adapters import export
 from support.baichuan import stored_tensors
-from support.jobs import REFERENCE, ROOT, command, files_in, logged, run_job
+from support.engine import loaded_weights
+from support.jobs import REFERENCE, ROOT, command, files_in, logged, read_state, run_job
 from support.plain import plain_trace
 
 MANIFESTS = {
     "format_v1/shards": "668b52b8b420ae57abf09d254d419257b38f4a7453c602c6d0c627dfa7d694b6",
     "format_v2/lora/checkpoint-2": "c17b077433310b63baafbff67f7b66997c54f8909c5d2a0fe211f849f24b763b",
     "format_v2/freeze/checkpoint-2": "d421dde4b1ae32dee163c1566e15f195d06fef59482ea061e17f41c8b0f0fe3e",
+    "format_v3/out/checkpoint-2": "a58347f1924ccce8e8d85a54a8187bca383e5e3b9106b0f36b6b1599ef0a3b83",
     "format_v1/out/checkpoint-3": "91270df35dc05320a5fb87ef0f07a53a20183af453f4600a9cb64dca8780a2f2",
 }
 
@@ -76,6 +79,31 @@ def test_a_checkpoint_of_version_2_resumes_with_its_reference(version_1, method)
     assert not re.search("Warning|Reference", output)
     final = load_file(folder / f"{method}-final.safetensors")
     torch.testing.assert_close(stored_tensors(folder / method), final, atol=2e-4, rtol=0)
+
+
+@pytest.fixture
+def version_3(version_1):
+    shutil.copytree(ROOT / "tests" / "format_v2", version_1.parent / "format_v2")
+    return shutil.copytree(ROOT / "tests" / "format_v3", version_1.parent / "format_v3")
+
+
+def test_a_checkpoint_of_version_3_resumes_on_the_weights_that_it_began_with(version_3):
+    (loaded,) = loaded_weights((2, 1, 1), "job.yaml", version_3, finetuning_type="lora", max_steps=3)
+    frozen = {name: value.float() for name, value in load_file(version_3 / "frozen.safetensors").items()}
+    torch.testing.assert_close(loaded, frozen, atol=0, rtol=0)
+    state = read_state(version_3 / "out")
+    assert state["log_history"][:2] == read_state(version_3 / "out" / "checkpoint-2")["log_history"]
+    assert state["global_step"] == 3
+
+
+def test_an_adapter_of_version_3_knows_its_base(version_1, version_3, tmp_path):
+    parent, adapter = version_1.parent / "format_v2/stacked/parent", version_3 / "out" / "checkpoint-2"
+    with pytest.raises(SystemExit, match="other weights"):
+        export(tmp_path / "alone", version_1 / "model", adapter)
+    listed = export(tmp_path / "listed", version_1 / "model", parent, adapter, infer_dtype="float32")
+    merged = export(tmp_path / "parent", version_1 / "model", parent, infer_dtype="float32")
+    in_turn = export(tmp_path / "in turn", merged, adapter, infer_dtype="float32")
+    torch.testing.assert_close(stored_tensors(in_turn), stored_tensors(listed), atol=1e-7, rtol=0)
 
 
 @pytest.mark.parametrize(

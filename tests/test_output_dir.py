@@ -215,7 +215,9 @@ def test_no_sequence_of_commands_loses_a_result(train, tmp_path, seed):
                 [known[other] for other in before.keys() - {name} if not known[other].is_model],
             )
             if old.is_model or not any(other.continues(old) for other in checkpoints):
-                asked = (new for new in map(known.get, after) if new.continues(old) or name in overwritten[new.run])
+                # A run's model does not stand for its last checkpoint, without which it cannot go on.
+                later = (new for new in map(known.get, after) if new.history != old.history or new == old)
+                asked = (new for new in later if new.continues(old) or name in overwritten[new.run])
                 assert any(new.is_as_good_as(old) for new in asked), f"{before[name]} is lost"
                 replaced += 1
     assert replaced

@@ -1,0 +1,15 @@
+model_name_or_path: ../format_v1/model
+adapter_name_or_path: ../format_v2/stacked/parent
+create_new_adapter: true
+stage: pt
+dataset: ../format_v1/rows.jsonl
+output_dir: out
+lora_rank: 2
+lora_target: q_proj,down_proj
+bf16: true
+global_batch_size: 2
+max_steps: 2
+learning_rate: 1.0e-3
+lr_scheduler_type: constant
+logging_steps: 1
+use_cpu: true

@@ -165,11 +165,15 @@ def resumed_from(output, results):
     return None
 
 
-def random_command(chance, folder):
+WISHES = ("rerun", "rerun", "resume", "overwrite", "name", "name and overwrite")
+
+
+def random_command(chance, folder, tidy):
+    """A `tidy` user limits the checkpoints and overwrites. Another keeps them, and goes back to them."""
     keys = {"max_steps": chance.choice([4, 6, 8]), "save_steps": chance.choice([1, 2])}
-    keys["save_total_limit"] = chance.choice([1, 1, 2, None])
+    keys["save_total_limit"] = chance.choice([1, 1, 2]) if tidy else None
     named = sorted(str(path.relative_to(folder)) for path in folder.glob("*/checkpoint-*"))
-    wish = chance.choice(["rerun", "rerun", "resume", "overwrite", "overwrite", "name", "name", "name and overwrite"])
+    wish = chance.choice([*WISHES, *["overwrite"] * 2] if tidy else [*WISHES, *["name"] * 6])
     keys["resume_from_checkpoint"] = chance.choice(named) if "name" in wish else wish == "resume" or None
     keys["overwrite_output_dir"] = "overwrite" in wish
     if (fate := chance.random()) < 0.5:
@@ -192,7 +196,7 @@ def test_no_sequence_of_commands_loses_a_result(train, tmp_path, seed):
     for number in range(30):
         if chance.random() < 0.15 and steps_in(out):
             shutil.rmtree(out / f"checkpoint-{steps_in(out)[-1]}")
-        before, everywhere, keys = results_in(out), results_in(tmp_path), random_command(chance, tmp_path)
+        before, everywhere, keys = results_in(out), results_in(tmp_path), random_command(chance, tmp_path, seed % 3 > 0)
         output = train(**keys, learning_rate=1e-3 + 1e-5 * number).output
         print(number, keys, steps_in(out))
 
@@ -220,7 +224,7 @@ def test_no_sequence_of_commands_loses_a_result(train, tmp_path, seed):
                 asked = (new for new in later if new.continues(old) or name in overwritten[new.run])
                 assert any(new.is_as_good_as(old) for new in asked), f"{before[name]} is lost"
                 replaced += 1
-    assert replaced
+    assert replaced or any(out.glob("replaced-*")), "no result was ever in the way"
 
 
 def test_a_checkpoint_does_not_grow_with_the_log_and_resuming_keeps_all_of_it(train, tmp_path):

@@ -33,7 +33,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You keep the farm's records."
 SHORT_RUNS = [(5e-6, 12, 16), (1e-4, 12, 16)]  # the rate, the steps and the rows
 LONG_RUN = (1e-3, 160, 64)
-TIMED_MODEL = job.CONFIG | {"vocab_size": 32000}  # 4 GB, of which 87% are adapted
+TIMED_MODEL: dict[str, Any] = job.CONFIG | {"vocab_size": 32000}  # 4 GB, of which 87% are adapted
 TIMED_RANKS, ROUNDS = (8, 64), 3
 
 

@@ -65,7 +65,8 @@ def test_a_cut_at_block_boundaries_takes_four_and_a_half_bits_a_weight():
         ("llama", {"hidden_size": 128, "intermediate_size": 256, "deviation": 0.05}, NF4, {"layout": (2, 2, 1)}),
         ("llama-biases", {}, NF4, {}),
         ("qwen2-tied", {}, NF4, {"layout": (2, 2, 2), "recompute_layers": 1, "mlp_chunk_tokens": 9}),
-        ("qwen3", {}, Quantisation("fp4", double=False), {"layout": (3, 1, 1)}),
+        # At the usual deviation one gradient is as small as Adam's epsilon, which magnifies its rounding.
+        ("qwen3", {"deviation": 0.12}, Quantisation("fp4", double=False), {"layout": (3, 1, 1)}),
     ],
     ids=["whole-blocks", "one-rank", "cut-blocks", "fp4"],
 )

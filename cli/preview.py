@@ -14,7 +14,7 @@ from ..corpus.prepare import check_datasets
 from ..corpus.rows import IGNORED_LABEL, Example
 from ..corpus.tokenized_path import saved_sources
 from ..corpus.tokenizer_kinds import open_tokenizer, tokenizer_files
-from ..training.announce import warn_of_job
+from ..training.announce import warn_of_config
 from ..training.display import Display
 from ..training.early_checks import check_keys, check_steps
 from ..training.inputs import follow_adapters, open_corpus, open_model
@@ -44,8 +44,8 @@ def run_preview(arguments: Sequence[str]) -> None:
         notices.append(f"Training will save the examples in {settings.tokenized_path}. A preview does not.")
         settings = settings.model_copy(update={"tokenized_path": None})
     corpus = open_corpus(settings, model, resuming=False, display=Display(visible=sys.stdout.isatty()))
-    check_steps(settings, len(corpus.train))
-    notices += warn_of_job(settings, model)
+    notices += check_steps(settings, len(corpus.train))
+    notices += warn_of_config(model)
     splits = [("Training", corpus.train, TRAINING_SHOWN)]
     splits += [("Validation", corpus.validation, VALIDATION_SHOWN)] if corpus.validation else []
     _say(*notices, *corpus.notices, *(f"{name}: {examples.account()}." for name, examples, _ in splits))

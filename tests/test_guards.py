@@ -47,12 +47,14 @@ def test_steps_with_no_gradient_stop_the_run(job, tmp_path):
     assert not (job["output_dir"] / "model.safetensors").exists()
 
 
-def test_a_run_with_no_rate_above_0_is_refused_unless_it_asks_for_that(job):
-    outcome = run_job(**job | {"max_steps": 1, "warmup_steps": 1}, finetuning_type="lora", check=False)
-    assert outcome.exit_codes == [1]
-    assert "Nothing would be learned, as no step has a rate above 0" in outcome.output
-    assert not list(job["output_dir"].glob("**/*.safetensors"))
-    assert "no step has a rate above 0" in run_job(**job | {"max_steps": 1, "learning_rate": 0}).output
+def test_a_run_with_no_rate_above_0_says_so_and_replaces_no_model(job):
+    job, out = job | {"max_steps": 1, "finetuning_type": "lora", "overwrite_output_dir": True}, job["output_dir"]
+    assert "no step has a rate" not in run_job(**job | {"warmup_steps": 0}).output
+    trained = (out / "adapter_model.safetensors").read_bytes()
+    for keys in ({"warmup_steps": 1}, {"learning_rate": 0}):
+        before, after = run_job(**job | keys).output.split("Saved the adapter")
+        assert all("no step has a rate above 0, so nothing is learned" in part for part in (before, after))
+    assert (out / "replaced-1" / "adapter_model.safetensors").read_bytes() == trained
 
 
 def test_a_solved_task_and_a_broken_streak_do_not_stop_it():

@@ -10,7 +10,7 @@ from shardline.cli.arguments import read_job
 from shardline.errors import UserError
 from shardline.training.key_tables import IGNORED, OLD_NAMES, UNSUPPORTED
 from shardline.training.keys import read_export_settings, read_settings
-from shardline.training.learning_rate import learning_rates
+from shardline.training.learning_rate import learning_rates, warn_of_rates
 from shardline.training.loss_scale import LossScale
 from shardline.training.save_points import save_steps
 from shardline.training.settings import Settings
@@ -262,19 +262,24 @@ def test_unusable_schedules(name):
 @pytest.mark.parametrize(
     ("arguments", "steps", "message"),
     [
-        ("warmup_ratio=0.01", 1, "no step has a rate above 0. A warm-up starts at rate 0"),
-        ("lr_scheduler_type=constant_with_warmup warmup_steps=100", 1, "no step has a rate above 0"),
+        ("warmup_ratio=0.01", 1, "A warm-up starts at rate 0"),
+        ("lr_scheduler_type=constant_with_warmup warmup_steps=100", 1, "A warm-up starts at rate 0"),
         (
             'lr_scheduler_type=warmup_stable_decay lr_scheduler_kwargs={"num_stable_steps":0,"num_decay_steps":0}',
             4,
-            "no step has a rate above 0. Check `lr_scheduler_type`",
+            "Check `lr_scheduler_type`",
         ),
-        ('lr_scheduler_type=polynomial lr_scheduler_kwargs={"lr_end":-1}', 4, "negative"),
     ],
 )
-def test_schedules_that_would_learn_nothing(arguments, steps, message):
-    with pytest.raises(UserError, match=message):
-        learning_rates(settings_of(*arguments.split()), steps)
+def test_schedules_that_learn_nothing(arguments, steps, message):
+    settings = settings_of(*arguments.split())
+    (warning,) = warn_of_rates(settings, learning_rates(settings, steps))
+    assert f"no step has a rate above 0, so nothing is learned. {message}" in warning
+
+
+def test_a_negative_rate_is_refused():
+    with pytest.raises(UserError, match="negative"):
+        learning_rates(settings_of("lr_scheduler_type=polynomial", 'lr_scheduler_kwargs={"lr_end":-1}'), 4)
 
 
 def test_the_loss_scale_forgives_one_overflow_and_grows_after_a_clean_window():

@@ -116,7 +116,7 @@ def test_a_command_that_is_refused_neither_gives_nor_takes_leave(train, tmp_path
     back, refused = {"resume_from_checkpoint": "out/checkpoint-2"}, {"global_batch_size": 5}
     ends_well(train())
     assert "Set it back" in train(**back, **refused, overwrite_output_dir=True).output
-    assert "Nothing would be learned" in train(max_steps=1, warmup_steps=1, overwrite_output_dir=True).output
+    assert "at most" in train(max_steps=10**9, overwrite_output_dir=True).output
     assert "at step 4" in ends_well(train())
     ends_well(train(**back, learning_rate=1e-5))
     assert len([*tmp_path.glob("out/replaced-*/model.safetensors"), *tmp_path.glob("out/replaced-*/checkpoint-4")]) == 2
@@ -182,7 +182,7 @@ def random_command(chance, folder, tidy):
         renamed = chance.choice(["saving-", "out/checkpoint-", "out/model", "out/config", "finished-files/model"])
         keys["function"] = functools.partial(faults.killed_before, "os.rename", renamed, 0)
     elif fate < 0.72:
-        keys |= {"max_steps": 1, "warmup_steps": 1}  # refused, after the folder was opened
+        keys["lr_scheduler_type"] = "cosin"  # refused, after the folder was opened
     return keys
 
 

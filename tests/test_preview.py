@@ -69,8 +69,6 @@ def test_a_job_file_with_validation(monkeypatch, capsys):
     [
         ("lr_scheduler_type=cosin", "lr_scheduler_type `cosin`"),
         ('lr_scheduler_type=cosine lr_scheduler_kwargs={"cycles":1}', "cannot be used.*cycles"),
-        ("max_steps=1 warmup_steps=1", "no step has a rate above 0"),
-        ("num_train_epochs=1 warmup_ratio=0.1", "no step has a rate above 0"),
         ("max_steps=1000000000000", "at most 100,000,000 steps"),
         ("dataloader_drop_last=true", "drops all 1 examples"),
         ("tensor_model_parallel_size=64", "splits over at most"),
@@ -87,6 +85,11 @@ def test_a_job_file_with_validation(monkeypatch, capsys):
 def test_it_refuses_the_keys_that_train_would(preview, keys, message):
     with pytest.raises(SystemExit, match=message):
         preview([{"prompt": "1", "response": "2"}], *keys.split())
+
+
+def test_it_warns_of_a_run_that_would_learn_nothing(preview):
+    output = preview([{"prompt": "1", "response": "2"}], "num_train_epochs=1", "warmup_ratio=0.1")
+    assert "no step has a rate above 0" in output
 
 
 @pytest.mark.parametrize(

@@ -72,21 +72,17 @@ def describe_job(
         lines.append(
             "Warning: the adapter will fit no model, as the random weights are not saved. Set `finetuning_type: full`."
         )
-    return [*lines, *warn_of_job(settings, model)]
+    return [*lines, *warn_of_config(model)]
 
 
-def warn_of_job(settings: Settings, model: Model) -> list[str]:
-    """Of what is done as it is written, and is seldom meant."""
-    lines = []
-    if settings.learning_rate == 0:
-        lines.append("Warning: `learning_rate` is 0, so no step has a rate above 0, and nothing is learned.")
+def warn_of_config(model: Model) -> list[str]:
     rope = model.architecture.rope
-    if rope and (theta := lost_theta(json.loads(model.companions[CONFIG]), model.architecture)):
-        lines.append(
-            f"Warning: RoPE's theta is {rope.rope_theta:g}, as transformers loads this model, and not the {theta} in "
-            f"`rope_parameters`. To have that one, move the entries of `rope_scaling` there, in {CONFIG}."
-        )
-    return lines
+    if not rope or not (theta := lost_theta(json.loads(model.companions[CONFIG]), model.architecture)):
+        return []
+    return [
+        f"Warning: RoPE's theta is {rope.rope_theta:g}, as transformers loads this model, and not the {theta} in "
+        f"`rope_parameters`. To have that one, move the entries of `rope_scaling` there, in {CONFIG}."
+    ]
 
 
 def _describe_method(model: Model) -> list[str]:

@@ -7,7 +7,7 @@ from ..planner.layout import check_wishes
 from .checkpoint_folders import sight, survey
 from .inputs import Model, locate_reference_model
 from .job_plan import batch_order, job_wishes
-from .learning_rate import learning_rates
+from .learning_rate import learning_rates, warn_of_rates
 from .output import check_output_folder
 from .settings import Settings
 
@@ -30,10 +30,10 @@ def check_keys(settings: Settings, model: Model) -> None:
         check_output_folder(settings, model)
 
 
-def check_steps(settings: Settings, examples: int) -> None:
-    """More ranks make a batch no smaller, and so a run no longer."""
+def check_steps(settings: Settings, examples: int) -> list[str]:
+    """More ranks make a batch no smaller, and so a run no longer. Gives warnings."""
     order = batch_order(settings, examples, _fewest_ranks(settings))
-    learning_rates(settings, settings.total_steps(order.steps_per_epoch))
+    return warn_of_rates(settings, learning_rates(settings, settings.total_steps(order.steps_per_epoch)))
 
 
 def _fewest_ranks(settings: Settings) -> int:

@@ -1,6 +1,7 @@
 """The learning rate of every update, from transformers' own schedules."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -16,20 +17,23 @@ def count_of(steps_or_share: float, total_steps: int) -> int:
 
 
 def learning_rates(settings: Settings, total_steps: int) -> list[float]:
-    """A schedule that would learn nothing is refused, unless the job asks for that with a `learning_rate` of 0."""
     if total_steps > MOST_STEPS:
         raise UserError(f"A run can have at most {MOST_STEPS:,} steps. Lower `max_steps` or `num_train_epochs`.")
     warmup = count_of(settings.warmup_steps, total_steps) or math.ceil(settings.warmup_ratio * total_steps)
-    rates = _scheduled(settings, warmup, total_steps)
-    if settings.learning_rate and not any(rates):
-        remedy = (
-            "A warm-up starts at rate 0, and this run has one step. Add steps, or remove `warmup_steps` and "
-            "`warmup_ratio`."
-            if warmup and total_steps == 1
-            else "Check `lr_scheduler_type` and `lr_scheduler_kwargs`."
-        )
-        raise UserError(f"Nothing would be learned, as no step has a rate above 0. {remedy}")
-    return rates
+    return _scheduled(settings, warmup, total_steps)
+
+
+def warn_of_rates(settings: Settings, rates: Sequence[float]) -> list[str]:
+    """No refusal, as one step of a job with a warm-up is a common way to try it out."""
+    if any(rates):
+        return []
+    if not settings.learning_rate:
+        cause = "`learning_rate` is 0."
+    elif len(rates) == 1 and (settings.warmup_steps or settings.warmup_ratio):
+        cause = "A warm-up starts at rate 0. Add steps, or remove `warmup_steps` and `warmup_ratio`."
+    else:
+        cause = "Check `lr_scheduler_type` and `lr_scheduler_kwargs`."
+    return [f"Warning: no step has a rate above 0, so nothing is learned. {cause}"]
 
 
 def _scheduled(settings: Settings, warmup: int, total_steps: int) -> list[float]:

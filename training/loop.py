@@ -9,6 +9,7 @@ from ..errors import UserError
 from .announce import describe_launch
 from .checkpointing import Checkpointing, SaveFailed
 from .display import Display
+from .learning_rate import warn_of_rates
 from .log_file import begin_log
 from .output import export, writing
 from .replacing import Result, Worth
@@ -55,14 +56,14 @@ def train(settings: Settings, notices: Sequence[str], supervision: Supervision) 
 
 
 def _failure(run: Run) -> str | None:
-    """Why the model that a run ends with is not a finished one."""
+    """What has gone wrong with a run that reached its last step."""
     updates = run.engine.optimizer.updates
     if run.engine.loss_scale.diverging or not updates:
         return (
             f"The run ended on steps that were skipped as not finite, so the saved model has only {updates} updates "
             "and may have diverged. Lower `learning_rate`, or prefer bf16."
         )
-    if run.settings.learning_rate and not any(run.learning_rates[:updates]):
+    if any(run.learning_rates) and not any(run.learning_rates[:updates]):
         return (
             "Nothing was learned, as no step had a rate above 0: all but the warm-up's first were skipped as not "
             "finite. Add steps, or prefer bf16."
@@ -99,10 +100,12 @@ def _write_results(
     world.supervision.begin(f"while writing the results of step {report.step:,}")
     with world.control.together(), writing(f"the logs in {run.output.path}"):
         report.finish()
-    result = Result(run.origin, report.step, Worth.WEIGHTS if _failure(run) else Worth.FINISHED)
+    learned = any(run.learning_rates) and not _failure(run)
+    result = Result(run.origin, report.step, Worth.FINISHED if learned else Worth.WEIGHTS)
     export(run.output, run.model, run.engine, settings.dtype, result, world.control)
     kind = "adapter" if run.model.method.tuning.lora else "model"
     display.say(f"Saved the {kind} in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
+    display.say(*warn_of_rates(settings, run.learning_rates))
     evaluation = (report.evaluation_of_this_step or steps.evaluate()) if settings.evaluates else None
     with world.control.together(), writing(f"the results in {run.output.path}"):
         report.close(evaluation)

@@ -23,7 +23,7 @@ from .first_weights import load_first_weights
 from .host_cpus import ready_for_offload
 from .inputs import Model, follow_adapters, open_base, open_corpus, open_model, open_reference_model, saved_tensors
 from .job_plan import batch_order, job_wishes, job_workload
-from .learning_rate import learning_rates
+from .learning_rate import learning_rates, warn_of_rates
 from .out_of_memory import SPREAD_THE_WEIGHTS, remedy_in_a_step
 from .output import Output, check_output_folder, open_output, writing
 from .pixel_feed import PixelFeed, share_of_cores
@@ -155,6 +155,7 @@ def _prepare(
         warnings += check_adapters(sample, unchecked, "adapter_name_or_path", settings.allow_other_base, control)
         model = replace(model, provenance=provenance_of(settings, model, sample))
     rates = control.share(rates)
+    warnings += warn_of_rates(settings, rates)
     display.say(*describe_job(settings, model, corpus, order, len(rates), control.size, bool(resumed)), *warnings)
     display.say(*(describe_resume(resumed, settings, len(rates)) if resumed else ()))
     begin("while measuring the links and planning", may_stall=True)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..checkpoints_tools.hf_folder import PROCESSORS_TEMPLATE_FILE, TEMPLATE_FILE, TOKENIZER_CONFIG, jinja_templates
+from ..checkpoints_tools.hf_folder import PROCESSORS_TEMPLATE_FILE, TOKENIZER_CONFIG, jinja_templates
 from ..errors import UserError
 from .cells import BadRowError
 from .chat_format import ChatFormat, ChatOptions, Exchange, NamedFormat, Pieces
@@ -13,8 +13,6 @@ from .jinja import RenderError
 from .own_markup import Markup, shared_start
 from .tokenizer_kinds import Tokenizer, optional_json
 from .tool_formats import PLAIN_TOOLS
-
-__all__ = ["TEMPLATE_FILE", "OwnFormat", "choose_format", "name_for", "own_template", "own_templates"]
 
 
 def own_templates(folder: Path) -> dict[str, str]:

@@ -17,28 +17,11 @@ def count_of(steps_or_share: float, total_steps: int) -> int:
 
 
 def learning_rates(settings: Settings, total_steps: int) -> list[float]:
+    from transformers.optimization import get_scheduler
+
     if total_steps > MOST_STEPS:
         raise UserError(f"A run can have at most {MOST_STEPS:,} steps. Lower `max_steps` or `num_train_epochs`.")
     warmup = count_of(settings.warmup_steps, total_steps) or math.ceil(settings.warmup_ratio * total_steps)
-    return _scheduled(settings, warmup, total_steps)
-
-
-def warn_of_rates(settings: Settings, rates: Sequence[float]) -> list[str]:
-    """No refusal, as one step of a job with a warm-up is a common way to try it out."""
-    if any(rates):
-        return []
-    if not settings.learning_rate:
-        cause = "`learning_rate` is 0."
-    elif len(rates) == 1 and (settings.warmup_steps or settings.warmup_ratio):
-        cause = "A warm-up starts at rate 0. Add steps, or remove `warmup_steps` and `warmup_ratio`."
-    else:
-        cause = "Check `lr_scheduler_type` and `lr_scheduler_kwargs`."
-    return [f"Warning: no step has a rate above 0, so nothing is learned. {cause}"]
-
-
-def _scheduled(settings: Settings, warmup: int, total_steps: int) -> list[float]:
-    from transformers.optimization import get_scheduler
-
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=settings.learning_rate)
     options = dict(settings.lr_scheduler_kwargs)
     try:
@@ -54,3 +37,16 @@ def _scheduled(settings: Settings, warmup: int, total_steps: int) -> list[float]
             f"lr_scheduler_type `{settings.lr_scheduler_type}` with lr_scheduler_kwargs {options} cannot be used: "
             f"{error}. Common choices are cosine, linear and constant_with_warmup."
         ) from None
+
+
+def warn_of_rates(settings: Settings, rates: Sequence[float]) -> list[str]:
+    """No refusal, as one step of a job with a warm-up is a common way to try it out."""
+    if any(rates):
+        return []
+    if not settings.learning_rate:
+        cause = "`learning_rate` is 0."
+    elif len(rates) == 1 and (settings.warmup_steps or settings.warmup_ratio):
+        cause = "A warm-up starts at rate 0. Add steps, or remove `warmup_steps` and `warmup_ratio`."
+    else:
+        cause = "Check `lr_scheduler_type` and `lr_scheduler_kwargs`."
+    return [f"Warning: no step has a rate above 0, so nothing is learned. {cause}"]

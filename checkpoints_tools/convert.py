@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..models.shards import piece_holders, shard_model, tensor_shapes
-from ..parallel.shards import Holder, Piece
-from .adapter import Adapter
+from ..parallel.shards import Coordinate, Piece
+from .adapters.adapter import Adapter
 from .hf_folder import MODEL_CARD
 from .hf_writer import HFWriter, untied, with_dtype
-from .manifest import Manifest, write_manifest
 from .owned_folder import new_folder
-from .shard_writer import Share, write_shard_files
+from .shards.manifest import Manifest, write_manifest
+from .shards.writer import Share, write_shard_files
 from .stored_model import StoredModel
 from .weights import Kind, Progress, dtype_name, dtype_named, in_bands, in_threads
 
@@ -36,7 +36,7 @@ def convert(
     names = {kind: shards.manifest.tensors_with(kind) if shards else weights.tensors for kind in kinds}
     shares = [
         Share(f"pp{stage}-tp{index}", kind, [piece for piece in pieces if piece.name in names[kind]], stage in stages)
-        for (stage, index), pieces in _pieces_by_holder(model, tp, layers_per_stage).items()
+        for (stage, index), pieces in _pieces_by_coordinate(model, tp, layers_per_stage).items()
         for kind in kinds
     ]
 
@@ -96,13 +96,15 @@ def merge(
         in_threads(lambda band: writer.write(band, read(band)), sizes, on_progress)
 
 
-def _pieces_by_holder(model: StoredModel, tp: int, layers_per_stage: Sequence[int]) -> dict[Holder, list[Piece]]:
+def _pieces_by_coordinate(
+    model: StoredModel, tp: int, layers_per_stage: Sequence[int]
+) -> dict[Coordinate, list[Piece]]:
     """A piece that several ranks hold is stored once, with the first. So are tensors that the model does not use."""
-    by_holder: defaultdict[Holder, list[Piece]] = defaultdict(list)
+    by_coordinate: defaultdict[Coordinate, list[Piece]] = defaultdict(list)
     for piece, holders in piece_holders(shard_model(model.architecture, layers_per_stage, tp)).items():
-        by_holder[holders[0]].append(piece)
+        by_coordinate[holders[0]].append(piece)
     used = tensor_shapes(model.architecture)
-    by_holder[Holder(0, 0)] += [
+    by_coordinate[Coordinate(0, 0)] += [
         Piece.of(name, tensor.shape) for name, tensor in sorted(model.weights.tensors.items()) if name not in used
     ]
-    return by_holder
+    return by_coordinate

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from ..errors import UserError
 from .hf_folder import ADAPTER_CONFIG, WEIGHT_ENTRIES
-from .manifest import MANIFEST
+from .shards.manifest import MANIFEST
 
 WORK_FOLDER = ".shardline"
 READY_FOLDER = "finished-files"  # in it

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..models.architecture import Architecture, read_architecture
-from ..models.families import possible_families
+from ..models.config.architecture import Architecture, read_architecture
+from ..models.config.families import possible_families
 from ..parallel.shards import Piece
-from .adapter import Adapter
+from .adapters.adapter import Adapter
+from .adapters.merging import merged
+from .adapters.rounding import is_as_fine
 from .hf_folder import CONFIG, MODEL_CARD, locate_model, read_companions, read_json_object, refuse_adapter
 from .hf_reader import HFWeights
-from .manifest import holds_shards, read_manifest
-from .merging import merged
-from .rounding import is_as_fine
-from .shard_reader import ShardReader, describe_lacking
+from .shards.manifest import holds_shards, read_manifest
+from .shards.reader import ShardReader, describe_lacking
 from .weights import Kind, Weights, as_stored, check_holds_model
 
 

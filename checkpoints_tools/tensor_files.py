@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import UserError
-from ..parallel.splits import fill_in_order
+from ..parallel.partition import fill_in_order
 from .hf_folder import refuse_lfs_pointer
 from .weights import Item, dtype_name
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError
-from ..training.yaml_text import read_yaml
+from ..training.config.yaml_text import read_yaml
 
 LARGEST_FILE = 2**20
 

@@ -17,10 +17,10 @@ from ..checkpoints_tools.verify import Comparison, compare
 from ..checkpoints_tools.weights import Progress, dtype_name, dtype_named
 from ..errors import UserError
 from ..models.shards import parameter_count
-from ..planner.stages import split_layers, stages_of_node
-from ..training.display import Display
+from ..planner.search.stages import split_layers, stages_of_node
+from ..runtime.display import Display
 
-TYPICAL_EXAMPLE_TOKENS = 2048  # for dealing layers out as a job would
+TYPICAL_EXAMPLE_TOKENS = 2048  # for partitioning layers as a job would
 LISTED_DIFFERENCES = 10
 
 _say = Display(visible=True).say

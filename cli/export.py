@@ -5,21 +5,21 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints_tools.adapter import Adapter
-from ..checkpoints_tools.adapter_base import ModelSample, check_bases, sampled_pieces
+from ..checkpoints_tools.adapters.adapter import Adapter
+from ..checkpoints_tools.adapters.base_check import ModelSample, check_bases, sampled_pieces
 from ..checkpoints_tools.convert import merge
 from ..checkpoints_tools.hf_folder import CONFIG, MODEL_CARD, TEMPLATE_FILE, locate_model, read_companions
 from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, warnings_about
 from ..checkpoints_tools.weights import dtype_name, dtype_named
-from ..corpus.own_format import own_template, own_templates
-from ..corpus.saved_template import keys_of
-from ..corpus.saved_tokenizer import stopping_as, template_files
-from ..corpus.tokenizer_kinds import tokenizer_files
-from ..training.display import Display
-from ..training.keys import read_export_settings
-from ..training.markup import MARKUP_KEYS, markup_of, with_adapters_markup, with_markup
-from ..training.method import open_adapters
-from ..training.method_keys import ExportSettings
+from ..corpus.text.jinja_format import own_template, own_templates
+from ..corpus.text.saved_template import keys_of
+from ..corpus.text.saved_tokenizer import stopping_as, template_files
+from ..corpus.text.tokenizer_kinds import tokenizer_files
+from ..runtime.display import Display
+from ..training.config.keys import read_export_settings
+from ..training.config.method_keys import ExportSettings
+from ..training.inputs.markup import MARKUP_KEYS, markup_of, with_adapters_markup, with_markup
+from ..training.inputs.method import open_adapters
 from .arguments import read_job
 from .checkpoints import phases
 

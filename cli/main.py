@@ -8,7 +8,7 @@ from .. import __version__
 from ..errors import UserError
 from ..watch.terminal import printable
 from .checkpoint_arguments import COMMANDS, read_arguments
-from .hostfile import names_hosts
+from .launch.hostfile import names_hosts
 from .plan_arguments import read_plan_arguments
 from .terminal import make_output_printable
 
@@ -84,7 +84,7 @@ def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) 
 
         run_export(arguments)
     elif names_hosts(arguments):
-        from .ssh import train_over_ssh
+        from .launch.ssh import train_over_ssh
 
         train_over_ssh(arguments, worker_command)
     else:

@@ -8,16 +8,16 @@ import torch.distributed as dist
 
 from ..errors import UserError
 from ..planner import units
-from ..planner.cluster import Cluster, Link, Links
-from ..planner.link_advice import what_links_mean
-from ..training.display import Display
-from ..training.place import read_place
-from ..training.probe import Measurements, NcclFailed, measure
-from ..training.supervision import supervised
-from ..training.transports import Transports, nccl_log, nccl_warnings, transports_in_use
-from ..training.world import join_world
-from .launcher import launch
-from .placement import read_placement
+from ..planner.report.link_advice import what_links_mean
+from ..planner.spec.cluster import Cluster, Link, Links
+from ..runtime.display import Display
+from ..runtime.launch_environment import read_launch_environment
+from ..runtime.probe.measure import Measurements, NcclFailed, measure
+from ..runtime.probe.transports import Transports, nccl_log, nccl_warnings, transports_in_use
+from ..runtime.supervision import supervised
+from ..runtime.world import join_world
+from .launch.launcher import launch
+from .launch.placement import read_placement
 
 TIMEOUT_SECONDS = 600
 SUSPICIOUS_SHARE = 0.5  # of what the others reach, or of what the interface states
@@ -30,7 +30,7 @@ def run_netcheck(arguments: Sequence[str]) -> None:
             f"netcheck takes no arguments, such as `{arguments[0]}`. Start it on every node, with NNODES, NODE_RANK "
             "and MASTER_ADDR set as for training."
         )
-    if not read_place() and (placement := read_placement()).needs_torchrun:
+    if not read_launch_environment() and (placement := read_placement()).needs_torchrun:
         launch(placement, ["-m", "shardline", "netcheck"])
     with supervised() as supervision, nccl_log() as log:
         world = join_world(use_cpu=False, timeout_seconds=TIMEOUT_SECONDS, supervision=supervision)

@@ -6,28 +6,28 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..corpus.datasets.sources import find_sources
 from ..corpus.prepare import prepare_corpus
-from ..corpus.sources import find_sources
 from ..corpus.tokenized_path import saved_sources
 from ..errors import UserError
-from ..planner.advice import on_fewer_nodes, ranked, remarks, what_is_short
-from ..planner.cluster import Cluster
-from ..planner.hardware import described_cluster, named_gpu
-from ..planner.layout import check_wishes
-from ..planner.search import fastest_plans, smallest_plan
+from ..planner.cost.zero3 import zero3
+from ..planner.report.advice import on_fewer_nodes, ranked, remarks, what_is_short
+from ..planner.report.wording import describe_plan, describe_prediction
+from ..planner.search.fastest import fastest_plans, smallest_plan
+from ..planner.search.layouts import check_constraints
+from ..planner.spec.cluster import Cluster
+from ..planner.spec.hardware import described_cluster, named_gpu
+from ..planner.spec.workload import Workload
 from ..planner.units import read_rate, read_size
-from ..planner.wording import describe_plan, describe_prediction
-from ..planner.workload import Workload
-from ..planner.zero3 import zero3
-from ..training.display import Display
-from ..training.inputs import Model, follow_adapters, open_model
-from ..training.job_plan import job_wishes, job_workload
-from ..training.keys import read_settings
+from ..runtime.display import Display
+from ..training.config.keys import read_settings
+from ..training.config.settings import Settings
+from ..training.inputs.job_plan import job_constraints, job_workload
+from ..training.inputs.model import Model, follow_adapters, open_model
 from ..training.rehearsal import Rehearser
-from ..training.settings import Settings
 from ..watch.terminal import printable
 from .arguments import read_job
-from .launcher import configure_torch
+from .launch.launcher import configure_torch
 from .plan_output import describe_rehearsal, layout_entry, print_table
 
 LAYOUTS_SHOWN = 5
@@ -41,25 +41,25 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
             print(printable(line), file=sys.stderr if options.json else sys.stdout, flush=True)
 
     settings, notices = _read_settings(arguments)
-    cluster, wishes = _cluster(options, settings), job_wishes(settings)
+    cluster, constraints = _cluster(options, settings), job_constraints(settings)
     ranks = len(cluster.node_of_rank)
     model = open_model(settings, None, 0, Display(visible=False))
     settings, model, about_markup = follow_adapters(settings, model)
-    check_wishes(model.architecture, ranks, wishes)
+    check_constraints(model.architecture, ranks, constraints)
     workload, about_rows = _workload(settings, model, settings.global_batch(ranks))
     say(*notices, *about_markup, about_rows)
 
-    on_all = fastest_plans(workload, cluster, wishes, LAYOUTS_SHOWN)
-    fewer = on_fewer_nodes(workload, cluster, wishes)
+    on_all = fastest_plans(workload, cluster, constraints, LAYOUTS_SHOWN)
+    fewer = on_fewer_nodes(workload, cluster, constraints)
     if not (ranking := ranked(on_all, fewer)):
-        smallest = smallest_plan(workload, cluster, wishes)
+        smallest = smallest_plan(workload, cluster, constraints)
         assert smallest is not None
-        raise UserError(f"No plan fits. {what_is_short(smallest, wishes)}")
+        raise UserError(f"No plan fits. {what_is_short(smallest, constraints)}")
     rival = zero3(workload, cluster, settings.per_device_train_batch_size)
     chosen = (on_all or ranking)[0]
     if not options.json:
         print_table(ranking, rival, cluster)
-    say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else [], wishes))
+    say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else [], constraints))
     result = {"layouts": list(map(layout_entry, ranking)), "zero3": rival._asdict()}
     if options.rehearse:
         configure_torch()
@@ -98,17 +98,21 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
             raise UserError("The job names no dataset.")
         sampling = settings
         if saved_sources(settings) is None:
-            here = find_sources(settings.dataset, settings, ["train"], download=False, sees=bool(model.sight))
+            here = find_sources(
+                settings.dataset, settings, ["train"], download=False, sees=bool(model.vision_processor)
+            )
             if len(here) < max(1, len(settings.dataset)):
                 raise UserError("The data is not on this machine.")
             most = min(ROWS_READ, settings.max_samples or ROWS_READ)
             only_training = {"tokenized_path": None, "eval_dataset": (), "val_size": 0}
             sampling = settings.model_copy(update={"max_samples": most, **only_training})
         vocabulary_size = model.architecture.vocabulary_size
-        examples = prepare_corpus(sampling, model.folder, vocabulary_size, lambda *_: None, model.sight).train
+        examples = prepare_corpus(
+            sampling, model.folder, vocabulary_size, lambda *_: None, model.vision_processor
+        ).train
     except UserError as error:
         assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
-        assumed += " All tokens are taken to be a video's." * bool(model.sight)
+        assumed += " All tokens are taken to be a video's." * bool(model.vision_processor)
         return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
     workload = job_workload(settings, model, global_batch, examples)
     found = f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."

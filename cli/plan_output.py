@@ -8,14 +8,14 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ..planner import units
-from ..planner.cluster import Cluster
-from ..planner.estimate import Estimate
-from ..planner.zero3 import Zero3
+from ..planner.cost.estimate import Estimate
+from ..planner.cost.zero3 import Zero3
+from ..planner.spec.cluster import Cluster
 from ..training.rehearsal import Rehearsal
 
 TABLE_WIDTH = 132
 HEADINGS = (
-    *("", "Nodes", "Between\nnodes", "Step", "Tokens/s", "Link bytes\na step"),
+    *("", "Nodes", "Between\nnodes", "Step", "TokenCounts/s", "Link bytes\na step"),
     *("GPU\nmemory", "Host\nmemory", "With a save in\nthe background"),
 )
 

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..corpus.examples import Examples
+from ..corpus.batches.examples import Examples
 from ..corpus.prepare import check_datasets
-from ..corpus.rows import IGNORED_LABEL, Example
+from ..corpus.rows.example import IGNORED_LABEL, Example
+from ..corpus.text.tokenizer_kinds import open_tokenizer, tokenizer_files
 from ..corpus.tokenized_path import saved_sources
-from ..corpus.tokenizer_kinds import open_tokenizer, tokenizer_files
-from ..training.announce import warn_of_config
-from ..training.display import Display
-from ..training.early_checks import check_keys, check_steps
-from ..training.inputs import follow_adapters, open_corpus, open_model
-from ..training.keys import read_settings
+from ..runtime.display import Display
+from ..training.config.keys import read_settings
+from ..training.inputs.model import follow_adapters, open_corpus, open_model
+from ..training.startup.announce import warn_of_config
+from ..training.startup.early_checks import check_keys, check_steps
 from ..watch.terminal import printable
 from .arguments import read_job
 
@@ -38,7 +38,7 @@ def run_preview(arguments: Sequence[str]) -> None:
     model = open_model(settings, None, 0, Display(visible=False))
     settings, model, about_markup = follow_adapters(settings, model)
     notices += about_markup
-    check_datasets(settings, model.sight)
+    check_datasets(settings, model.vision_processor)
     check_keys(settings, model)
     if settings.tokenized_path and saved_sources(settings) is None:  # once saved, changed keys would have no effect
         notices.append(f"Training will save the examples in {settings.tokenized_path}. A preview does not.")

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..errors import UserError
-from ..training.keys import read_settings
+from ..runtime.launch_environment import read_launch_environment
+from ..runtime.supervision import supervised
+from ..training.config.keys import read_settings
 from ..training.loop import train
-from ..training.place import read_place
-from ..training.start import check_on_one_node
-from ..training.supervision import supervised
+from ..training.startup.start import check_on_one_node
 from .arguments import read_job
-from .launcher import configure_torch, launch, tell_other_nodes
-from .placement import read_placement
+from .launch.launcher import configure_torch, launch, tell_other_nodes
+from .launch.placement import read_placement
 
 
 def run_train(arguments: Sequence[str], worker_command: Sequence[str]) -> None:
     configure_torch()
-    if read_place():
+    if read_launch_environment():
         with supervised() as supervision:  # first, so that a job that one node cannot read stops the others too
             train(*read_settings(read_job(arguments)), supervision)
         return

@@ -8,25 +8,25 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
-from ..models.media import Medium
-from .cells import BadRowError
-from .chat_format import ChatOptions, Pieces, thoughts_left_out
-from .conversations import Conversation, ToolUse, conversations_of
-from .files import Record
-from .jinja import RenderError
-from .labels import Labeller
-from .layouts import Layout
-from .media_rows import MediaRows, Sight
-from .messages import MessageReader
-from .own_format import choose_format, own_templates
-from .rows import Example, has_label
-from .saved_tokenizer import GENERATION_CONFIG, changed_files, new_templates
+from ..models.vision.media import Medium
+from .datasets.row_counts import Facts, RowCounts
+from .media.media_rows import MediaRows, VisionProcessor
+from .readers.files import Record
+from .rows.cells import BadRowError
+from .rows.conversations import Conversation, ToolUse, conversations_of
+from .rows.example import Example, has_label
+from .rows.messages import MessageReader
+from .rows.schema import Schema
+from .rows.thoughts import never_closes
 from .settings import CorpusSettings
-from .tally import Facts, Tally
-from .templates import TEMPLATES
-from .thoughts import never_closes
-from .tokenizer import batches, require_embedding
-from .tokenizer_kinds import open_tokenizer, optional_json
+from .text.chat_format import ChatOptions, Segments, thoughts_left_out
+from .text.jinja import RenderError
+from .text.jinja_format import choose_format, own_templates
+from .text.labels import Labeller
+from .text.saved_tokenizer import GENERATION_CONFIG, changed_files, new_templates
+from .text.templates import TEMPLATES
+from .text.tokenizer import batches, require_embedding
+from .text.tokenizer_kinds import open_tokenizer, optional_json
 
 _THINKING = {True: "learned", False: "removed", None: "learned where an answer has some"}
 
@@ -34,22 +34,26 @@ _THINKING = {True: "learned", False: "removed", None: "learned where an answer h
 class _Draft(NamedTuple):
     where: str
     conversations: Sequence[Conversation] = ()  # one, or a chosen and a rejected one
-    versions: Sequence[list[Pieces]] = ()  # the parts of each
+    versions: Sequence[list[Segments]] = ()  # the parts of each
     unused: Collection[str] = ()
     media: Sequence[Medium] = ()
     fault: str = ""
 
     def texts(self) -> Iterator[str]:
-        return (piece for parts in self.versions for part in parts for piece in part if isinstance(piece, str))
+        return (segment for parts in self.versions for part in parts for segment in part if isinstance(segment, str))
 
 
 class ChatEncoder:
     def __init__(
-        self, settings: CorpusSettings, model_folder: Path, vocabulary_size: int, sight: Sight | None = None
+        self,
+        settings: CorpusSettings,
+        model_folder: Path,
+        vocabulary_size: int,
+        vision_processor: VisionProcessor | None = None,
     ) -> None:
         self._settings, self._folder, self._vocabulary_size = settings, model_folder, vocabulary_size
         self._tokenizer = open_tokenizer(model_folder)
-        self._markers = sight.markers(self._tokenizer) if sight else {}
+        self._markers = vision_processor.markers(self._tokenizer) if vision_processor else {}
         options = ChatOptions(settings.default_system, settings.enable_thinking, settings.forgets_thoughts)
         self._format = choose_format(model_folder, self._tokenizer, settings.template, options)
         require_embedding(self._format.stop_token[1], vocabulary_size, model_folder)
@@ -88,25 +92,25 @@ class ChatEncoder:
             )
 
     def encode(
-        self, records: Iterable[Record], layout: Layout, media: MediaRows | None, tally: Tally, dropped: TextIO
+        self, records: Iterable[Record], schema: Schema, media: MediaRows | None, counts: RowCounts, dropped: TextIO
     ) -> Iterator[tuple[Example, ...]]:
         """The sequences of each record: none if it is dropped."""
-        drafts = (self._draft(record, layout, media) for record in records)
+        drafts = (self._draft(record, schema, media) for record in records)
         for batch in batches(drafts, lambda draft: sum(map(len, draft.texts()))):
             texts = list(dict.fromkeys(text for draft in batch for text in draft.texts()))  # markup repeats
             encoded = dict(zip(texts, self._tokenizer.encode(texts), strict=True)) if texts else {}
             for draft in batch:
                 try:
-                    yield self._sequences(draft, encoded, media, tally)
+                    yield self._sequences(draft, encoded, media, counts)
                 except BadRowError as fault:
                     print(f"{draft.where}: {fault}", file=dropped)
-                    tally.count_dropped(draft.where, str(fault))
+                    counts.count_dropped(draft.where, str(fault))
                     yield ()
 
-    def _draft(self, record: Record, layout: Layout, media: MediaRows | None) -> _Draft:
-        reader = MessageReader(layout.tags, self._settings.train_on_prompt)
+    def _draft(self, record: Record, schema: Schema, media: MediaRows | None) -> _Draft:
+        reader = MessageReader(schema.tags, self._settings.train_on_prompt)
         try:
-            conversations = list(map(self._to_train, conversations_of(record.fields, layout, reader)))
+            conversations = list(map(self._to_train, conversations_of(record.fields, schema, reader)))
             versions = list(map(self._format.parts, conversations))
             unused = reader.unused.union(*map(self._unused_thoughts, conversations, versions))
             if media is None:
@@ -128,19 +132,19 @@ class ChatEncoder:
                     raise BadRowError("an answer is all thinking, which `enable_thinking: false` removes")
         return conversation
 
-    def _unused_thoughts(self, conversation: Conversation, parts: list[Pieces]) -> Iterator[str]:
+    def _unused_thoughts(self, conversation: Conversation, parts: list[Segments]) -> Iterator[str]:
         off = self._format.options.enable_thinking is False
         cause = "`enable_thinking` is false" if off else "the template leaves it out"
         for thought in thoughts_left_out(conversation, parts):
             yield f"`{thought.field}` in a message, which is not used: {cause}"
 
-    def _with_markers_spelled(self, piece: str | int) -> str | int:
+    def _with_markers_spelled(self, segment: str | int) -> str | int:
         for marker, spelled in self._markers.items():
-            piece = piece.replace(marker, spelled) if isinstance(piece, str) else piece
-        return piece
+            segment = segment.replace(marker, spelled) if isinstance(segment, str) else segment
+        return segment
 
     def _sequences(
-        self, draft: _Draft, encoded: dict[str, list[int]], media: MediaRows | None, tally: Tally
+        self, draft: _Draft, encoded: dict[str, list[int]], media: MediaRows | None, counts: RowCounts
     ) -> tuple[Example, ...]:
         if draft.fault:
             raise BadRowError(draft.fault)
@@ -151,40 +155,40 @@ class ChatEncoder:
         )
         if media:
             sequences = tuple(media.placed(example, draft.media) for example in sequences)
-            tally.count_media(sequences[0].media)
-            tally.media_cut_off += len(draft.media) - len(sequences[0].media)
+            counts.count_media(sequences[0].media)
+            counts.media_cut_off += len(draft.media) - len(sequences[0].media)
         for example in sequences:
             require_embedding(int(example.ids.max()), self._vocabulary_size, self._folder)
-        tally.count_unused(draft.where, draft.unused)
-        tally.tool_uses += {use for each in draft.conversations if (use := each.tool_use)} - set(tally.tool_uses)
+        counts.count_unused(draft.where, draft.unused)
+        counts.tool_uses += {use for each in draft.conversations if (use := each.tool_use)} - set(counts.tool_uses)
         if was_cut:
-            tally.cut += 1
+            counts.cut += 1
         if not has_label(sequences[0]):
-            tally.without_labels += 1
+            counts.without_labels += 1
         if sequences[1:] and np.array_equal(sequences[0].ids, sequences[1].ids):
-            tally.same_answers += 1
+            counts.same_answers += 1
         return sequences
 
 
-def as_in_json(record: Record, file_kind: str, layout: Layout) -> Record:
+def as_in_json(record: Record, file_kind: str, schema: Schema) -> Record:
     """Undoes what a kind of file does to nested values."""
-    if file_kind in (".csv", ".tsv") and layout.kind == "preference pairs":  # a cell may be a message or just text
-        cells = {column: _messages_in(cell, layout) for column, cell in record.fields.items()}
+    if file_kind in (".csv", ".tsv") and schema.kind == "preference pairs":  # a cell may be a message or just text
+        cells = {column: _messages_in(cell, schema) for column, cell in record.fields.items()}
         return record._replace(fields=cells)
     return record
 
 
-def _messages_in(cell: Any, layout: Layout) -> Any:
+def _messages_in(cell: Any, schema: Schema) -> Any:
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         parsed = json.loads(cell)
         first = parsed[0] if parsed and isinstance(parsed, list) else parsed
-        if isinstance(first, dict) and layout.tags.role_in(first) is not None:
+        if isinstance(first, dict) and schema.tags.role_in(first) is not None:
             return parsed
     return cell
 
 
-def _joined(part: Pieces, encoded: dict[str, list[int]]) -> list[int]:
+def _joined(part: Segments, encoded: dict[str, list[int]]) -> list[int]:
     ids: list[int] = []
-    for piece in part:
-        ids += encoded[piece] if isinstance(piece, str) else [piece]
+    for segment in part:
+        ids += encoded[segment] if isinstance(segment, str) else [segment]
     return ids

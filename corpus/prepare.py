@@ -11,20 +11,20 @@ import numpy as np
 from ..checkpoints_tools.hf_folder import describing_files
 from ..errors import UserError
 from . import tokenized_path
-from .cache import cached_folder
+from .batches.cache import cached_folder
+from .batches.examples import Examples, PackedRows, PackedTexts, SeparateTexts, WholeRows
+from .batches.selection import Rows, mixed, split
 from .chat_encoder import ChatEncoder
-from .examples import Examples, PackedRows, PackedTexts, SeparateTexts, WholeRows
-from .layouts import Kind
-from .media_rows import Sight
-from .own_format import own_templates
-from .refusals import refuse_guess, refuse_loss, require_response_column
-from .rows import has_label
-from .selection import Rows, mixed, split
+from .datasets.refusals import refuse_guess, refuse_loss, require_response_column
+from .datasets.row_counts import Facts
+from .datasets.sources import Source, find_sources
+from .media.media_rows import VisionProcessor
+from .rows.example import has_label
+from .rows.schema import RowKind
 from .settings import CorpusSettings
-from .sources import Source, find_sources
 from .stores import StoreMaker
-from .tally import Facts
-from .tokenizer_kinds import tokenizer_files
+from .text.jinja_format import own_templates
+from .text.tokenizer_kinds import tokenizer_files
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Corpus:
     tokenizer_changes: dict[str, bytes]  # files that go over or beside the model's own in the output
 
 
-def check_datasets(settings: CorpusSettings, sight: Sight | None = None) -> None:
+def check_datasets(settings: CorpusSettings, vision_processor: VisionProcessor | None = None) -> None:
     """Names, files and first rows. It needs no tokenizer, and downloads nothing."""
     if tokenized_path.saved_sources(settings) is None:
-        _sources(settings, download=False, sees=bool(sight))
+        _sources(settings, download=False, sees=bool(vision_processor))
 
 
 def prepare_corpus(
@@ -47,10 +47,10 @@ def prepare_corpus(
     model_folder: Path,
     vocabulary_size: int,
     on_progress: Callable[[int, int], None],
-    sight: Sight | None = None,
+    vision_processor: VisionProcessor | None = None,
     resuming: bool = False,
 ) -> Corpus:
-    """`on_progress` gets the bytes done and their total, in the process that tokenises. Media need a `sight`.
+    """`on_progress` gets the bytes done and their total, in the process that tokenises.
 
     A run that is `resuming` has settled on its data, and is not stopped for dropped rows or a guessed column.
     """
@@ -63,11 +63,11 @@ def prepare_corpus(
             done, total = done + count, total + more
             on_progress(min(done, total), total)
 
-        maker = StoreMaker(keys, model_folder, vocabulary_size, on_bytes, sight, saved)
+        maker = StoreMaker(keys, model_folder, vocabulary_size, on_bytes, vision_processor, saved)
         return _corpus(maker, train, validation, resuming)
 
-    if (sources := tokenized_path.saved_sources(settings, bool(sight))) is None:
-        sources = _sources(settings, download=True, sees=bool(sight))
+    if (sources := tokenized_path.saved_sources(settings, bool(vision_processor))) is None:
+        sources = _sources(settings, download=True, sees=bool(vision_processor))
         require_response_column([*sources[0], *sources[1]], settings)
         corpus = prepared(settings, *sources, saved=False)
         if (folder := tokenized_path.saved_folder(settings)) is None:
@@ -75,7 +75,7 @@ def prepare_corpus(
         splits = {"train": corpus.train} | ({"validation": corpus.validation} if corpus.validation else {})
         tokenized_path.save(folder, splits, settings.stage == "dpo", corpus.notices)
         # Read back, so that the ranks that saved, those that came later and a resumed run all have the same identity.
-        sources = tokenized_path.saved_sources(settings, bool(sight))
+        sources = tokenized_path.saved_sources(settings, bool(vision_processor))
         assert sources is not None
     remaining = CorpusSettings(**settings.model_dump(include={"stage", "tokenized_path", "dataset_dir"}))
     corpus = prepared(remaining, *sources, saved=True)
@@ -87,7 +87,7 @@ def _sources(settings: CorpusSettings, download: bool, sees: bool) -> tuple[list
     """For training and for validation."""
     train = find_sources(settings.dataset, settings, ["train"], download, sees)
     validation = find_sources(settings.eval_dataset, settings, ["validation", "test", "train"], download, sees)
-    if any(source.layout.kind == "token ids" for source in train + validation):
+    if any(source.schema.kind == "token ids" for source in train + validation):
         for key in ("packing", "neat_packing", "train_on_prompt", "mask_history"):
             if getattr(settings, key):
                 raise UserError(f"Rows of input_ids are taken as they are, one example a row. Remove `{key}`.")
@@ -103,18 +103,18 @@ def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source], re
 
     def rows_of(sources: list[Source]) -> Rows:
         stores = maker.stores(sources)
-        tallies = [(tally, store.dropped_rows) for store in stores for tally in store.facts.tallies]
-        for source, (tally, dropped_rows) in zip(sources, tallies, strict=True):
-            notices.extend(tally.lines(source, dropped_rows))
+        row_counts = [(counts, store.dropped_rows) for store in stores for counts in store.facts.row_counts]
+        for source, (counts, dropped_rows) in zip(sources, row_counts, strict=True):
+            notices.extend(counts.lines(source, dropped_rows))
             if not resuming:
-                refuse_guess(source, [column for column, filled in tally.columns.items() if filled], settings)
-                refuse_loss(source, tally, dropped_rows, settings)
+                refuse_guess(source, [column for column, filled in counts.columns.items() if filled], settings)
+                refuse_loss(source, counts, dropped_rows, settings)
         rows = mixed(stores, [source.num_samples for source in sources], settings, random)
         if settings.mix_strategy != "concat" and sources[1:]:
             assert rows.order is not None
-            bounds = np.cumsum([0, *(tally.rows for tally, _ in tallies)])
-            counts = zip(np.histogram(rows.order, bounds)[0], sources, strict=True)
-            notices.append(f"Interleaved: {', '.join(f'{count:,} rows of {source.name}' for count, source in counts)}.")
+            bounds = np.cumsum([0, *(counts.rows for counts, _ in row_counts)])
+            taken = zip(np.histogram(rows.order, bounds)[0], sources, strict=True)
+            notices.append(f"Interleaved: {', '.join(f'{count:,} rows of {source.name}' for count, source in taken)}.")
         return rows
 
     rows, held_out = rows_of(train), rows_of(validation) if validation else None
@@ -122,10 +122,10 @@ def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source], re
         notices.append(f"`max_samples` keeps only the first {settings.max_samples:,} rows of each dataset.")
     if settings.val_size:
         rows, held_out = split(rows, settings.val_size, settings.seed)
-    examples, evaluated = _examples(rows, train[0].layout.kind, settings), None
+    examples, evaluated = _examples(rows, train[0].schema.kind, settings), None
     _require_labels(examples, "train on", "Check `labels`.")
     if held_out is not None:
-        kind = (validation or train)[0].layout.kind
+        kind = (validation or train)[0].schema.kind
         evaluated = _examples(held_out, kind, settings)
         if isinstance(evaluated, PackedTexts) and not len(evaluated):
             notices.append("The validation rows fill no block, so each is an example by itself.")
@@ -141,7 +141,7 @@ def _with_template(corpus: Corpus, facts: Facts, notices: list[str]) -> Corpus:
     )
 
 
-def _examples(rows: Rows, kind: Kind, settings: CorpusSettings) -> Examples:
+def _examples(rows: Rows, kind: RowKind, settings: CorpusSettings) -> Examples:
     batches = settings.preprocessing_batch_size, settings.preprocessing_num_workers or 1
     if kind in ("text", "a Megatron corpus"):
         bos_id = rows.stores[0].facts.bos_id

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from .templates import TEMPLATES
+from .text.templates import TEMPLATES
 
 
 def comma_separated(value: object) -> object:

@@ -10,29 +10,29 @@ from typing import Any, TextIO
 
 from ..checkpoints_tools.hf_folder import describing_files
 from ..errors import UserError
-from .cache import Row, TokenStore, cached_folder, cached_tokens
-from .cells import is_filled
+from .batches.cache import Row, TokenStore, cached_folder, cached_tokens
 from .chat_encoder import ChatEncoder, as_in_json
-from .files import Record, file_kind, read_records
-from .media_files import MediaFiles
-from .media_rows import MediaRows, Sight
-from .megatron import open_megatron
-from .rows import has_label, sequences_of, text_of
+from .datasets.row_counts import Facts, RowCounts
+from .datasets.sources import Source, records_of
+from .media.media_files import MediaFiles
+from .media.media_rows import MediaRows, VisionProcessor
+from .readers.files import Record, file_kind, read_records
+from .readers.megatron import open_megatron
+from .rows.cells import is_filled
+from .rows.example import has_label, sequences_of, text_of
 from .settings import CorpusSettings, MediaKeys
-from .sources import Source, records_of
-from .tally import Facts, Tally
-from .tokenizer import TextEncoder
-from .tokenizer_kinds import LIBRARIES
+from .text.tokenizer import TextEncoder
+from .text.tokenizer_kinds import LIBRARIES
 
 IDS_HASHED_AT_ONCE = 2**24
-MOST_COLUMNS = 1000  # that a tally remembers
+MOST_COLUMNS = 1000  # that `RowCounts` remembers
 
 _CHAT_KEYS = {
     *("stage", "cutoff_len", "train_on_prompt", "mask_history"),
     *("default_system", "enable_thinking", "preserve_thinking"),
 }
 
-_Reading = tuple[Source, MediaRows | None, Tally, Iterator[Record]]
+_Reading = tuple[Source, MediaRows | None, RowCounts, Iterator[Record]]
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class StoreMaker:
     model_folder: Path
     vocabulary_size: int
     on_bytes: Callable[[int, int], None]  # gets the bytes just read, and those of more files to come
-    sight: Sight | None
+    vision_processor: VisionProcessor | None
     saved: bool = False  # whether the sources are those of `tokenized_path`
 
     def stores(self, sources: Sequence[Source]) -> list[TokenStore]:
         """Their rows follow each other in the order of `sources`, which are all of one kind."""
-        settings, kind = self.settings, sources[0].layout.kind
+        settings, kind = self.settings, sources[0].schema.kind
         if kind == "a Megatron corpus":
             return [self._megatron_store(source) for source in sources]
         options: list[object] = [repr(sources), settings.max_samples, settings.template, self.vocabulary_size]
@@ -54,8 +54,8 @@ class StoreMaker:
         if kind in ("conversations", "preference pairs"):
             options += [settings.model_dump(include=_CHAT_KEYS), settings.packs_conversations]
         media = [self._media_of(source) for source in sources]
-        if self.sight:
-            options += [self.sight.keys.model_dump(include=set(MediaKeys.model_fields))]
+        if self.vision_processor:
+            options += [self.vision_processor.keys.model_dump(include=set(MediaKeys.model_fields))]
             options += [rows.files.identity for rows in media if rows and rows.files]
         build = {"text": self._texts, "token ids": self._ids}.get(kind, self._conversations)
         files = [*(file for source in sources for file in source.files), *describing_files(self.model_folder)]
@@ -66,9 +66,9 @@ class StoreMaker:
         ]
 
     def _media_of(self, source: Source) -> MediaRows | None:
-        if self.sight is None:
+        if self.vision_processor is None:
             return None
-        limit, given = self._limit(source), self.sight.keys.media_dir
+        limit, given = self._limit(source), self.vision_processor.keys.media_dir
         own, usual = str(source.files[0].parent), given or self.settings.dataset_dir
         # An entry's paths are as LLaMA-Factory finds them, and saved ones have their folder in them already.
         order = (
@@ -76,71 +76,71 @@ class StoreMaker:
         )
         folders = [Path(folder).expanduser() for folder in order if folder]
         records = itertools.islice(records_of(source.files), limit)
-        files = MediaFiles(source, records, limit, folders, self.on_bytes) if source.layout.media else None
-        return MediaRows(self.sight, source.layout, files)
+        files = MediaFiles(source, records, limit, folders, self.on_bytes) if source.schema.media else None
+        return MediaRows(self.vision_processor, source.schema, files)
 
     def _texts(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
         encoder = TextEncoder(self.model_folder, self.settings.template, self.vocabulary_size)
         facts.bos_id = encoder.bos_id
-        for source, _media, _tally, records in datasets:
-            for ids in encoder.encode(text_of(record, source.layout) for record in records):
+        for source, _media, _counts, records in datasets:
+            for ids in encoder.encode(text_of(record, source.schema) for record in records):
                 yield [(ids, None, ())]
 
     def _ids(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
         paired = self.settings.stage == "dpo"
-        for source, media, tally, records in datasets:
+        for source, media, counts, records in datasets:
             for record in records:
-                sequences = sequences_of(record, source.layout, self.vocabulary_size, self.saved)
+                sequences = sequences_of(record, source.schema, self.vocabulary_size, self.saved)
                 if media:
                     sequences = media.with_saved_media(record, sequences, paired)
-                    tally.count_media(
+                    counts.count_media(
                         [each for example in sequences[: 1 if paired else None] for each in example.media]
                     )
                 if paired and not all(map(has_label, sequences)):
                     raise UserError(f"{record.where} has an answer with no label to predict. Remove that row.")
-                tally.without_labels += not any(map(has_label, sequences))
+                counts.without_labels += not any(map(has_label, sequences))
                 yield sequences
 
     def _conversations(self, datasets: Iterable[_Reading], facts: Facts, dropped: TextIO) -> Iterator[Row]:
-        encoder = ChatEncoder(self.settings, self.model_folder, self.vocabulary_size, self.sight)
-        for source, media, tally, records in datasets:
-            yield from encoder.encode(records, source.layout, media, tally, dropped)
-            listed = "".join(f"\n  {line}" for line in tally.first_dropped)
-            for meaning, count in (("images", tally.images), ("videos", tally.videos)):
-                if not count and tally.columns.get(source.layout.media.get(meaning, "")):
-                    cut = "\n  They lie in turns that `cutoff_len` cuts off: raise it." * bool(tally.media_cut_off)
+        encoder = ChatEncoder(self.settings, self.model_folder, self.vocabulary_size, self.vision_processor)
+        for source, media, counts, records in datasets:
+            yield from encoder.encode(records, source.schema, media, counts, dropped)
+            listed = "".join(f"\n  {line}" for line in counts.first_dropped)
+            for meaning, count in (("images", counts.images), ("videos", counts.videos)):
+                if not count and counts.columns.get(source.schema.media.get(meaning, "")):
+                    cut = "\n  They lie in turns that `cutoff_len` cuts off: raise it." * bool(counts.media_cut_off)
                     if listed or cut:
                         raise UserError(f"None of the {meaning} of dataset `{source.name}` can be used:{listed}{cut}")
-            if tally.dropped == tally.rows:
+            if counts.dropped == counts.rows:
                 raise UserError(
                     f"No row of dataset `{source.name}` can be used. Correct the rows or `columns`:{listed}"
                 )
-            if tally.dropped + tally.without_labels == tally.rows:
+            if counts.dropped + counts.without_labels == counts.rows:
                 raise UserError(f"No row of dataset `{source.name}` has a label within `cutoff_len`. Raise it.")
-        encoder.describe(facts, {use for tally in facts.tallies for use in tally.tool_uses})
+        encoder.describe(facts, {use for counts in facts.row_counts for use in counts.tool_uses})
 
     def _read(self, sources: Sequence[Source], media: Sequence[MediaRows | None], facts: Facts) -> Iterator[_Reading]:
         for source, its_media in zip(sources, media, strict=True):
-            facts.tallies.append(tally := Tally())
-            yield source, its_media, tally, self._records(source, tally)
+            facts.row_counts.append(counts := RowCounts())
+            yield source, its_media, counts, self._records(source, counts)
 
     def _limit(self, source: Source) -> int | None:
         """`num_samples` draws from all rows, and only then does `max_samples` count."""
         return None if source.num_samples else self.settings.max_samples
 
-    def _records(self, source: Source, tally: Tally) -> Iterator[Record]:
-        chat = source.layout.kind in ("conversations", "preference pairs")
+    def _records(self, source: Source, counts: RowCounts) -> Iterator[Record]:
+        chat = source.schema.kind in ("conversations", "preference pairs")
         records = ((file_kind(file), read_records(file)) for file in source.files)
         with_kinds = ((kind, record) for kind, of_file in records for record in of_file)
-        rows, columns = 0, tally.columns
+        rows, columns = 0, counts.columns
         for kind, record in itertools.islice(with_kinds, self._limit(source)):
             self.on_bytes(record.size, 0)
             rows += 1
             for column, value in record.fields.items():
                 if not columns.get(column) and len(columns) < MOST_COLUMNS:
                     columns[column] = is_filled(value)
-            yield as_in_json(record, kind, source.layout) if chat else record
-        tally.rows = rows
+            yield as_in_json(record, kind, source.schema) if chat else record
+        counts.rows = rows
 
     def _megatron_store(self, source: Source) -> TokenStore:
         """Its ids stay where they are. Only their digest and their range are cached."""
@@ -161,4 +161,6 @@ class StoreMaker:
                 f"{source.files[0]} holds id {outside[0]}, but the model's ids are 0 to {self.vocabulary_size - 1}. "
                 "Tokenise it with this model's tokenizer."
             )
-        return TokenStore(ids, None, offsets, None, summary["digest"], Facts(tallies=[Tally(rows=len(offsets) - 1)]))
+        return TokenStore(
+            ids, None, offsets, None, summary["digest"], Facts(row_counts=[RowCounts(rows=len(offsets) - 1)])
+        )

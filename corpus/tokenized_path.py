@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError
-from .examples import Examples
-from .layouts import holds_token_ids
-from .saved_dataset import Columns, save_splits, saved_splits
-from .saved_media import SavedMedia
+from .batches.examples import Examples
+from .datasets.sources import Source, id_schema, records_of
+from .media.saved_media import SavedMedia
+from .readers.saved_dataset import Columns, save_splits, saved_splits
+from .rows.schema import holds_token_ids
 from .settings import CorpusSettings
-from .sources import Source, id_layout, records_of
 
 _ORIGIN_FILE = "prepared-from.txt"
 # Saved examples are taken as they are. The keys of the markup still decide the saved tokenizer.
@@ -38,7 +38,7 @@ def saved_sources(settings: CorpusSettings, sees: bool = False) -> tuple[list[So
         if (name == "train" or name.startswith("validation")) and (first := next(records_of(files), None)):
             if not holds_token_ids(first.fields):
                 raise UserError(f"`tokenized_path` {folder} has no input_ids. Give it as `dataset` instead.")
-            sources[name] = Source(f"{folder} ({name})", files, id_layout(str(folder), first, settings.stage, sees))
+            sources[name] = Source(f"{folder} ({name})", files, id_schema(str(folder), first, settings.stage, sees))
     if "train" not in sources:
         raise UserError(
             f"`tokenized_path` {folder} has no rows in a split `train`, only {list(splits)}. Save it again."

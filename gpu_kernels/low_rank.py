@@ -1,4 +1,4 @@
-"""LoRA's thin products for one linear layer in five launches, where cuBLAS takes up to twelve.
+"""LoRA's thin matmuls for one linear layer in five launches, where cuBLAS takes up to twelve.
 
 Each direction narrows one side of the layer to the hidden values, and widens those to the other. Memory limits both.
 """
@@ -182,7 +182,7 @@ def _widen(
     FEATURES: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """Also fills `thin` with the sum of the terms, as it is rounded for the product."""
+    """Also fills `thin` with the sum of the terms, as it is rounded for the matmul."""
     first, part = (tl.program_id(0) // PARTS * TOKENS).to(tl.int64), tl.program_id(0) % PARTS
     terms, thin, wide = terms + first * (TERMS * HIDDEN), thin + first * HIDDEN, wide + first * WIDTH
     rows, left, ranks = tl.arange(0, TOKENS), tokens - first.to(tl.int32), tl.arange(0, RANK_BLOCK)

@@ -1,26 +1,26 @@
 """What the decoder computes, moves and keeps, counted from its shards.
 
-A product is 2 FLOPs a weight a token, causal attention counts at half, and nothing is recomputed.
+A matmul is 2 FLOPs a weight a token, causal attention counts at half, and nothing is recomputed.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..parallel.linear import Linear
-from ..parallel.quantised import QuantisedParameter
 from ..parallel.shards import Parameter
-from .alibi import widened_head_size
-from .architecture import Architecture
-from .media import Medium
+from ..parallel.tensor.linear import Linear
+from ..parallel.tensor.quantised import QuantisedParameter
+from .config.architecture import Architecture
+from .layers.alibi import widened_head_size
 from .shards import LayerShard, StageShard, fullest_shard
-from .tower_costs import TowerCosts
 from .tuning import Tuning
+from .vision.costs import TowerCosts
+from .vision.media import Medium
 
 
 @dataclass(frozen=True)
 class TrainingFlops:
-    """A matrix has one product forward, one for its input's gradient and, if it trains, one for its own."""
+    """A matrix has one matmul forward, one for its input's gradient and, if it trains, one for its own."""
 
     per_token: int
     per_squared_length: int
@@ -54,7 +54,7 @@ class Work(NamedTuple):
 
     weights: float = 0  # that each token is multiplied by
     attention: float = 0  # FLOPs, over the square of an example's length
-    moved: float = 0  # values a token that the operations between the large products read or write
+    moved: float = 0  # values a token that the operations between the large matmuls read or write
     calls: float = 0  # operations that Python starts
     collectives: float = 0  # under TP, each of a hidden state a token
     dequantised: float = 0  # of the weights

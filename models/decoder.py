@@ -10,22 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..parallel.comm.group import Group
 from ..parallel.device import to_device
-from ..parallel.group import Group
-from ..parallel.low_rank import random_keys
-from ..parallel.sequence import TokenSplit, share_length
-from ..parallel.stash import Stash, Stashed
-from ..parallel.vocabulary import NO_ID, VocabularyEmbedding, VocabularyHead
-from .alibi import alibi_attention, alibi_slopes
-from .attention import Boundaries
-from .blocks import Backward, Block, Inner, back_through_norm, gate
-from .chunked_mlp import ChunkedMlp
-from .media import Medium, end_to_end, positions_of, share_of
-from .pointwise import add_and_norm
-from .rotary import RotaryAttention
+from ..parallel.offload.activations import ActivationOffload, OffloadedActivation
+from ..parallel.partition import share_length
+from ..parallel.tensor.low_rank import random_keys
+from ..parallel.tensor.sequence import TokenSplit
+from ..parallel.tensor.vocabulary import NO_ID, VocabularyEmbedding, VocabularyHead
+from .config.vision import Vision
+from .layers.alibi import alibi_attention, alibi_slopes
+from .layers.blocks import Backward, Block, Inner, back_through_norm, gate
+from .layers.chunked_mlp import ChunkedMlp
+from .layers.pointwise import add_and_norm
+from .layers.rotary import RotaryAttention
+from .layers.sdpa import Boundaries
 from .shards import LayerShard, StageShard
-from .tower import Encoded, Tower
-from .vision import Vision
+from .vision.media import Medium, end_to_end, positions_of, share_of
+from .vision.tower import Encoded, Tower
 
 # Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient,
 # if a backward pass follows.
@@ -44,7 +45,7 @@ class Recomputed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tokens:
+class MicroBatch:
     """A micro-batch as the decoder sees it: examples laid end to end, on the device."""
 
     ids: Tensor
@@ -60,7 +61,7 @@ class Tokens:
         longest_in_job: int,
         device: torch.device,
         dropout_seeds: Sequence[Sequence[int]] = (),
-    ) -> "Tokens":
+    ) -> "MicroBatch":
         """Without a seed for each example, nothing is dropped."""
         lengths = tuple(map(len, examples))
         ids = torch.from_numpy(np.concatenate(examples, dtype=np.int64))
@@ -71,7 +72,7 @@ class Tokens:
         dropout_keys = to_device(torch.from_numpy(np.concatenate(keys)), device) if keys else None
         return cls(to_device(ids, device), to_device(positions, device), boundaries, dropout_keys)
 
-    def with_media(self, vision: Vision, by_example: Sequence[Sequence[Medium]]) -> "Tokens":
+    def with_media(self, vision: Vision, by_example: Sequence[Sequence[Medium]]) -> "MicroBatch":
         lengths, ids = self.examples.lengths, self.ids.clone()
         positions = torch.from_numpy(np.concatenate(list(map(partial(positions_of, vision), lengths, by_example))))
         media = end_to_end(lengths, by_example)
@@ -86,16 +87,16 @@ class DecoderPass:
     def __init__(
         self,
         shard: StageShard,
-        tokens: Tokens,
+        tokens: MicroBatch,
         group: Group,
         criterion: Criterion,
         recomputed: Recomputed,
         mlp_chunk_tokens: int,
-        stash: Stash,
+        offload: ActivationOffload,
         tower: Tower | None = None,
     ) -> None:
         """With `mlp_chunk_tokens` 0, the MLP takes all tokens at once."""
-        self._mlp_chunk_tokens, self._stash, self._tower = mlp_chunk_tokens, stash, tower
+        self._mlp_chunk_tokens, self._offload, self._tower = mlp_chunk_tokens, offload, tower
         self._shard, self._tokens, self._recomputed, self._criterion = shard, tokens, recomputed, criterion
         self._split = TokenSplit(group, len(tokens.ids), tokens.dropout_keys)
         self.boundary_shape = (share_length(len(tokens.ids), group.size), shard.architecture.hidden_size)
@@ -109,20 +110,20 @@ class DecoderPass:
         stream = self._embed(shard.embedding) if shard.embedding else activation
         assert stream is not None
         training, attention, update = torch.is_grad_enabled(), self._attention(stream.dtype), None
-        (whole, cheap, offloaded), stashed = self._recomputed, None
+        (whole, cheap, offloaded), parked = self._recomputed, None
         for number, layer in enumerate(shard.layers, start=-shard.frozen_layers):
             keeps, blocks = training and number >= whole, self._blocks(layer, attention)
             if training and 0 <= number < whole:
                 stream, update = stream if update is None else stream + update, None
-                stashed = Stashed(self._stash, stream, earlier=stashed) if number < offloaded else None
-                self._backwards.append(partial(_run_again, blocks, stashed or stream, split))
+                parked = OffloadedActivation(self._offload, stream, earlier=parked) if number < offloaded else None
+                self._backwards.append(partial(_run_again, blocks, parked or stream, split))
             with torch.set_grad_enabled(keeps):
                 for block in blocks:
                     stream, update, backward = block.forward(stream, update, split, number < whole + cheap)
                     self._backwards += [backward] * keeps
                     del backward
-            if stashed and number < offloaded:
-                stashed.let_go()
+            if parked and number < offloaded:
+                parked.let_go()
         if not shard.output:
             return stream if update is None else stream + update
         stream, normed = add_and_norm(stream, update, shard.output.norm.data, epsilon)
@@ -177,9 +178,9 @@ class DecoderPass:
         return lambda layer, features: attention(features)
 
 
-def _run_again(blocks: Blocks, kept: Tensor | Stashed, split: TokenSplit, gradient: Tensor) -> Tensor:
+def _run_again(blocks: Blocks, kept: Tensor | OffloadedActivation, split: TokenSplit, gradient: Tensor) -> Tensor:
     """A layer's forward pass, and then its backward pass."""
-    stream = kept.take() if isinstance(kept, Stashed) else kept
+    stream = kept.take() if isinstance(kept, OffloadedActivation) else kept
     stream, update, backward = blocks[0].forward(stream, None, split, recompute_cheap=False)
     backwards = [backward, blocks[1].backward_from(stream, update, split)]
     del update, backward

@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..parallel.group import Group
-from ..parallel.sequence import TokenSplit
+from ..parallel.comm.group import Group
+from ..parallel.offload.activations import ActivationOffload
 from ..parallel.shards import PieceReader
-from ..parallel.stash import Stash
-from ..parallel.vocabulary import VocabularyHead
-from .architecture import Architecture
-from .decoder import DecoderPass, Recomputed, Tokens
+from ..parallel.tensor.sequence import TokenSplit
+from ..parallel.tensor.vocabulary import VocabularyHead
+from .config.architecture import Architecture
+from .decoder import DecoderPass, MicroBatch, Recomputed
 from .shards import shard_model
 
 
@@ -25,7 +25,7 @@ def stream_logits(
     """In fp32. The embedding, each layer and the head are a stage of their own, and one is in memory at a time."""
     stages = shard_model(replace(architecture, vision=None), [0, *[1] * architecture.layers, 0], tp=1).values()
     cpu = torch.device("cpu")
-    tokens, alone = Tokens.of([ids], len(ids), cpu), Group((0,), 0, None)
+    tokens, alone = MicroBatch.of([ids], len(ids), cpu), Group((0,), 0, None)
     done, total = 0, 4 * sum(parameter.size for stage in stages for parameter in stage.parameters())
     logits: list[Tensor] = []
 
@@ -38,7 +38,9 @@ def stream_logits(
             parameter.data = torch.empty(parameter.shape)
             for piece, rows in parameter.placed_pieces():
                 parameter.data[rows] = read(piece)
-        activation = DecoderPass(stage, tokens, alone, keep_logits, Recomputed(), 0, Stash(cpu)).forward(activation)
+        activation = DecoderPass(stage, tokens, alone, keep_logits, Recomputed(), 0, ActivationOffload(cpu)).forward(
+            activation
+        )
         for parameter in stage.parameters():
             done += parameter.data.nbytes
             del parameter.data

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..parallel.low_rank import Branch, LowRank
 from ..parallel.shards import Parameter, Piece
+from ..parallel.tensor.low_rank import Branch, LowRank
 from .tuning import DOWN, UP, Lora
 
 

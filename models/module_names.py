@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..errors import UserError
-from .architecture import Architecture
+from .config.architecture import Architecture
+from .config.vision import PROJECTOR
 from .shards import tensor_shapes
-from .vision import PROJECTOR
 
 
 def projections(architecture: Architecture) -> list[str]:

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..parallel.linear import ColumnLinear, RowLinear
-from ..parallel.low_rank import LowRank
-from ..parallel.quantised import QuantisedParameter
-from ..parallel.shards import Holder, Holders, Parameter, Piece, find_holders
-from ..parallel.splits import Heads, deal_aligned, deal_heads, scaled
-from ..parallel.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
-from .architecture import Architecture
+from ..parallel.partition import Heads, partition_aligned, partition_heads, scaled
+from ..parallel.shards import Coordinate, Holders, Parameter, Piece, find_holders
+from ..parallel.tensor.linear import ColumnLinear, RowLinear
+from ..parallel.tensor.low_rank import LowRank
+from ..parallel.tensor.quantised import QuantisedParameter
+from ..parallel.tensor.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
+from .config.architecture import Architecture
+from .config.vision import PROJECTOR, Vision, tower_shapes
 from .lora import adapter_for
 from .tuning import FULL, Tuning
-from .vision import PROJECTOR, Vision, tower_shapes
 
 _Rows = tuple[str, int, range]  # a module, its number of rows, and those that a rank holds
 
@@ -94,27 +94,27 @@ class StageShard:
 
 def shard_model(
     architecture: Architecture, layers_per_stage: Sequence[int], tp: int, tuning: Tuning = FULL
-) -> dict[Holder, StageShard]:
+) -> dict[Coordinate, StageShard]:
     """Describes every rank's shard. Nothing is allocated."""
     shards = {}
     trained_before = False
     for stage in range(len(layers_per_stage)):
-        for holder in (Holder(stage, index) for index in range(tp)):
-            shard = _tuned_shard(architecture, layers_per_stage, tp, holder, tuning)
-            shards[holder] = replace(shard, frozen_layers=0) if trained_before else shard
+        for coordinate in (Coordinate(stage, index) for index in range(tp)):
+            shard = _tuned_shard(architecture, layers_per_stage, tp, coordinate, tuning)
+            shards[coordinate] = replace(shard, frozen_layers=0) if trained_before else shard
         trained_before |= shard.trains
     return shards
 
 
 def fullest_shard(architecture: Architecture, tp: int, tuning: Tuning) -> StageShard:
     """The whole model as one stage, on the TP rank with the most heads."""
-    heads = [deal_heads(architecture.query_heads, architecture.key_value_heads, tp, index) for index in range(tp)]
+    heads = [partition_heads(architecture.query_heads, architecture.key_value_heads, tp, index) for index in range(tp)]
     fullest = max(range(tp), key=lambda index: len(heads[index].query))
-    return _tuned_shard(architecture, [architecture.layers], tp, Holder(0, fullest), tuning)
+    return _tuned_shard(architecture, [architecture.layers], tp, Coordinate(0, fullest), tuning)
 
 
-def piece_holders(shards: dict[Holder, StageShard]) -> Holders:
-    return find_holders({holder: shard.parameters() for holder, shard in shards.items()})
+def piece_holders(shards: dict[Coordinate, StageShard]) -> Holders:
+    return find_holders({coordinate: shard.parameters() for coordinate, shard in shards.items()})
 
 
 def tensor_shapes(architecture: Architecture, tuning: Tuning = FULL) -> dict[str, tuple[int, ...]]:
@@ -133,11 +133,11 @@ def parameter_count(architecture: Architecture, tuning: Tuning = FULL) -> int:
 
 
 def _tuned_shard(
-    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder, tuning: Tuning
+    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, coordinate: Coordinate, tuning: Tuning
 ) -> StageShard:
     """As if nothing trained before its stage."""
     architecture = replace(architecture, tied=False) if tuning.unties else architecture
-    shard = _stage_shard(architecture, layers_per_stage, tp, holder, tuning)
+    shard = _stage_shard(architecture, layers_per_stage, tp, coordinate, tuning)
     for parameter in shard.parameters():
         parameter.frozen = frozenset(piece for piece in parameter.pieces if not tuning.trains(piece.name))
     return replace(shard, frozen_layers=_frozen_layers(shard))
@@ -151,18 +151,18 @@ def _frozen_layers(shard: StageShard) -> int:
 
 
 def _stage_shard(
-    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, holder: Holder, tuning: Tuning
+    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, coordinate: Coordinate, tuning: Tuning
 ) -> StageShard:
     names, hidden = architecture.names, architecture.hidden_size
-    rows = deal_aligned(architecture.vocabulary_size, tp, holder.tensor_index)
+    rows = partition_aligned(architecture.vocabulary_size, tp, coordinate.tensor_index)
 
     def vocabulary_matrix(module: str) -> Parameter:
         return Parameter((Piece.of(f"{module}.weight", (architecture.vocabulary_size, hidden), rows),))
 
     embedding = output = None
-    if holder.stage == 0:
+    if coordinate.stage == 0:
         embedding = VocabularyEmbedding(vocabulary_matrix(names.embedding), architecture.padding_id)
-    if holder.stage == len(layers_per_stage) - 1:
+    if coordinate.stage == len(layers_per_stage) - 1:
         if architecture.tied and embedding:
             head = embedding.weight
             head.gradients_per_micro_batch = 2
@@ -170,12 +170,12 @@ def _stage_shard(
             head = vocabulary_matrix(names.embedding if architecture.tied else names.head)
         head_class = NormalisedHead if architecture.normalised_head else VocabularyHead
         output = OutputShard(_vector(f"{names.final_norm}.weight", hidden), head_class(head))
-    first = sum(layers_per_stage[: holder.stage])
-    indices = range(first, first + layers_per_stage[holder.stage])
-    heads = deal_heads(architecture.query_heads, architecture.key_value_heads, tp, holder.tensor_index)
-    mlp_columns = deal_aligned(architecture.mlp_size, tp, holder.tensor_index)
+    first = sum(layers_per_stage[: coordinate.stage])
+    indices = range(first, first + layers_per_stage[coordinate.stage])
+    heads = partition_heads(architecture.query_heads, architecture.key_value_heads, tp, coordinate.tensor_index)
+    mlp_columns = partition_aligned(architecture.mlp_size, tp, coordinate.tensor_index)
     layers = tuple(_layer_shard(architecture, index, heads, mlp_columns, tuning) for index in indices)
-    tower = _tower_shard(architecture.vision, tuning) if architecture.vision and holder.stage == 0 else None
+    tower = _tower_shard(architecture.vision, tuning) if architecture.vision and coordinate.stage == 0 else None
     return StageShard(architecture, heads, embedding, layers, output, tower)
 
 

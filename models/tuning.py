@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..parallel.quantised import Quantisation
+from ..parallel.tensor.quantised import Quantisation
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a module's path, as PEFT names them
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from .control import Control
+from .comm.control import Control
 from .shards import Piece
 
 

@@ -1,4 +1,4 @@
-"""What differs between devices: copies, matrix products, and whether Triton's kernels stand in for plain torch."""
+"""What differs between devices: copies, matmuls, and whether Triton's kernels stand in for plain torch."""
 
 import functools
 import importlib
@@ -28,14 +28,14 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`. The CPU works in fp32, as its half-precision products are over 20 times slower."""
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`. The CPU works in fp32, as its half-precision matmuls are over 20 times slower."""
     if left.is_cuda or left.dtype == torch.float32:
         return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
-    return product(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
+    return matmul(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, keep: bool = True, scale: float = 1) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, keep: bool = True, scale: float = 1) -> None:
     """`total += scale * left @ right`, with no rounding before the sum. Without `keep`, `total` is not read."""
     if left.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(keep), alpha=scale, out=total)

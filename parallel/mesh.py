@@ -7,11 +7,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from .channels import Inbox, Outbox, Receiver, Sender
-from .group import Group
-from .replicas import TieredGroup, replicas_per_block
-from .shards import Holder
-from .traffic import Traffic
+from .comm.channels import Inbox, Outbox, Receiver, Sender
+from .comm.group import Group
+from .comm.tiered_group import TieredGroup, replicas_per_block
+from .comm.traffic import Traffic
+from .shards import Coordinate
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,21 @@ class Layout:
     dp: int
     rank_order: tuple[int, ...]  # the grid flattened: the tensor index runs fastest, then the replica, then the stage
 
-    def rank_at(self, holder: Holder, replica: int) -> int:
-        return self.rank_order[(holder.stage * self.dp + replica) * self.tp + holder.tensor_index]
+    def rank_at(self, coordinate: Coordinate, replica: int) -> int:
+        return self.rank_order[(coordinate.stage * self.dp + replica) * self.tp + coordinate.tensor_index]
 
-    def place_of(self, rank: int) -> tuple[Holder, int]:
+    def place_of(self, rank: int) -> tuple[Coordinate, int]:
         """The rank's place in the model, and its replica."""
         row, tensor_index = divmod(self.rank_order.index(rank), self.tp)
         stage, replica = divmod(row, self.dp)
-        return Holder(stage, tensor_index), replica
+        return Coordinate(stage, tensor_index), replica
 
-    def stage_holders(self, stage: int) -> list[Holder]:
-        return [Holder(stage, index) for index in range(self.tp)]
+    def stage_coordinates(self, stage: int) -> list[Coordinate]:
+        return [Coordinate(stage, index) for index in range(self.tp)]
 
     @property
-    def holders(self) -> list[Holder]:
-        return [holder for stage in range(self.pp) for holder in self.stage_holders(stage)]
+    def coordinates(self) -> list[Coordinate]:
+        return [coordinate for stage in range(self.pp) for coordinate in self.stage_coordinates(stage)]
 
     def __str__(self) -> str:
         return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
@@ -50,14 +50,14 @@ class Mesh:
         self.node_of_rank = tuple(node_of_rank)
         self.rank = self._own_rank()
         self.traffic = Traffic(self.rank, self.node_of_rank)
-        self.holder, self.replica = layout.place_of(self.rank)
+        self.coordinate, self.replica = layout.place_of(self.rank)
         self._timeout = timeout
         self._backend = "nccl" if device.type == "cuda" else "gloo"
         self._handles: dict[tuple[object, ...], dist.ProcessGroup] = {}
-        stages = [layout.stage_holders(stage) for stage in range(layout.pp)]
+        stages = [layout.stage_coordinates(stage) for stage in range(layout.pp)]
         (self.tensor,) = self.groups_among(stages).values()
         # Every rank takes part in making every group, and keeps its own.
-        (self.data,) = [group for holder in layout.holders for group in self._join_replicas(holder)]
+        (self.data,) = [group for coordinate in layout.coordinates for group in self._join_replicas(coordinate)]
         pipelines = self._in_every_replica(list(zip(*stages, strict=True)))
         # A group for each direction: within one gloo group, sending and receiving at once halves the speed.
         (self._downstream,) = self._join(pipelines, "gloo", "downstream")
@@ -65,22 +65,24 @@ class Mesh:
 
     def sender(self, stage: int) -> Outbox:
         """To this rank's counterpart in a neighbouring stage."""
-        return Sender(self._downstream if stage > self.holder.stage else self._upstream, stage, self.device)
+        return Sender(self._downstream if stage > self.coordinate.stage else self._upstream, stage, self.device)
 
     def receiver(self, stage: int, dtype: torch.dtype) -> Inbox:
         """From this rank's counterpart in a neighbouring stage."""
-        return Receiver(self._downstream if stage < self.holder.stage else self._upstream, stage, dtype, self.device)
+        return Receiver(
+            self._downstream if stage < self.coordinate.stage else self._upstream, stage, dtype, self.device
+        )
 
-    def groups_among(self, holder_sets: Sequence[Sequence[Holder]]) -> dict[tuple[Holder, ...], Group]:
+    def groups_among(self, coordinate_sets: Sequence[Sequence[Coordinate]]) -> dict[tuple[Coordinate, ...], Group]:
         """A group within this replica for each set that this rank belongs to."""
-        mine = [tuple(holders) for holders in holder_sets if self.holder in holders]
-        return dict(zip(mine, self._join(self._in_every_replica(holder_sets), self._backend), strict=True))
+        mine = [tuple(holders) for holders in coordinate_sets if self.coordinate in holders]
+        return dict(zip(mine, self._join(self._in_every_replica(coordinate_sets), self._backend), strict=True))
 
     def _own_rank(self) -> int:
         return dist.get_rank()
 
-    def _join_replicas(self, holder: Holder) -> list[Group]:
-        ranks = tuple(self.layout.rank_at(holder, replica) for replica in range(self.layout.dp))
+    def _join_replicas(self, coordinate: Coordinate) -> list[Group]:
+        ranks = tuple(self.layout.rank_at(coordinate, replica) for replica in range(self.layout.dp))
         block = replicas_per_block([self.node_of_rank[rank] for rank in ranks])
         if block in (1, len(ranks)):
             return self._join([ranks], self._backend)
@@ -91,10 +93,10 @@ class Mesh:
             for within, between in zip(blocks, places, strict=True)
         ]
 
-    def _in_every_replica(self, holder_sets: Sequence[Sequence[Holder]]) -> list[list[int]]:
+    def _in_every_replica(self, coordinate_sets: Sequence[Sequence[Coordinate]]) -> list[list[int]]:
         return [
-            [self.layout.rank_at(holder, replica) for holder in holders]
-            for holders in holder_sets
+            [self.layout.rank_at(coordinate, replica) for coordinate in holders]
+            for holders in coordinate_sets
             for replica in range(self.layout.dp)
         ]
 

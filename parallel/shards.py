@@ -129,21 +129,21 @@ class Parameter:
         self.on_gradient(self)
 
 
-class Holder(NamedTuple):
+class Coordinate(NamedTuple):
     """A place in one replica of the model."""
 
     stage: int
     tensor_index: int
 
 
-Holders = Mapping[Piece, tuple[Holder, ...]]
+Holders = Mapping[Piece, tuple[Coordinate, ...]]
 
 
-def find_holders(parameters: Mapping[Holder, Sequence[Parameter]]) -> Holders:
+def find_holders(parameters: Mapping[Coordinate, Sequence[Parameter]]) -> Holders:
     """Who holds each piece. Two pieces of one tensor are either equal or disjoint."""
-    holders: defaultdict[Piece, tuple[Holder, ...]] = defaultdict(tuple)
-    for holder in sorted(parameters):
-        for parameter in parameters[holder]:
+    holders: defaultdict[Piece, tuple[Coordinate, ...]] = defaultdict(tuple)
+    for coordinate in sorted(parameters):
+        for parameter in parameters[coordinate]:
             for piece in parameter.pieces:
-                holders[piece] += (holder,)
+                holders[piece] += (coordinate,)
     return dict(holders)

@@ -9,9 +9,9 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from shardline.corpus.settings import Keys
-from shardline.training.key_tables import IGNORED, OFF, OLD_NAMES, UNSUPPORTED
-from shardline.training.method_keys import ExportSettings
-from shardline.training.settings import Settings
+from shardline.training.config.key_tables import IGNORED, OFF, OLD_NAMES, UNSUPPORTED
+from shardline.training.config.method_keys import ExportSettings
+from shardline.training.config.settings import Settings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "job-keys.md"
 MARK = "<!-- scripts/write_key_page.py writes the rest of this page. -->"

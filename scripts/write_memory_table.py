@@ -5,14 +5,14 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from shardline.models.architecture import Architecture, read_architecture
+from shardline.models.config.architecture import Architecture, read_architecture
 from shardline.models.module_names import lora_modules
 from shardline.models.tuning import FULL, Lora, Tuning
-from shardline.parallel.quantised import Quantisation
-from shardline.planner.hardware import described_cluster, named_gpu
-from shardline.planner.plan import Wishes
-from shardline.planner.search import fastest_plans
-from shardline.planner.workload import Tokens, Workload
+from shardline.parallel.tensor.quantised import Quantisation
+from shardline.planner.search.fastest import fastest_plans
+from shardline.planner.spec.hardware import described_cluster, named_gpu
+from shardline.planner.spec.plan import PlanConstraints
+from shardline.planner.spec.workload import TokenCounts, Workload
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "memory.md"
 START, END = "<!-- scripts/write_memory_table.py writes this table. -->", "<!-- The table ends here. -->"
@@ -36,7 +36,7 @@ def current_page() -> str:
         config = {"model_type": "qwen2", "vocab_size": 152064, **dict(zip(_SHAPE_KEYS, shape, strict=True))}
         architecture = read_architecture(config, name)
         for number, (method, (tuning, offloads)) in enumerate(_methods(architecture).items()):
-            workload = Workload(architecture, [Tokens.of_sequences(ROW_TOKENS)] * ROWS, ROW_TOKENS, tuning=tuning)
+            workload = Workload(architecture, [TokenCounts.of_sequences(ROW_TOKENS)] * ROWS, ROW_TOKENS, tuning=tuning)
             cells = (_needs(workload, gpu, offloads) for gpu in GPUS)
             lines.append(f"| {name * (number == 0)} | {method} | {' | '.join(cells)} |")
     return "\n".join([before + START, "", *lines, "", END + rest.partition(END)[2]])
@@ -52,7 +52,7 @@ def _needs(workload: Workload, gpu: str, offloads: bool) -> str:
     for count in (2**power for power in itertools.count()):
         nodes = -(-count // GPUS_PER_NODE)
         cluster = described_cluster([named_gpu(gpu)] * nodes, count // nodes, workload.value_bytes, LINK_RATE)
-        if found := fastest_plans(workload, cluster, Wishes(offload_layers=0, offload_optimizer=offloads), 1):
+        if found := fastest_plans(workload, cluster, PlanConstraints(offload_layers=0, offload_optimizer=offloads), 1):
             return f"{count}, with {math.ceil(found[0].host_bytes_to_fit / 1e9)} GB"
     raise AssertionError("the counts have no end")
 

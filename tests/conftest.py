@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from shardline.errors import UserError
-from shardline.parallel.quantised import check_bitsandbytes
+from shardline.parallel.tensor.quantised import check_bitsandbytes
 
 from support.cluster import LoopbackNodes, WiredNodes
 from support.engine import random_steps

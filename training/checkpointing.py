@@ -7,21 +7,21 @@ from contextlib import contextmanager
 import torch
 
 from .. import __version__
-from ..checkpoints_tools.adapter import config_file
+from ..checkpoints_tools.adapters.adapter import config_file
 from ..checkpoints_tools.hf_writer import with_dtype
 from ..checkpoints_tools.weights import KINDS
 from ..errors import UserError
-from .display import Display
-from .log_file import shortened
-from .output import export_bytes, trained_adapter
-from .replacing import Result, Worth
-from .report import Report
-from .save_points import save_steps, why_no_room
-from .saved_state import NEXT_EXAMPLES, STATE_FILE, DataIdentity, SavedState
-from .saver import Contents, Saver
-from .settings import Settings
-from .start import Run
-from .world import World
+from ..runtime.display import Display
+from ..runtime.world import World
+from .checkpoint.log_file import shortened
+from .checkpoint.output import export_bytes, trained_adapter
+from .checkpoint.replacing import Result, Worth
+from .checkpoint.save_points import save_steps, why_no_room
+from .checkpoint.saved_state import NEXT_EXAMPLES, STATE_FILE, DataIdentity, SavedState
+from .checkpoint.saver import Contents, Saver
+from .config.settings import Settings
+from .reporting.report import Report
+from .startup.start import Run
 
 
 class SaveFailed(UserError):

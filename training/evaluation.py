@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..corpus.examples import Examples
-from .display import Display
-from .engine import Engine
-from .learning_rate import count_of
-from .objective import LogProbabilities, predicted_labels
-from .preference import FIGURES, pair_figures
-from .settings import Settings
+from ..corpus.batches.examples import Examples
+from ..runtime.display import Display
+from .config.learning_rate import count_of
+from .config.settings import Settings
+from .engine.engine import Engine
+from .objectives.objective import LogProbabilities, predicted_labels
+from .objectives.preference import METRICS, pair_metrics
 
 ITEMS_A_PASS = 256  # enough to fill a pipeline
 
@@ -51,17 +51,17 @@ def evaluate(
             after_pass()
     values, labels = map(torch.cat, zip(*parts, strict=True))
     if settings.stage == "dpo":
-        means = pair_figures(settings, values.view(-1, 2), reference, labels.view(-1, 2)).mean(0)
-        figures = dict(zip(FIGURES, means.tolist(), strict=True))
+        means = pair_metrics(settings, values.view(-1, 2), reference, labels.view(-1, 2)).mean(0)
+        metrics = dict(zip(METRICS, means.tolist(), strict=True))
     else:
-        figures = _token_loss(settings, [len(items[index]) for index in range(len(items))], values, labels)
+        metrics = _token_loss(settings, [len(items[index]) for index in range(len(items))], values, labels)
     seconds = time.perf_counter() - started
-    figures |= {
+    metrics |= {
         "runtime": seconds,
         "samples_per_second": len(items) / seconds,
         "steps_per_second": math.ceil(len(items) / settings.per_device_eval_batch_size) / seconds,
     }
-    return {f"eval_{name}": value for name, value in figures.items()}
+    return {f"eval_{name}": value for name, value in metrics.items()}
 
 
 def _token_loss(settings: Settings, examples_by_item: list[int], values: Tensor, labels: Tensor) -> dict[str, float]:

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from ..errors import UserError
-from .announce import describe_launch
+from ..runtime.display import Display
+from ..runtime.probe.speed import peak_flops
+from ..runtime.stop_signal import catching_sigterm
+from ..runtime.supervision import Supervision
+from ..runtime.world import World, join_world
+from .checkpoint.log_file import begin_log
+from .checkpoint.output import export, writing
+from .checkpoint.replacing import Result, Worth
 from .checkpointing import Checkpointing, SaveFailed
-from .display import Display
-from .learning_rate import warn_of_rates
-from .log_file import begin_log
-from .output import export, writing
-from .replacing import Result, Worth
-from .report import Report
-from .settings import Settings
-from .speed import peak_flops
-from .start import Run, start
+from .config.learning_rate import warn_of_rates
+from .config.settings import Settings
+from .reporting.report import Report
+from .reporting.timeline_files import remove_timeline
+from .reporting.trackers import Trackers
+from .startup.announce import describe_launch
+from .startup.start import Run, start
 from .steps import Steps
-from .stop_signal import catching_sigterm
-from .supervision import Supervision
-from .timeline_files import remove_timeline
-from .trackers import Trackers
-from .world import World, join_world
 
 
 def train(settings: Settings, notices: Sequence[str], supervision: Supervision) -> None:

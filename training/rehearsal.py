@@ -10,27 +10,28 @@ import numpy as np
 import psutil
 import torch
 
-from ..corpus.rows import IGNORED_LABEL, Example
+from ..corpus.rows.example import IGNORED_LABEL, Example
 from ..errors import UserError
-from ..models.media import Medium
 from ..models.tuning import is_lora
-from ..parallel.adamw import check_apex
-from ..parallel.lone_mesh import LoneMesh
-from ..parallel.schedule import micro_batches_in_flight
-from ..parallel.shards import Holder
-from ..parallel.splits import deal_aligned
+from ..models.vision.media import Medium
+from ..optim.adamw import check_apex
+from ..parallel.fake_mesh import FakeMesh
+from ..parallel.partition import partition_aligned
+from ..parallel.pipeline.schedule import micro_batches_in_flight
+from ..parallel.shards import Coordinate
 from ..parallel.timeline import Activity, Span
-from ..planner import timing, units
-from ..planner.cluster import Link, Links
-from ..planner.estimate import Estimate
-from ..planner.workload import MediaLoad, Tokens
-from .engine import Engine
-from .host_cpus import ready_for_offload
-from .objective import NextTokenLoss, Objective
-from .place import read_place
-from .preference import PreferenceLoss
-from .settings import Settings
-from .world import join_world
+from ..planner import units
+from ..planner.cost import timing
+from ..planner.cost.estimate import Estimate
+from ..planner.spec.cluster import Link, Links
+from ..planner.spec.workload import MediaLoad, TokenCounts
+from ..runtime.host_cpus import ready_for_offload
+from ..runtime.launch_environment import read_launch_environment
+from ..runtime.world import join_world
+from .config.settings import Settings
+from .engine.engine import Engine
+from .objectives.objective import NextTokenLoss, Objective
+from .objectives.preference import PreferenceLoss
 
 TIMED_MICRO_BATCHES = 3
 INSTANT = Links(Link(math.inf, 0), Link(math.inf, 0))
@@ -53,7 +54,7 @@ class Rehearsal(NamedTuple):
 
 class Rehearser:
     def __init__(self, settings: Settings, estimate: Estimate) -> None:
-        if read_place():
+        if read_launch_environment():
             raise UserError("A rehearsal is one process. Run it without torchrun.")
         if not settings.use_cpu and not torch.cuda.is_available():
             raise UserError(
@@ -75,14 +76,14 @@ class Rehearser:
             raise UserError(
                 f"--rank {max(wanted)} is not in {layout}. Choose one from 0 to {len(layout.rank_order) - 1}."
             )
-        return list(dict.fromkeys(wanted or (layout.rank_at(Holder(stage, 0), 0) for stage in (0, layout.pp - 1))))
+        return list(dict.fromkeys(wanted or (layout.rank_at(Coordinate(stage, 0), 0) for stage in (0, layout.pp - 1))))
 
     def run(self, rank: int) -> Rehearsal:
         """The heaviest step that the data can give, for the memory, and then part of a typical one, for the time."""
         estimate, device = self._estimate, self._world.cluster.devices[0]
         stage, tensor_index = self._plan.layout.place_of(rank)[0]
         # Other tokens would be embedded as zeros, and the gradient through their norms would overflow.
-        ids = deal_aligned(self._workload.architecture.vocabulary_size, self._plan.layout.tp, tensor_index)
+        ids = partition_aligned(self._workload.architecture.vocabulary_size, self._plan.layout.tp, tensor_index)
         gc.collect()  # the last rank's engine
         predicted_host_bytes = round(estimate.host_bytes[stage].needed)
         if device.is_gpu and self._plan.offloads and predicted_host_bytes > device.host_memory:
@@ -131,7 +132,7 @@ class Rehearser:
 
     def _engine(self, rank: int) -> Engine:
         plan, workload, architecture = self._plan, self._workload, self._workload.architecture
-        mesh = LoneMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
+        mesh = FakeMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
         longest = workload.longest // self._settings.examples_together
         dtype, adam = self._settings.dtype, self._settings.adam
         adam = ready_for_offload(self._world, adam)[0] if plan.offload_optimizer else adam
@@ -150,20 +151,20 @@ class Rehearser:
         engine.optimizer.publish_masters()
         return engine
 
-    def _heaviest_rows(self, stage: int) -> list[Tokens]:
+    def _heaviest_rows(self, stage: int) -> list[TokenCounts]:
         """One replica's: as many full micro-batches as the stage ever holds, and one more."""
         tokens, most = self._estimate.candidate.heaviest_step
         held = micro_batches_in_flight(self._plan.warmup_by_link)[stage] + self._plan.lag_by_stage[stage]
         rows, together = -(-tokens // self._workload.longest), self._settings.examples_together
-        return [Tokens.of_sequences(tokens // (rows * together), together)] * (rows * min(held + 1, most))
+        return [TokenCounts.of_sequences(tokens // (rows * together), together)] * (rows * min(held + 1, most))
 
-    def _typical_rows(self) -> list[Tokens]:
+    def _typical_rows(self) -> list[TokenCounts]:
         step, micro_batches = self._workload.step, len(self._estimate.candidate.micro_batches)
         share = min(1, TIMED_MICRO_BATCHES / micro_batches) / self._plan.layout.dp
         count = max(1, round(len(step) * share))
         return [step[int((index + 0.5) * len(step) / count)] for index in range(count)]
 
-    def _step(self, engine: Engine, rows: Sequence[Tokens], ids: range, media: MediaLoad | None) -> list[Span]:
+    def _step(self, engine: Engine, rows: Sequence[TokenCounts], ids: range, media: MediaLoad | None) -> list[Span]:
         settings, together = self._settings, self._settings.examples_together
         everyones = [row for row in rows for _ in range(self._plan.layout.dp)]
         examples = [self._example(row, together, ids, media) for row in everyones for _ in range(together)]
@@ -174,7 +175,7 @@ class Rehearser:
         engine.update(result, learning_rate=0, max_grad_norm=settings.max_grad_norm)
         return engine.timeline.take()
 
-    def _example(self, row: Tokens, together: int, vocabulary: range, media: MediaLoad | None) -> Example:
+    def _example(self, row: TokenCounts, together: int, vocabulary: range, media: MediaLoad | None) -> Example:
         length, labelled = (max(1, round(count / together)) for count in (row.length, row.labels))
         ids = self._random.integers(vocabulary.start, vocabulary.stop, size=length, dtype=np.int32)
         labels = np.where(np.arange(length) < length - labelled, IGNORED_LABEL, ids)

@@ -5,26 +5,26 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..corpus.rows import IGNORED_LABEL
+from ..corpus.rows.example import IGNORED_LABEL
 from ..errors import UserError
 from ..models.costs import TrainingFlops
-from ..parallel.control import sum_over_world
+from ..parallel.comm.control import sum_over_world
 from ..parallel.timeline import Span
+from ..runtime.display import Display
+from ..runtime.stop_signal import Stopped, StopSignal
+from ..runtime.world import World
+from .checkpoint.output import writing
 from .checkpointing import Checkpointing
-from .display import Display
-from .engine import StepResult, waiting_for_all
+from .config.settings import Settings
+from .engine.engine import StepResult, waiting_for_all
 from .evaluation import evaluate, evaluation_interval
-from .guards import SlowDecoding, ZeroGradients, warn_of_guessing
-from .objective import NextTokenLoss, Objective
-from .output import writing
-from .preference import PreferenceLoss
-from .report import Report, StepRecord
-from .settings import Settings
-from .start import Run
-from .step_split import StepSplit
-from .stop_signal import Stopped, StopSignal
-from .timeline_files import PICTURE, TRACE, gather_rows, write_timeline
-from .world import World
+from .objectives.objective import NextTokenLoss, Objective
+from .objectives.preference import PreferenceLoss
+from .reporting.guards import SlowDecoding, ZeroGradients, warn_of_guessing
+from .reporting.report import Report, StepRecord
+from .reporting.step_split import StepSplit
+from .reporting.timeline_files import PICTURE, TRACE, gather_rows, write_timeline
+from .startup.start import Run
 
 
 class Steps:
@@ -94,10 +94,10 @@ class Steps:
         assert items is not None
         self._begin(f"while evaluating after step {self._report.step:,}", may_stall=True)
         reference = run.reference.of(items, range(len(items)))
-        figures = evaluate(self._settings, run.engine, items, reference, self._display, after_pass)
+        metrics = evaluate(self._settings, run.engine, items, reference, self._display, after_pass)
         self._begin(f"after step {self._report.step:,}")
-        self._display.say(f"Evaluation on {len(items):,} examples: loss {figures['eval_loss']:.4f}")
-        return figures
+        self._display.say(f"Evaluation on {len(items):,} examples: loss {metrics['eval_loss']:.4f}")
+        return metrics
 
     def _objective(self, indices: Sequence[int]) -> Objective:
         run = self._run
@@ -142,9 +142,9 @@ class Steps:
     def _evaluate_if_due(self, stop: StopSignal) -> bool:
         if not self._evaluation_steps or self._report.step % self._evaluation_steps:
             return False
-        figures = self.evaluate(after_pass=lambda: self._stop_if_signalled(stop))
+        metrics = self.evaluate(after_pass=lambda: self._stop_if_signalled(stop))
         with writing(self._logs):
-            self._report.add_evaluation(figures)
+            self._report.add_evaluation(metrics)
         return True
 
     def _stop_if_signalled(self, stop: StopSignal) -> None:

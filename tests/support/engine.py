@@ -7,29 +7,33 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from shardline.checkpoints_tools.adapter import Adapter
+from shardline.checkpoints_tools.adapters.adapter import Adapter
 from shardline.checkpoints_tools.hf_folder import read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
 from shardline.cli.main import main
-from shardline.corpus.media_rows import Sight
-from shardline.corpus.rows import Example
-from shardline.models import alibi, attention
-from shardline.models.architecture import read_architecture
+from shardline.corpus.media.media_rows import VisionProcessor
+from shardline.corpus.rows.example import Example
+from shardline.models.config.architecture import read_architecture
+from shardline.models.layers import alibi, sdpa
 from shardline.models.tuning import Tuning, is_lora
-from shardline.parallel import buckets, host_update, stash, vocabulary
-from shardline.parallel.adamw import AdamSettings
+from shardline.optim import offloaded
+from shardline.optim.adamw import AdamSettings
+from shardline.parallel.data import buckets
 from shardline.parallel.mesh import Layout, Mesh
-from shardline.parallel.quantised import Quantisation
+from shardline.parallel.offload import activations
 from shardline.parallel.shards import Piece
-from shardline.planner.plan import Plan
-from shardline.planner.stages import split_layers
-from shardline.training import first_weights, loop
-from shardline.training.engine import Engine
-from shardline.training.host_cpus import ready_for_offload
-from shardline.training.loading import Base, load_adapter, load_base
-from shardline.training.objective import LogProbabilities, NextTokenLoss
-from shardline.training.pixel_feed import PixelFeed
-from shardline.training.world import join_world
+from shardline.parallel.tensor import vocabulary
+from shardline.parallel.tensor.quantised import Quantisation
+from shardline.planner.search.stages import split_layers
+from shardline.planner.spec.plan import Plan
+from shardline.runtime.host_cpus import ready_for_offload
+from shardline.runtime.world import join_world
+from shardline.training import loop
+from shardline.training.engine.engine import Engine
+from shardline.training.engine.loading import Base, load_adapter, load_base
+from shardline.training.engine.pixel_feed import PixelFeed
+from shardline.training.objectives.objective import LogProbabilities, NextTokenLoss
+from shardline.training.startup import first_weights
 
 from .jobs import job_arguments
 from .ranks import run_ranks
@@ -61,7 +65,7 @@ class Setup:
     adapter: Path | None = None  # to continue
     trained: frozenset | None = None  # the others are frozen
     quantisation: Quantisation | None = None
-    sight: Sight | None = None
+    vision_processor: VisionProcessor | None = None
 
     @property
     def ranks(self):
@@ -108,7 +112,7 @@ def _each(value, count):
 def build_engine(folder, setup, longest):
     if setup.buffer_size:
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
-        host_update.BUCKET_ELEMENTS = stash.PAGE_BYTES = setup.buffer_size
+        offloaded.BUCKET_ELEMENTS = activations.PAGE_BYTES = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
     architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json", setup.family)
     adapter = setup.adapter and Adapter(setup.adapter, architecture)
@@ -116,7 +120,7 @@ def build_engine(folder, setup, longest):
     plan = plan_of(setup, architecture, longest)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else replace(ADAM, apex=setup.apex)
-    pixels = setup.sight and PixelFeed(architecture.vision, world.device, setup.sight)
+    pixels = setup.vision_processor and PixelFeed(architecture.vision, world.device, setup.vision_processor)
     engine = Engine(architecture, tuning, plan, mesh, setup.dtype, adam, longest, pixels=pixels)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
     if adapter:
@@ -226,7 +230,7 @@ def check_neighbours_are_unseen(folder, lengths, setup):
 
 
 def trace_rank_as_on_ampere(*arguments):
-    attention.gpu_generation = alibi.gpu_generation = lambda device: 8
+    sdpa.gpu_generation = alibi.gpu_generation = lambda device: 8
     return trace_rank(*arguments)
 
 

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from shardline.cli.main import main
-from shardline.parallel.gradients import GradientSync
-from shardline.training import saver
+from shardline.parallel.data.gradients import GradientSync
+from shardline.training.checkpoint import saver
 from shardline.training.steps import Steps
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from shardline.training import probe
+from shardline.runtime.probe import measure
 
 _context = multiprocessing.get_context("forkserver")
 # The schedules import PEFT, which may import bitsandbytes. That starts CUDA, which a fork could then not use.
@@ -88,5 +88,5 @@ def _rank(environment, cwd, log, function, arguments):
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     torch.set_num_threads(1)
-    probe.LARGEST_MESSAGE = 2**20  # or timing loopback would take longer than most of these jobs
+    measure.LARGEST_MESSAGE = 2**20  # or timing loopback would take longer than most of these jobs
     torch.save(function(*arguments), log.with_suffix(".pt"))

@@ -19,9 +19,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer,
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from shardline.corpus.prepare import check_datasets, prepare_corpus
-from shardline.training.display import Display
-from shardline.training.inputs import open_model
-from shardline.training.keys import read_settings
+from shardline.runtime.display import Display
+from shardline.training.config.keys import read_settings
+from shardline.training.inputs.model import open_model
 
 from .corpus import QWEN, load_tokenizer, messages
 from .jobs import write_rows
@@ -198,8 +198,10 @@ def opened(model, **keys):
         {key: str(value) if isinstance(value, Path) else value for key, value in (job | keys).items()}
     )
     found = open_model(settings, None, 0, Display(visible=False))
-    check_datasets(settings, found.sight)
-    return found, prepare_corpus(settings, model, found.architecture.vocabulary_size, lambda *_: None, found.sight)
+    check_datasets(settings, found.vision_processor)
+    return found, prepare_corpus(
+        settings, model, found.architecture.vocabulary_size, lambda *_: None, found.vision_processor
+    )
 
 
 _WITH_TORCHVISION = """

@@ -1,0 +1,62 @@
+"""Where the GPU's time goes in one step of a model with RoPE."""
+
+import contextlib
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardline.training.steps import Steps
+
+from harness.gpu_runs import Training, in_a_process, train, write_job
+
+# By the kernels' names. The first that matches counts.
+KINDS = {
+    "Attention": r"cudnn|flash",
+    "cuBLAS's matmuls": r"nvjet|gemm|cutlass|splitK",
+    "Norms, rotation and SwiGLU": r"^_(forward|backward)$",
+    "LoRA's kernels": r"^_(narrow|widen|weight_gradients|drop)$",
+    "The loss": r"^_(normaliser_and_target|gradient)$",
+    "The gradient's norm, and AdamW": r"^_update$|multi_tensor_apply|lpnorm",
+    "Copies": r"CatArray|Memcpy DtoD",
+    "Other kernels": r"",
+}
+
+
+def profile_training(config: Mapping[str, Any], steps: Sequence[Sequence[int]], **keys: object) -> tuple[Training, str]:
+    """As `time_training`, with a table for the last step, whose own time is then too long."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = write_job(Path(folder), config, steps, **keys)
+        return in_a_process(_train_with_a_profile, Path(folder), arguments, len(steps))
+
+
+def _train_with_a_profile(folder: Path, arguments: Sequence[str], step: int) -> tuple[Training, str]:
+    learn, tables = Steps._learn, list[str]()
+
+    def learn_and_profile(steps: Steps, done: int, *others: Any) -> Any:
+        with profiled(tables) if done + 1 == step else contextlib.nullcontext():
+            return learn(steps, done, *others)
+
+    Steps._learn = learn_and_profile  # type: ignore[method-assign, assignment]
+    return train(folder, arguments), tables[0]
+
+
+@contextlib.contextmanager
+def profiled(tables: list[str]) -> Iterator[None]:
+    """Adds a table of the block's time on the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        started = time.perf_counter()
+        yield
+        torch.cuda.synchronize()
+        whole = (time.perf_counter() - started) * 1000
+    milliseconds = dict.fromkeys(KINDS, 0.0)
+    for kernel in profile.key_averages():
+        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel.key))
+        milliseconds[kind] += kernel.device_time_total / 1000
+    milliseconds["Idle"] = whole - sum(milliseconds.values())
+    rows = (f"| {kind} | {own:.0f} | {own / whole:.1%} |" for kind, own in milliseconds.items())
+    tables.append("\n".join(["| In one step | ms | Share |", "|---|---|---|", *rows]))

@@ -1,0 +1,147 @@
+"""One node of step_time.py. Its last line is JSON: each case's layout, name, and measured and predicted seconds."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardline.corpus.rows.example import Example
+from shardline.models.config.architecture import read_architecture
+from shardline.models.tuning import FULL
+from shardline.optim.adamw import AdamSettings
+from shardline.parallel.mesh import Layout, Mesh
+from shardline.parallel.pipeline.executor import StagePass
+from shardline.parallel.pipeline.simulator import StageTimes
+from shardline.planner.cost.estimate import Estimate
+from shardline.planner.spec.cluster import Cluster
+from shardline.planner.spec.plan import Plan
+from shardline.planner.spec.workload import TokenCounts, Workload
+from shardline.runtime.probe.measure import measure
+from shardline.runtime.world import World, join_world
+from shardline.training.engine.engine import Engine
+from shardline.training.objectives.objective import NextTokenLoss
+
+HIDDEN, MICRO_BATCH_ROWS, MICRO_BATCHES = 128, 8, 16
+TIMED_STEPS = 3
+USUAL = StageTimes(0.05, 0.05, 0.05)
+
+
+class Case(NamedTuple):
+    name: str
+    dp: int = 1
+    warmup: int = 1
+    deferring: bool = False
+    times: StageTimes = USUAL
+    last_stage_factor: float = 1
+    row_tokens: int = 64  # a transfer is then 262 kB
+    mlp_size: int = 8
+
+
+def cases(nodes: int) -> list[Case]:
+    return [
+        Case("no extra warm-up", warmup=0),
+        Case("warm-up 1"),
+        Case("deferred weight gradients", deferring=True),
+        Case("a slow last stage", last_stage_factor=1.5),
+        Case("bound by the link", warmup=2, times=StageTimes(0.025, 0.025, 0.025)),
+        Case("stages and replicas", dp=2),
+        Case("replicas alone", dp=nodes, row_tokens=2, mlp_size=1024),  # 1.8 MB of gradients, and little to compute
+    ]
+
+
+@contextmanager
+def lasting(seconds: float) -> Iterator[None]:
+    end = time.perf_counter() + seconds
+    yield
+    time.sleep(max(0, end - time.perf_counter()))
+
+
+class WaitingPass:
+    """As in a real pass, weight gradients that are not deferred hold up the input gradient, and are ready last."""
+
+    def __init__(self, inner: StagePass, times: StageTimes) -> None:
+        self._inner, self._times, self.boundary_shape = inner, times, inner.boundary_shape
+        self._deferred_seconds = 0.0
+
+    def forward(self, activation: Tensor | None) -> Tensor:
+        with lasting(self._times.forward):
+            return self._inner.forward(activation)
+
+    def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
+        self._deferred_seconds = self._times.weight_gradient * defer_weight_gradients
+        with lasting(self._times.input_gradient + self._times.weight_gradient - self._deferred_seconds):
+            return self._inner.input_gradient(output_grad, defer_weight_gradients=True)
+
+    def weight_gradients(self) -> None:
+        time.sleep(self._deferred_seconds)
+        self._inner.weight_gradients()
+
+
+class WaitingEngine(Engine):
+    times: StageTimes
+
+    def _passes(self, *arguments: Any) -> tuple[list[Any], Tensor]:
+        passes, sums = super()._passes(*arguments)
+        return [WaitingPass(each, self.times) for each in passes], sums
+
+
+def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, float]:
+    ranks = world.control.size
+    pp, row_tokens = ranks // case.dp, case.row_tokens
+    config = {
+        "model_type": "llama",
+        "hidden_size": HIDDEN,
+        "num_attention_heads": 2,
+        "intermediate_size": case.mlp_size,
+    }
+    architecture = read_architecture(config | {"num_hidden_layers": pp, "vocab_size": 16}, "the model")
+    plan = Plan(
+        Layout(1, pp, case.dp, tuple(range(ranks))),
+        cluster.node_of_rank,
+        layers_per_stage=(1,) * pp,
+        micro_batch_tokens=MICRO_BATCH_ROWS * row_tokens,
+        recompute_by_stage=(0,) * pp,
+        cheap_recompute_by_stage=(0,) * pp,
+        warmup_by_link=(case.warmup,) * (pp - 1),
+        lag_by_stage=tuple(stage * case.deferring for stage in range(pp)),
+    )
+    times = [*[case.times] * (pp - 1), StageTimes(*(case.last_stage_factor * seconds for seconds in case.times))]
+    rows = np.zeros((MICRO_BATCHES * MICRO_BATCH_ROWS, row_tokens), dtype=np.int32)
+    workload = Workload(architecture, [TokenCounts.of_sequences(row_tokens)] * len(rows), row_tokens, value_bytes=4)
+    predicted = Estimate.of(workload, cluster, plan).step_seconds_with(times, [0] * pp)
+
+    mesh = Mesh(plan.layout, world.device, world.timeout, plan.node_of_rank)
+    engine = WaitingEngine(architecture, FULL, plan, mesh, torch.float32, AdamSettings(), row_tokens)
+    engine.times = times[mesh.coordinate.stage]
+    for held in engine.weights():
+        held.value.normal_(std=0.02)
+    engine.optimizer.publish_masters()
+    ends = []
+    for _ in range(1 + TIMED_STEPS):
+        result = engine.compute_gradients(NextTokenLoss([Example(row, row) for row in rows], 0))
+        engine.update(result, learning_rate=1e-4, max_grad_norm=1)
+        ends.append(time.perf_counter())
+    return str(plan.layout), case.name, float(statistics.median(np.diff(ends))), predicted
+
+
+def main() -> None:
+    node, nodes = os.environ["NODE_RANK"], os.environ["NNODES"]
+    os.environ.update(RANK=node, WORLD_SIZE=nodes, LOCAL_RANK="0")
+    world = join_world(use_cpu=True, timeout_seconds=300, value_bytes=4)
+    cluster = measure(world, torch.float32).applied_to(world.cluster)
+    results = [run(world, cluster, case) for case in cases(int(nodes))]
+    dist.barrier()
+    dist.destroy_process_group()
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""On several nodes, which are namespaces of one machine."""

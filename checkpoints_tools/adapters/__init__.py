@@ -1,0 +1,1 @@
+"""PEFT's adapters: their files, their provenance, and merging them."""

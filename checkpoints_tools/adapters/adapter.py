@@ -1,0 +1,154 @@
+"""PEFT's files of a LoRA adapter: reading them piece by piece, and writing them."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
+from torch import Tensor
+
+from ...errors import UserError, describe_invalid
+from ...models.config.architecture import Architecture
+from ...models.module_names import projections
+from ...models.shards import tensor_shapes
+from ...models.tuning import DOWN, UP, Lora, Tuning, is_lora
+from ...parallel.shards import Piece
+from ..hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
+from ..tensor_files import MappedFiles, file_content, list_tensors
+from ..weights import dtype_named
+from .provenance import METADATA_KEY, Provenance, read_provenance
+
+_PREFIX = "base_model.model."
+
+# Each makes the adapter compute something else than B x A, or changes the base model as it loads.
+_VARIANTS = """use_dora lora_bias fan_in_fan_out rank_pattern alpha_pattern layer_replication alora_invocation_tokens
+    trainable_token_indices target_parameters use_qalora arrow_config use_bdlora""".split()  # noqa: SIM905
+
+
+class AdapterConfig(BaseModel):
+    """The keys of PEFT's config that decide what an adapter computes."""
+
+    peft_type: Literal["LORA"] = "LORA"
+    r: PositiveInt = 8
+    lora_alpha: int | FiniteFloat = 8
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    use_rslora: bool = False
+    ensure_weight_tying: bool = Field(default=False, exclude=True)
+    bias: Literal["none"] = "none"
+    init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
+
+    def lora(self, modules: Iterable[str]) -> Lora:
+        scale = self.lora_alpha / (math.sqrt(self.r) if self.use_rslora else self.r)
+        return Lora(frozenset(modules), self.r, scale, self.lora_dropout)
+
+
+class Adapter:
+    """Opening reads only the config and the header. The tensors that are stored decide which modules it adapts."""
+
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
+        self.folder, self.config = folder, read_json_object(folder / ADAPTER_CONFIG)
+        if not (found_files := [folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]):
+            raise UserError(f"{folder} has no {ADAPTER_WEIGHTS[0]}. Training leaves it on node 0: copy it here.")
+        self._path, self._files = found_files[0], MappedFiles()
+        stored = list_tensors(self._path)
+        self._keys = {architecture.names.published(key.removeprefix(_PREFIX)): key for key in stored}
+        modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]
+        config, own = _read_config(self.config, folder), {name for name in self._keys if not is_lora(name)}
+        self.lora, self.provenance = config.lora(modules), read_provenance(self._path)
+        self.tuning = lora_tuning(architecture, self.lora, own)
+        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        # The trained embedding is then the head too, and PEFT stores it as both.
+        self.copies = {head: embedding} if config.ensure_weight_tying and architecture.tied and embedding in own else {}
+        if self.copies:
+            self.tuning = Tuning(frozenset(own - {head}), self.lora)
+        shapes = tensor_shapes(architecture, self.tuning)
+        shapes |= {copy: shapes[name] for copy, name in self.copies.items() if copy in own}
+        for name in [*self._keys, *filter(is_lora, shapes)]:
+            found = stored[self._keys[name]][0] if name in self._keys else None
+            if found != shapes.get(name):
+                raise UserError(
+                    f"{self._path} does not fit this model: {name} is {_size(found)} there, and "
+                    f"{_size(shapes.get(name))} in the model at rank {self.lora.rank}. Give the base model that it was "
+                    "trained on. LoRA on the embedding or the head is not supported: merge such an adapter with PEFT."
+                )
+        if not modules:
+            raise UserError(f"{self._path} holds no LoRA matrices. Give the folder of a trained adapter.")
+
+    @property
+    def precision(self) -> torch.dtype:
+        """That it was trained in, as far as is known."""
+        return dtype_named(self.provenance.precision) if self.provenance else torch.float32
+
+    def holds(self, name: str) -> bool:
+        return name in self._keys or name in self.copies
+
+    def changes(self, name: str) -> bool:
+        return self.holds(name) or name.removesuffix(".weight") in self.lora.modules
+
+    def read(self, piece: Piece) -> Tensor:
+        return self._files.view(self._path, self._keys[self.copies.get(piece.name, piece.name)], piece.slices)
+
+    def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """All of B and A, if it adapts that tensor of the model."""
+        if (module := name.removesuffix(".weight")) not in self.lora.modules:
+            return None
+        up, down = (self._files.view(self._path, self._keys[module + factor]) for factor in (UP, DOWN))
+        return up, down
+
+    def fingerprint(self) -> str:
+        """Of its scale and the first row of every tensor."""
+        digest = hashlib.sha256(repr(self.lora.scale).encode())
+        for key in sorted(self._keys.values()):
+            digest.update(self._files.view(self._path, key, (slice(1),)).float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+
+def lora_tuning(architecture: Architecture, lora: Lora, own_tensors: Iterable[str]) -> Tuning:
+    own, names = frozenset(own_tensors), architecture.names
+    return Tuning(
+        own, lora, unties=architecture.tied and bool({f"{names.embedding}.weight", f"{names.head}.weight"} & own)
+    )
+
+
+def new_config(config: AdapterConfig, targets: Iterable[str], modules_to_save: Iterable[str]) -> dict[str, Any]:
+    """Only keys that every PEFT since 0.8 knows."""
+    return {
+        **config.model_dump(),
+        "task_type": "CAUSAL_LM",
+        "target_modules": sorted(set(targets)),
+        "modules_to_save": list(modules_to_save) or None,
+        "fan_in_fan_out": False,
+        "inference_mode": True,
+    }
+
+
+def config_file(config: Mapping[str, Any]) -> dict[str, bytes]:
+    return {ADAPTER_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
+
+
+def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture, provenance: Provenance) -> dict[str, bytes]:
+    stored = {_PREFIX + architecture.names.in_transformers(name): value for name, value in tensors.items()}
+    return {
+        ADAPTER_WEIGHTS[0]: file_content(dict(sorted(stored.items())), {METADATA_KEY: provenance.model_dump_json()})
+    }
+
+
+def _read_config(values: Mapping[str, Any], folder: Path) -> AdapterConfig:
+    try:
+        config = AdapterConfig.model_validate({key: value for key, value in values.items() if value is not None})
+        problems = "\n".join(f"  `{key}` is set" for key in _VARIANTS if values.get(key))
+    except ValidationError as error:
+        problems = describe_invalid(error)
+    if problems:
+        raise UserError(
+            f"{folder / ADAPTER_CONFIG} is not plain LoRA:\n{problems}\nMerge it with PEFT, and give the merged model."
+        )
+    return config
+
+
+def _size(shape: tuple[int, ...] | None) -> str:
+    return "absent" if shape is None else " x ".join(map(str, shape))

@@ -1,0 +1,1 @@
+"""Shardline's own format, which does not know the layout."""

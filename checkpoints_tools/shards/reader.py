@@ -1,0 +1,139 @@
+"""Reads any piece from shards in any layout. No value is given out before its checksum is checked."""
+
+import threading
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...errors import UserError
+from ...parallel.shards import Piece
+from ..tensor_files import MappedFiles, checksum, header_checksum
+from ..weights import Kind, Progress, SourceTensor, dtype_named, in_threads
+from .manifest import Manifest, read_manifest
+
+
+@dataclass(eq=False)
+class Block:
+    """A piece as it is stored."""
+
+    number: int
+    file: str
+    piece: Piece
+    crc32: int
+    checked: bool = False
+    checking: threading.Lock = field(default_factory=threading.Lock)
+
+
+class ShardReader:
+    """`folders` have some of the manifest's files, or all, or none."""
+
+    def __init__(self, manifest: Manifest, folders: Sequence[Path]) -> None:
+        self.manifest, self._folders = manifest, folders
+        self.paths = {
+            name: folder / name
+            for folder in reversed(folders)
+            for name, file in manifest.files.items()
+            if (folder / name).is_file() and (folder / name).stat().st_size == file.bytes
+        }
+        self.blocks: list[Block] = []
+        self._blocks_of: defaultdict[tuple[Kind, str], list[Block]] = defaultdict(list)
+        for name, file in sorted(manifest.files.items()):  # ranks name blocks to each other by number
+            for stored in file.pieces:
+                self.blocks.append(Block(len(self.blocks), name, manifest.piece(stored), stored.crc32))
+                self._blocks_of[file.kind, stored.tensor].append(self.blocks[-1])
+        self._mapped = MappedFiles()
+        self._sound_headers: set[str] = set()
+
+    @classmethod
+    def open(cls, folders: Sequence[Path]) -> "ShardReader":
+        manifest = read_manifest(folders[0])
+        for folder in folders[1:]:
+            if read_manifest(folder).sha256 != manifest.sha256:
+                raise UserError(
+                    f"{folders[0]} and {folder} are not parts of one whole: they come from different saves or "
+                    "conversions. Give the same checkpoint's folder from each node."
+                )
+        return cls(manifest, folders)
+
+    @property
+    def tensors(self) -> Mapping[str, SourceTensor]:
+        return self.manifest.tensors
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return dtype_named(self.manifest.piece_dtype or self.tensors[name].dtype)
+
+    def fingerprint(self) -> str:
+        return self.manifest.source or self.manifest.sha256[:16]
+
+    def lacking(self, kinds: Collection[Kind]) -> dict[str, str]:
+        """The files that are missing here or have the wrong size, each with its first piece."""
+        return {
+            name: str(self.manifest.piece(file.pieces[0]))
+            for name, file in self.manifest.files.items()
+            if file.kind in kinds and file.pieces and name not in self.paths
+        }
+
+    def changed_model_files(self) -> dict[str, str]:
+        """Each as "missing" or "changed", since the manifest was written."""
+        changes = {}
+        for name, crc32 in self.manifest.model_files.items():
+            path = next((folder / name for folder in self._folders if (folder / name).is_file()), None)
+            if path is None or zlib.crc32(path.read_bytes()) != crc32:
+                changes[name] = "changed" if path else "missing"
+        return changes
+
+    def parts(self, piece: Piece, kind: Kind) -> list[tuple[Block, Piece]]:
+        """The blocks that hold `piece`, each with its part of it."""
+        overlaps = ((block, block.piece.overlap(piece)) for block in self._blocks_of[kind, piece.name])
+        return [(block, part) for block, part in overlaps if part.size]
+
+    def read(self, piece: Piece, kind: Kind = "weights") -> Tensor:
+        parts = self.parts(piece, kind)
+        if len(parts) == 1:
+            return self.read_part(*parts[0])
+        value = torch.empty(piece.shape, dtype=self.dtype_of(piece.name))
+        for block, part in parts:
+            value[part.slices_in(piece)] = self.read_part(block, part)
+        return value
+
+    def read_part(self, block: Block, part: Piece) -> Tensor:
+        self._check(block)
+        return self._mapped.view(self.paths[block.file], str(block.piece), part.slices_in(block.piece))
+
+    def check_all(self, on_progress: Progress) -> None:
+        """Every byte of the files that are here."""
+        here = (block for block in self.blocks if block.file in self.paths)
+        sizes = {block: block.piece.size * self.dtype_of(block.piece.name).itemsize for block in here}
+        in_threads(self._check, sizes, on_progress)
+
+    def _check(self, block: Block) -> None:
+        path = self.paths[block.file]
+        with block.checking:
+            if block.checked:
+                return
+            if block.file not in self._sound_headers:
+                if header_checksum(path) != self.manifest.files[block.file].header_crc32:
+                    raise _damaged(path, "its header")
+                self._sound_headers.add(block.file)
+            value = self._mapped.view(path, str(block.piece))
+            expected = (block.piece.shape, self.dtype_of(block.piece.name), block.crc32)
+            if (value.shape, value.dtype, checksum(value)) != expected:
+                raise _damaged(path, str(block.piece))
+            block.checked = True
+
+
+def describe_lacking(lacking: Mapping[str, str]) -> str:
+    (name, piece), *others = lacking.items()
+    return f"{name}, which holds {piece}," + (f" and {len(others)} more files" if others else "")
+
+
+def _damaged(path: Path, what: str) -> UserError:
+    return UserError(
+        f"{path} is damaged: {what} does not match its checksum. Copy the file again from its origin, convert the "
+        "model again, or use an earlier checkpoint (in a job, through resume_from_checkpoint)."
+    )

@@ -1,0 +1,1 @@
+"""Starts a node's ranks, or all nodes over SSH."""

@@ -1,0 +1,1 @@
+"""From cached tokens to examples, steps and micro-batches."""

@@ -1,0 +1,135 @@
+"""An entry of dataset_info.json: where a dataset is, and what its columns mean."""
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+
+from ...errors import UserError, describe_invalid
+from ..rows.schema import (
+    MEDIA,
+    SEEN,
+    USUAL_COLUMNS,
+    Role,
+    Schema,
+    Tags,
+    answer_meanings,
+    conversation_schema,
+    refusal_of,
+    require_stage,
+)
+
+INFO_FILE = "dataset_info.json"
+
+_OTHER_SOURCES = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
+_ROLE_TAGS: dict[str, Role] = {
+    "system_tag": "system",
+    "user_tag": "user",
+    "assistant_tag": "assistant",
+    "observation_tag": "observation",
+    "function_tag": "function",
+}
+_TRAP = "Once an entry has `{}`, what it leaves out has no default."
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, coerce_numbers_to_str=True)
+
+    file_name: str | None = None
+    hf_hub_url: str | None = None
+    subset: str | None = None
+    folder: str | None = None
+    split: str = "train"
+    num_samples: PositiveInt | None = None
+    formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
+    ranking: bool = False
+    columns: dict[str, str | None] | None = None
+    tags: dict[str, str | None] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if value is not None}
+
+    @property
+    def mapped(self) -> dict[str, str]:
+        return {meaning: column for meaning, column in (self.columns or {}).items() if column}
+
+
+def read_entry(name: str, where: str, fields: Any, stage: str, sees: bool) -> Entry:
+    """Refuses all that can be told without a row."""
+    if not isinstance(fields, dict):
+        raise UserError(f'{where} must look like {{"file_name": "corpus.jsonl", "columns": {{"prompt": "text"}}}}.')
+    try:
+        entry = Entry.model_validate(fields)
+    except ValidationError as error:
+        raise UserError(f"{where} cannot be used:\n{describe_invalid(error)}") from None
+    if not entry.file_name and not entry.hf_hub_url:
+        other = next(
+            (f"only `{key}`, which is not supported" for key in _OTHER_SOURCES if fields.get(key)), "no source"
+        )
+        raise UserError(f"{where} has {other}. Download the data and give its `file_name`, or give `hf_hub_url`.")
+    if "kto_tag" in entry.mapped:
+        raise UserError(f"{where} maps `kto_tag`, but KTO is not supported. Use a dataset without it.")
+    if refused := [meaning for meaning in MEDIA if meaning in entry.mapped and not (sees and meaning in SEEN)]:
+        raise UserError(f"{where} maps {refusal_of(refused[0])}")
+    if entry.ranking or (entry.formatting != "alpaca" and stage == "pt"):
+        require_stage(name, "preference pairs" if entry.ranking else "conversations", stage)
+    return entry
+
+
+def remarks_on(entry: Entry) -> Iterator[str]:
+    """The fields that have no effect."""
+    extra = dict(entry.model_extra or {})
+    known = [*Entry.model_fields, *_OTHER_SOURCES, "file_sha1"]
+    yield from _unknown(extra, known, "field")
+    yield from _unknown(entry.mapped, [*USUAL_COLUMNS, *SEEN], "key of `columns`")
+    yield from _unknown(entry.tags or {}, ["role_tag", "content_tag", *_ROLE_TAGS], "key of `tags`")
+    if not entry.hf_hub_url:
+        for key in (*_OTHER_SOURCES, "subset", "folder"):
+            if getattr(entry, key, None):
+                yield f"`{key}` is ignored, and `file_name` is read"
+
+
+def entry_schema(entry: Entry, where: str, present: Collection[str], stage: str) -> Schema:
+    """For sft and dpo. `present` are the columns of the first rows."""
+    if stage == "dpo" and not entry.ranking:
+        raise UserError(f'{where} lacks "ranking": true, which `stage: dpo` needs. Add it, or change the stage.')
+    in_messages = entry.formatting != "alpaca"
+    columns = entry.mapped
+    if entry.columns is None:
+        messages = "messages" if "messages" in present and "conversations" not in present else "conversations"
+        columns = {"prompt": "instruction", "query": "input", "response": "output", "messages": messages}
+        if rejected := next((name for name in ("rejected_response", "rejected_messages") if name in present), None):
+            columns["rejected"] = rejected
+    opening = "messages" if in_messages else "query" if "query" in columns and "prompt" not in columns else "prompt"
+    for meaning in (opening, *answer_meanings(columns, entry.ranking, in_messages)):
+        if columns.get(meaning) not in present:
+            if set(present) == {"text"}:
+                raise UserError(f"{where} holds text, but `stage` is {stage}. Set `stage: pt`, or give other data.")
+            cause = f"has no column `{columns[meaning]}`" if meaning in columns else f"does not map `{meaning}`"
+            raise UserError(
+                f"{where} {cause}; its rows have {', '.join(sorted(present)[:20])}. Check `formatting`, and write "
+                f'"columns": {{"{meaning}": "NAME", ...}}. {_TRAP.format("columns")}'
+            )
+    schema = conversation_schema(columns, entry.ranking, in_messages)
+    return replace(schema, tags=_tags(entry, where), thinking_switch=entry.formatting == "openai")
+
+
+def _tags(entry: Entry, where: str) -> Tags:
+    if entry.tags is None or entry.formatting == "alpaca":
+        return Tags()
+    tags = {key: value for key, value in entry.tags.items() if value}
+    if missing := [key for key in ("role_tag", "content_tag", "user_tag", "assistant_tag") if key not in tags]:
+        raise UserError(f"{where} lacks {', '.join(missing)} in `tags`. {_TRAP.format('tags')} Add what is missing.")
+    roles = {tags[key]: role for key, role in _ROLE_TAGS.items() if key in tags}
+    return Tags((tags["role_tag"],), (tags["content_tag"],), roles)
+
+
+def _unknown(keys: Iterable[str], known: Collection[str], what: str) -> Iterator[str]:
+    for key in keys:
+        if key not in known:
+            hint = "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(key, known, n=1))
+            yield f"`{key}` is not a known {what}, and is ignored.{hint}".removesuffix(".")

@@ -1,0 +1,1 @@
+"""From a row's images and videos to their tokens and pixels."""

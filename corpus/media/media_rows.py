@@ -1,0 +1,141 @@
+"""Matches a row's images and videos with its markers or, if it is tokenised already, with its runs of their tokens."""
+
+import functools
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import UserError
+from ...models.config.vision import Vision
+from ...models.vision.media import MediaSource, Medium
+from ..readers.files import Record
+from ..rows.cells import BadRowError
+from ..rows.example import Example
+from ..rows.schema import Schema
+from ..settings import MediaKeys
+from ..text.chat_format import Exchange
+from ..text.labels import medium_token
+from ..text.tokenizer_kinds import Tokenizer
+from .media_files import MediaFiles, Named, named_in
+from .resizing import Resizing, medium_of, read_resizing
+
+_KINDS = ("image", "video")  # by `is_video`
+
+
+@dataclass(frozen=True)
+class VisionProcessor:
+    """All that decides what a job makes of a medium."""
+
+    vision: Vision
+    keys: MediaKeys
+    model_folder: Path
+
+    @property
+    def pad_ids(self) -> tuple[int, int]:
+        return self.vision.image_token_id, self.vision.video_token_id
+
+    @functools.cached_property
+    def resizings(self) -> tuple[Resizing, Resizing]:
+        return read_resizing(self.model_folder, False), read_resizing(self.model_folder, True)
+
+    def markers(self, tokenizer: Tokenizer) -> dict[str, str]:
+        """What each becomes before the text is tokenised. Its one pad token is repeated afterwards."""
+        spellings = {number: token for token, number in tokenizer.special_ids.items()}
+        if lacking := [number for number in self.vision.token_ids if number not in spellings]:
+            raise UserError(
+                f"The tokenizer in {self.model_folder} has no special token {lacking[0]}, which config.json gives to "
+                "media. Use the tokenizer that belongs to this model."
+            )
+        image, video, start, end = map(spellings.__getitem__, self.vision.token_ids)
+        return {"<image>": start + image + end, "<video>": start + video + end}
+
+
+@dataclass(frozen=True)
+class MediaRows:
+    """Those of one dataset."""
+
+    vision_processor: VisionProcessor
+    schema: Schema
+    files: MediaFiles | None  # None if it has no column of media
+
+    def media_of(self, record: Record) -> list[Medium]:
+        return [self._medium(named, record.where) for named in named_in(record.fields, self.schema.media)]
+
+    def expanded(self, exchanges: Sequence[Exchange], media: Sequence[Medium]) -> list[Exchange]:
+        """Each pad token becomes all of its medium's, under an id by which `placed` knows it after any cut."""
+        pad_ids, waiting = self.vision_processor.pad_ids, []
+        for is_video, (kind, pad) in enumerate(zip(_KINDS, pad_ids, strict=True)):
+            if any(pad in answer for _, answer in exchanges):
+                raise BadRowError(f"an answer has <{kind}>, but media can only be in prompts")
+            own = [index for index, medium in enumerate(media) if medium.is_video == is_video]
+            if (markers := sum(prompt.count(pad) for prompt, _ in exchanges)) != len(own):
+                unmapped = "" if f"{kind}s" in self.schema.media else f", as `columns` does not map `{kind}s`"
+                raise BadRowError(f"its text has {markers} <{kind}>, but it has {len(own)} in `{kind}s`{unmapped}")
+            waiting.append(iter(own))
+
+        def tokens(token: int) -> list[int]:
+            if token not in pad_ids:
+                return [token]
+            index = next(waiting[pad_ids.index(token)])
+            return [medium_token(index)] * media[index].tokens
+
+        return [([new for old in prompt for new in tokens(old)], answer) for prompt, answer in exchanges]
+
+    def placed(self, example: Example, media: Sequence[Medium]) -> Example:
+        """With the media that it has kept."""
+        kept = []
+        for index, medium in enumerate(media):
+            if len(places := np.flatnonzero(example.ids == medium_token(index))):
+                kept.append(medium._replace(start=int(places[0])))
+                for values in (example.ids, example.labels):
+                    values[values == medium_token(index)] = self.vision_processor.pad_ids[medium.is_video]
+        return example._replace(media=tuple(sorted(kept, key=lambda medium: medium.start)))
+
+    def with_saved_media(self, record: Record, sequences: Sequence[Example], paired: bool) -> tuple[Example, ...]:
+        """Each of a pair has all of the row's media, and those of a pack share them out. A bad row stops the run."""
+        try:
+            media = self.media_of(record)
+            groups = [[example] for example in sequences] if paired else [sequences]
+            return tuple(example for group in groups for example in self._matched(group, media))
+        except BadRowError as fault:
+            raise UserError(f"{record.where}: {fault}. Mend that, or prepare the data again.") from None
+
+    def _matched(self, sequences: Sequence[Example], media: Sequence[Medium]) -> Iterator[Example]:
+        found: list[list[Medium]] = [[] for _ in sequences]
+        for is_video, (kind, pad) in enumerate(zip(_KINDS, self.vision_processor.pad_ids, strict=True)):
+            own = [medium for medium in media if medium.is_video == is_video]
+            runs = [(kept, run) for kept, example in zip(found, sequences, strict=True) for run in _runs(example, pad)]
+            if len(runs) != len(own):
+                raise BadRowError(f"its ids have {len(runs)} runs of {kind} tokens, but it has {len(own)} in `{kind}s`")
+            for (kept, run), medium in zip(runs, own, strict=True):
+                if len(run) != medium.tokens:
+                    keys = "`video_max_pixels`, `video_fps` and `video_maxlen`" if is_video else "`image_max_pixels`"
+                    raise BadRowError(
+                        f"its ids have {len(run):,} tokens for {medium.source and medium.source.files[0]}, which gives "
+                        f"{medium.tokens:,}. Either the row was cut there, or it was prepared with other {keys}"
+                    )
+                kept.append(medium._replace(start=run.start))
+        for example, kept in zip(sequences, found, strict=True):
+            yield example._replace(media=tuple(sorted(kept, key=lambda medium: medium.start)))
+
+    def _medium(self, named: Named, where: str) -> Medium:
+        assert self.files is not None
+        vision_processor = self.vision_processor
+        files, probes = zip(*(self.files.look_up(each, not named.of_pictures) for each in named.locations), strict=True)
+        source = MediaSource(where, files, zlib.crc32(repr([probe.checksum for probe in probes]).encode()))
+        return medium_of(
+            source,
+            probes[0],
+            named.is_video,
+            vision_processor.vision,
+            vision_processor.keys,
+            vision_processor.resizings[named.is_video],
+        )
+
+
+def _runs(example: Example, token: int) -> list[range]:
+    edges = np.flatnonzero(np.diff(example.ids == token, prepend=False, append=False)).tolist()
+    return list(map(range, edges[::2], edges[1::2]))

@@ -1,0 +1,1 @@
+"""From a file of any type to its records."""

@@ -1,0 +1,1 @@
+"""What a record means: its columns, its messages, or its tokens."""

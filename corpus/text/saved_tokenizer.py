@@ -1,0 +1,108 @@
+"""The files that make a saved model chat and stop as it was trained."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ...checkpoints_tools.hf_folder import (
+    CONFIG,
+    PROCESSORS_TEMPLATE_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    read_companions,
+    template_list,
+)
+from ...errors import UserError
+from ..rows.conversations import ToolUse
+from .chat_format import ChatFormat, ChatOptions
+from .jinja_format import choose_format, own_templates
+from .saved_template import trained_templates
+from .template_probes import loops_over_parts, probes, rendered
+from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, token_text, tokenizer_files
+
+GENERATION_CONFIG = "generation_config.json"
+
+
+def template_files(
+    model_folder: Path,
+    template: str | None,
+    default_system: str | None = None,
+    enable_thinking: bool | None = True,
+    forgets_thoughts: bool = False,
+) -> dict[str, bytes]:
+    """Nothing for a model without a tokenizer, or where neither the job nor the model has a template to train with."""
+    if not tokenizer_files(model_folder) or not (template or own_templates(model_folder)):
+        return {}
+    tokenizer, options = open_tokenizer(model_folder), ChatOptions(default_system, enable_thinking, forgets_thoughts)
+    try:
+        chat = choose_format(model_folder, tokenizer, template, options)
+    except UserError:
+        if template:
+            raise
+        return {}
+    templates = new_templates(model_folder, tokenizer, chat, ["listed"])
+    return {name: text.encode() for name, text in changed_files(model_folder, tokenizer, chat, templates).items()}
+
+
+def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
+    """Other trainers save a tokenizer with the trained EOS beside an adapter, but no generation config."""
+    if not tokenizer_files(adapter) or (adapter / GENERATION_CONFIG).is_file():
+        return {}
+    tokenizer, before = open_tokenizer(adapter), optional_json(model_folder / GENERATION_CONFIG)
+    if (stop_id := tokenizer.id_of(tokenizer.eos_token) if tokenizer.eos_token else None) is None:
+        return {}
+    after = before | _stopping_at(stop_id, before, optional_json(model_folder / CONFIG))
+    return {GENERATION_CONFIG: (json.dumps(after, indent=2) + "\n").encode()} if after != before else {}
+
+
+def new_templates(
+    folder: Path, tokenizer: Tokenizer, chat: ChatFormat, tool_uses: Collection[ToolUse]
+) -> dict[str, str]:
+    """By name, or none if the model's own render as trained. `tool_uses` are those that rows may have had."""
+    sees = "vision_config" in optional_json(folder / CONFIG)
+    trained, served = trained_templates(chat, sees, tool_uses), [own_templates(folder)]
+    if isinstance(processors := optional_json(folder / PROCESSORS_TEMPLATE_FILE).get("chat_template"), str):
+        served.append({"default": processors})
+
+    def will_do(own: dict[str, str]) -> bool:
+        return (not sees or loops_over_parts(own)) and all(
+            rendered(own, probe, tokenizer) == rendered(trained, probe, tokenizer)
+            for probe in probes(tool_uses, sees, chat.thinks)
+        )
+
+    return {} if all(own == trained or will_do(own) for own in served) else trained
+
+
+def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat, templates: dict[str, str]) -> dict[str, str]:
+    """What goes over `read_companions(folder)`, with the `new_templates`."""
+    stop, stop_id = chat.stop_token
+    tokens = {"eos_token": stop, "pad_token": tokenizer.named_tokens.get("pad_token", stop)}
+    names = (TOKENIZER_CONFIG, "special_tokens_map.json", GENERATION_CONFIG)
+    companions = read_companions(folder)
+    before = {name: optional_json(folder / name) for name in names}
+    before[TOKENIZER_CONFIG] = json.loads(companions.get(TOKENIZER_CONFIG, "{}"))
+    config, token_map, generation = after = [dict(before[name]) for name in names]
+    for values in (config, token_map) if token_map else (config,):
+        values |= {name: token for name, token in tokens.items() if token_text(values.get(name)) != token}
+    generation |= _stopping_at(stop_id, generation, optional_json(folder / CONFIG))
+    files = {}
+    if list(templates) == ["default"]:
+        files[TEMPLATE_FILE] = templates["default"]
+        if "chat_template" in config:  # older readers look only there
+            config["chat_template"] = templates["default"]
+    elif templates:
+        config["chat_template"] = template_list(templates)
+    if "default" in templates and PROCESSORS_TEMPLATE_FILE in companions:
+        files[PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": templates["default"]}, indent=2) + "\n"
+    changed = ((name, values) for name, values in zip(names, after, strict=True) if values != before[name])
+    return files | {name: json.dumps(values, indent=2, ensure_ascii=False) + "\n" for name, values in changed}
+
+
+def _stopping_at(stop_id: int, generation: dict[str, Any], model_config: dict[str, Any]) -> dict[str, Any]:
+    """transformers takes the ids from config.json only while there is no generation_config.json."""
+    names = ("eos_token_id",) if generation else ("bos_token_id", "eos_token_id", "pad_token_id")
+    ids = {name: value for name in names if (value := generation.get(name, model_config.get(name))) is not None}
+    stops = ids.get("eos_token_id", [])
+    stops = stops if isinstance(stops, list) else [stops]
+    return ids if stop_id in stops else ids | {"eos_token_id": [stop_id, *stops]}

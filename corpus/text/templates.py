@@ -1,0 +1,105 @@
+"""LLaMA-Factory's chat templates, as data. Each segment of a part is tokenised by itself."""
+
+import re
+from dataclasses import dataclass, replace
+
+from .tool_formats import LLAMA3_TOOLS, PLAIN_TOOLS, QWEN_TOOLS, ToolFormat
+
+
+@dataclass(frozen=True)
+class Token:
+    """Inserted as its id."""
+
+    text: str
+
+
+BOS, EOS = Token("bos_token"), Token("eos_token")  # whichever the tokenizer has
+X = "{message}"
+
+Part = tuple[str | Token, ...]
+
+_MARKER = re.compile(r"<[|\uff5c]\w+[|\uff5c]>|<reserved_\d+>")
+
+
+@dataclass(frozen=True)
+class Template:
+    user: Part = (X,)
+    answer: Part = (X, EOS)
+    system: Part = (X,)
+    observation: Part = ()  # none: like a user's message
+    prefix: Part = ()
+    default_system: str = ""
+    system_in_first_prompt: bool = False
+    tools: ToolFormat = PLAIN_TOOLS
+    eos: str | None = None  # replaces the tokenizer's
+    text_ending: str | None = None  # after a pre-training text, if that is not EOS
+    efficient_eos: bool = False  # EOS is only a label between turns, and a token only at the very end
+    thinks: bool = False
+
+    @property
+    def markers(self) -> list[str]:
+        """The special tokens around its turns."""
+        texts = (segment if isinstance(segment, str) else segment.text for segment in (*self.user, *self.answer))
+        return _MARKER.findall("".join(texts))
+
+
+def _chatml(role: str, text: str = X) -> str:
+    return f"<|im_start|>{role}\n{text}<|im_end|>\n"
+
+
+def _header(role: str) -> str:
+    return f"<|start_header_id|>{role}<|end_header_id|>\n\n"
+
+
+_QWEN = Template(
+    system=(_chatml("system"),),
+    user=(_chatml("user") + "<|im_start|>assistant\n",),
+    observation=(_chatml("user", f"<tool_response>\n{X}\n</tool_response>") + "<|im_start|>assistant\n",),
+    answer=(f"{X}<|im_end|>\n",),
+    tools=QWEN_TOOLS,
+    eos="<|im_end|>",
+)
+_LLAMA2 = Template(
+    system=(f"<<SYS>>\n{X}\n<</SYS>>\n\n",), user=(BOS, f"[INST] {X} [/INST]"), system_in_first_prompt=True
+)
+# Its bars are full-width ones.
+_DEEPSEEK = Template(prefix=(BOS,), user=(f"<\uff5cUser\uff5c>{X}<\uff5cAssistant\uff5c>",))
+
+TEMPLATES = {
+    "qwen": replace(_QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
+    "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant."),
+    "qwen3": replace(_QWEN, thinks=True),
+    "qwen3_nothink": _QWEN,
+    "deepseek3": _DEEPSEEK,
+    "deepseekr1": replace(_DEEPSEEK, thinks=True),
+    "llama3": Template(
+        prefix=(BOS,),
+        system=(f"{_header('system')}{X}<|eot_id|>",),
+        user=(f"{_header('user')}{X}<|eot_id|>{_header('assistant')}",),
+        observation=(f"{_header('ipython')}{X}<|eot_id|>{_header('assistant')}",),
+        answer=(f"{X}<|eot_id|>",),
+        tools=LLAMA3_TOOLS,
+        eos="<|eot_id|>",
+        text_ending="<|end_of_text|>",
+    ),
+    "llama2": _LLAMA2,
+    "llama2_zh": replace(_LLAMA2, default_system="You are a helpful assistant. 你是一个乐于助人的助手。"),
+    "baichuan": Template(user=(Token("<reserved_102>"), X, Token("<reserved_103>")), answer=(X,), efficient_eos=True),
+    "baichuan2": Template(user=(f"<reserved_106>{X}<reserved_107>",), answer=(X,), efficient_eos=True),
+    "alpaca": Template(
+        user=(f"### Instruction:\n{X}\n\n### Response:\n",),
+        answer=(X, EOS, "\n\n"),
+        default_system="Below is an instruction that describes a task. "
+        "Write a response that appropriately completes the request.\n\n",
+    ),
+    "default": Template(
+        system=(f"System: {X}", EOS, "\n"), user=(f"Human: {X}", EOS, "\nAssistant:"), answer=(X, EOS, "\n")
+    ),
+    "empty": Template(),
+    "vanilla": Template(),
+}
+
+
+def takes_media(name: object) -> bool:
+    """A job's `template`. With none, it depends on the model."""
+    return name in (None, "qwen2_vl")

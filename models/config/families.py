@@ -1,0 +1,176 @@
+"""Each model family as data: its switches, the defaults of its config, and the names of its tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...errors import UserError
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """Module paths, without `.weight` or `.bias`. Those from `attention_norm` on follow a layer's prefix.
+
+    Projections that share a name are stored as one tensor, stacked by rows in the order below.
+    """
+
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    layer_prefix: str = "model.layers.{index}."
+    attention_norm: str = "input_layernorm"
+    query: str = "self_attn.q_proj"
+    key: str = "self_attn.k_proj"
+    value: str = "self_attn.v_proj"
+    query_norm: str = "self_attn.q_norm"
+    key_norm: str = "self_attn.k_norm"
+    attention_output: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    gate: str = "mlp.gate_proj"
+    up: str = "mlp.up_proj"
+    down: str = "mlp.down_proj"
+    prefixes: tuple[tuple[str, str], ...] = ()  # as published, and in transformers 5's modules, where the two differ
+
+    def published(self, name: str) -> str:
+        """Files have either spelling. This is the one that Shardline goes by."""
+        return next((old + name.removeprefix(new) for old, new in self.prefixes if name.startswith(new)), name)
+
+    def in_transformers(self, name: str) -> str:
+        """PEFT goes by this."""
+        return next(((new + name.removeprefix(old)) for old, new in self.prefixes if name.startswith(old)), name)
+
+
+Switch = bool | str  # fixed, or the config key that decides, perhaps after "not "
+
+
+@dataclass(frozen=True)
+class Family:
+    qkv_bias: Switch
+    output_bias: Switch
+    mlp_bias: Switch = False
+    sliding_window: Switch = False
+    qk_norm: bool = False
+    normalised_head: bool = False
+    has_tower: bool = False
+    alibi_without: str | None = None  # the config key whose absence means ALiBi in place of RoPE
+    mlp_size_divisor: int = 1  # of intermediate_size
+    config_defaults: Mapping[str, object] = field(default_factory=dict)
+    spellings: Mapping[str, str] = field(default_factory=dict)  # Llama's config keys, as this family spells them
+    unread_keys: tuple[str, ...] = ("z_loss_weight",)  # a config may have them, but the family's own code does not look
+    names: TensorNames = TensorNames()
+
+
+_QWEN_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+
+_LATER_KEYS = ("num_key_value_heads", "head_dim", "rope_theta", "rope_scaling", "rope_parameters", "layer_types")
+
+_QWEN1 = Family(
+    qkv_bias=True,
+    output_bias="not no_bias",
+    mlp_bias="not no_bias",
+    mlp_size_divisor=2,
+    spellings={
+        "rms_norm_eps": "layer_norm_epsilon",
+        "head_dim": "kv_channels",
+        "rope_theta": "rotary_emb_base",
+        "partial_rotary_factor": "rotary_pct",
+        "attention_dropout": "attn_dropout_prob",
+    },
+    unread_keys=(*_LATER_KEYS, "rms_norm_eps", "pad_token_id", "z_loss_weight"),
+    names=TensorNames(
+        embedding="transformer.wte",
+        final_norm="transformer.ln_f",
+        layer_prefix="transformer.h.{index}.",
+        attention_norm="ln_1",
+        query="attn.c_attn",
+        key="attn.c_attn",
+        value="attn.c_attn",
+        attention_output="attn.c_proj",
+        mlp_norm="ln_2",
+        gate="mlp.w2",
+        up="mlp.w1",
+        down="mlp.c_proj",
+    ),
+)
+
+_BAICHUAN1 = Family(
+    qkv_bias=False,
+    output_bias=False,
+    alibi_without="max_position_embeddings",
+    config_defaults={"pad_token_id": 0},
+    unread_keys=(*_LATER_KEYS, "z_loss_weight"),
+    names=TensorNames(query="self_attn.W_pack", key="self_attn.W_pack", value="self_attn.W_pack"),
+)
+
+_QWEN2 = Family(qkv_bias=True, output_bias=False, sliding_window="use_sliding_window", config_defaults=_QWEN_DEFAULTS)
+
+_QWEN_VL = replace(
+    _QWEN2,
+    has_tower=True,
+    config_defaults={
+        **_QWEN_DEFAULTS,
+        **{"num_key_value_heads": 8, "max_window_layers": 80, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    },
+    names=TensorNames(prefixes=(("model.", "model.language_model."), ("visual.", "model.visual."))),
+)
+
+# By the `model_type` of config.json, except for Baichuan's two generations, which share one.
+FAMILIES = {
+    "llama": Family(qkv_bias="attention_bias", output_bias="attention_bias", mlp_bias="mlp_bias"),
+    "qwen2": _QWEN2,
+    "qwen3": Family(
+        qkv_bias="attention_bias",
+        output_bias="attention_bias",
+        sliding_window="use_sliding_window",
+        qk_norm=True,
+        config_defaults={**_QWEN_DEFAULTS, "head_dim": 128},
+    ),
+    "qwen": _QWEN1,
+    "qwen2_vl": _QWEN_VL,
+    "qwen2_5_vl": _QWEN_VL,
+    "baichuan1": _BAICHUAN1,
+    "baichuan2": replace(_BAICHUAN1, normalised_head=True, unread_keys=_LATER_KEYS),
+}
+
+_BAICHUAN_VOCABULARIES = {"baichuan1": 64000, "baichuan2": 125696}
+
+
+def possible_families(config: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name in FAMILIES
+        if config.get("model_type") == ("baichuan" if name in _BAICHUAN_VOCABULARIES else name)
+    ]
+
+
+def identify_family(config: Mapping[str, Any], source: str, chosen: str | None) -> str:
+    """The key in `FAMILIES`. `chosen` is the user's `model_family`, and `source` names the config in errors."""
+    model_type, candidates = config.get("model_type"), possible_families(config)
+    if not candidates:
+        raise UserError(f"{source} has model_type {model_type!r}. Shardline trains: {', '.join(FAMILIES)}.")
+    if chosen is not None:
+        if chosen not in candidates:
+            raise UserError(
+                f"model_family is {chosen}, but {source} has model_type {model_type!r}. "
+                f"Leave it out, or set it to {' or '.join(candidates)}."
+            )
+        return chosen
+    return _baichuan_generation(config, source) if candidates[1:] else candidates[0]
+
+
+def _baichuan_generation(config: Mapping[str, Any], source: str) -> str:
+    """The two have the same tensors, so a wrong guess would train another model without any error."""
+    for name, size in _BAICHUAN_VOCABULARIES.items():
+        if config.get("vocab_size") == size:
+            return name
+    if config.get("architectures") == ["BaiChuanForCausalLM"]:  # only Baichuan-7B has the capital C
+        return "baichuan1"
+    raise UserError(
+        f"{source} does not tell Baichuan 1 from Baichuan 2, as its vocabulary has neither's size, and they compute "
+        "logits differently. Set `model_family` (or --model-family) to baichuan1 or baichuan2."
+    )

@@ -1,0 +1,107 @@
+"""Attention over the examples of a micro-batch. No example sees another, and nothing is padded."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...parallel.device import gpu_generation
+
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    lengths: tuple[int, ...]
+    offsets: Tensor  # int32, on the device: where each example starts, and then the end
+    full_length: bool  # every example is as long as the job's longest, so this shape will come again
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None, scale: float | None = None
+) -> Tensor:
+    """Causal. Takes and gives `[tokens, heads, head size]`. The scores' default `scale` is 1 / sqrt(head size)."""
+    if window is not None and window >= max(examples.lengths):
+        window = None
+    if not _has_flash(query):
+        return _one_by_one(query, key, value, examples, window, scale)
+    # cuDNN is nearly twice as fast as flash attention from Hopper on, but builds a plan for every new shape.
+    if gpu_generation(query.device) >= 9 and examples.full_length and window is None and scale is None:
+        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+            return _equal_rows(query, key, value, len(examples.lengths), None, None)
+    longest = max(examples.lengths)
+    reach = (-1 if window is None else window - 1, 0)
+    offsets = examples.offsets
+    return _flash()(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=reach)
+
+
+def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
+    """A token sees all of its own run: in a vision tower, a frame or a window of one."""
+    if _has_flash(query):
+        return _flash()(query, key, value, offsets, offsets, longest, longest)
+    lengths, dtype = offsets.diff().tolist(), query.dtype if query.is_cuda else torch.float32
+    runs = zip(*(x.to(dtype).transpose(0, 1)[None].split(lengths, dim=2) for x in (query, key, value)), strict=True)
+    return torch.cat([F.scaled_dot_product_attention(*run)[0].transpose(0, 1) for run in runs]).to(query.dtype)
+
+
+def with_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+    """The function's result, and what turns its gradient into the inputs'. It is the decoder's only autograd."""
+    leaves = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in inputs]
+    output = function(*leaves)
+
+    def backward(output_grad: Tensor) -> Sequence[Tensor]:
+        with torch.autograd.set_multithreading_enabled(False):  # another thread takes longer to wake than to launch
+            return torch.autograd.grad(output, leaves, output_grad.view_as(output))
+
+    return output.detach(), backward
+
+
+def _has_flash(query: Tensor) -> bool:
+    head_size = query.shape[-1]
+    return gpu_generation(query.device) >= 8 and query.dtype != torch.float32 and not head_size % 8 and head_size <= 256
+
+
+@functools.cache
+def _flash() -> Callable[..., Tensor]:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # torch 2.11 takes grouped KV heads as they come; later versions want to be told.
+    options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    return functools.partial(cast(Callable[..., Tensor], varlen_attn), **options)
+
+
+def _one_by_one(
+    query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None, scale: float | None
+) -> Tensor:
+    dtype = query.dtype
+    if query.is_cuda:
+        # Without this, the only kernel left for fp32 or an old card is the one that stores every score.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    else:
+        query, key, value = query.float(), key.float(), value.float()
+    outputs = []
+    for example in zip(*(x.split(list(examples.lengths)) for x in (query, key, value)), strict=True):
+        length, mask = len(example[0]), None
+        if window is not None:
+            mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+        outputs.append(_equal_rows(example[0], example[1], example[2], 1, mask, scale))
+    return torch.cat(outputs).to(dtype)
+
+
+def _equal_rows(
+    query: Tensor, key: Tensor, value: Tensor, rows: int, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    grouped = query.shape[1] != key.shape[1]
+    query, key, value = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (query, key, value))
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )
+    return output.transpose(1, 2).flatten(0, 1)

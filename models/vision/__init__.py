@@ -1,0 +1,1 @@
+"""The vision tower, and images and videos as a model sees them."""

@@ -1,0 +1,89 @@
+"""Images and videos as a model sees them: their tokens, their positions, and each TP rank's share of their frames."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config.vision import Vision
+
+
+class MediaSource(NamedTuple):
+    """How to get a medium's pixels."""
+
+    where: str  # its row, for errors
+    files: tuple[str, ...]  # an image, a video, or a video's frames
+    checksum: int  # of their contents
+    stored_frames: int = 0  # in a video's file; 0 for pictures
+    sampled_frames: int = 1
+    sizes: tuple[tuple[int, int], ...] = ()  # the widths and heights that a frame goes through, before its last
+
+
+class Medium(NamedTuple):
+    """It has `steps` x `rows` x `columns` tokens. A step is an image, or two frames of a video."""
+
+    is_video: bool
+    steps: int
+    rows: int
+    columns: int
+    step_seconds: float = 1.0
+    start: int = 0  # its first token's place in its example
+    source: MediaSource | None = None  # None for noise, with which memory and time are tried
+
+    @property
+    def step_tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.step_tokens
+
+
+class Clip(NamedTuple):
+    """Some steps of a medium. In the tower no step sees another, so they can run anywhere."""
+
+    medium: Medium
+    steps: range
+
+    @property
+    def places(self) -> range:
+        """Of its tokens."""
+        medium = self.medium
+        return range(*(medium.start + step * medium.step_tokens for step in (self.steps.start, self.steps.stop)))
+
+
+def end_to_end(lengths: Sequence[int], by_example: Sequence[Sequence[Medium]]) -> list[Medium]:
+    """The media of examples of these lengths, with their places in a micro-batch."""
+    placed = zip(itertools.accumulate([0, *lengths]), by_example, strict=False)
+    return [medium._replace(start=first + medium.start) for first, media in placed for medium in media]
+
+
+def positions_of(vision: Vision, length: int, media: Sequence[Medium]) -> NDArray[np.int64]:
+    """`[length, 3]`: time, row and column. Text has one position on all, and goes on after the largest before it."""
+    parts, done, position = [], 0, 0
+    for medium in media:
+        parts.append(_text_positions(position, medium.start - done))
+        position += medium.start - done
+        grid = np.indices((medium.steps, medium.rows, medium.columns)).reshape(3, -1).T
+        if vision.is_windowed and medium.is_video:  # in fp32, as transformers rounds it
+            grid[:, 0] = grid[:, 0].astype(np.float32) * np.float32(vision.tokens_per_second * medium.step_seconds)
+        parts.append(position + grid)
+        position, done = position + int(grid.max()) + 1, medium.start + medium.tokens
+    return np.concatenate([*parts, _text_positions(position, length - done)])
+
+
+def _text_positions(first: int, count: int) -> NDArray[np.int64]:
+    return np.arange(first, first + count, dtype=np.int64)[:, None].repeat(3, axis=1)
+
+
+def share_of(media: Sequence[Medium], ranks: int, index: int) -> list[Clip]:
+    """With all tokens cut into equal runs, a rank gets the steps whose middle lies in its own."""
+    total, before, clips = sum(medium.tokens for medium in media), 0, []
+    for medium in media:
+        middles = 2 * before + (2 * np.arange(medium.steps) + 1) * medium.step_tokens
+        if len(own := np.flatnonzero(middles * ranks // (2 * total) == index)):
+            clips.append(Clip(medium, range(own[0], own[-1] + 1)))
+        before += medium.tokens
+    return clips

@@ -1,0 +1,1 @@
+"""The optimizers, their state sharded over replicas or offloaded, and the loss scale."""

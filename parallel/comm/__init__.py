@@ -1,0 +1,1 @@
+"""Collectives, point-to-point channels and control messages."""

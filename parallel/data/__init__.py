@@ -1,0 +1,1 @@
+"""Data parallelism: gradients are reduced, and new weights gathered, in buckets."""

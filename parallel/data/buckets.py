@@ -1,0 +1,91 @@
+"""Cuts parameters into slabs of whole rows, shares each slab out over DP ranks, and moves slabs in buckets.
+
+Every piece is cut by itself. So all copies of a piece are cut alike, and the ranks of one replica own the same rows.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..comm.group import Group
+from ..partition import fill_in_order, share_length
+from ..shards import Parameter, Piece
+
+BUCKET_ELEMENTS = 2**25
+
+
+@dataclass(frozen=True, eq=False)
+class Slab:
+    """Consecutive rows of one piece of a parameter."""
+
+    parameter: Parameter
+    source: Piece  # the parameter's piece that this was cut from
+    piece: Piece
+    first_row: int  # in the parameter
+
+    @property
+    def data(self) -> Tensor:
+        return self.parameter.data.narrow(0, self.first_row, len(self.piece.rows))
+
+    @property
+    def grad(self) -> Tensor:
+        return self.parameter.grad.narrow(0, self.first_row, len(self.piece.rows))
+
+    def cut(self, start: int, length: int) -> "Slab":
+        """Up to `length` rows from `start`; none if that is past the end."""
+        start = min(start, len(self.piece.rows))
+        return Slab(self.parameter, self.source, self.piece.cut(slice(start, start + length)), self.first_row + start)
+
+    def owned(self, replicas: Group) -> "Slab":
+        length = share_length(len(self.piece.rows), replicas.size)
+        return self.cut(replicas.index * length, length)
+
+    def share_size(self, replicas: Group) -> int:
+        """The elements that each rank exchanges for this slab, padding included."""
+        return share_length(len(self.piece.rows), replicas.size) * math.prod(self.piece.shape[1:])
+
+
+Bucket = list[Slab]
+
+
+def cut_into_slabs(parameters: Iterable[Parameter]) -> Iterator[Slab]:
+    for parameter in parameters:
+        for piece, rows in parameter.placed_pieces():
+            whole = Slab(parameter, piece, piece, rows.start)
+            length = max(1, BUCKET_ELEMENTS // math.prod(piece.shape[1:]))
+            yield from (whole.cut(start, length) for start in range(0, len(piece.rows), length))
+
+
+def fill_buckets(slabs: Iterable[Slab]) -> list[Bucket]:
+    return fill_in_order(((slab, slab.piece.size) for slab in slabs), BUCKET_ELEMENTS)
+
+
+def reduce_gradients(bucket: Bucket, replicas: Group) -> None:
+    """Leaves the sum over replicas in the rows that this rank owns."""
+    sizes = [slab.share_size(replicas) for slab in bucket]
+    terms = [_padded(slab.grad, size * replicas.size) for slab, size in zip(bucket, sizes, strict=True)]
+    packed = torch.cat([term.view(replicas.size, -1) for term in terms], dim=1)
+    sums = replicas.reduce_scatter(packed).wait()
+    unpack([slab.owned(replicas).grad for slab in bucket], sums.split(sizes, dim=1))
+
+
+def gather_weights(bucket: Bucket, replicas: Group) -> None:
+    """Gives every replica the rows that the others own."""
+    sizes = [slab.share_size(replicas) for slab in bucket]
+    packed = torch.cat([_padded(slab.owned(replicas).data, size) for slab, size in zip(bucket, sizes, strict=True)])
+    everyone = replicas.all_gather(packed[None]).wait()
+    unpack([slab.data for slab in bucket], everyone.split(sizes, dim=1))
+
+
+def unpack(destinations: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    for destination, part in zip(destinations, parts, strict=True):
+        destination.view(-1).copy_(part.reshape(-1)[: destination.numel()])
+
+
+def _padded(tensor: Tensor, size: int) -> Tensor:
+    flat = tensor.view(-1)
+    return flat if len(flat) == size else F.pad(flat, (0, size - len(flat)))

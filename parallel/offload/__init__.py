@@ -1,0 +1,1 @@
+"""Copies to and from host memory, beside the compute."""

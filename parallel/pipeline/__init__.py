@@ -1,0 +1,1 @@
+"""Pipeline parallelism: a schedule is data, which the executor runs and the simulator prices."""

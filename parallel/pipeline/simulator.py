@@ -1,0 +1,182 @@
+"""Runs a schedule on paper: prices it, and proves that it ends with each message at the receive meant for it."""
+
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .schedule import Action, Pass, Schedule
+
+
+class BrokenSchedule(Exception):
+    pass
+
+
+class StageTimes(NamedTuple):
+    forward: float
+    input_gradient: float
+    weight_gradient: float
+
+
+class Hop(NamedTuple):
+    """Between two neighbouring stages."""
+
+    seconds: float  # for which a message occupies it
+    latency: float = 0.0
+    nodes: tuple[int, int] | None = None  # at its ends, if they differ: all that leaves one node takes turns
+
+
+class Load(NamedTuple):
+    """A micro-batch, in proportion to the one that the times are for."""
+
+    work: float = 1.0
+    size: float = 1.0
+
+
+@dataclass(frozen=True)
+class Simulation:
+    ends: list[float]  # by stage
+    busy_share: float  # the mean over stages
+    most_held: list[int]  # by stage: micro-batches between their forward pass and their weight gradients
+
+    @property
+    def duration(self) -> float:
+        return max(self.ends)
+
+
+@dataclass
+class _Port:
+    free_at: float = 0.0
+
+
+@dataclass
+class _Channel:
+    """One direction of a hop. It has no tags, and carries one message at a time, in order."""
+
+    hop: Hop
+    port: _Port
+    receiver: int
+    posted: deque[float]  # when each open receive was posted
+    sent: deque[tuple[int, float, float]] = field(default_factory=deque)
+    free_at: float = 0.0
+
+    def send(self, micro_batch: int, now: float, size: float) -> None:
+        seconds = self.hop.seconds * size
+        self.port.free_at = max(self.port.free_at, now) + seconds
+        self.sent.append((micro_batch, seconds, self.port.free_at))
+
+    def receive(self, micro_batch: int, now: float, receives_ahead: int) -> float:
+        """Takes the oldest message, and says when it is there. It moves only once its receive is posted."""
+        found, seconds, left_at = self.sent.popleft()
+        if found != micro_batch:
+            raise BrokenSchedule(f"the receive for micro-batch {micro_batch} would get micro-batch {found}")
+        posted_at = self.posted.popleft() if receives_ahead else now
+        self.free_at = max(left_at, max(self.free_at, posted_at) + seconds)
+        arrival = max(now, self.free_at + self.hop.latency)
+        self.posted.append(arrival)
+        return arrival
+
+
+class _Step(NamedTuple):
+    """What one kind of action is on one stage."""
+
+    seconds: float
+    comes_after: Pass | None
+    holds_on: bool
+    inbound: _Channel | None
+    outbound: _Channel | None
+
+
+@dataclass
+class _Stage:
+    actions: deque[Action]
+    steps: dict[Pass, _Step]
+    running: bool = False
+    clock: float = 0.0
+    busy: float = 0.0
+    last_done: dict[int, Pass] = field(default_factory=dict)  # of the micro-batches held
+    most_held: int = 0
+
+    def start_next(self, loads: Sequence[Load], receives_ahead: int) -> tuple[int, _Channel | None] | None:
+        """If its input has been sent. Gives the micro-batch, and where its result goes at `clock`."""
+        if self.running or not self.actions:
+            return None
+        kind, micro_batch = self.actions[0]
+        seconds, comes_after, holds_on, inbound, outbound = self.steps[kind]
+        if inbound:
+            if not inbound.sent:
+                return None
+            self.clock = inbound.receive(micro_batch, self.clock, receives_ahead)
+        self.actions.popleft()
+        if self.last_done.pop(micro_batch, None) is not comes_after:
+            raise BrokenSchedule(f"{kind.name} of micro-batch {micro_batch} is out of order")
+        if holds_on:
+            self.last_done[micro_batch] = kind
+            self.most_held = max(self.most_held, len(self.last_done))
+        seconds *= loads[micro_batch].work
+        self.clock += seconds
+        self.busy += seconds
+        self.running = True
+        return micro_batch, outbound
+
+
+def simulate(
+    schedule: Schedule,
+    stage_times: Sequence[StageTimes],
+    hops: Sequence[Hop],
+    receives_ahead: int,
+    loads: Sequence[Load] | None = None,
+    frozen_stages: int = 0,
+) -> Simulation:
+    """`hops[s]` follows stage s. No gradient goes to the first `frozen_stages`. Raises `BrokenSchedule`."""
+    loads = loads or [Load()] * len(schedule[0])
+    channels = _channels(hops, receives_ahead, frozen_stages)
+    stages = [
+        _Stage(deque(actions), _steps(index, times, channels, index < frozen_stages))
+        for index, (actions, times) in enumerate(zip(schedule, stage_times, strict=True))
+    ]
+    running: list[tuple[float, int, int, _Channel | None]] = []
+
+    def start(index: int) -> None:
+        if started := stages[index].start_next(loads, receives_ahead):
+            heapq.heappush(running, (stages[index].clock, index, *started))
+
+    for index in range(len(stages)):
+        start(index)
+    while running:  # in the order of their ends, so that a node's messages queue as they would
+        now, index, micro_batch, outbound = heapq.heappop(running)
+        stages[index].running = False
+        if outbound:
+            outbound.send(micro_batch, now, loads[micro_batch].size)
+            start(outbound.receiver)
+        start(index)
+    if waiting := {index: stage.actions[0] for index, stage in enumerate(stages) if stage.actions}:
+        raise BrokenSchedule(f"deadlock: stages wait at {waiting}")
+    if any(stage.last_done for stage in stages) or any(channel.sent for channel in channels.values()):
+        raise BrokenSchedule("a micro-batch is left unfinished")
+    ends = [stage.clock for stage in stages]
+    busy_share = sum(stage.busy for stage in stages) / (len(stages) * max(ends)) if max(ends) else 0.0
+    return Simulation(ends, busy_share, [stage.most_held for stage in stages])
+
+
+def _channels(hops: Sequence[Hop], receives_ahead: int, frozen_stages: int) -> dict[tuple[int, int], _Channel]:
+    ports: defaultdict[Hashable, _Port] = defaultdict(_Port)
+    channels = {}
+    for stage, hop in enumerate(hops):
+        for end in (0, 1) if stage >= frozen_stages else (0,):
+            sender, receiver = stage + end, stage + 1 - end
+            port = ports[hop.nodes[end] if hop.nodes else (sender, receiver)]
+            channels[sender, receiver] = _Channel(hop, port, receiver, deque([0.0] * receives_ahead))
+    return channels
+
+
+def _steps(stage: int, times: StageTimes, channels: dict[tuple[int, int], _Channel], frozen: bool) -> dict[Pass, _Step]:
+    downstream = channels.get((stage - 1, stage)), channels.get((stage, stage + 1))
+    upstream = channels.get((stage + 1, stage)), channels.get((stage, stage - 1))
+    return {
+        Pass.FORWARD: _Step(times.forward, None, not frozen, *downstream),
+        Pass.BACKWARD: _Step(times.input_gradient + times.weight_gradient, Pass.FORWARD, False, *upstream),
+        Pass.INPUT_GRADIENT: _Step(times.input_gradient, Pass.FORWARD, True, *upstream),
+        Pass.WEIGHT_GRADIENT: _Step(times.weight_gradient, Pass.INPUT_GRADIENT, False, None, None),
+    }

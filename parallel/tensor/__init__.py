@@ -1,0 +1,1 @@
+"""Tensor and sequence parallelism: the linear layers, LoRA, the embedding and the head."""

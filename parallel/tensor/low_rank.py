@@ -1,0 +1,142 @@
+"""LoRA's update of one rank's part of a linear layer.
+
+It needs no collective of its own. The matrix along the layer's split is split too, and the other is copied: each
+copy gets a partial gradient, like any other.
+"""
+
+import functools
+import zlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..device import add_matmul, fused, fusing, gpu_generation, matmul
+from ..shards import Parameter, Piece
+from .sequence import TokenSplit
+
+if TYPE_CHECKING:
+    from ...gpu_kernels.low_rank import LowRankKernels
+
+MOST_HIDDEN_IN_KERNELS = 64  # the rank times a layer's modules. More would not fit some cards' shared memory
+
+
+class Branch(NamedTuple):
+    """One piece of `up`."""
+
+    hidden: slice  # the rows of `down` that feed it
+    rows: slice  # its own, in `up`
+    outputs: slice  # the features of the layer that it adds to
+
+
+@dataclass(frozen=True)
+class LowRank:
+    down: Parameter  # the A matrix of each module in the layer, stacked
+    up: Parameter  # their B matrices
+    outputs: int  # the layer's, of which the branches may cover only some
+    branches: tuple[Branch, ...]
+    scale: float
+    dropout: float
+
+    def forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor]:
+        """The update of all outputs plus the bias, and the hidden values that `backward` needs."""
+        tokens, kernels = inputs.shape[0], self._kernels
+        hidden, output = inputs.new_empty(tokens, self.down.data.shape[0]), inputs.new_empty(tokens, self.outputs)
+        prefilled = self.up.data.shape[0] < self.outputs or (bias is not None and not kernels)
+        if prefilled:
+            output[:] = 0 if bias is None else bias
+        if kernels:
+            kernels.forward(inputs, bias, hidden, output)
+            return output, hidden
+        for piece, rows in self._masks:
+            dropped = self._dropped(inputs, piece, split)
+            add_matmul(_columns(hidden, rows), dropped, _rows(self.down.data, rows).T, keep=False, scale=self.scale)
+        for own, rows, outputs in self.branches:
+            add_matmul(_columns(output, outputs), _columns(hidden, own), _rows(self.up.data, rows).T, prefilled)
+        return output, hidden
+
+    def backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor]:
+        """Its part of the input's gradient, and the gradient of `down`'s matmul."""
+        if self._kernels:
+            return self._kernels.backward(output_grad)
+        hidden_grad, written = output_grad.new_empty(len(output_grad), len(self.down.data)), []
+        for own, rows, outputs in self.branches:
+            factors = _columns(output_grad, outputs), _rows(self.up.data, rows)
+            add_matmul(_columns(hidden_grad, own), *factors, keep=own in written, scale=self.scale)
+            written.append(own)
+        parts = (
+            self._dropped(matmul(_columns(hidden_grad, rows), _rows(self.down.data, rows)), piece, split)
+            for piece, rows in self._masks
+        )
+        return functools.reduce(Tensor.add_, parts), hidden_grad
+
+    def weight_gradients(
+        self, inputs: Tensor, hidden: Tensor, hidden_grad: Tensor, output_grad: Tensor, split: TokenSplit
+    ) -> None:
+        down, up = self.down, self.up
+        keep = down.continues_sum() & up.continues_sum()  # they are only ever written together
+        if self._kernels:
+            self._kernels.weight_gradients(inputs, hidden, hidden_grad, output_grad, down.grad, up.grad, keep=keep)
+        else:
+            for own, rows, outputs in self.branches:
+                add_matmul(_rows(up.grad, rows), _columns(output_grad, outputs).T, _columns(hidden, own), keep)
+            for piece, rows in self._masks:
+                dropped = self._dropped(inputs, piece, split)
+                add_matmul(_rows(down.grad, rows), _columns(hidden_grad, rows).T, dropped, keep)
+
+    def dropout_factors(self, values: Tensor, row_keys: Tensor) -> Tensor:
+        """For a layer of one module that autograd runs, which cannot see through `drop`."""
+        return drop(torch.ones_like(values), row_keys, _column_keys(self.down.pieces[0], values.device), self.dropout)
+
+    @functools.cached_property
+    def _kernels(self) -> "LowRankKernels | None":
+        down = self.down.data
+        usable = fusing() and gpu_generation(down.device) >= 8 and down.itemsize == 2
+        if not usable or self.dropout or len(down) > MOST_HIDDEN_IN_KERNELS:
+            return None
+        from ...gpu_kernels.low_rank import LowRankKernels
+
+        branches = [(own.start, rows.start, at.start, at.stop - at.start) for own, rows, at in self.branches]
+        return LowRankKernels(down, self.up.data, self.outputs, branches, self.scale)
+
+    @functools.cached_property
+    def _masks(self) -> list[tuple[Piece, slice]]:
+        """The rows of `down` that see the same input: with dropout each module's, and otherwise all."""
+        down = self.down
+        return list(down.placed_pieces()) if self.dropout else [(down.pieces[0], slice(0, down.shape[0]))]
+
+    def _dropped(self, values: Tensor, down: Piece, split: TokenSplit) -> Tensor:
+        if not self.dropout or split.dropout_keys is None:
+            return values
+        return drop(values, split.dropout_keys, _column_keys(down, values.device), self.dropout)
+
+
+def _rows(matrix: Tensor, part: slice) -> Tensor:
+    """Making a view takes about as long as a small matmul's kernel, so none is made of the whole."""
+    return matrix if part.stop - part.start == matrix.shape[0] else matrix[part]
+
+
+def _columns(matrix: Tensor, part: slice) -> Tensor:
+    return matrix if part.stop - part.start == matrix.shape[1] else matrix[:, part]
+
+
+def random_keys(count: int, *seed: int) -> NDArray[np.int32]:
+    return np.random.default_rng(seed).integers(-(2**31), 2**31, count, dtype=np.int32)
+
+
+@functools.cache
+def _column_keys(down: Piece, device: torch.device) -> Tensor:
+    keys = random_keys(down.whole_shape[1], zlib.crc32(down.name.encode()))
+    return torch.tensor(keys[down.slices[1]], device=device)
+
+
+@fused("dropout")
+def drop(values: Tensor, token_keys: Tensor, column_keys: Tensor, share: float) -> Tensor:
+    """A hash of the token and the column decides, so no layout, grouping or recomputation changes the mask."""
+    mixed = (token_keys[:, None] ^ column_keys) * 0x2C1B3C6D  # int32 wraps round
+    mixed = (mixed ^ ((mixed >> 15) & 0x1FFFF)) * 0x297A2D39
+    kept = mixed.float() >= (share - 0.5) * 2**32
+    return torch.where(kept, values.float() / (1 - share), 0.0).to(values.dtype)

@@ -1,0 +1,1 @@
+"""Predicts a plan's time, memory and bytes between nodes."""

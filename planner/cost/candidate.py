@@ -1,0 +1,61 @@
+"""A workload on a cluster, with the parts of a plan that bear on rounding: what the cost models start from."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ...models.layers.alibi import has_kernel
+from ...parallel.mesh import Layout
+from ..spec.cluster import Cluster, Device
+from ..spec.workload import TokenCounts, Workload
+from .rank_model import RankModel, rank_model
+from .routes import Routes, routes_of
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    workload: Workload
+    cluster: Cluster
+    layout: Layout
+    micro_batch_tokens: int
+    mlp_chunk_tokens: int = 0
+    offload_optimizer: bool = False
+
+    @functools.cached_property
+    def model(self) -> RankModel:
+        architecture, generation = self.workload.architecture, min(device.generation for device in self.devices)
+        own_kernel = self.cluster.fused and has_kernel(generation, self.workload.value_bytes, architecture.head_size)
+        widened = not (architecture.rope or own_kernel)
+        return rank_model(architecture, self.workload.tuning, self.layout.tp, widened, self.mlp_chunk_tokens > 0)
+
+    @functools.cached_property
+    def routes(self) -> Routes:
+        return routes_of(self.layout, self.cluster.node_of_rank)
+
+    @functools.cached_property
+    def devices(self) -> list[Device]:
+        """By stage. Its ranks wait for each other and hold the same, so the weakest in each respect counts."""
+        size, devices = self.layout.tp * self.layout.dp, [self.cluster.devices[rank] for rank in self.layout.rank_order]
+        stages = (set(devices[start : start + size]) for start in range(0, len(devices), size))
+        return list(map(_weakest, stages))
+
+    @functools.cached_property
+    def micro_batches(self) -> list[TokenCounts]:
+        return self.workload.micro_batches(self.layout.dp, self.micro_batch_tokens)
+
+    @functools.cached_property
+    def mean(self) -> TokenCounts:
+        return TokenCounts(*(sum(values) / len(values) for values in zip(*self.micro_batches, strict=True)))
+
+    @functools.cached_property
+    def heaviest_step(self) -> tuple[int, int]:
+        """The most tokens in a micro-batch, and the most micro-batches, that the data can give a replica."""
+        longest, rows = self.workload.longest, -(-len(self.workload.step) // self.layout.dp)
+        rows_together = max(1, self.micro_batch_tokens // longest)
+        tokens = min(rows_together, rows) * longest if self.workload.uniform else self.micro_batch_tokens
+        return max(longest, min(tokens, rows * longest)), -(-rows // rows_together)
+
+
+def _weakest(devices: Collection[Device]) -> Device:
+    smallest = min(devices, key=lambda device: (device.memory, device.name))
+    return Device(*map(min, zip(*devices, strict=True)))._replace(name=smallest.name)

@@ -1,0 +1,150 @@
+"""What a plan is predicted to take: time, memory and bytes between nodes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...parallel.comm.channels import RECEIVES_AHEAD
+from ...parallel.data.buckets import BUCKET_ELEMENTS
+from ...parallel.pipeline.schedule import micro_batches_in_flight
+from ...parallel.pipeline.simulator import Load, Simulation, StageTimes, simulate
+from ..spec.cluster import Cluster
+from ..spec.plan import Plan
+from ..spec.workload import Workload
+from . import host_memory, memory, timing
+from .candidate import Candidate
+from .host_memory import HostBytes
+from .rank_model import Stage, stages_of
+from .routes import most_from_one_node
+from .traffic import GRADIENT_BYTES, NodeTraffic, step_traffic
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Each figure is worked out when it is first asked for."""
+
+    candidate: Candidate
+    plan: Plan
+
+    @classmethod
+    def of(cls, workload: Workload, cluster: Cluster, plan: Plan) -> "Estimate":
+        choices = (plan.layout, plan.micro_batch_tokens, plan.mlp_chunk_tokens, plan.offload_optimizer)
+        return cls(Candidate(workload, cluster, *choices), plan)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.candidate.cluster.node_sizes)
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.plan.layers_per_stage)
+
+    @functools.cached_property
+    def stage_times(self) -> list[StageTimes]:
+        choices = zip(self.stages, self.plan.recomputed, self.plan.lag_by_stage, strict=True)
+        return [timing.stage_times(self.candidate, stage, recomputed, lag > 0) for stage, recomputed, lag in choices]
+
+    @functools.cached_property
+    def step_seconds(self) -> float:
+        updates = [timing.update_seconds(self.candidate, stage) for stage in self.stages]
+        return self.step_seconds_with(self.stage_times, updates)
+
+    def step_seconds_with(self, stage_times: Sequence[StageTimes], update_seconds: Sequence[float]) -> float:
+        """The links' part is predicted, and the stages' own times are given."""
+        candidate = self.candidate
+        ends = self._simulate(stage_times).ends
+        reductions = timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES)
+        gathers = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
+        reduced = 0.0
+        for stage, times, lag in zip(self.stages, stage_times, self.plan.lag_by_stage, strict=True):
+            # A bucket is reduced once the last micro-batch's weight gradients have filled it.
+            buckets = max(1, candidate.model.size(stage).trained / BUCKET_ELEMENTS)
+            whole, filling = reductions[stage.number], times.weight_gradient + times.input_gradient * (lag == 0)
+            reduced = max(reduced, ends[stage.number] + whole - min(whole, filling) * (1 - 1 / buckets))
+        return reduced + timing.tied_seconds(candidate) + max(map(sum, zip(update_seconds, gathers, strict=True)))
+
+    @property
+    def least_seconds(self) -> float:
+        """What the busiest stage or link needs. It bounds `step_seconds`, and takes no simulation."""
+        candidate, hops = self.candidate, timing.hops(self.candidate)
+        sends = [
+            (ends, hop.seconds)
+            for stage, hop in zip(self.stages, hops, strict=False)
+            if hop.nodes
+            for ends in (hop.nodes, hop.nodes[::-1])[: 1 if candidate.model.is_frozen(stage) else 2]
+        ]
+        passes = len(candidate.micro_batches) * max(most_from_one_node(sends), *map(sum, self.stage_times))
+        reduction = max(timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES))
+        gather = max(timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes))
+        return max(passes, reduction) + gather
+
+    @property
+    def compute_seconds(self) -> float:
+        """The mean over stages."""
+        passes = len(self.candidate.micro_batches) * sum(map(sum, self.stage_times))
+        return (passes + sum(timing.update_seconds(self.candidate, stage) for stage in self.stages)) / len(self.stages)
+
+    @functools.cached_property
+    def peak_bytes(self) -> list[float]:
+        """By stage."""
+        plan, in_flight = self.plan, micro_batches_in_flight(self.plan.warmup_by_link)
+        choices = zip(self.stages, in_flight, plan.recomputed, plan.lag_by_stage, strict=True)
+        return [memory.peak_bytes(self.candidate, *choice, plan.large_head_chunks) for choice in choices]
+
+    @functools.cached_property
+    def shortfall(self) -> tuple[float, Stage]:
+        """The bytes by which the worst stage exceeds what can be used of its device, and that stage."""
+        usable = map(memory.usable_bytes, self.candidate.devices)
+        excess = [peak - room for peak, room in zip(self.peak_bytes, usable, strict=True)]
+        return max(excess), self.stages[excess.index(max(excess))]
+
+    @functools.cached_property
+    def host_bytes(self) -> list[HostBytes]:
+        """Of one rank, by stage."""
+        choices = zip(self.stages, micro_batches_in_flight(self.plan.warmup_by_link), self.plan.recomputed, strict=True)
+        return [host_memory.of_rank(self.candidate, *choice) for choice in choices]
+
+    @functools.cached_property
+    def host_bytes_by_node(self) -> dict[int, HostBytes]:
+        return host_memory.by_node(self.candidate, self.host_bytes)
+
+    @property
+    def host_bytes_to_fit(self) -> float:
+        """What should be free on the fullest node."""
+        return max(node.needed for node in self.host_bytes_by_node.values()) / host_memory.USABLE_SHARE
+
+    @property
+    def host_shortage(self) -> tuple[float, float] | None:
+        """What a node needs and has, if that is too little. Without offloading, the estimate is too rough to tell."""
+        if not self.plan.offloads:
+            return None
+        cluster = self.candidate.cluster
+        for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
+            if (needed := self.host_bytes_by_node[node].needed / host_memory.USABLE_SHARE) > device.host_memory:
+                return needed, device.host_memory
+        return None
+
+    @property
+    def fits(self) -> bool:
+        return self.shortfall[0] <= 0 and not self.host_shortage
+
+    @property
+    def link_bytes(self) -> float:
+        """The most that goes from one node to one other."""
+        return max(self._traffic.values(), default=0)
+
+    @property
+    def sent_bytes(self) -> float:
+        """The most that one node sends to all others."""
+        return most_from_one_node(self._traffic.items())
+
+    @functools.cached_property
+    def _traffic(self) -> NodeTraffic:
+        return step_traffic(self.candidate, self.stages, self.plan.recompute_by_stage)
+
+    def _simulate(self, stage_times: Sequence[StageTimes]) -> Simulation:
+        candidate, mean = self.candidate, self.candidate.mean
+        loads = [Load(tokens.length / mean.length, tokens.length / mean.length) for tokens in candidate.micro_batches]
+        frozen = sum(map(candidate.model.is_frozen, self.stages))
+        schedule = self.plan.schedule(len(loads), frozen)
+        return simulate(schedule, stage_times, timing.hops(candidate), RECEIVES_AHEAD, loads, frozen)

@@ -1,0 +1,98 @@
+"""A rank's peak memory on its device, on the heaviest step that the data can give."""
+
+from ...models.decoder import Recomputed
+from ...models.vision.tower import CHUNK_PATCHES
+from ...parallel.data.buckets import BUCKET_ELEMENTS
+from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
+from ..spec.cluster import Device
+from .candidate import Candidate
+from .rank_model import Stage
+from .traffic import GRADIENT_BYTES
+
+EAGER_TEMPORARY_BYTES = 16  # for each value of an unfused operation
+USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
+CONTEXT_BYTES = 1.25 * 2**30  # CUDA's and NCCL's own
+OPTIMIZER_BYTES = 12  # for a weight that trains: its master and two moments
+ATTENTION_BACKWARD_VALUES = 6  # for each of the query's: two gradients, a sum in fp32, and those of ungrouped KV heads
+
+
+def usable_bytes(device: Device) -> float:
+    return USABLE_SHARE * device.memory - CONTEXT_BYTES * device.is_gpu
+
+
+def state_bytes(candidate: Candidate, stage: Stage) -> float:
+    """Weights, gradients, masters and Adam's moments. This much is needed whatever the batch."""
+    size, value_bytes = candidate.model.size(stage), candidate.workload.value_bytes
+    sharded = OPTIMIZER_BYTES - 4 * (value_bytes == 4)  # fp32 weights are their own masters
+    if candidate.offload_optimizer:
+        sharded = 0 if candidate.cluster.on_gpu else OPTIMIZER_BYTES
+    return size.weight_bytes(value_bytes) + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.dp)
+
+
+def peak_bytes(
+    candidate: Candidate, stage: Stage, in_flight: int, recomputed: Recomputed, lag: int, large_chunks: bool = False
+) -> float:
+    model, workload = candidate.model, candidate.workload
+    tokens, micro_batches = candidate.heaviest_step
+    in_flight = min(in_flight, micro_batches)
+    whole, cheap = model.recomputing(stage, recomputed)
+    kept = model.costs(model.with_backward(stage)[len(whole) :]).size
+    saved = kept.saved - model.costs(cheap).size.cheap
+    share = workload.architecture.hidden_size / candidate.layout.tp
+    offloaded = len(model.offloading(stage, recomputed)) * candidate.cluster.on_gpu
+    values = (saved + share * (1 + len(whole) - offloaded)) * (1 if model.is_frozen(stage) else in_flight)
+    values += share * (offloaded > 0)  # the input that is on its way back
+    values += max(0, model.costs(whole[:1]).size.saved - saved)  # a layer as it runs again
+    if cheap and cheap.stop == stage.layers.stop and not candidate.mlp_chunk_tokens:
+        # The last layer's gate comes back before anything is freed.
+        values += min(model.mlp_size, model.costs(cheap[-1:]).size.cheap)
+    if lag:
+        values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
+    if workload.media and (tower := workload.flops.tower) and stage.number == 0:
+        values += tower.saved / candidate.layout.tp * in_flight
+    # The tower runs before its micro-batch's layers keep anything, and backward after they have let it go.
+    seeing = _tower_bytes(candidate, stage) - tokens * saved * workload.value_bytes * (not model.is_frozen(stage))
+    bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
+    passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.dp > 1) * 2 * bucket
+    working = max(tokens * values * workload.value_bytes + passing, _quantising_bytes(candidate))
+    return state_bytes(candidate, stage) + working
+
+
+def _quantising_bytes(candidate: Candidate) -> float:
+    """While loading: a whole matrix of the MLP, and its codes as they are unpacked."""
+    workload, architecture = candidate.workload, candidate.workload.architecture
+    largest = architecture.hidden_size * architecture.mlp_size
+    return largest * (workload.value_bytes + 3) if workload.tuning.quantisation else 0
+
+
+def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:
+    """The largest set of temporaries: a layer's backward pass or the head's."""
+    model, workload, layout, fused = candidate.model, candidate.workload, candidate.layout, candidate.cluster.fused
+    architecture, tokens = workload.architecture, candidate.heaviest_step[0]
+    hidden, value_bytes = architecture.hidden_size, workload.value_bytes
+    working_bytes = value_bytes if fused else EAGER_TEMPORARY_BYTES
+    largest: float = tokens * (2 * model.mlp_size * working_bytes + 2 * hidden * value_bytes)
+    if chunk := min(tokens, candidate.mlp_chunk_tokens):
+        mlp = chunk * model.mlp_size * (2 * working_bytes + 3 * value_bytes) + 3 * tokens * hidden * value_bytes
+        largest = max(mlp, tokens * (ATTENTION_BACKWARD_VALUES * model.query_size + hidden) * value_bytes)
+    if workload.tuning.quantisation:  # gate and up, dequantised
+        largest += 2 * model.mlp_size * hidden * working_bytes
+    if stage.is_last:
+        logits = architecture.vocabulary_size // layout.tp
+        chunk = min(tokens, chunk_tokens(logits, fused, large_chunks))
+        head: float = chunk * logits * working_bytes + 2 * (tokens + chunk) * hidden * value_bytes
+        if architecture.normalised_head:
+            head += model.head.weights * value_bytes + 2 * 4 * min(logits, NORMALISED_ROWS) * hidden
+        largest = max(largest, head)
+    return largest
+
+
+def _tower_bytes(candidate: Candidate, stage: Stage) -> float:
+    """A block's temporaries for one chunk, the rank's pixels and results, and the chunk's gradients."""
+    workload, tower, tokens = candidate.workload, candidate.workload.flops.tower, candidate.heaviest_step[0]
+    if workload.media is None or tower is None or stage.number > 0:
+        return 0
+    own = tokens / candidate.layout.tp
+    at_once = min(tokens, max(workload.media.largest_frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
+    values = at_once * tower.working + own * (tower.pixels + workload.architecture.hidden_size)
+    return (values + candidate.model.tower.trained) * workload.value_bytes

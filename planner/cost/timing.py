@@ -1,0 +1,153 @@
+"""How long a stage's passes, its transfers and its update take."""
+
+import math
+from collections.abc import Sequence
+
+from ...models.costs import Work
+from ...models.decoder import Recomputed
+from ...parallel.pipeline.simulator import Hop, StageTimes
+from ..spec.cluster import Device
+from ..spec.hardware import HOST_LINK_RATE, HOST_UPDATE_RATE
+from .candidate import Candidate
+from .rank_model import Stage
+from .routes import most_from_one_node
+from .traffic import GRADIENT_BYTES, boundary_bytes, replica_traffic, tied_bytes
+
+# Shares of the speed of large matmuls. Hopper's fast attention kernel takes only rows of one length.
+LAYER_MATMUL_SHARE = 0.9
+UNALIGNED_MATMUL_SHARE = 0.4  # for a width that does not divide by 8, as in Qwen2.5-VL's tower
+ATTENTION_SHARE = 0.62
+UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
+EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
+CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
+FUSED_CALL_SECONDS = 20e-6
+TOWER_BLOCK_CALLS = 20
+LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
+DEQUANTISING_VALUES = 1.3  # for a weight: its code is read, and its value written
+UPDATE_BYTES = 34  # for a weight: its gradient's norm, and AdamW
+
+
+def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, deferring: bool) -> StageTimes:
+    """For the mean micro-batch, TP's collectives included."""
+    model, workload, device = candidate.model, candidate.workload, candidate.devices[stage.number]
+    costs, collective = model.costs(stage.layers), _collective_seconds(candidate, stage)
+
+    def seconds(work: Work, bytes_per_weight: int = workload.value_bytes) -> float:
+        return _work_seconds(candidate, device, work, bytes_per_weight)
+
+    def forward(work: Work) -> float:
+        return seconds(work) + work.collectives * collective
+
+    ends = (stage.number == 0) * collective
+    if stage.is_last:  # the head's backward pass runs with its forward pass
+        ends += _head_seconds(candidate, device) + (2 + workload.pairs) * collective
+    weight_gradient = seconds(costs.weight_gradient, 2 * GRADIENT_BYTES)
+    # The weight gradients' collectives hide behind the input gradient's matmuls, and the other way round.
+    input_gradient = max(seconds(costs.input_gradient), costs.weight_gradient.collectives * collective)
+    input_gradient += max(0, costs.input_gradient.collectives * collective - (0 if deferring else weight_gradient))
+    whole, cheap = map(model.costs, model.recomputing(stage, recomputed))
+    input_gradient += forward(whole.again) + seconds(cheap.cheap_recompute)
+    if stage.number == 0:
+        seeing, back_through_tower = _tower_seconds(candidate, device)
+        ends, input_gradient = ends + seeing, input_gradient + back_through_tower
+    copying = 0.0
+    if offloaded := model.offloading(stage, recomputed):  # beside each layer's forward pass, the shorter of its two
+        size = candidate.mean.length * workload.architecture.hidden_size * workload.value_bytes / candidate.layout.tp
+        copying = max(0, len(offloaded) * size / HOST_LINK_RATE - forward(model.costs(offloaded).forward))
+    return StageTimes(forward(costs.forward) + ends + copying, input_gradient, weight_gradient)
+
+
+def hops(candidate: Candidate) -> list[Hop]:
+    """For the mean micro-batch of every replica at once."""
+    cluster, found = candidate.cluster, []
+    for lanes, per_token in zip(candidate.routes.hops, boundary_bytes(candidate), strict=True):
+        size = candidate.mean.length * per_token / candidate.layout.tp
+        if lanes:
+            link = cluster.between.stages
+            seconds = size * max(most_from_one_node(lanes.items()) / link.rate, 1 / link.stream_rate)
+            found.append(Hop(seconds, link.latency, lanes.most_common(1)[0][0]))
+        else:
+            found.append(Hop(size / cluster.inside.stages.rate, cluster.inside.stages.latency))
+    return found
+
+
+def replica_seconds(candidate: Candidate, stages: Sequence[Stage], bytes_per_weight: int) -> list[float]:
+    """By stage: to reduce its gradients, or gather its weights, over DP. Stages on one node share its link."""
+    inside, between = candidate.cluster.inside.collectives, candidate.cluster.between.collectives
+    busiest = most_from_one_node(replica_traffic(candidate, stages, bytes_per_weight).items())
+    across = busiest / between.rate + between.latency if busiest else 0
+    return [
+        across + candidate.model.size(stage).trained * bytes_per_weight * (together - 1) / together / inside.rate
+        for stage, together in zip(stages, candidate.routes.replicas_together, strict=True)
+    ]
+
+
+def tied_seconds(candidate: Candidate) -> float:
+    cluster, lanes = candidate.cluster, most_from_one_node(candidate.routes.first_to_last.items())
+    return tied_bytes(candidate) * (lanes / cluster.between.collectives.rate or 1 / cluster.inside.collectives.rate)
+
+
+def update_seconds(candidate: Candidate, stage: Stage) -> float:
+    owned = candidate.model.size(stage).trained / candidate.layout.dp
+    if candidate.offload_optimizer:
+        neighbours = max(candidate.cluster.node_sizes.values())
+        return owned * max(neighbours / HOST_UPDATE_RATE, GRADIENT_BYTES / HOST_LINK_RATE)
+    return owned * UPDATE_BYTES / candidate.devices[stage.number].bandwidth
+
+
+def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_weight: int) -> float:
+    tokens = candidate.mean
+    uneven_on_hopper = device.generation >= 9 and not (
+        candidate.workload.uniform and candidate.workload.architecture.rope
+    )
+    attention_flops = device.flops * (UNEVEN_HOPPER_ATTENTION_SHARE if uneven_on_hopper else ATTENTION_SHARE)
+    busy = (
+        _matmul_seconds(device, work.weights, tokens.length, bytes_per_weight)
+        + work.attention * tokens.squares / attention_flops
+        + _moving_seconds(candidate, device, work.moved * tokens.length + DEQUANTISING_VALUES * work.dequantised)
+    )
+    starting = work.calls * (FUSED_CALL_SECONDS if candidate.cluster.fused else CALL_SECONDS)
+    starting += work.collectives * CALL_SECONDS * (candidate.layout.tp > 1)
+    return max(busy, starting) if device.is_gpu else busy + starting
+
+
+def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
+    """Forward and backward. Blocks that train run forward twice, and none of the tower's operations is fused."""
+    workload, tower = candidate.workload, candidate.workload.flops.tower
+    if workload.media is None or tower is None:
+        return 0, 0
+    tokens = candidate.mean.length * workload.media.share / candidate.layout.tp
+    share = UNEVEN_HOPPER_ATTENTION_SHARE if device.generation >= 9 else ATTENTION_SHARE
+    blocks = tower.attention_flops(workload.media.mean_frame) / (share * device.flops)
+    aligned = not (device.is_gpu and tower.vision.intermediate_size % 8)
+    blocks += 2 * tower.block_weights / ((LAYER_MATMUL_SHARE if aligned else UNALIGNED_MATMUL_SHARE) * device.flops)
+    blocks = tokens * (blocks + tower.moved * workload.value_bytes / device.bandwidth)
+    blocks = max(blocks, TOWER_BLOCK_CALLS * tower.vision.depth * FUSED_CALL_SECONDS)
+    projector = _matmul_seconds(device, tower.projector_weights, tokens, workload.value_bytes)
+    return blocks + projector, 3 * blocks * tower.blocks_train + 2 * projector * tower.trains
+
+
+def _head_seconds(candidate: Candidate, device: Device) -> float:
+    workload, head, labels = candidate.workload, candidate.model.head, candidate.mean.labels
+    seconds = (2 + workload.pairs) * _matmul_seconds(device, head.weights, labels, workload.value_bytes)
+    seconds += _matmul_seconds(device, head.trained, labels, 2 * GRADIENT_BYTES)
+    logits = labels * head.weights / workload.architecture.hidden_size
+    return seconds + _moving_seconds(candidate, device, LOGIT_PASSES * logits)
+
+
+def _matmul_seconds(device: Device, weights: float, tokens: float, bytes_per_weight: int) -> float:
+    """Bound by arithmetic with many tokens, and by fetching the weights with few."""
+    return weights * math.hypot(2 * tokens / (LAYER_MATMUL_SHARE * device.flops), bytes_per_weight / device.bandwidth)
+
+
+def _moving_seconds(candidate: Candidate, device: Device, values: float) -> float:
+    passes = 1 if candidate.cluster.fused else EAGER_TRAFFIC
+    return values * candidate.workload.value_bytes * passes / device.bandwidth
+
+
+def _collective_seconds(candidate: Candidate, stage: Stage) -> float:
+    tp, workload, cluster = candidate.layout.tp, candidate.workload, candidate.cluster
+    size = candidate.mean.length * workload.architecture.hidden_size * workload.value_bytes * (tp - 1) / tp
+    lanes = most_from_one_node(candidate.routes.tensor[stage.number].items())
+    link = (cluster.between if lanes else cluster.inside).collectives
+    return size * max(1, lanes) / link.rate + link.latency * math.log2(tp)

@@ -1,0 +1,61 @@
+"""The bytes that cross between nodes in a step."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ...parallel.pipeline.compression import compressed_bytes, compressed_links
+from .candidate import Candidate
+from .rank_model import Stage
+from .routes import Lanes, both_ways
+
+NodeTraffic = defaultdict[tuple[int, int], float]  # bytes, by the sending and the receiving node
+
+GRADIENT_BYTES = 4
+
+
+def boundary_bytes(candidate: Candidate) -> list[float]:
+    """By hop: what a token takes, over all TP ranks."""
+    workload, layout = candidate.workload, candidate.layout
+    hidden = workload.architecture.hidden_size
+    exact = hidden * workload.value_bytes
+    if not workload.compressed:
+        return [exact] * (layout.pp - 1)
+    links = compressed_links(layout, candidate.cluster.node_of_rank)
+    return [compressed_bytes((1, hidden)) if compressed else exact for compressed in links]
+
+
+def replica_traffic(candidate: Candidate, stages: Sequence[Stage], bytes_per_weight: int) -> NodeTraffic:
+    """Of reducing the gradients, or of gathering the new weights."""
+    traffic: NodeTraffic = defaultdict(float)
+    for stage in stages:
+        blocks = candidate.layout.dp // candidate.routes.replicas_together[stage.number]
+        size = candidate.model.size(stage).trained * bytes_per_weight * (blocks - 1) / blocks
+        _add(traffic, candidate.routes.replicas[stage.number], size)
+    return traffic
+
+
+def tied_bytes(candidate: Candidate) -> float:
+    """What each rank at either end of the pipeline sends to sum the two gradients of a tied embedding."""
+    model, layout = candidate.model, candidate.layout
+    return model.head.trained * GRADIENT_BYTES / layout.dp if model.tied and layout.pp > 1 else 0
+
+
+def step_traffic(candidate: Candidate, stages: Sequence[Stage], recomputed: Sequence[int]) -> NodeTraffic:
+    workload, layout, model, routes = candidate.workload, candidate.layout, candidate.model, candidate.routes
+    traffic = replica_traffic(candidate, stages, GRADIENT_BYTES + workload.value_bytes)
+    _add(traffic, both_ways(routes.first_to_last), tied_bytes(candidate))
+    tokens = workload.tokens / (layout.dp * layout.tp)
+    for stage, lanes, size in zip(stages, routes.hops, boundary_bytes(candidate), strict=False):
+        _add(traffic, lanes if model.is_frozen(stage) else both_ways(lanes), tokens * size)
+    one_collective = tokens * (layout.tp - 1) * workload.architecture.hidden_size * workload.value_bytes
+    for stage, count in zip(stages, recomputed, strict=True):
+        collectives = sum(work.collectives for work in model.costs(stage.layers)[:3])
+        collectives += model.costs(model.with_backward(stage)[:count]).again.collectives
+        collectives += (stage.number == 0) * (1 + bool(model.embedding.trained)) + stage.is_last * (2 + workload.pairs)
+        _add(traffic, routes.tensor[stage.number], collectives * one_collective)
+    return traffic
+
+
+def _add(traffic: NodeTraffic, lanes: Lanes, bytes_per_lane: float) -> None:
+    for ends, count in lanes.items():
+        traffic[ends] += count * bytes_per_lane

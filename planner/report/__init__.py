@@ -1,0 +1,1 @@
+"""A plan, and advice about it, in words."""

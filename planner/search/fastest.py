@@ -1,0 +1,156 @@
+"""Finds the fastest plans. Candidates are tried from the most promising, until none that is left could win."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from ...models.decoder import Recomputed
+from ...models.layers.chunked_mlp import usual_chunk_tokens
+from ...parallel.mesh import Layout
+from ...parallel.partition import partition
+from ..cost import memory, timing
+from ..cost.candidate import Candidate
+from ..cost.estimate import Estimate
+from ..cost.rank_model import stages_of
+from ..spec.cluster import Cluster
+from ..spec.plan import PlanConstraints
+from ..spec.workload import Workload
+from .layouts import layouts
+from .scheduler import Scheduler
+
+# Larger micro-batches take more memory, and are no faster.
+MOST_GPU_TOKENS = 16384
+MOST_CPU_TOKENS = 1024
+FEWEST_TOKENS = 64
+WORTHWHILE = 0.995  # what takes more memory must cut the time to this share
+WORTH_OFFLOADING = 0.95  # likewise for the optimizer, whose speed on the host is only assumed
+
+
+def fastest_plans(workload: Workload, cluster: Cluster, constraints: PlanConstraints, count: int) -> list[Estimate]:
+    """On all of the cluster's ranks: the best plan of up to `count` layouts that fit, the fastest first."""
+
+    def usual_sizes(layout: Layout) -> Iterable[int]:
+        return _micro_batch_sizes(workload, cluster, layout, constraints)
+
+    def smallest_sizes(layout: Layout) -> Iterable[int]:
+        most = constraints.micro_batch_tokens or workload.longest
+        return [most, *(size for size in usual_sizes(layout) if size < most)]
+
+    for may_offload_inputs in _input_choices(cluster, constraints):  # only if nothing else fits
+        sizes = smallest_sizes if may_offload_inputs else usual_sizes
+        candidates = list(filter(_has_room_for_state, _candidates(workload, cluster, constraints, sizes)))
+        plain, offloaded = (
+            _fastest(
+                [each for each in candidates if each.offload_optimizer == kind], constraints, may_offload_inputs, count
+            )
+            for kind in (False, True)
+        )
+        limit = WORTH_OFFLOADING * plain[0].step_seconds if plain else math.inf
+        better = {estimate.plan.layout: estimate for estimate in offloaded if estimate.step_seconds < limit}
+        if ranking := [*better.values(), *(estimate for estimate in plain if estimate.plan.layout not in better)]:
+            return ranking[:count]
+    return []
+
+
+def smallest_plan(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate | None:
+    """The one that comes closest to fitting. None if the constraints allow no layout on these ranks."""
+    plans = _shallowest(_with_one_row(workload, cluster, constraints), cluster, constraints)
+    return min(plans, key=lambda estimate: (bool(estimate.host_shortage), estimate.shortfall[0]), default=None)
+
+
+def anything_fits(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> bool:
+    candidates = filter(_has_room_for_state, _with_one_row(workload, cluster, constraints))
+    return any(estimate.fits for estimate in _shallowest(candidates, cluster, constraints))
+
+
+def _with_one_row(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Candidate]:
+    return _candidates(workload, cluster, constraints, lambda _: [constraints.micro_batch_tokens or workload.longest])
+
+
+def _shallowest(candidates: Iterable[Candidate], cluster: Cluster, constraints: PlanConstraints) -> Iterator[Estimate]:
+    for candidate in candidates:
+        yield from (
+            Scheduler(candidate, constraints, choice).shallowest() for choice in _input_choices(cluster, constraints)
+        )
+
+
+def _has_room_for_state(candidate: Candidate) -> bool:
+    """In all stages together, which needs no split."""
+    (whole,) = stages_of([candidate.workload.architecture.layers])
+    return memory.state_bytes(candidate, whole) <= sum(map(memory.usable_bytes, candidate.devices))
+
+
+def _input_choices(cluster: Cluster, constraints: PlanConstraints) -> list[bool]:
+    """Whether the scheduler may offload layers' inputs."""
+    return [False, True] if cluster.on_gpu and constraints.offload_layers is None else [False]
+
+
+def _candidates(
+    workload: Workload, cluster: Cluster, constraints: PlanConstraints, sizes: Callable[[Layout], Iterable[int]]
+) -> Iterator[Candidate]:
+    """The MLP is chunked only for rows that are longer than a chunk. Smaller micro-batches serve the others better."""
+    offloads = (
+        [False, *[True] * cluster.on_gpu] if constraints.offload_optimizer is None else [constraints.offload_optimizer]
+    )
+    for layout in layouts(workload.architecture, cluster, constraints):
+        usual = usual_chunk_tokens(-(-workload.architecture.mlp_size // layout.tp), cluster.fused)
+        chunks = [0, *[usual] * (workload.longest > usual)]
+        chunks = chunks if constraints.mlp_chunk_tokens is None else [constraints.mlp_chunk_tokens]
+        for choices in itertools.product(sizes(layout), chunks, offloads):
+            yield Candidate(workload, cluster, layout, *choices)
+
+
+def _fastest(
+    candidates: list[Candidate], constraints: PlanConstraints, may_offload_inputs: bool, count: int
+) -> list[Estimate]:
+    best: dict[Layout, Estimate] = {}
+    ranking: list[Estimate] = []
+    for least, candidate in sorted(zip(map(_least_seconds, candidates), candidates, strict=True), key=lambda c: c[0]):
+        rivals = filter(None, [best.get(candidate.layout), *ranking[count - 1 :]])
+        to_beat = min((rival.step_seconds for rival in rivals), default=math.inf)
+        scheduler = Scheduler(candidate, constraints, may_offload_inputs)
+        if found := _scheduled(scheduler, least, to_beat) if least < WORTHWHILE * to_beat else None:
+            best[candidate.layout] = found
+            ranking = sorted(best.values(), key=lambda estimate: estimate.step_seconds)[:count]
+    return ranking
+
+
+def _scheduled(scheduler: Scheduler, least: float, to_beat: float) -> Estimate | None:
+    """The best of a candidate's schedules, if it beats that time."""
+
+    def promising(estimate: Estimate) -> bool:
+        return max(least, estimate.least_seconds) < WORTHWHILE * to_beat
+
+    best, shallowest = None, scheduler.shallowest()
+    for plain in (shallowest, *scheduler.deeper(shallowest)) if shallowest.fits else ():
+        for estimate in filter(promising, (plain, *scheduler.deferring(plain))):
+            if estimate.step_seconds < WORTHWHILE * to_beat:
+                best, to_beat = estimate, estimate.step_seconds
+    return best
+
+
+def _micro_batch_sizes(
+    workload: Workload, cluster: Cluster, layout: Layout, constraints: PlanConstraints
+) -> Iterator[int]:
+    """From the largest, each about two thirds of the last."""
+    if constraints.micro_batch_tokens:
+        yield constraints.micro_batch_tokens
+        return
+    unit = workload.longest if workload.uniform else 1
+    all_rows = -(-len(workload.step) // layout.dp) * workload.longest
+    most = max(1, min(MOST_GPU_TOKENS if cluster.on_gpu else MOST_CPU_TOKENS, all_rows) // unit)
+    fewest = max(FEWEST_TOKENS, workload.tokens / len(workload.step)) / unit
+    yield most * unit
+    ladder = sorted({factor << shift for factor in (1, 3) for shift in range(most.bit_length())}, reverse=True)
+    yield from (size * unit for size in ladder if fewest <= size < most)
+
+
+def _least_seconds(candidate: Candidate) -> float:
+    """With perfect balance, nothing recomputed and no waiting."""
+    layout, layers = candidate.layout, candidate.workload.architecture.layers
+    stages = stages_of([len(partition(layers, layout.pp, stage)) for stage in range(layout.pp)])
+    times = [timing.stage_times(candidate, stage, Recomputed(), deferring=False) for stage in stages]
+    slowest = min(device.flops for device in candidate.devices)
+    fastest = max(device.flops for device in candidate.devices)
+    filling = sum(stage.forward for stage in times[:-1])
+    return (filling + len(candidate.micro_batches) * sum(map(sum, times)) / layout.pp) * slowest / fastest

@@ -1,0 +1,48 @@
+"""The ways to lay TP, PP and DP over a cluster's ranks."""
+
+from collections.abc import Iterator
+
+from ...errors import UserError
+from ...models.config.architecture import Architecture
+from ...parallel.mesh import Layout
+from ..spec.cluster import Cluster
+from ..spec.plan import PlanConstraints
+
+
+def check_constraints(architecture: Architecture, ranks: int, constraints: PlanConstraints) -> None:
+    tp, pp, counts = constraints.tp, constraints.pp, constraints.layers_per_stage
+    if tp and tp > architecture.max_tensor_ranks:
+        raise UserError(
+            f"tensor_model_parallel_size is {tp}, but this model ({architecture.query_heads} attention heads) splits "
+            f"over at most {architecture.max_tensor_ranks} ranks. Lower it."
+        )
+    if pp and pp > architecture.layers:
+        raise UserError(f"{pp} pipeline stages are more than the model's {architecture.layers} layers. Use fewer.")
+    if ranks % ((tp or 1) * (pp or 1)):
+        raise UserError(
+            f"tensor_model_parallel_size {tp or 1} x pipeline_model_parallel_size {pp or 1} must divide the number of "
+            f"ranks, which is {ranks}. Change these keys, or NNODES and NPROC_PER_NODE."
+        )
+    if counts and (len(counts) != pp or sum(counts) != architecture.layers or not all(counts[:-1])):
+        raise UserError(
+            f"layers_per_stage is {list(counts)}. Give {pp} numbers, one a stage, that add up to the model's "
+            f"{architecture.layers} layers. Only the last may be 0."
+        )
+
+
+def layouts(architecture: Architecture, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Layout]:
+    """A TP group is consecutive ranks of a node, as far as it can be. Either stages or replicas then cross nodes."""
+    ranks = len(cluster.node_of_rank)
+    by_node = sorted(range(ranks), key=lambda rank: cluster.node_of_rank[rank])
+    for tp in _sizes(ranks, architecture.max_tensor_ranks, constraints.tp):
+        groups = [by_node[start : start + tp] for start in range(0, ranks, tp)]
+        for pp in _sizes(ranks // tp, architecture.layers, constraints.pp):
+            orders = [by_node]
+            if len(cluster.node_sizes) > 1:
+                orders.append([rank for stage in range(pp) for group in groups[stage::pp] for rank in group])
+            for order in [constraints.rank_order] if constraints.rank_order else dict.fromkeys(map(tuple, orders)):
+                yield Layout(tp, pp, ranks // (tp * pp), order)
+
+
+def _sizes(ranks: int, limit: int, constraint: int | None) -> list[int]:
+    return [size for size in range(1, min(ranks, limit) + 1) if ranks % size == 0 and constraint in (None, size)]

@@ -1,0 +1,112 @@
+"""Fits a candidate's pipeline to its links and its memory: the split, what layers keep, warm-up and deferral."""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from ...models.decoder import Recomputed
+from ...parallel.pipeline.schedule import micro_batches_in_flight
+from ..cost import memory, timing
+from ..cost.candidate import Candidate
+from ..cost.estimate import Estimate
+from ..cost.rank_model import Stage, stages_of
+from ..spec.plan import Plan, PlanConstraints
+from .stages import balance
+
+# A link's round trip, in micro-batches of work, is rounded up after taking off each of these in turn.
+WARMUP_ALLOWANCES = (0.5, 0.02, -1, -3)
+
+
+class Scheduler:
+    def __init__(self, candidate: Candidate, constraints: PlanConstraints, may_offload_inputs: bool) -> None:
+        self._candidate, self._constraints, self._may_offload_inputs = candidate, constraints, may_offload_inputs
+        self._cost = functools.cache(self._stage_cost)
+
+    def shallowest(self) -> Estimate:
+        """The plan that needs the least memory."""
+        return self._with_warmups((self._constraints.pipeline_warmup or 0,) * (self._candidate.layout.pp - 1))
+
+    def deeper(self, shallowest: Estimate) -> Iterator[Estimate]:
+        """Ever more micro-batches in flight before the links that take time, while they fit."""
+        period = max(map(sum, shallowest.stage_times))
+        round_trips = [2 * (hop.seconds + hop.latency) / period for hop in timing.hops(self._candidate)]
+        # A link that is busy all the time needs no more than one that just keeps up.
+        round_trips = [trip / max(1, max(round_trips) / 2) for trip in round_trips]
+        tried = {shallowest.plan.warmup_by_link}
+        for allowance in WARMUP_ALLOWANCES if self._constraints.pipeline_warmup is None else ():
+            warmups = tuple(max(0, math.ceil(trip - allowance)) if trip > 0.02 else 0 for trip in round_trips)
+            if warmups not in tried:
+                tried.add(warmups)
+                if not (estimate := self._with_warmups(warmups)).fits:
+                    return
+                yield estimate
+
+    def deferring(self, estimate: Estimate) -> Iterator[Estimate]:
+        """With weight gradients put off for the pipeline's depth, and then for its links too, as memory allows.
+
+        Deferring would keep what recomputation frees, and LoRA's weight gradients are too small to fill a wait.
+        """
+        plan, in_flight = estimate.plan, micro_batches_in_flight(estimate.plan.warmup_by_link)
+        tried = {plan.lag_by_stage}
+        for wanted in (range(len(in_flight)), [in_flight[0] - count for count in in_flight]):
+            choices = zip(estimate.stages, in_flight, map(any, plan.recomputed), wanted, strict=True)
+            lags = tuple(0 if again else self._longest_lag(stage, held, most) for stage, held, again, most in choices)
+            if lags not in tried and not (self._candidate.workload.tuning.lora or plan.mlp_chunk_tokens):
+                tried.add(lags)
+                yield Estimate(self._candidate, replace(plan, lag_by_stage=lags))
+
+    def _with_warmups(self, warmups: tuple[int, ...]) -> Estimate:
+        candidate, in_flight = self._candidate, micro_batches_in_flight(warmups)
+        layout, layers = candidate.layout, candidate.workload.architecture.layers
+        split = self._constraints.layers_per_stage or balance(
+            layers, layout.pp, lambda stage: self._cost(stage, in_flight[stage.number])
+        )
+        recomputed = [self._recomputed(stage, in_flight[stage.number]) for stage in stages_of(split)]
+        whole, cheap, offloaded = zip(*recomputed, strict=True)
+        nodes, tokens = candidate.cluster.node_of_rank, candidate.micro_batch_tokens
+        plan = Plan(layout, nodes, split, tokens, whole, warmups, (0,) * layout.pp, cheap, offload_by_stage=offloaded)
+        plan = replace(plan, mlp_chunk_tokens=candidate.mlp_chunk_tokens, offload_optimizer=candidate.offload_optimizer)
+        roomy = not any((*whole, *cheap, plan.mlp_chunk_tokens))
+        # Chunks bear on rounding, so not in a pipeline, whose room depends on a split that follows measured speeds.
+        if layout.pp == 1 and candidate.cluster.fused and candidate.model.head.trained and roomy:
+            larger = Estimate(candidate, replace(plan, large_head_chunks=True))
+            if larger.fits:
+                return larger
+        return Estimate(candidate, plan)
+
+    def _stage_cost(self, stage: Stage, in_flight: int) -> tuple[float, float]:
+        """What it lacks in memory comes before its time."""
+        recomputed = self._recomputed(stage, in_flight)
+        times = timing.stage_times(self._candidate, stage, recomputed, deferring=False)
+        return max(0, self._excess(stage, in_flight, recomputed, 0)), sum(times)
+
+    def _recomputed(self, stage: Stage, in_flight: int) -> Recomputed:
+        """As little as fits, or everything: first what is cheap in all layers, then whole layers, then offloading."""
+        layers, constraints = len(self._candidate.model.with_backward(stage)), self._constraints
+        offloaded = constraints.offload_layers or 0
+
+        def degree(steps: int, fixed: int | None = None) -> Recomputed:
+            whole = max(offloaded, steps - layers) if fixed is None else fixed
+            return Recomputed(whole, max(0, min(steps, layers - whole)), offloaded)
+
+        def fewest(most: int, choice: Callable[[int], Recomputed]) -> int:
+            def fits(count: int) -> bool:
+                return self._excess(stage, in_flight, choice(count), 0) <= 0
+
+            return 0 if fits(0) else bisect.bisect_left(range(most), True, key=fits)
+
+        # The cheap layers take no credit for the fixed ones, so that raising the key always frees memory.
+        chosen = degree(fewest(2 * layers, degree), constraints.recompute_layers)
+        if self._may_offload_inputs:
+            offloaded = fewest(min(layers, chosen.whole), lambda count: chosen._replace(offloaded=count))
+        return chosen._replace(offloaded=offloaded)
+
+    def _longest_lag(self, stage: Stage, in_flight: int, most: int) -> int:
+        lags: Sequence[int] = range(1, 1 + most * (not self._candidate.model.is_frozen(stage)))
+        return bisect.bisect_left(lags, True, key=lambda lag: self._excess(stage, in_flight, Recomputed(), lag) > 0)
+
+    def _excess(self, stage: Stage, in_flight: int, recomputed: Recomputed, lag: int) -> float:
+        usable = memory.usable_bytes(self._candidate.devices[stage.number])
+        return memory.peak_bytes(self._candidate, stage, in_flight, recomputed, lag) - usable

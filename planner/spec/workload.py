@@ -1,0 +1,89 @@
+"""What is to be trained: the model, and a typical step of its rows."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...corpus.batches.regroup import regroup
+from ...models.config.architecture import Architecture
+from ...models.costs import TrainingFlops
+from ...models.tuning import FULL, Tuning
+
+
+class TokenCounts(NamedTuple):
+    """An example, a preference pair or a micro-batch."""
+
+    length: float
+    squares: float  # of its sequences' lengths
+    labels: float
+
+    @classmethod
+    def of_sequences(cls, length: int, sequences: int = 1) -> "TokenCounts":
+        return cls(sequences * length, sequences * length**2, sequences * length)
+
+
+class MediaLoad(NamedTuple):
+    """A frame's size is in tokens."""
+
+    share: float  # of all tokens
+    mean_frame: float  # over their tokens
+    largest_frame: int
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    architecture: Architecture
+    step: Sequence[TokenCounts]
+    longest: int  # the tokens of the longest example or pair in the data
+    value_bytes: int = 2  # of the compute dtype
+    tuning: Tuning = FULL
+    pairs: bool = False
+    compressed: bool = False
+    media: MediaLoad | None = None
+
+    @functools.cached_property
+    def uniform(self) -> bool:
+        return all(row.length == self.longest for row in self.step)
+
+    @functools.cached_property
+    def tokens(self) -> float:
+        return sum(row.length for row in self.step)
+
+    @functools.cached_property
+    def flops(self) -> TrainingFlops:
+        return TrainingFlops.of(self.architecture, self.tuning)
+
+    def with_mean_rows(self) -> "Workload":
+        (mean,) = typical_step(self.step, 1)
+        return replace(self, step=[mean] * len(self.step), longest=round(mean.length))
+
+    def micro_batches(self, replicas: int, limit: int) -> list[TokenCounts]:
+        """Those of the replica with the most to do, as the engine groups them."""
+        return _micro_batches(self, replicas, limit)
+
+
+@functools.lru_cache(maxsize=512)
+def _micro_batches(workload: Workload, replicas: int, limit: int) -> list[TokenCounts]:
+    rows = _dearest_share(workload, replicas)
+    (groups,) = regroup([round(row.length) for row in rows], workload.flops.of_length, 1, limit)
+    return [TokenCounts(*map(sum, zip(*(rows[index] for index in group), strict=True))) for group in groups]
+
+
+@functools.lru_cache(maxsize=64)
+def _dearest_share(workload: Workload, replicas: int) -> list[TokenCounts]:
+    lengths, cost = [round(row.length) for row in workload.step], workload.flops.of_length
+    shares = [groups[0] for groups in regroup(lengths, cost, replicas, sum(lengths)) if groups]
+    dearest = max(shares, key=lambda share: sum(cost(lengths[index]) for index in share))
+    return [workload.step[index] for index in dearest]
+
+
+def typical_step(sample: Sequence[TokenCounts], rows: int) -> list[TokenCounts]:
+    """The means of `rows` equal slices of the sample by length, which keeps both its spread and its mean."""
+    ordered = np.repeat(np.array(sorted(sample), dtype=np.float64), -(-rows // len(sample)), axis=0)
+    sums = np.vstack([np.zeros(3), ordered.cumsum(0)])
+    cuts, places = np.linspace(0, len(ordered), rows + 1), np.arange(len(sums))
+    means = np.diff([np.interp(cuts, places, column) for column in sums.T]).T * rows / len(ordered)
+    return [TokenCounts(*row) for row in means.round().tolist()]

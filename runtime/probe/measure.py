@@ -1,0 +1,190 @@
+"""Measures every rank's device, and the links inside and between nodes. All ranks call it together."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ...errors import UserError
+from ...parallel.comm.control import Control
+from ...parallel.comm.group import Group
+from ...planner.spec.cluster import Cluster, Device, Link, Links
+from ..world import World
+from .speed import finish, matmul_flops, memory_bandwidth
+
+SMALLEST_MESSAGE = 2**16
+LARGEST_MESSAGE = 2**26
+ENOUGH_SECONDS = 0.2  # for one transfer, so that TCP's start and a shaper's burst do not count for much
+LATENCY_ROUNDS = 9
+NCCL_TIMEOUT = timedelta(minutes=3)  # many jobs set `ddp_timeout` to years
+SAME_SPEED = 1.25  # devices of one kind within this factor differ only by noise
+
+Rings = Sequence[Sequence[int]]
+# Given the bytes that each rank is to send, makes the buffers and gives what starts the exchange and waits for it.
+Exchange = Callable[[int], Callable[[], object]]
+Key = TypeVar("Key")
+
+
+class NcclFailed(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Measurements:
+    devices: list[Device]  # by rank
+    inside: dict[int, Links]  # by node, if it has several ranks
+    between: dict[tuple[int, int], Links]  # from each node to the next, and from the last to the first
+
+    def applied_to(self, cluster: Cluster) -> Cluster:
+        """The slowest link of each kind stands for all."""
+        inside, between = _slowest(self.inside, cluster.inside), _slowest(self.between, cluster.between)
+        stream_rate = inside.stages.rate if self.inside else between.stages.stream_rate
+        between = between._replace(stages=between.stages._replace(stream_rate=stream_rate))
+        return replace(cluster, devices=_evened(self.devices), inside=inside, between=between)
+
+
+def measure(world: World, dtype: torch.dtype, collectives_between: bool = True) -> Measurements:
+    """Every node sends at once, from as many ranks as the smallest has, as stages and replicas would.
+
+    Without `collectives_between`, NCCL does not connect the nodes, and is taken to be as fast as TCP.
+    """
+    control, cluster, device = world.control, world.cluster, world.device
+    control.gather(None)
+    speeds = control.gather([matmul_flops(device, dtype), memory_bandwidth(device)])
+    devices = [own._replace(flops=a, bandwidth=b) for own, (a, b) in zip(cluster.devices, speeds, strict=True)]
+
+    nodes = list(cluster.node_sizes)
+    ranks = {node: [rank for rank, its in enumerate(cluster.node_of_rank) if its == node] for node in nodes}
+    rings = {node: members for node, members in ranks.items() if members[1:]}
+    by_rank = _links(world, list(rings.values()), cluster.on_gpu)
+    inside = {node: _together([by_rank[rank] for rank in members], 1) for node, members in rings.items()}
+
+    lanes = list(zip(*ranks.values(), strict=False)) if nodes[1:] else []
+    by_rank = _links(world, lanes, cluster.on_gpu and collectives_between)
+    between = {
+        (nodes[place - 1], nodes[place]): _together([by_rank[lane[place]] for lane in lanes], len(lanes))
+        for place in [*range(1, len(nodes)), 0]
+        if lanes
+    }
+    if cluster.on_gpu:
+        torch.cuda.empty_cache()
+    return Measurements(devices, inside, between)
+
+
+def _links(world: World, rings: Rings, with_nccl: bool) -> list[Links]:
+    """By rank: the link into it from the one before it in its ring."""
+    if not rings:
+        return []
+    control = world.control
+    own = next((tuple(ring) for ring in rings if control.rank in ring), None)
+    stages = _time(control, _passing_on(own, control.rank) if own else _idle)
+    try:
+        collectives = _time_nccl(world, rings, own) if with_nccl else stages
+    except dist.DistError as error:
+        raise NcclFailed(
+            f"NCCL failed between ranks that TCP connects: {str(error).strip()}\nCheck NCCL_SOCKET_IFNAME, or try "
+            "NCCL_IB_DISABLE=1. A job whose keys make each node one stage needs NCCL between nodes only for a tied "
+            "embedding."
+        ) from None
+    return [Links(*ends) for ends in zip(collectives, stages, strict=True)]
+
+
+def _time_nccl(world: World, rings: Rings, own: tuple[int, ...] | None) -> list[Link]:
+    exchange: Exchange = _idle
+    own_handle = None
+    for ring in rings:
+        handle = dist.new_group(list(ring), timeout=min(world.timeout, NCCL_TIMEOUT), backend="nccl")
+        if own and tuple(ring) == own:
+            own_handle, exchange = handle, _gathering(Group(own, own.index(world.control.rank), handle), world.device)
+    links = _time(world.control, exchange)
+    if own_handle:  # not after a failure, when it would wait for its peers
+        dist.destroy_process_group(own_handle)
+    return links
+
+
+def _time(control: Control, exchange: Exchange) -> list[Link]:
+    def seconds(size: int, rounds: int = 1) -> list[float]:
+        """Every rank's median."""
+        times = []
+        for turn in range(rounds):
+            run = exchange(size)
+            if not turn:
+                control.gather(None)
+            started = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - started)
+        return control.gather(statistics.median(times))
+
+    latencies = seconds(64, LATENCY_ROUNDS)
+    size = SMALLEST_MESSAGE
+    while (slowest := max(seconds(size)) - max(latencies)) < ENOUGH_SECONDS and size < LARGEST_MESSAGE:
+        size = min(LARGEST_MESSAGE, size * (4 if slowest < ENOUGH_SECONDS / 8 else 2))
+    best = map(min, seconds(size), seconds(size))
+    return [Link(size / max(took - lag, took / 2), lag) for took, lag in zip(best, latencies, strict=True)]
+
+
+def _passing_on(ring: Sequence[int], rank: int) -> Exchange:
+    place = ring.index(rank)
+
+    def prepare(size: int) -> Callable[[], object]:
+        sent, received = torch.zeros(2, size, dtype=torch.uint8)
+        receiving = dist.irecv(received, ring[place - 1])  # first, or gloo's two directions would take turns
+
+        def run() -> None:
+            sending = dist.isend(sent, ring[(place + 1) % len(ring)])
+            for transfer in filter(None, (receiving, sending)):
+                transfer.wait()
+
+        return run
+
+    return prepare
+
+
+def _gathering(group: Group, device: torch.device) -> Exchange:
+    def prepare(size: int) -> Callable[[], object]:
+        share = torch.zeros(-(-size // (16 * (group.size - 1))), 16, dtype=torch.uint8, device=device)
+        finish(device)
+
+        def run() -> None:
+            group.all_gather(share).wait()
+            finish(device)
+
+        return run
+
+    return prepare
+
+
+def _idle(size: int) -> Callable[[], object]:
+    return lambda: None
+
+
+def _together(lanes: Sequence[Links], count: int) -> Links:
+    """`count` lanes at the rate of the slowest."""
+    kinds = zip(*lanes, strict=True)
+    return Links(*(Link(count * min(kind).rate, max(link.latency for link in kind)) for kind in kinds))
+
+
+def _slowest(measured: dict[Key, Links], nominal: Links) -> Links:
+    return _together(list(measured.values()), 1) if measured else nominal
+
+
+def _evened(devices: Sequence[Device]) -> tuple[Device, ...]:
+    """So that noise does not move layers between equal nodes."""
+
+    def evened(own: float, alike: list[float]) -> float:
+        usual = statistics.median(alike)
+        return usual if max(own, usual) < SAME_SPEED * min(own, usual) else own
+
+    kinds = {name: [device for device in devices if device.name == name] for name in {each.name for each in devices}}
+    return tuple(
+        device._replace(
+            flops=evened(device.flops, [other.flops for other in kinds[device.name]]),
+            bandwidth=evened(device.bandwidth, [other.bandwidth for other in kinds[device.name]]),
+        )
+        for device in devices
+    )

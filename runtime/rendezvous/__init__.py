@@ -1,0 +1,1 @@
+"""Brings a job's nodes, and then its ranks, together."""

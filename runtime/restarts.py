@@ -1,0 +1,54 @@
+"""Tells a restart by torchrun or SLURM from a new start with the same command.
+
+A restart continues its own run, though the job says `overwrite_output_dir: true` or names an older checkpoint. Counts
+of restarts cannot tell which checkpoints are its own, so each start notes its launchers in the output folder.
+"""
+
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from ..checkpoints_tools.owned_folder import WORK_FOLDER
+from .launch_environment import number
+
+LAUNCH_NOTE = "launch.json"  # in the work folder
+
+
+class Launch(BaseModel):
+    launchers: list[str]
+    first_attempt: int
+
+
+class Launchers(NamedTuple):
+    """Of one node."""
+
+    present: list[str]
+    restarting: list[str]  # those that may have started it before
+
+
+def own_launchers() -> Launchers:
+    agents, slurm = [], []
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # The agent's folder has a random name, whereas containers give every agent the same process id.
+        folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+        agents = [f"torchrun {socket.gethostname()} {folders[2] if folders[3:] else os.getppid()}"]
+    if slurm_job := os.environ.get("SLURM_JOB_ID"):
+        slurm = [f"slurm {slurm_job}"]
+    return Launchers([*agents, *slurm], [*agents, *slurm * bool(number("SLURM_RESTART_COUNT"))])
+
+
+def read_launch_note(output: Path) -> dict[str, Any] | None:
+    try:
+        return Launch.model_validate_json((output / WORK_FOLDER / LAUNCH_NOTE).read_bytes()).model_dump()
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        return None
+
+
+def continued_launch(notes: Iterable[Launch], launchers: Sequence[Launchers]) -> Launch | None:
+    """One launcher that has lasted is enough: a pre-empted node comes back with a new one."""
+    restarting = {name for each in launchers for name in each.restarting}
+    return next((note for note in notes if restarting & set(note.launchers)), None)

@@ -1,0 +1,148 @@
+"""A job file, unchanged, gives what LLaMA-Factory made of it. tests/reference/README.md explains the limits."""
+
+import json
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from shardline.cli.arguments import read_job
+from shardline.cli.main import main
+from shardline.corpus.prepare import prepare_corpus
+from shardline.training.config.keys import read_settings
+
+from support.jobs import PUBLISHED, REFERENCE, ROOT, logged, read_state
+from support.ranks import run_ranks
+
+CASES = ["sft-full", "sft-qwen3", "sft-lora", "dpo-lora", "dpo-full", "pt-full"]
+AS_WRITTEN = {
+    1: [],
+    2: ["pipeline_model_parallel_size=2", "gradient_accumulation_steps=4"],
+    8: ["tensor_model_parallel_size=2", "pipeline_model_parallel_size=2", "global_batch_size=8"],
+}
+LIMITS = {  # absolute, relative
+    "loss": (1e-4, 0),
+    "grad_norm": (0, 2e-4),
+    "learning_rate": (1e-12, 0),
+    "epoch": (1e-12, 0),
+    **dict.fromkeys(["rewards/chosen", "rewards/rejected", "rewards/margins"], (2e-4, 0)),
+    **dict.fromkeys(["logps/chosen", "logps/rejected"], (2e-3, 0)),
+    "rewards/accuracies": (0, 0),
+}
+
+
+def case_file(case, name):
+    return REFERENCE / "cases" / case / name
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tokens(case, monkeypatch):
+    monkeypatch.chdir(REFERENCE)
+    settings, _ = read_settings(read_job([str(case_file(case, "job.yaml"))]))
+    corpus = prepare_corpus(settings, REFERENCE / settings.model_name_or_path, 2**20, lambda done, total: None)
+    expected = json.loads(case_file(case, "tokens.json").read_text())
+    sides = ["chosen_", "rejected_"] if settings.stage == "dpo" else [""]
+    for split, items in {"train": corpus.train, "validation": corpus.validation or []}.items():
+        ours = [[(ids.tolist(), labels.tolist()) for ids, labels, _ in items[index]] for index in range(len(items))]
+        rows = expected.get(split) or []
+        assert ours == [[(row[f"{side}input_ids"], row[f"{side}labels"]) for side in sides] for row in rows]
+
+
+@pytest.mark.parametrize(("case", "ranks"), [*((case, ranks) for case in CASES for ranks in (1, 8)), ("pt-full", 2)])
+def test_losses_and_final_weights(tmp_path, case, ranks):
+    job_file = case_file(case, "job.yaml")
+    arguments = ["train", str(job_file), f"output_dir={tmp_path}", "use_cpu=true", *AS_WRITTEN[ranks]]
+    output = run_ranks(ranks, main, arguments, cwd=REFERENCE).output
+    job, expected = yaml.safe_load(job_file.read_text()), json.loads(case_file(case, "expected.json").read_text())
+    assert f" {expected['trainable_parameters']:,} " in output
+
+    gaps = {}
+    for key in LIMITS.keys() & expected["steps"][0].keys():
+        ours, theirs = logged(tmp_path, key), [step[key] for step in expected["steps"]]
+        if (case, key) == ("dpo-full", "rewards/accuracies"):  # every first reward is 0, and rounding decides theirs
+            ours, theirs = ours[1:], theirs[1:]
+        assert ours == pytest.approx(theirs, abs=LIMITS[key][0], rel=LIMITS[key][1]), key
+        gaps[key] = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    evaluations = {
+        entry["step"]: entry["eval_loss"] for entry in read_state(tmp_path)["log_history"] if "eval_loss" in entry
+    }
+    assert evaluations == pytest.approx({entry["step"]: entry["eval_loss"] for entry in expected["eval"]}, abs=1e-4)
+    results = json.loads((tmp_path / "all_results.json").read_text())
+    assert results["train_loss"] == pytest.approx(expected["train_loss"], abs=1e-4)
+    assert results.get("eval_loss") == pytest.approx(expected["final_eval_loss"], abs=1e-4)
+
+    name = "adapter_model.safetensors" if job["finetuning_type"] == "lora" else "model.safetensors"
+    start = REFERENCE / job.get("adapter_name_or_path", job["model_name_or_path"])
+    ours, final, initial = map(load_file, (tmp_path / name, case_file(case, "final.safetensors"), start / name))
+    torch.testing.assert_close(ours, final, atol=2e-4, rtol=0)
+    error, travel = (torch.cat([(other[key] - final[key]).flatten() for key in final]) for other in (ours, initial))
+    assert error.norm() / travel.norm() < 1e-3
+    print(f"\n{case} on {ranks}: loss {gaps['loss']:.1e}, weights {error.abs().max():.1e}")
+
+
+JOBS, DATA = PUBLISHED / "real" / "jobs", PUBLISHED / "real" / "data"
+needs_their_files = pytest.mark.skipif(not JOBS.is_dir(), reason="needs LLaMA-Factory's published example files")
+
+
+def run_their_file(command, name, folder, **changes):
+    """With other paths and data, and nothing else."""
+    job = yaml.safe_load((JOBS / name).read_text())
+    model = REFERENCE / "models" / ("llama" if "llama" in name else "qwen3")
+    changes |= {"model_name_or_path": model, "output_dir" if command == "train" else "export_dir": folder}
+    if "dataset" in job:
+        changes |= {"dataset": job["dataset"].replace("alpaca_en", "alpaca_zh"), "dataset_dir": DATA}
+    if "deepspeed" in job:
+        changes["deepspeed"] = JOBS / job["deepspeed"].rpartition("/")[2]
+    arguments = [command, str(JOBS / name), *(f"{key}={value}" for key, value in changes.items())]
+    return run_ranks(1, main, arguments)
+
+
+@needs_their_files
+@pytest.mark.parametrize(
+    "name",
+    [
+        "train_full__qwen3_full_sft.yaml",
+        "train_lora__qwen3_lora_dpo.yaml",
+        "train_lora__qwen3_lora_pretrain.yaml",
+        "train_lora__qwen3_lora_sft.yaml",
+        "train_lora__qwen3_lora_sft_ds3.yaml",
+        "train_qlora__qwen3_lora_sft_otfq.yaml",
+        "v0.8.2__train_lora__llama3_lora_sft_ds3.yaml",
+    ],
+)
+def test_their_published_jobs_run(tmp_path, name):
+    output = run_their_file("train", name, tmp_path / "out", max_steps=2).output
+    assert 0 < json.loads((tmp_path / "out" / "train_results.json").read_text())["train_loss"] < 10
+    assert ("In place of ZeRO stage 3" in output) == ("full" in name or "ds3" in name)
+    assert ("quantised to NF4" in output) == ("qlora" in name)
+    assert (tmp_path / "out" / "eval_results.json").exists() == name.startswith("v0.8.2")
+    if name == "train_lora__qwen3_lora_sft.yaml":
+        run_their_file(
+            "export", "merge_lora__qwen3_lora_sft.yaml", tmp_path / "merged", adapter_name_or_path=tmp_path / "out"
+        )
+        base, merged = (
+            load_file(folder / "model.safetensors") for folder in (REFERENCE / "models/qwen3", tmp_path / "merged")
+        )
+        changed = {key.split(".")[-2] for key in base if not torch.equal(base[key].bfloat16(), merged[key])}
+        assert changed == {f"{kind}_proj" for kind in ("q", "k", "v", "o", "gate", "up", "down")}
+
+
+@needs_their_files
+def test_their_deepspeed_files_are_read():
+    files = sorted(JOBS.glob("ds_*.json"))
+    assert len(files) == 7
+    for file in files:
+        settings, notices = read_settings(
+            read_job(
+                [
+                    str(ROOT / "examples" / "pretrain_72b.yaml"),
+                    "model_name_or_path=m",
+                    "dataset=d",
+                    "output_dir=o",
+                    f"deepspeed={file}",
+                ]
+            )
+        )
+        assert f"In place of ZeRO stage {file.name[4]}" in notices[0]
+        assert settings.tensor_model_parallel_size == (2 if "autotp" in file.name else None)

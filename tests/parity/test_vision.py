@@ -1,0 +1,164 @@
+"""Steps that mix text, images and video give transformers' losses and gradients, in any layout."""
+
+import functools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+
+from shardline.models.config.architecture import read_architecture
+from shardline.models.shards import parameter_count, tensor_shapes
+from shardline.models.vision import tower
+from shardline.models.vision.media import Medium, positions_of, share_of
+
+from support.adapters import save_adapter
+from support.engine import Setup, shardline_trace, trace_rank
+from support.plain import assert_same_training, plain_trace
+from support.vision import (
+    GENERATIONS,
+    ROWS,
+    counts_on_after_time,
+    inputs_of,
+    load_vision_model,
+    opened,
+    save_vision_model,
+)
+
+STEPS = [[0, 1, 2, 3, 4], [5, 6, 7], [1, 0, 4, 6]]  # in the last, one replica has no medium
+FROZEN = {"frozen": ("visual",), "projector": ("blocks", "patch_embed"), "blocks": ("merger",), "all": ()}
+ONE, EIGHT = Setup(micro_batch_tokens=200), Setup((2, 2, 2), micro_batch_tokens=150)
+
+
+def in_small_chunks(*arguments):
+    tower.CHUNK_PATCHES = 50
+    return trace_rank(*arguments)
+
+
+def ours(model, data, setup, training="frozen", rank_function=trace_rank):
+    frozen = {"frozen": (True, True), "projector": (True, False), "blocks": (False, True), "all": (False, False)}
+    keys = dict(zip(("freeze_vision_tower", "freeze_multi_modal_projector"), frozen[training], strict=True))
+    found, corpus = opened(model, dataset=data, **keys)
+    steps = [[corpus.train[index][0] for index in step] for step in STEPS]
+    setup = replace(setup, trained=found.method.tuning.own_tensors, vision_processor=found.vision_processor)
+    return shardline_trace(model, steps, setup, rank_function)
+
+
+def theirs(model, data, load):
+    return plain_trace(
+        model, [[inputs_of(ROWS[index], data.parent, model) for index in step] for step in STEPS], load=load
+    )
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
+@pytest.mark.parametrize("training", ["frozen", "all"])
+@pytest.mark.parametrize("setup", [ONE, EIGHT], ids=str)
+def test_loss_and_gradients_are_transformers(vision_model, vision_data, generation, training, setup):
+    model = vision_model(generation)
+    trace = ours(model, vision_data, setup, training)
+    plain = theirs(model, vision_data, functools.partial(load_vision_model, frozen=FROZEN[training]))
+    assert_same_training(trace, plain)
+    towers = [value for name, value in plain.gradients[0].items() if name.startswith("visual.")]
+    assert (training == "all") == bool(towers)
+    assert all(value.abs().max() > 1e-4 for value in towers), "the tolerance would hide these"
+    pairs = zip(trace.gradients, plain.gradients, strict=True)
+    worst = max((own[name] - other[name]).abs().max() for own, other in pairs for name in own)
+    print(f"\nloss {np.abs(np.subtract(trace.losses, plain.losses)).max():.1e}, gradients {worst:.1e}")
+
+
+@pytest.mark.parametrize(
+    ("generation", "training", "setup"),
+    [
+        ("qwen2_vl", "projector", Setup((3, 1, 1), micro_batch_tokens=500, recompute_layers=2)),
+        ("qwen2_5_vl", "blocks", Setup((1, 3, 1), defer=True, warmup=1, mlp_chunk_tokens=16)),
+        ("qwen2_5_vl", "all", Setup((2, 1, 2), buffer_size=3000, offload_optimizer=True)),
+    ],
+    ids=str,
+)
+def test_with_other_plans_and_in_chunks(vision_model, vision_data, generation, training, setup):
+    model = vision_model(generation)
+    plain = theirs(model, vision_data, functools.partial(load_vision_model, frozen=FROZEN[training]))
+    assert_same_training(ours(model, vision_data, setup, training, in_small_chunks), plain)
+
+
+def test_a_tied_model(tmp_path, vision_data):
+    model = save_vision_model(tmp_path, "qwen2_5_vl", tie_word_embeddings=True)
+    assert_same_training(
+        ours(model, vision_data, Setup((2, 2, 1)), "all"), theirs(model, vision_data, load_vision_model)
+    )
+
+
+@pytest.mark.parametrize(
+    ("generation", "options"),
+    [
+        ("qwen2_vl", {"target_modules": ["q_proj", "down_proj"]}),
+        ("qwen2_vl", {"target_modules": ["qkv", "fc2"], "modules_to_save": ["merger"]}),
+        ("qwen2_5_vl", {"target_modules": ["gate_proj", "attn.proj", "mlp.0"]}),
+    ],
+)
+def test_lora_is_pefts(tmp_path, vision_model, vision_data, generation, options):
+    model = vision_model(generation)
+    adapter = save_adapter(tmp_path, model, load=load_vision_model, **options)
+
+    def load(folder, dtype):
+        return PeftModel.from_pretrained(load_vision_model(folder, dtype), adapter, is_trainable=True)
+
+    assert_same_training(ours(model, vision_data, Setup((2, 2, 1), adapter=adapter)), theirs(model, vision_data, load))
+
+
+def test_dropout_in_the_tower_does_not_depend_on_the_layout(tmp_path, vision_model, vision_data):
+    model, targets = vision_model("qwen2_5_vl"), ["qkv", "mlp.2"]
+    dropping, plain = (
+        save_adapter(tmp_path / str(share), model, load=load_vision_model, target_modules=targets, lora_dropout=share)
+        for share in (0.3, 0)
+    )
+    one = ours(model, vision_data, replace(ONE, adapter=dropping))
+    assert_same_training(ours(model, vision_data, Setup((2, 1, 2), adapter=dropping), "frozen", in_small_chunks), one)
+    assert abs(ours(model, vision_data, replace(ONE, adapter=plain)).losses[0] - one.losses[0]) > 1e-4
+
+
+def random_media(chance):
+    media, start = [], 0
+    for _ in range(chance.randint(1, 4)):
+        is_video, start = chance.random() < 0.6, start + chance.randint(1, 5)
+        sides = (chance.randint(1, 40) if is_video else 1, chance.randint(1, 5), chance.randint(1, 5))
+        media.append(Medium(is_video, *sides, chance.choice([1.0, 0.7, 2 / 1.97, 13.3]), start))
+        start += media[-1].tokens
+    return media, start + chance.randint(1, 3)
+
+
+@pytest.mark.skipif(not counts_on_after_time(), reason="needs a transformers that places text after a video's time")
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_positions_are_transformers(vision_model, generation):
+    model, chance = load_vision_model(vision_model(generation)).model, random.Random(0)
+    vision = read_architecture(model.config.to_dict(), "config").vision
+    for _ in range(100):
+        media, length = random_media(chance)
+        kinds, grids = torch.zeros(1, length, dtype=torch.long), ([], [])
+        for medium in media:
+            kinds[0, medium.start : medium.start + medium.tokens] = 1 + medium.is_video
+            grids[medium.is_video].append([medium.steps, 2 * medium.rows, 2 * medium.columns])
+        seconds = [medium.step_seconds for medium in media if medium.is_video]
+        expected, _ = model.get_rope_index(kinds, kinds, *map(torch.tensor, grids), second_per_grid_ts=seconds)
+        assert positions_of(vision, length, media).tolist() == expected[:, 0].T.tolist()
+
+
+def test_tp_ranks_share_all_frames_about_evenly():
+    chance = random.Random(1)
+    for _ in range(300):
+        (media, _), ranks = random_media(chance), chance.randint(1, 8)
+        shares = [[place for clip in share_of(media, ranks, rank) for place in clip.places] for rank in range(ranks)]
+        places = [place for medium in media for place in range(medium.start, medium.start + medium.tokens)]
+        assert [place for share in shares for place in share] == places
+        assert max(map(len, shares)) <= len(places) / ranks + max(medium.step_tokens for medium in media)
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_the_tensors_are_transformers(vision_model, generation):
+    model = load_vision_model(vision_model(generation))
+    architecture = read_architecture(model.config.to_dict(), "config")
+    shapes = {architecture.names.in_transformers(name): shape for name, shape in tensor_shapes(architecture).items()}
+    assert shapes == {name: value.shape for name, value in model.named_parameters()}
+    assert parameter_count(architecture) == model.num_parameters()

@@ -1,0 +1,133 @@
+"""A config means what it means to transformers, and an absurd one is refused."""
+
+import copy
+import itertools
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRotaryEmbedding
+
+from shardline.errors import UserError
+from shardline.models.config.architecture import read_architecture
+
+from support.jobs import change_config, command, logged, run_job, write_rows
+from support.plain import load_model
+
+TEXT = {
+    **{"vocab_size": 160_000, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1},
+    **{"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 4096},
+}
+TOWER = {"hidden_size": 256, "out_hidden_size": 256}
+LINEAR, YARN = {"type": "linear", "factor": 2.0}, {"type": "yarn", "factor": 4.0}
+ROPE_KEYS = {
+    "rope_scaling": [None, {}, LINEAR, YARN | {"rope_theta": 777.0, "truncate": None}, YARN],
+    "rope_parameters": [
+        None,
+        {"rope_type": "default", "rope_theta": 5e5},
+        {"rope_type": "yarn", "factor": 3.0, "mrope_section": [8, 28, 28]},
+    ],
+    "rope_theta": [333.0],
+    "original_max_position_embeddings": [256],
+}
+
+
+def rope_keys():
+    """Every combination, with each key also left out."""
+    choices = ([{}, *({key: value} for value in values)] for key, values in ROPE_KEYS.items())
+    return [{key: value for part in parts for key, value in part.items()} for parts in itertools.product(*choices)]
+
+
+@pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
+@pytest.mark.parametrize(
+    ("model_type", "rotary", "placed"),
+    [
+        ("llama", LlamaRotaryEmbedding, lambda keys: TEXT | keys),
+        ("qwen2", Qwen2RotaryEmbedding, lambda keys: TEXT | keys),
+        ("qwen2_5_vl", Qwen2_5_VLRotaryEmbedding, lambda keys: TEXT | keys | {"vision_config": TOWER}),
+        ("qwen2_5_vl", Qwen2_5_VLRotaryEmbedding, lambda keys: {"text_config": TEXT | keys, "vision_config": TOWER}),
+        (
+            "qwen2_5_vl",
+            Qwen2_5_VLRotaryEmbedding,
+            lambda keys: {"text_config": TEXT, "vision_config": TOWER, "rope_scaling": LINEAR},
+        ),
+    ],
+    ids=["llama", "qwen2", "flat", "in text_config", "beside text_config"],
+)
+def test_rope_is_what_transformers_makes_of_the_config(model_type, rotary, placed):
+    for values in {json.dumps(placed(keys)): placed(keys) for keys in rope_keys()}.values():
+        ours = read_architecture(values | {"model_type": model_type}, "config.json")
+        config = AutoConfig.for_model(model_type, **copy.deepcopy(values)).get_text_config()
+        theirs = rotary(config)
+        assert torch.allclose(ours.rope.token_frequencies(128, [1])[0], theirs.inv_freq, rtol=1e-5, atol=0), values
+        assert ours.rope.amplitude == pytest.approx(theirs.attention_scaling), values
+        if ours.vision:
+            assert list(ours.vision.mrope_section) == config.rope_parameters.get("mrope_section", [16, 24, 24])
+
+
+def test_a_run_with_both_spellings_has_the_loss_that_transformers_finds_in_its_export(tiny_model, tmp_path):
+    model, ids = shutil.copytree(tiny_model("llama"), tmp_path / "model"), torch.arange(3, 200, 3)[None]
+    change_config(model, rope_parameters={"rope_type": "default", "rope_theta": 50.0}, rope_scaling=YARN)
+    row = {"input_ids": ids[0].tolist(), "labels": [-100, *ids[0, 1:].tolist()]}
+    rows = write_rows(tmp_path / "rows.jsonl", [row])
+    out = tmp_path / "out"
+    outcome = run_job(model_name_or_path=model, dataset=rows, output_dir=out, max_steps=1, learning_rate=0)
+    assert logged(out, "loss") == [pytest.approx(load_model(out)(ids, labels=ids).loss.item(), abs=1e-5)]
+    assert "theta is 10000, as transformers loads this model, and not the 50.0" in outcome.output
+
+
+HUGE = 10**8
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({key: HUGE} for key in [*TEXT, "head_dim", "num_labels"] if key != "max_position_embeddings"),
+        {"max_position_embeddings": 10**400},
+        {"rope_theta": float("inf")},
+        {"rms_norm_eps": float("inf")},
+        {"rope_parameters": {"full_attention": {"rope_theta": 5e5}}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_absurd_size_is_refused_by_name(change):
+    vision = {"model_type": "qwen2_vl", "vision_config": TOWER}
+    for values in ({"model_type": "llama", **TEXT, **change}, vision | {"text_config": TEXT | change}):
+        with pytest.raises(UserError, match=f"`{next(iter(change))}` is"):
+            read_architecture(values, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key"),
+    [
+        *(("qwen2_vl", key) for key in ("depth", "embed_dim", "mlp_ratio", "hidden_size", "num_heads", "num_labels")),
+        *(("qwen2_5_vl", key) for key in ("depth", "hidden_size", "intermediate_size", "out_hidden_size")),
+        *(("qwen2_5_vl", key) for key in ("patch_size", "temporal_patch_size", "spatial_merge_size", "window_size")),
+    ],
+)
+def test_an_absurd_tower_is_refused_by_name(model_type, key):
+    with pytest.raises(UserError, match=f"`{key}` is {HUGE}"):
+        read_architecture({"model_type": model_type, **TEXT, "vision_config": TOWER | {key: HUGE}}, "config.json")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train model_name_or_path=model dataset=d output_dir=out",
+        "preview model_name_or_path=model dataset=d",
+        "plan model_name_or_path=model --gpu A10",
+        "export model_name_or_path=model export_dir=out",
+        "convert model out",
+        "verify model model",
+    ],
+)
+def test_every_command_refuses_a_hundred_million_layers(tiny_model, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NPROC_PER_NODE", "2")  # so that `train` checks before it starts a rank
+    change_config(shutil.copytree(tiny_model("llama"), tmp_path / "model"), num_hidden_layers=1e8)
+    with pytest.raises(SystemExit, match=r"`num_hidden_layers` is 100000000\.0: .* less than or equal to 512"):
+        command(*line.split())

@@ -1,0 +1,1 @@
+"""Saving and resuming, and what may be replaced in output_dir."""

@@ -1,0 +1,77 @@
+"""trainer_log.jsonl. A checkpoint holds only its last lines, so that a save costs the same late in a run as early."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
+from ...parallel.comm.control import Control
+from .saved_state import History
+
+LOG_FILE = "trainer_log.jsonl"
+SAVED_LINES = 50
+
+_EARLIER_LOGS = "earlier-log-{}.jsonl"  # in the work folder
+
+Line = dict[str, Any]
+
+
+def shortened(history: History) -> History:
+    """For a checkpoint."""
+    kept = history.log_lines[-SAVED_LINES:]
+    left_out = history.earlier_log_lines + len(history.log_lines) - len(kept)
+    return history.model_copy(update={"log_lines": kept, "earlier_log_lines": left_out})
+
+
+def with_whole_log(history: History, outputs: Iterable[Path], control: Control) -> tuple[History, list[str]]:
+    """All ranks call it together. Any of them may find the earlier lines, in one of its `outputs`."""
+    if not history.earlier_log_lines:
+        return history, []
+    earlier = next(_lines_before(history, outputs), None)
+    found = control.gather(earlier is not None)
+    lines = [*(control.share(earlier, found.index(True)) if any(found) else []), *history.log_lines]
+    notice = (
+        f"The logs will begin at step {lines[0]['current_steps']:,}: the lines before it are in the {LOG_FILE} that "
+        "was beside the checkpoint, which no node has."
+    )
+    return history.model_copy(update={"log_lines": lines, "earlier_log_lines": 0}), [] if any(found) else [notice]
+
+
+def begin_log(folder: OwnedFolder, lines: Sequence[Line], attempt: int, others_may_resume: bool) -> None:
+    """If the folder has checkpoints that this run does not continue, their log is kept for them."""
+    log, new = folder.path / LOG_FILE, folder.work / LOG_FILE
+    new.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+    if not others_may_resume:
+        for path in folder.work.glob(_EARLIER_LOGS.format("*")):
+            path.unlink()
+    if log.is_symlink() or not (log.is_file() and _is_own(log)):
+        folder.clear(LOG_FILE, is_own=lambda path: False)
+    elif others_may_resume and not (kept := folder.work / _EARLIER_LOGS.format(attempt)).exists():
+        log.rename(kept)
+    new.replace(log)
+
+
+def append_line(folder: OwnedFolder, line: Line) -> None:
+    with (folder.path / LOG_FILE).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def _lines_before(history: History, outputs: Iterable[Path]) -> Iterator[list[Line]]:
+    """The lines have their timings, so only the checkpoint's own log has its last ones."""
+    count, last = history.earlier_log_lines, history.log_lines
+    for output in outputs:
+        for path in [output / LOG_FILE, *(output / WORK_FOLDER).glob(_EARLIER_LOGS.format("*"))]:
+            with suppress(OSError, ValueError):
+                lines = list(map(json.loads, path.read_bytes().splitlines()[: count + len(last)]))
+                if lines[count:] == last:
+                    yield lines[:count]
+
+
+def _is_own(path: Path) -> bool:
+    """A log keeps growing, so it is known by its lines. A kill may have cut off the last."""
+    *lines, rest = path.read_bytes().split(b"\n")
+    closing = b'"total_tokens"'  # and no loss
+    own = all(b'"step_seconds"' in line or (closing in line and b'"loss"' not in line) for line in lines)
+    return own and b'{"current_steps"'.startswith(rest[:16])

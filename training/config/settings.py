@@ -1,0 +1,301 @@
+"""The keys that a job can set, with LLaMA-Factory's names and defaults. docs/job-keys.md is written from them."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    model_validator,
+)
+
+from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Seed, Text, comma_separated
+from ...errors import UserError
+from ...optim.adamw import AdamSettings
+from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys, QuantisationKeys, TowerKeys
+from .yaml_text import read_yaml
+
+
+def _mapping(value: object) -> object:
+    try:
+        return read_yaml(value, "its text") if isinstance(value, str) else value
+    except UserError as error:
+        raise ValueError(error.cause) from None
+
+
+def _no_for_false(value: object) -> object:
+    return "no" if value is False else value  # YAML reads an unquoted `no` as false
+
+
+def _true_or_false(value: object) -> object:
+    """Only these two words: a folder may be called `1` or `on`."""
+    return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
+def _offload_choice(value: object) -> object:
+    if (choice := _true_or_false(value)) not in (True, False, "auto"):
+        raise ValueError("it should be true, false or auto")
+    return choice
+
+
+def _share_or_count(value: float) -> float:
+    if value > 1 and value != int(value):
+        raise ValueError("it should be a whole number, or below 1 for a share of all steps")
+    return value
+
+
+NumberOrText = Annotated[int | float | str | None, Field(union_mode="left_to_right")]  # YAML reads 1e-6 as text
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Interval = Annotated[PositiveFloat, AfterValidator(_share_or_count)]
+
+
+class StepKeys(Keys):
+    """Steps"""
+
+    global_batch_size: PositiveInt | None = None
+    """Examples a step, whatever the number of ranks. Left out: the next two keys' product, times **all** ranks"""
+    per_device_train_batch_size: PositiveInt = 8
+    """It only helps to set the batch, and has no effect on memory or speed"""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Likewise"""
+    num_train_epochs: PositiveFloat = 3.0
+    """It may be fractional"""
+    max_steps: int = -1
+    """If positive, it wins over the epochs"""
+    data_seed: Seed | None = None
+    """For the order of examples, in place of `seed`"""
+    disable_shuffling: bool = False
+    """Take the examples in their own order"""
+    dataloader_drop_last: bool = False
+    """Cut each epoch to [whole batches](data.md#order)"""
+
+
+class OptimizerKeys(Keys):
+    """Optimizer"""
+
+    optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_apex_fused"] = "adamw_torch"
+    """All are AdamW. The first two are the same here, and the last is [NVIDIA apex's](gpu.md#nvidia-apex)"""
+    learning_rate: NonNegativeFloat = 5e-5
+    """At its peak. 0 trains nothing, and gets a warning"""
+    lr_scheduler_type: str = "linear"
+    """Any schedule of transformers that depends only on the step"""
+    lr_scheduler_kwargs: Annotated[dict[str, NumberOrText], BeforeValidator(_mapping)] = {}  # noqa: RUF012
+    """Its options"""
+    warmup_steps: Annotated[NonNegativeFloat, AfterValidator(_share_or_count)] = 0
+    """Below 1, a share of all steps. With a warm-up, the first update has rate 0"""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+    """Used if `warmup_steps` is 0"""
+    adam_beta1: Beta = 0.9
+    """The decay of the gradient's mean"""
+    adam_beta2: Beta = 0.999
+    """The decay of its mean square"""
+    adam_epsilon: PositiveFloat = 1e-8
+    """Added to that mean's root"""
+    weight_decay: NonNegativeFloat = 0.0
+    """On matrices, embeddings included; never on biases or norms"""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """The limit on the L2 norm of the whole gradient. 0 clips nothing"""
+
+
+class EvaluationKeys(Keys):
+    """Evaluation"""
+
+    eval_strategy: Literal["no", "steps", "epoch"] = "no"
+    """When to [evaluate](fine-tuning.md#evaluation) during training. Any but `no` turns `do_eval` on"""
+    do_eval: bool = False
+    """Evaluate after training"""
+    eval_steps: Interval | None = None
+    """Below 1, a share of all steps. Left out: `logging_steps`"""
+    per_device_eval_batch_size: PositiveInt = 8
+    """How many examples are averaged together. It has no effect on memory or speed"""
+
+    @property
+    def evaluates(self) -> bool:
+        return self.do_eval or self.eval_strategy != "no"
+
+
+class OutputKeys(Keys):
+    """Output"""
+
+    output_dir: Text
+    """Node 0's gets the [model and the logs](models.md#output), and every node's its part of each checkpoint"""
+    overwrite_output_dir: bool = False
+    """Start at step 0, and [replace](checkpoints.md#what-may-be-replaced) what is there once this run has as much"""
+    logging_steps: Interval = 500
+    """Below 1, a share of all steps"""
+    logging_first_step: bool = False
+    """Log step 1 too"""
+    disable_tqdm: bool = False
+    """Plain lines on a terminal too"""
+    plot_loss: bool = False
+    """Draw the loss curves at the end"""
+    timeline_step: PositiveInt | None = None
+    """Write [what every rank did](models.md#the-timeline) in this step. The first few steps are slower than the rest"""
+    report_to: Names = ()
+    """`tensorboard`, `wandb` or `all`. One that cannot be used gets a warning, and training goes on"""
+    logging_dir: str | None = None
+    """For tensorboard. Left out: a new folder in `output_dir/runs`"""
+    run_name: str | None = None
+    """For wandb. Left out: `output_dir`"""
+
+
+class CheckpointKeys(Keys):
+    """Checkpoints"""
+
+    save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], BeforeValidator(_no_for_false)] = "steps"
+    """When to [save](checkpoints.md). `best` is at each new lowest `eval_loss`. All but `no` save the last step too"""
+    save_steps: Annotated[float, AfterValidator(_share_or_count)] = 500
+    """Below 1, a share of all steps. 0 leaves only the last step"""
+    save_total_limit: int | None = None
+    """How many checkpoints are kept: the latest ones and, with `save_strategy: best`, the best besides"""
+    save_only_model: bool = False
+    """No optimizer state, so the run cannot be resumed"""
+    resume_from_checkpoint: Annotated[StrictBool | str, BeforeValidator(_true_or_false)] = False
+    """A checkpoint's folder, or true for the newest in `output_dir`"""
+
+
+class PlanKeys(Keys):
+    """Plan
+
+    These change speed and memory, and the result only by rounding. [The planner](planning.md) chooses those that are
+    left out.
+    """
+
+    tensor_model_parallel_size: PositiveInt | None = None
+    """TP ranks: any number up to the attention heads"""
+    pipeline_model_parallel_size: PositiveInt | None = None
+    """Stages: any number up to the layers. DP is the ranks that remain"""
+    layers_per_stage: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(comma_separated)] = None
+    """One number a stage, such as `15,13`. The last may be 0, leaving it the head"""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in a micro-batch. A longer example, or preference pair, is a micro-batch by itself"""
+    recompute_layers: NonNegativeInt | None = None
+    """How many layers of a stage keep only their input and [run again](gpu.md#recomputation) in the backward pass"""
+    disable_gradient_checkpointing: bool = False
+    """True is the same as `recompute_layers: 0`"""
+    mlp_chunk_tokens: NonNegativeInt | None = None
+    """The MLP takes so many tokens at a time, [for long rows](memory.md#long-rows). 0 is all at once"""
+    offload_layers: NonNegativeInt | None = None
+    """How many of the layers that run again keep their input [in host memory](memory.md#long-rows)"""
+    offload_optimizer: Annotated[bool | Literal["auto"], BeforeValidator(_offload_choice)] = False
+    """Keep [its state in host memory](memory.md#optimizer-offload). `auto` leaves that to the planner, and is the default with a DeepSpeed file that offloads"""  # noqa: E501
+    pipeline_warmup: NonNegativeInt | None = None
+    """Extra micro-batches in flight for each link downstream. More hides a slower link, and takes more memory"""
+    use_cpu: bool = False
+    """Leave the GPUs alone"""
+    ddp_timeout: Annotated[int, Field(gt=0, le=10**9)] = 1800
+    """Seconds to wait for another rank within a step. [Faults are found](failures.md#timeouts) whatever it is"""
+
+
+class CompressionKeys(Keys):
+    """Compression
+
+    Unlike the plan, this changes the result.
+    """
+
+    pipeline_compression: Literal["none", "int8"] = "none"
+    """`int8` [rounds what crosses between stages](models.md#compression-between-stages) to about a byte a value"""
+
+
+class Settings(
+    ModelKeys,
+    MethodKeys,
+    LoraKeys,
+    QuantisationKeys,
+    FreezeKeys,
+    PreferenceKeys,
+    CorpusSettings,
+    MediaKeys,
+    TowerKeys,
+    StepKeys,
+    OptimizerKeys,
+    EvaluationKeys,
+    OutputKeys,
+    CheckpointKeys,
+    PlanKeys,
+    CompressionKeys,
+):
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if self.bf16 and self.fp16:
+            raise ValueError("`bf16` and `fp16` are both set: choose one")
+        if self.disable_gradient_checkpointing and self.recompute_layers:
+            raise ValueError("`disable_gradient_checkpointing` contradicts `recompute_layers`: remove one")
+        recomputed = 0 if self.disable_gradient_checkpointing else self.recompute_layers
+        if recomputed is not None and (self.offload_layers or 0) > recomputed:
+            raise ValueError("`offload_layers` is more than the layers that run again: raise `recompute_layers`")
+        if self.quantization_bit and self.finetuning_type != "lora":
+            raise ValueError("`quantization_bit` needs `finetuning_type: lora`: weights in 4 bits cannot train")
+        if self.ref_model and self.ref_model_quantization_bit != self.quantization_bit:
+            raise ValueError(
+                "`ref_model` runs in the model's place, so it is quantised just when the model is: give "
+                "`ref_model_quantization_bit` the value of `quantization_bit`"
+            )
+        if self.adapter_name_or_path and self.finetuning_type != "lora":
+            raise ValueError(
+                "`adapter_name_or_path` needs `finetuning_type: lora`: or merge it with `shardline export`"
+            )
+        if self.evaluates and not (self.val_size or self.eval_dataset or self.tokenized_path):
+            raise ValueError("`eval_strategy` and `do_eval` need data: set `val_size` or `eval_dataset`")
+        return self
+
+    @property
+    def output_path(self) -> Path:
+        return Path(self.output_dir).expanduser()
+
+    @property
+    def resume_path(self) -> Path | None:
+        named = self.resume_from_checkpoint
+        return Path(named).expanduser() if named and isinstance(named, str) else None
+
+    @property
+    def demands_checkpoints(self) -> bool:
+        """Or only has them by default, and would rather train without than stop."""
+        return bool({"save_strategy", "save_steps"} & self.model_fields_set)
+
+    @property
+    def checkpoints_kept(self) -> int | None:
+        """As in transformers, a limit below 1 is none."""
+        return self.save_total_limit if (self.save_total_limit or 0) > 0 else None
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
+
+    @property
+    def adam(self) -> AdamSettings:
+        apex = self.optim == "adamw_apex_fused"
+        return AdamSettings(self.adam_beta1, self.adam_beta2, self.adam_epsilon, self.weight_decay, apex)
+
+    def changes_since(self, job: Mapping[str, Any]) -> dict[str, str]:
+        """From a checkpoint's keys, but for those that only say where a run starts and writes."""
+        now = self.model_dump(mode="json", exclude={"resume_from_checkpoint", "overwrite_output_dir", "output_dir"})
+        return {key: f"`{key}` ({job[key]} to {now[key]})" for key in now if job.get(key, now[key]) != now[key]}
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
+
+    def global_batch(self, ranks: int) -> int:
+        return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks
+
+    @property
+    def stages(self) -> int | None:
+        return self.pipeline_model_parallel_size or len(self.layers_per_stage or ()) or None
+
+    @property
+    def examples_together(self) -> int:
+        """So many in a row must be in one micro-batch."""
+        return 2 if self.stage == "dpo" else 1

@@ -1,0 +1,1 @@
+"""One rank's weights, and one step on them."""

@@ -1,0 +1,239 @@
+"""One optimizer step, or one pass without gradients, on one rank."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...checkpoints_tools.weights import KINDS, Kind
+from ...corpus.batches.regroup import regroup
+from ...corpus.rows.example import Example
+from ...models.config.architecture import Architecture
+from ...models.costs import TrainingFlops
+from ...models.decoder import DecoderPass, MicroBatch
+from ...models.shards import piece_holders, shard_model
+from ...models.tuning import Tuning
+from ...models.vision.media import Clip, end_to_end, share_of
+from ...models.vision.tower import Tower
+from ...optim.adamw import AdamSettings
+from ...optim.loss_scale import LossScale
+from ...optim.sharded import ShardedAdamW
+from ...parallel.assembly import assemble_on_rank_zero
+from ...parallel.comm.control import Control, sum_over_world
+from ...parallel.data.buckets import cut_into_slabs
+from ...parallel.data.gradients import GradientSync
+from ...parallel.mesh import Layout, Mesh
+from ...parallel.offload.activations import ActivationOffload
+from ...parallel.pipeline.executor import Executor
+from ...parallel.pipeline.schedule import forward_only
+from ...parallel.shards import Piece
+from ...parallel.tensor.quantised import QuantisedParameter
+from ...parallel.timeline import Activity, Timeline
+from ...planner.spec.plan import Plan
+from ..objectives.objective import Objective
+from .pixel_feed import PixelFeed
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    grad_norm: float  # before clipping
+    loss_scale: float
+    metrics: Mapping[str, float]  # the objective's, beside the loss
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.grad_norm) and math.isfinite(self.loss)
+
+
+class Held(NamedTuple):
+    kind: Kind
+    piece: Piece
+    value: Tensor  # a view of the engine's own
+
+
+def waiting_for_all(layout: Layout) -> Activity:
+    """What a rank's wait for all the others counts as."""
+    return Activity.PIPELINE_WAIT if layout.pp > 1 else Activity.GRADIENT_SYNC if layout.dp > 1 else Activity.UPDATE
+
+
+class Engine:
+    """Build it, fill `weights` and `quantised`, publish the masters, and alternate `compute_gradients` and `update`.
+
+    After `update`, `timeline.take()` gives the step's spans.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        tuning: Tuning,
+        plan: Plan,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        adam: AdamSettings,
+        longest_example: int,
+        compress_pipeline: bool = False,
+        pixels: PixelFeed | None = None,
+    ) -> None:
+        self._plan, self._mesh, self._longest_example = plan, mesh, longest_example
+        self.dtype = dtype
+        self._cost = TrainingFlops.of(architecture, tuning).of_length
+        shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp, tuning)
+        self._shard, self._holders = shards[mesh.coordinate], piece_holders(shards)
+        self._frozen_stages = min(coordinate.stage for coordinate, shard in shards.items() if shard.trains)
+        if self._shard.output:
+            self._shard.output.head.large_chunks = plan.large_head_chunks
+        self.parameters = self._shard.parameters()
+        for parameter in self.parameters:
+            parameter.allocate(dtype, mesh.device)
+        self._vision, self._tower, self.pixels = architecture.vision, None, None
+        if self._vision and self._shard.tower:
+            self.pixels = pixels or PixelFeed(self._vision, mesh.device)
+            self._tower = Tower(self._vision, self._shard.tower, self._pixels_of)
+        self.quantised = [parameter for parameter in self.parameters if isinstance(parameter, QuantisedParameter)]
+        plain = [parameter for parameter in self.parameters if not isinstance(parameter, QuantisedParameter)]
+        self._frozen = [slab for slab in cut_into_slabs(plain) if slab.source in slab.parameter.frozen]
+        self.quantisation, self._offload = tuning.quantisation, ActivationOffload(mesh.device)
+        trained = {piece: holders for piece, holders in self._holders.items() if tuning.trains(piece.name)}
+        self.timeline, self.traffic = Timeline(mesh.device), mesh.traffic
+        self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
+        owned, buckets = self.gradients.owned, self.gradients.buckets
+        self.optimizer = ShardedAdamW(owned, buckets, mesh.data, adam, self.timeline, plan.offload_optimizer)
+        self.loss_scale = LossScale(dynamic=dtype == torch.float16)
+        self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, compress_pipeline)
+
+    def compute_gradients(
+        self, objective: Objective, dropout_seed: Sequence[int] = (), micro_batches: Sequence[Sequence[int]] = ()
+    ) -> StepResult:
+        """Every rank is given all of the step's examples, and finds its own, unless `micro_batches` names them."""
+        stage, scale = self._mesh.coordinate.stage, self.loss_scale.value
+        self.timeline.begin_step()
+        passes, sums = self._passes(objective, dropout_seed, micro_batches or self._own_micro_batches(objective))
+        self.timeline.switch_to(Activity.UPDATE)
+        self.gradients.begin_step(len(passes))
+        if stage < self._frozen_stages:
+            self._run_forward(passes)
+        else:
+            self._executor.run(self._plan.schedule(len(passes))[stage], passes)
+        self.gradients.finish_step()
+        self.timeline.switch_to(Activity.UPDATE)
+        terms = torch.cat([self.gradients.squared_norm()[None], self._once(sums)])
+        self.timeline.switch_to(waiting_for_all(self._mesh.layout))
+        squared_norm, loss, *others = sum_over_world(terms)
+        self.timeline.switch_to(Activity.UPDATE)
+        metrics = dict(zip(objective.metrics[1:], others, strict=True))
+        return StepResult(loss, math.sqrt(squared_norm) / scale, scale, metrics)
+
+    def foresee(self, examples: Sequence[Example], together: int) -> None:
+        """Those of the step after the next, so that their media are decoded by then."""
+        if self.pixels:
+            self.pixels.foresee(self._own_clips(examples, self.micro_batches(examples, together)[self._mesh.replica]))
+
+    def evaluate(self, objective: Objective) -> list[float]:
+        """The objective's sums. It changes nothing."""
+        passes, sums = self._passes(objective, (), self._own_micro_batches(objective))
+        self._run_forward(passes)
+        return sum_over_world(self._once(sums))
+
+    def update(self, result: StepResult, learning_rate: float, max_grad_norm: float) -> None:
+        """A step that is not finite is skipped, on every rank. A `max_grad_norm` of 0 clips nothing."""
+        if result.finite:
+            excess = max(1.0, (result.grad_norm + 1e-6) / max_grad_norm) if max_grad_norm else 1.0
+            self.optimizer.step(learning_rate, result.loss_scale * excess)
+        self.timeline.end_step()
+        self.loss_scale.update(overflow=not result.finite)
+
+    def weights(self) -> list[Held]:
+        """All that this rank must be given, but for those that are `quantised`."""
+        return [*self.frozen_weights(), *self.state(["weights"])]
+
+    def state(self, kinds: Sequence[Kind], each_once: bool = False) -> list[Held]:
+        """This rank's rows of the masters and moments. `each_once` leaves out copies of what another rank holds."""
+        slabs = set(self.gradients.first_copies if each_once else self.gradients.owned)
+        return [
+            Held(kind, state.slab.piece, value)
+            for state in self.optimizer.states
+            for kind, value in zip(KINDS, (state.master, state.mean, state.mean_square), strict=True)
+            if kind in kinds and state.slab in slabs
+        ]
+
+    def frozen_weights(self, each_once: bool = False) -> list[Held]:
+        slabs, mesh = self._frozen, self._mesh
+        if each_once:
+            slabs = [slab.owned(mesh.data) for slab in slabs if self._holders[slab.source][0] == mesh.coordinate]
+        return [Held("weights", slab.piece, slab.data) for slab in slabs if slab.piece.size]
+
+    def rounded_weights(self) -> list[Held]:
+        """Those that train, in the run's precision. Over all ranks, each element once."""
+        return [Held("weights", slab.piece, slab.data) for slab in self.gradients.first_copies]
+
+    def whole_tensors(self, control: Control) -> Iterator[tuple[str, Tensor]]:
+        """The model in the run's precision, on rank 0 and from its own replica."""
+        mesh = self._mesh
+        held = {
+            piece: parameter.data[rows]
+            for parameter in self.parameters
+            for piece, rows in parameter.placed_pieces()
+            if (self._holders[piece][0], mesh.layout.place_of(0)[1]) == (mesh.coordinate, mesh.replica)
+        }
+        return assemble_on_rank_zero(held, self.parameters[0].data.dtype, control)
+
+    def whole_masters(self, control: Control) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that train, in fp32 and on rank 0."""
+        held = {piece: value for _, piece, value in self.state(["weights"], each_once=True)}
+        return assemble_on_rank_zero(held, torch.float32, control)
+
+    def micro_batches(self, examples: Sequence[Example], together: int) -> list[list[list[int]]]:
+        """For each replica, as indices into `examples`."""
+        units = [range(start, start + together) for start in range(0, len(examples), together)]
+        lengths = [sum(len(examples[index].ids) for index in unit) for unit in units]
+        shares = regroup(lengths, self._cost, self._plan.layout.dp, self._plan.micro_batch_tokens)
+        return [[[index for unit in group for index in units[unit]] for group in share] for share in shares]
+
+    def _own_micro_batches(self, objective: Objective) -> list[list[int]]:
+        return self.micro_batches(objective.examples, objective.together)[self._mesh.replica]
+
+    def _own_clips(self, examples: Sequence[Example], micro_batches: Sequence[Sequence[int]]) -> Iterator[Clip]:
+        for indices in micro_batches:
+            media = end_to_end(
+                [len(examples[index].ids) for index in indices], [examples[index].media for index in indices]
+            )
+            yield from share_of(media, self._mesh.tensor.size, self._mesh.tensor.index)
+
+    def _pixels_of(self, clip: Clip) -> Tensor:
+        assert self.pixels is not None
+        with self.timeline.interrupted_by(Activity.DATA):
+            return self.pixels(clip)
+
+    def _passes(
+        self, objective: Objective, dropout_seed: Sequence[int], micro_batches: Sequence[Sequence[int]]
+    ) -> tuple[list[DecoderPass], Tensor]:
+        plan, mesh, examples = self._plan, self._mesh, objective.examples
+        keeping = (plan.recomputed[mesh.coordinate.stage], plan.mlp_chunk_tokens, self._offload, self._tower)
+        sums = torch.zeros(len(objective.metrics), dtype=torch.float64, device=mesh.device)
+        if self.pixels:
+            self.pixels.expect(self._own_clips(examples, micro_batches))
+        passes = []
+        for indices in micro_batches:
+            seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
+            tokens = MicroBatch.of(
+                [examples[index].ids for index in indices], self._longest_example, mesh.device, seeds
+            )
+            if self._vision and any(media := [examples[index].media for index in indices]):
+                tokens = tokens.with_media(self._vision, media)
+            criterion = objective.criterion(indices, self.loss_scale.value, sums)
+            passes.append(DecoderPass(self._shard, tokens, mesh.tensor, criterion, *keeping))
+        return passes, sums
+
+    @torch.no_grad()
+    def _run_forward(self, passes: Sequence[DecoderPass]) -> None:
+        self._executor.run(forward_only(len(passes)), passes)
+
+    def _once(self, sums: Tensor) -> Tensor:
+        """Each TP rank of the last stage has its replica's whole sums."""
+        return sums if self._mesh.coordinate.tensor_index == 0 else torch.zeros_like(sums)

@@ -1,0 +1,156 @@
+"""Fills the engine's weights: from a model, its adapters, or a checkpoint. All ranks call these together."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...checkpoints_tools.adapters.adapter import Adapter
+from ...checkpoints_tools.adapters.merging import merged, merged_to_nearest
+from ...checkpoints_tools.adapters.rounding import Rounding, whole_rows
+from ...checkpoints_tools.shards.exchange import check_ranks_have_all, load_pieces
+from ...checkpoints_tools.shards.reader import ShardReader
+from ...checkpoints_tools.weights import Item, Weights, as_stored, in_bands
+from ...models.config.architecture import Architecture
+from ...models.lora import initial_piece
+from ...models.random_weights import random_piece
+from ...models.tuning import is_lora
+from ...parallel.comm.control import Control
+from ...parallel.shards import Piece
+from ...parallel.tensor.quantised import Quantisation, QuantisedParameter
+from .engine import Engine, Held
+
+Fill = Callable[[Sequence[Held]], None]  # all ranks call it together
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model, and the adapters that are merged into it."""
+
+    name: str
+    weights: Weights | None  # None for random ones
+    merged: Sequence[Adapter]
+
+    def __str__(self) -> str:
+        own = self.name if self.weights else "random ones"
+        return " + ".join([own, *(str(adapter.folder) for adapter in self.merged)])
+
+    @property
+    def conversion(self) -> str | None:
+        """Ranks exchange the pieces of shards, so they must all have the same manifest, or none."""
+        return self.weights.manifest.sha256[:16] if isinstance(self.weights, ShardReader) else None
+
+    def fingerprint(self, continued: Adapter | None = None) -> str | None:
+        own = self._own_fingerprint
+        adapters = [adapter.fingerprint() for adapter in filter(None, [*self.merged, continued])]
+        return hashlib.sha256(" ".join([own or "", *adapters]).encode()).hexdigest()[:16] if adapters else own
+
+    @functools.cached_property
+    def _own_fingerprint(self) -> str | None:
+        """It reads from every tensor, and a start asks for it several times."""
+        return self.weights.fingerprint() if self.weights else None
+
+
+def load_base(
+    engine: Engine,
+    base: Base,
+    architecture: Architecture,
+    seed: int,
+    control: Control,
+    rounding: Rounding = "stochastic",
+) -> None:
+    """LoRA gets its first values, with which it changes nothing."""
+
+    def read(own: Sequence[Held]) -> None:
+        if base.weights:
+            read_stored(own, base.weights, base.name, architecture, control)
+        else:
+            for _, piece, value in own:
+                value.copy_(random_piece(architecture, seed, as_stored(piece, architecture)))
+
+    def fill(own: Sequence[Held]) -> None:
+        read(own)
+        if base.merged:
+            adapted = [held for held in own if any(adapter.changes(held.piece.name) for adapter in base.merged)]
+            _merge_into(adapted, base.merged, engine.dtype, rounding, read, control)
+
+    fill([held for held in engine.weights() if not is_lora(held.piece.name)])
+    if engine.quantisation:
+        _load_quantised(engine.quantised, engine.quantisation, fill, control)
+    for _, piece, value in engine.state(["weights"]):
+        if is_lora(piece.name):
+            value.copy_(initial_piece(seed, piece))
+    engine.optimizer.publish_masters()
+
+
+def _load_quantised(
+    parameters: Sequence[QuantisedParameter],
+    quantisation: Quantisation,
+    fill: Fill,
+    control: Control,
+) -> None:
+    """One whole tensor at a time."""
+    wanted = {Piece.of(piece.name, piece.whole_shape): each for each in parameters for piece in each.pieces}
+    for piece, parameter in _in_turns(wanted.items(), fill, control):
+        whole = parameter.data.new_empty(piece.shape, dtype=parameter.dtype)
+        fill([Held("weights", band, whole[band.slices]) for band in in_bands([piece])])
+        parameter.load(piece.name, whole, quantisation)
+        del whole
+
+
+def read_stored(own: Sequence[Held], weights: Weights, name: str, architecture: Architecture, control: Control) -> None:
+    """Fills each value with its piece. `name` names the weights in errors."""
+    stored = [held._replace(piece=as_stored(held.piece, architecture)) for held in own]
+    if isinstance(weights, ShardReader):
+        check_ranks_have_all(weights, ["weights"], control, name)
+        load_pieces(weights, stored, control)
+        return
+    with control.together():
+        for _, piece, value in stored:
+            value.copy_(weights.read(piece))
+
+
+def _merge_into(
+    own: Sequence[Held],
+    adapters: Sequence[Adapter],
+    dtype: torch.dtype,
+    rounding: Rounding,
+    read: Fill,
+    control: Control,
+) -> None:
+    """A master is rounded to the run's `dtype` too, or the copy that the model runs with would lose the adapters."""
+    if rounding == "nearest":
+        for _, piece, value in own:
+            value.copy_(merged_to_nearest(piece, value, adapters))
+        return
+    for _, piece, value in _in_turns(own, read, control):
+        rows = whole_rows(piece)
+        read([Held("weights", rows, start := value.new_empty(rows.shape, dtype=dtype))])
+        value.copy_(merged(rows, start, adapters, dtype)[piece.slices_in(rows)])
+
+
+def _in_turns(items: Collection[Item], fill: Fill, control: Control) -> Iterator[Item]:
+    """For one `fill` each. A rank that has all of its own goes on, as it may have shards that others lack."""
+    turns = max(control.gather(len(items)))
+    yield from items
+    for _ in range(turns - len(items)):
+        fill([])
+
+
+def load_adapter(engine: Engine, adapter: Adapter, control: Control) -> None:
+    """The one that is to train."""
+    with control.together():
+        for _, piece, value in engine.state(["weights"]):
+            value.copy_(adapter.read(piece))
+    engine.optimizer.publish_masters()
+
+
+def load_checkpoint(engine: Engine, shards: ShardReader, name: str, control: Control) -> None:
+    """One of LoRA does not hold the frozen weights."""
+    kinds = shards.manifest.kinds
+    frozen: list[Held] = [held for held in engine.frozen_weights() if held.piece.name in shards.tensors]
+    check_ranks_have_all(shards, kinds, control, name)
+    load_pieces(shards, [*frozen, *engine.state(kinds)], control)
+    engine.optimizer.publish_masters()

@@ -1,0 +1,1 @@
+"""Opens and checks what a job names: its model, its adapters and its data."""

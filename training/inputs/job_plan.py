@@ -1,0 +1,95 @@
+"""What a job's keys mean for the order of its examples, and for the planner."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...corpus.batches.examples import Examples
+from ...corpus.batches.order import BatchOrder
+from ...corpus.rows.example import IGNORED_LABEL, Example
+from ...errors import UserError
+from ...planner.spec.plan import PlanConstraints
+from ...planner.spec.workload import MediaLoad, TokenCounts, Workload, typical_step
+from ..config.settings import Settings
+from .model import Model
+
+SAMPLED_ITEMS = 512
+
+
+def job_workload(settings: Settings, model: Model, global_batch: int, items: Examples | None) -> Workload:
+    """Without data, every row has `cutoff_len` tokens which, for a vision model, are all a video's."""
+    together = settings.examples_together
+    step, longest = [TokenCounts.of_sequences(settings.cutoff_len, together)] * global_batch, settings.cutoff_len
+    media = None
+    if model.vision_processor:
+        frame, image = (
+            max(1, pixels // model.vision_processor.vision.token_side**2)
+            for pixels in (settings.video_max_pixels, settings.image_max_pixels)
+        )
+        media = MediaLoad(1, frame, max(frame, image))
+    if items:
+        indices = np.linspace(0, len(items) - 1, min(len(items), SAMPLED_ITEMS), dtype=int).tolist()
+        examples = [example for index in indices for example in items[index]]
+        all_reach_the_head = bool(model.architecture.z_loss_weight) and settings.stage != "dpo"
+        sequences = [
+            (len(ids), len(ids) ** 2, len(ids) if all_reach_the_head else int((labels != IGNORED_LABEL).sum()))
+            for ids, labels, _ in examples
+        ]
+        sample = [TokenCounts(*row) for row in np.reshape(sequences, (-1, together, 3)).sum(1).tolist()]
+        step = typical_step(sample, round(global_batch * len(sample) / len(indices)))  # a pack holds several rows
+        longest, media = items.longest, _media_load(examples)
+    return Workload(
+        model.architecture,
+        step,
+        longest * together,
+        settings.dtype.itemsize,
+        model.method.tuning,
+        pairs=settings.stage == "dpo",
+        compressed=settings.pipeline_compression == "int8",
+        media=media,
+    )
+
+
+def _media_load(examples: Sequence[Example]) -> MediaLoad | None:
+    media = [medium for example in examples for medium in example.media]
+    if not (tokens := sum(medium.tokens for medium in media)):
+        return None
+    share = tokens / sum(len(example.ids) for example in examples)
+    mean_frame = sum(medium.tokens * medium.step_tokens for medium in media) / tokens
+    return MediaLoad(share, mean_frame, max(medium.step_tokens for medium in media))
+
+
+def job_constraints(settings: Settings) -> PlanConstraints:
+    return PlanConstraints(
+        tp=settings.tensor_model_parallel_size,
+        pp=settings.stages,
+        layers_per_stage=settings.layers_per_stage,
+        micro_batch_tokens=settings.micro_batch_tokens,
+        recompute_layers=0 if settings.disable_gradient_checkpointing else settings.recompute_layers,
+        pipeline_warmup=settings.pipeline_warmup,
+        mlp_chunk_tokens=settings.mlp_chunk_tokens,
+        offload_layers=settings.offload_layers,
+        offload_optimizer=None if settings.offload_optimizer == "auto" else settings.offload_optimizer,
+    )
+
+
+def batch_order(settings: Settings, examples: int, ranks: int) -> BatchOrder:
+    """With `global_batch_size`, the order does not depend on the number of ranks. Without, it is LLaMA-Factory's."""
+    one_round = settings.per_device_train_batch_size * ranks
+    if settings.dataloader_drop_last:
+        multiple = settings.global_batch_size or one_round
+    else:
+        multiple = one_round if settings.global_batch_size is None and ranks > 1 else 1
+    order = BatchOrder(
+        examples,
+        settings.global_batch(ranks),
+        settings.order_seed,
+        not settings.disable_shuffling,
+        multiple,
+        settings.dataloader_drop_last,
+    )
+    if not order.steps_per_epoch:
+        raise UserError(
+            f"`dataloader_drop_last` drops all {examples} examples, as a batch has {multiple}. Turn it off."
+        )
+    return order

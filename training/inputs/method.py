@@ -1,0 +1,122 @@
+"""From `finetuning_type` and its keys to what trains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import filterfalse
+from typing import Any
+
+from ...checkpoints_tools.adapters.adapter import Adapter, AdapterConfig, lora_tuning, new_config
+from ...checkpoints_tools.hf_folder import locate_adapter
+from ...errors import UserError
+from ...models.config.architecture import Architecture
+from ...models.config.vision import TOWER, tower_shapes
+from ...models.module_names import (
+    additional_tensors,
+    layer_tensors,
+    lora_modules,
+    outer_tensors,
+    projections,
+    unambiguous_names,
+)
+from ...models.shards import tensor_shapes
+from ...models.tuning import FULL, Tuning
+from ..config.settings import Settings
+
+
+@dataclass(frozen=True)
+class Method:
+    tuning: Tuning
+    merged: Sequence[Adapter] = ()  # into the model, before training
+    continued: Adapter | None = None
+    reference_adapters: Sequence[Adapter] = ()  # those of `ref_model`
+    adapter_config: dict[str, Any] | None = None  # of the result, if that is an adapter
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Those of `adapter_name_or_path`."""
+        return [*self.merged, *filter(None, [self.continued])]
+
+
+def choose_method(settings: Settings, architecture: Architecture) -> Method:
+    if settings.finetuning_type == "lora":
+        method = _lora(settings, architecture)
+    else:
+        choose = _full if settings.finetuning_type == "full" else _freeze
+        method = Method(choose(settings, architecture))
+    reference = open_adapters(settings.ref_model_adapters, architecture, settings.cache_dir)
+    if not method.tuning.unties and any(adapter.tuning.unties for adapter in reference):
+        raise UserError("`ref_model_adapters` unties the head from the embedding, and the model is tied. Use another.")
+    return replace(method, reference_adapters=reference)
+
+
+def open_adapters(names: Sequence[str], architecture: Architecture, cache_dir: str | None) -> list[Adapter]:
+    adapters = []
+    for name in names:
+        adapters.append(adapter := Adapter(locate_adapter(name, cache_dir), architecture))
+        architecture = replace(architecture, tied=False) if adapter.tuning.unties else architecture
+    return adapters
+
+
+def _lora(settings: Settings, architecture: Architecture) -> Method:
+    merged = open_adapters(settings.adapter_name_or_path, architecture, settings.cache_dir)
+    continued = merged.pop() if merged and not settings.create_new_adapter else None
+    tuning, config = (continued.tuning, continued.config) if continued else _new_adapter(settings, architecture)
+    if any(adapter.tuning.unties for adapter in merged):
+        tuning = replace(tuning, unties=True)
+    if settings.quantisation:
+        tuning = replace(tuning, quantisation=settings.quantisation)
+        _check_quantised_are_frozen(architecture, tuning)
+    config = {**config, "base_model_name_or_path": settings.model_name_or_path, "inference_mode": True}
+    if architecture.vision and tuning.lora:  # whole paths, as the tower and the decoder share names
+        config["target_modules"] = sorted(map(architecture.names.in_transformers, tuning.lora.modules))
+    return Method(tuning, merged, continued, adapter_config=config)
+
+
+def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> None:
+    matrices = (f"{module}.weight" for module in projections(architecture) if not module.startswith(TOWER))
+    if name := next(filter(tuning.trains, matrices), None):
+        raise UserError(
+            f"{name} would train whole, but `quantization_bit` keeps it in 4 bits. Remove that key, or take the "
+            "module out of `additional_target`."
+        )
+
+
+def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
+    whole = additional_tensors(architecture, settings.additional_target)
+    targeted = [path for path in lora_modules(architecture, settings.lora_target) if not settings.freezes(path)]
+    if not targeted:
+        raise UserError(
+            "`lora_target` names only frozen modules. Set `freeze_vision_tower` or `freeze_multi_modal_projector` "
+            "to false."
+        )
+    if not (modules := [path for path in targeted if f"{path}.weight" not in whole]):
+        raise UserError("`additional_target` covers all of `lora_target`, which leaves no LoRA. Change one of them.")
+    alpha = settings.lora_alpha or 2 * settings.lora_rank
+    config = AdapterConfig(
+        r=settings.lora_rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as readers of PEFT's config expect it
+        lora_dropout=settings.lora_dropout,
+        use_rslora=settings.use_rslora,
+    )
+    every_module = settings.lora_target == ("all",)
+    targets = [path.rpartition(".")[2] for path in modules] if every_module else settings.lora_target
+    tuning = lora_tuning(architecture, config.lora(modules), whole)
+    return tuning, new_config(config, targets, unambiguous_names(architecture, settings.additional_target))
+
+
+def _full(settings: Settings, architecture: Architecture) -> Tuning:
+    tensors = tensor_shapes(architecture)
+    return Tuning(frozenset(filterfalse(settings.freezes, tensors))) if any(map(settings.freezes, tensors)) else FULL
+
+
+def _freeze(settings: Settings, architecture: Architecture) -> Tuning:
+    count, layers = settings.freeze_trainable_layers, range(architecture.layers)
+    chosen = layers[-count:] if count > 0 else layers[:-count]
+    tensors = layer_tensors(architecture, chosen, settings.freeze_trainable_modules)
+    tensors += outer_tensors(architecture, settings.freeze_extra_modules)
+    tensors += filterfalse(settings.freezes, tower_shapes(architecture.vision) if architecture.vision else ())
+    if not tensors:
+        raise UserError(
+            "`freeze_trainable_layers` is 0, so nothing would train. Raise it, or set freeze_extra_modules."
+        )
+    return Tuning(frozenset(tensors))

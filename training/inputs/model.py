@@ -1,0 +1,160 @@
+"""Opens and checks what a job names: its model and its data. No rank talks to another here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ...checkpoints_tools import stored_model
+from ...checkpoints_tools.adapters.provenance import Provenance
+from ...checkpoints_tools.hf_folder import CONFIG, locate_model, read_companions
+from ...checkpoints_tools.weights import SourceTensor, Weights, dtype_name, unused_tensors
+from ...corpus.media.media_rows import VisionProcessor
+from ...corpus.prepare import Corpus, prepare_corpus
+from ...corpus.text.saved_tokenizer import template_files
+from ...corpus.text.templates import takes_media
+from ...errors import UserError
+from ...models.config.architecture import Architecture, differences
+from ...models.shards import tensor_shapes, trained_shapes
+from ...runtime.display import Display
+from ..checkpoint.resume_choice import Checkpoint
+from ..config.settings import Settings
+from ..engine.loading import Base
+from .markup import Markup, trained_markup, with_adapters_markup, with_markup
+from .method import Method, choose_method
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    architecture: Architecture
+    companions: dict[str, bytes]  # read at the start, so that checkpoints and the export do not need the folder
+    method: Method
+    vision_processor: VisionProcessor | None  # None if the job takes no media
+    provenance: Provenance | None = None  # of the adapter that trains, once the weights are open
+
+    def with_files(self, changes: Mapping[str, bytes]) -> "Model":
+        return replace(self, companions={**self.companions, **changes})
+
+
+def open_model(settings: Settings, resumed: Checkpoint | None, node: int, display: Display) -> Model:
+    """All but the weights, which may take an hour to download. A checkpoint stands in for a model that is gone."""
+    try:
+        folder = _locate(settings, weights=False)
+    except UserError:
+        here = resumed.folders_on(node) if resumed else []
+        if (stand_in := next((path for path in here if (path / CONFIG).is_file()), None)) is None:
+            raise
+        folder = stand_in
+        display.say(f"{settings.model_name_or_path} was not found, so the config and tokenizer are {folder}'s.")
+    likely_family = resumed.first.family if resumed else None
+    architecture = stored_model.open_architecture(folder, settings.model_family, likely_family)
+    companions = read_companions(folder)
+    return Model(
+        folder,
+        architecture,
+        companions,
+        choose_method(settings, architecture),
+        _vision_processor(settings, architecture, folder),
+    )
+
+
+def follow_adapters(
+    settings: Settings, model: Model, begun_as: Markup | None = None
+) -> tuple[Settings, Model, list[str]]:
+    """With the markup of the last adapter. A resumed run has the one that it was `begun_as`."""
+    if not model.method.adapters:
+        return settings, model, []
+    adapter = model.method.adapters[-1]
+    if settings.stage == "pt":  # it has no markup, so the result goes on with the adapter's
+        markup = trained_markup(adapter, model.folder)
+        return settings, model.with_files(template_files(model.folder, **markup) if markup else {}), []
+    if begun_as is None:
+        settings, notices = with_adapters_markup(settings, adapter, model.folder)
+    else:
+        settings, notices = with_markup(settings, begun_as, "the checkpoint")
+    return (
+        settings,
+        replace(model, vision_processor=_vision_processor(settings, model.architecture, model.folder)),
+        notices,
+    )
+
+
+def _vision_processor(settings: Settings, architecture: Architecture, folder: Path) -> VisionProcessor | None:
+    if architecture.vision is None or not takes_media(settings.template) or settings.stage == "pt":
+        return None
+    for kind in ("image", "video"):
+        if (most := getattr(settings, f"{kind}_max_pixels")) < (fewest := getattr(settings, f"{kind}_min_pixels")):
+            raise UserError(
+                f"`{kind}_max_pixels` is {most}, below `{kind}_min_pixels` {fewest}. Give an area in pixels."
+            )
+    return VisionProcessor(architecture.vision, settings, folder)
+
+
+def open_base(settings: Settings, model: Model, display: Display) -> Base:
+    if settings.train_from_scratch:
+        return Base(settings.model_name_or_path, None, model.method.merged)
+    weights = stored_model.open_weights([_locate(settings, weights=True)], model.architecture)
+    display.say(*stored_model.warnings_about(weights, model.folder))
+    if unused := unused_tensors(weights, model.architecture):
+        display.say(
+            f"Warning: {len(unused)} stored tensors, such as {unused[0]}, are not part of the model in {CONFIG}. "
+            "They are neither trained nor saved."
+        )
+    return Base(settings.model_name_or_path, weights, model.method.merged)
+
+
+def locate_reference_model(name: str, settings: Settings, model: Model, weights: bool) -> tuple[Path, Architecture]:
+    folder = locate_model(name, weights=weights, cache_dir=settings.cache_dir, called="ref_model")
+    architecture = stored_model.open_architecture(folder, None, model.architecture.family)
+    if changes := differences(model.architecture, replace(architecture, padding_id=model.architecture.padding_id)):
+        raise UserError(f"ref_model must have the model's shape, but they have {changes[0]}. Choose another.")
+    return folder, architecture
+
+
+def open_reference_model(settings: Settings, model: Model) -> Base | None:
+    if settings.ref_model is None:
+        return None
+    folder, architecture = locate_reference_model(settings.ref_model, settings, model, weights=True)
+    return Base(settings.ref_model, stored_model.open_weights([folder], architecture), model.method.reference_adapters)
+
+
+def plain_tensors(model: Model, dtype: torch.dtype) -> dict[str, SourceTensor]:
+    """The model's tensors in one type, and a tied matrix once."""
+    shapes = tensor_shapes(model.architecture)
+    return {name: SourceTensor(shape, dtype_name(dtype), (name,)) for name, shape in shapes.items()}
+
+
+def saved_tensors(settings: Settings, model: Model, source: Weights | None) -> dict[str, SourceTensor]:
+    """Those of a checkpoint: LoRA's adapter, or the whole model in the types of its source."""
+    if model.method.tuning.lora:
+        shapes = trained_shapes(model.architecture, model.method.tuning)
+        return {name: SourceTensor(shape, "float32", (name,)) for name, shape in shapes.items()}
+    tensors = plain_tensors(model, settings.dtype)
+    return {name: source.tensors[name] for name in tensors} if source and not settings.train_from_scratch else tensors
+
+
+def open_corpus(settings: Settings, model: Model, display: Display, resuming: bool = False) -> Corpus:
+    shown = 0
+    with display.progress("Tokenising", 1) as update:
+
+        def on_progress(done: int, total: int) -> None:
+            nonlocal shown
+            if not shown or done - shown >= 2**20:
+                shown = done
+                update(done / max(1, total), f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB", False)
+
+        vocabulary_size = model.architecture.vocabulary_size
+        corpus = prepare_corpus(settings, model.folder, vocabulary_size, on_progress, model.vision_processor, resuming)
+    if settings.evaluates and not corpus.validation:
+        raise UserError(
+            "`eval_strategy` and `do_eval` need validation data, and there is none. Remove them, or add some."
+        )
+    return corpus
+
+
+def _locate(settings: Settings, weights: bool) -> Path:
+    return locate_model(
+        settings.model_name_or_path, weights=weights, revision=settings.model_revision, cache_dir=settings.cache_dir
+    )

@@ -1,0 +1,1 @@
+"""What a stage trains for: one module an objective."""

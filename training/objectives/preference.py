@@ -1,0 +1,75 @@
+"""The losses of preference pairs. A pair is two examples in a row: the chosen answer, and then the rejected one."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...corpus.rows.example import Example
+from ...models.decoder import Criterion
+from ...parallel.device import to_device
+from ...parallel.tensor.sequence import TokenSplit
+from ...parallel.tensor.vocabulary import Targets, VocabularyHead
+from ..config.method_keys import PreferenceKeys
+from .objective import predicted_labels, predicting_tokens, sum_by_example
+
+ACCURACY = "rewards/accuracies"
+METRICS = ("loss", "rewards/chosen", "rewards/rejected", ACCURACY, "rewards/margins", "logps/chosen", "logps/rejected")
+
+
+def pair_metrics(keys: PreferenceKeys, policy: Tensor, reference: Tensor, labels: Tensor) -> Tensor:
+    """A row of `METRICS` for each pair, from summed log-probabilities and counts of labels, each `[pairs, 2]`."""
+    labels, beta = labels.clamp(min=1), keys.pref_beta
+    chosen_token_loss = -policy[:, 0] / labels[:, 0]
+    if keys.pref_loss in ("ipo", "orpo", "simpo"):
+        policy, reference = policy / labels, reference / labels
+    gains = policy - reference
+    lead = gains[:, 0] - gains[:, 1]
+    match keys.pref_loss:
+        case "sigmoid":
+            doubt = keys.dpo_label_smoothing
+            loss = -(1 - doubt) * F.logsigmoid(beta * lead) - doubt * F.logsigmoid(-beta * lead)
+        case "hinge":
+            loss = (1 - beta * lead).relu()
+        case "ipo":
+            loss = (lead - 1 / (2 * beta)).square()
+        case "simpo":
+            loss = -F.logsigmoid(beta * lead - keys.simpo_gamma)
+        case "orpo":  # an answer that is certain would have infinite odds
+            log_odds = policy - (-policy.clamp(max=-1e-12).expm1()).log()
+            loss = chosen_token_loss - beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1])
+    loss = loss + keys.pref_ftx * chosen_token_loss
+    return torch.column_stack([loss, beta * gains, (lead > 0).to(lead.dtype), beta * lead, policy])
+
+
+class PreferenceLoss:
+    """The mean over the step's pairs.
+
+    A token's weight in the gradient is known only once its pair is summed, so the head runs forward twice. That
+    spares keeping any logits.
+    """
+
+    together = 2
+    metrics: Sequence[str] = METRICS
+
+    def __init__(self, examples: Sequence[Example], reference: Tensor, keys: PreferenceKeys) -> None:
+        """`reference` is `[pairs, 2]`, and zero for a loss that has none."""
+        self.examples, self._reference, self._keys = examples, reference, keys
+
+    def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
+        examples = [self.examples[index] for index in micro_batch]
+
+        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
+            tokens, ids = predicting_tokens(examples, hidden.device)
+            labels = to_device(torch.from_numpy(predicted_labels(examples)), hidden.device)
+            reference = to_device(self._reference.flatten()[list(micro_batch)], hidden.device)
+            losses = sum_by_example(head.losses(hidden, tokens, ids, split), examples).requires_grad_()
+            by_pair = pair_metrics(self._keys, -losses.view(-1, 2), reference.view(-1, 2), labels.view(-1, 2))
+            metrics = by_pair.sum(0) / len(self._reference)
+            sums.add_(metrics.detach())
+            (weights,) = torch.autograd.grad(metrics[0] * loss_scale, losses)
+            by_token = weights.float().repeat_interleave(labels, output_size=len(ids))
+            return head.cross_entropy(hidden, Targets(tokens, ids, by_token), split)[1]
+
+        return score

@@ -1,0 +1,81 @@
+"""DPO's reference log-probabilities. The engine computes them once, before training, so there is no second model."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ...corpus.batches.examples import Examples
+from ...corpus.batches.order import BatchOrder
+from ...errors import UserError
+from ...parallel.comm.control import Control
+from ...runtime.display import Display
+from ..engine.engine import Engine
+from ..evaluation import in_chunks, log_probabilities
+
+REFERENCE_FILE = "reference_logps.safetensors"
+
+Batch = tuple[Examples, list[int]]
+
+
+class Reference:
+    """For each set of pairs, by its digest, `[pairs, 2]` in fp64. A pair that was never needed is NaN."""
+
+    def __init__(self, sets: Iterable[Examples]) -> None:
+        self._values = {pairs.digest: torch.full((len(pairs), 2), torch.nan, dtype=torch.float64) for pairs in sets}
+        self.source: str | None = None  # the fingerprint of its weights
+
+    def of(self, pairs: Examples, indices: Sequence[int]) -> Tensor:
+        """Zero if it holds no sets, as for a loss without a reference."""
+        return self._values[pairs.digest][indices] if self._values else torch.zeros(len(indices), 2).double()
+
+    def lacking(self, batches: Iterable[Batch]) -> list[Batch]:
+        """Each pair at most once."""
+        wanted = {digest: values[:, 0].isnan() for digest, values in self._values.items()}
+        found = []
+        for pairs, indices in batches if wanted else ():
+            if new := [index for index in dict.fromkeys(indices) if wanted[pairs.digest][index]]:
+                wanted[pairs.digest][new] = False
+                found.append((pairs, new))
+        return found
+
+    def compute(self, batches: Sequence[Batch], engine: Engine, display: Display) -> None:
+        """With the weights that the engine holds."""
+        done, total = 0, sum(len(indices) for _, indices in batches)
+        with display.progress("Reference", total) as show:
+            # A kernel's first build is for one shape, and may round otherwise than the one that step 1 will run.
+            for pairs, indices in reversed(batches):
+                values = log_probabilities(engine, pairs, indices, together=2)[0].view(-1, 2)
+                if not values.isfinite().all():
+                    raise UserError("The reference's log-probabilities are not finite. Check its weights, or use bf16.")
+                self._values[pairs.digest][indices] = values
+                done += len(indices)
+                show(done, f"{done:,} of {total:,} pairs", done == total)
+
+    def files(self) -> dict[str, bytes]:
+        """For a checkpoint."""
+        return {REFERENCE_FILE: safetensors.torch.save(self._values)} if self._values else {}
+
+    def restore(self, folders: Sequence[Path], crc32: int | None, control: Control) -> None:
+        """From any rank whose folders of the checkpoint have an intact file."""
+        saved = None
+        for folder in folders:
+            with suppress(OSError):
+                if zlib.crc32(content := (folder / REFERENCE_FILE).read_bytes()) == crc32:
+                    saved = {digest: values.tolist() for digest, values in safetensors.torch.load(content).items()}
+        have = control.gather(saved is not None)
+        for digest, values in control.share(saved, have.index(True)).items() if any(have) else ():
+            if digest in self._values:
+                self._values[digest] = torch.tensor(values, dtype=torch.float64)
+
+
+def batches_to_come(train: Examples, order: BatchOrder, steps: range, validation: Examples | None) -> Iterator[Batch]:
+    """As the steps will group them, so that in half precision too the first step finds its own values."""
+    for step in steps[: 2 * order.steps_per_epoch] if not order.drop_last else steps:
+        yield train, order.step_examples(step)
+    if validation:
+        yield from ((validation, indices) for indices in in_chunks(len(validation)))

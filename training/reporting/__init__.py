@@ -1,0 +1,1 @@
+"""The log, the trackers, timelines and warnings."""

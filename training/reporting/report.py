@@ -1,0 +1,244 @@
+"""Keeps a run's metrics, and writes its log and its results."""
+
+import json
+import math
+import statistics
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from ...checkpoints_tools.owned_folder import OwnedFolder
+from ...planner.spec.plan import Plan
+from ..checkpoint.folders import checkpoint_name
+from ..checkpoint.log_file import Line, append_line
+from ..checkpoint.saved_state import STATE_FILE, History, Sums
+from ..config.learning_rate import count_of
+from ..config.settings import Settings
+from ..engine.engine import StepResult
+from ..objectives.preference import ACCURACY
+from .results import write_results
+from .step_split import StepSplit
+from .trackers import Trackers
+
+# An entry of `log_history` is a line of the log without these, and with two keys under other names.
+_ONLY_IN_LINES = ("total_steps", "percentage", "elapsed_time", "remaining_time", "total_tokens", "accuracy")
+_NAMES_IN_HISTORY = {"current_steps": "step", "lr": "learning_rate"}
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    result: StepResult
+    learning_rate: float
+    examples: int
+    tokens: int
+    flops: int
+    seconds: float
+    saving_seconds: float  # between the step before and this one, and no part of either
+    split: StepSplit
+    peak_gpu_bytes: int | None
+
+
+class Report:
+    """Every rank may keep one. Only the one given a `folder` writes. It carries `history` on."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        plan: Plan,
+        steps: int,
+        steps_per_epoch: int,
+        peak_flops: float,
+        folder: OwnedFolder | None,
+        trackers: Trackers | None,
+        history: History,
+    ) -> None:
+        self._settings, self._plan, self._folder, self.history = settings, plan, folder, history
+        self._total_steps, self._steps_per_epoch, self._peak_flops = steps, steps_per_epoch, peak_flops
+        self._interval = count_of(settings.logging_steps, steps)
+        self._trackers = trackers
+        self.evaluation_of_this_step: Mapping[str, float] | None = None
+        self._recent: deque[StepRecord] = deque(maxlen=21)
+        self._unlogged_split = StepSplit()
+
+    @property
+    def step(self) -> int:
+        return self.history.whole_run.steps
+
+    def add(self, record: StepRecord) -> bool:
+        """Says whether the step was logged."""
+        for sums in (self.history.whole_run, self.history.unlogged):
+            _add(sums, record)
+        self.history.whole_run.seconds += record.saving_seconds
+        self._unlogged_split.add(record.split)
+        self._recent.append(record)
+        self.evaluation_of_this_step = None
+        due = self.step % self._interval == 0 or (self.step == 1 and self._settings.logging_first_step)
+        if due:
+            self._log(self._metrics(self.history.unlogged, record))
+            self.history.unlogged, self._unlogged_split = Sums(), StepSplit()
+        return due
+
+    def add_evaluation(self, metrics: Mapping[str, float]) -> None:
+        self.evaluation_of_this_step = metrics
+        if metrics["eval_loss"] < (self.history.best[1] if self.history.best else math.inf):
+            self.history.best = self.step, metrics["eval_loss"]
+        self._log(_finite(metrics))
+
+    @property
+    def has_evaluation_of_this_step(self) -> bool:
+        """In the log, which may be an earlier start's."""
+        return any(line["current_steps"] == self.step and "eval_loss" in line for line in self.history.log_lines[-1:])
+
+    @property
+    def best(self) -> tuple[int, float] | tuple[None, None]:
+        """With `save_strategy: best`: the first step that had the lowest evaluation loss so far, and that loss."""
+        return self.history.best if self.history.best and self._settings.save_strategy == "best" else (None, None)
+
+    def status(self) -> str:
+        """The latest step, in one line."""
+        record = self._recent[-1]
+        result, mfu = record.result, self._mfu(record)
+        return (
+            f"{self.step}/{self._total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
+            f"{record.tokens / record.seconds:,.0f} tokens/s"
+            + ("" if mfu is None else f"  MFU {mfu:.1%}")
+            + f"  {self._time_left()} left"
+            + ("" if result.finite else f"  SKIPPED: not finite at loss scale {result.loss_scale:g}")
+            + f"  {record.split}"
+        )
+
+    def finish(self) -> None:
+        self._append_line({})
+        if self._folder:
+            with self._folder.staging() as staging:
+                (staging / STATE_FILE).write_bytes(self.state_file(self.history.log_lines, self._totals()))
+
+    def close(self, evaluation: Mapping[str, float] | None) -> None:
+        """`evaluation` is the one after training."""
+        entry = {"step": self.step, "epoch": self._epoch, **_finite(evaluation)} if evaluation else None
+        if self._folder:
+            plotted = list(map(_as_entry, self.history.log_lines)) if self._settings.plot_loss else []
+            write_results(self._folder, self._totals(), entry, plotted)
+        if self._trackers:
+            self._trackers.log({**self._totals(), **(entry if entry and not self.evaluation_of_this_step else {})})
+            self._trackers.close()
+
+    def _totals(self) -> dict[str, Any]:
+        run = self.history.whole_run
+        return {
+            "step": self.step,
+            "epoch": self._epoch,
+            "total_flos": run.flops,
+            "train_loss": _mean_loss(run),
+            "train_runtime": run.seconds,
+            "train_samples_per_second": run.examples / run.seconds,
+            "train_steps_per_second": run.steps / run.seconds,
+        }
+
+    def state_file(self, lines: Sequence[Line], *last_entries: dict[str, Any]) -> bytes:
+        best_step, best_loss = self.best
+        state = {
+            "global_step": self.step,
+            "max_steps": self._total_steps,
+            "epoch": self._epoch,
+            "num_train_epochs": math.ceil(self._total_steps / self._steps_per_epoch),
+            "logging_steps": self._interval,
+            "eval_steps": count_of(self._settings.eval_steps or self._settings.logging_steps, self._total_steps),
+            "save_steps": count_of(self._settings.save_steps, self._total_steps),
+            "train_batch_size": self._settings.per_device_train_batch_size,
+            "total_flos": self.history.whole_run.flops,
+            "num_input_tokens_seen": self.history.whole_run.tokens,
+            "best_metric": best_loss,
+            "best_model_checkpoint": best_step and str(self._settings.output_path / checkpoint_name(best_step)),
+            "log_history": [*map(_as_entry, lines), *last_entries],
+            "plan": self._plan.to_json(),
+        }
+        return (json.dumps(state, indent=2) + "\n").encode()
+
+    @property
+    def _epoch(self) -> float:
+        return self.step / self._steps_per_epoch
+
+    def _metrics(self, steps: Sums, last: StepRecord) -> dict[str, Any]:
+        metrics: dict[str, Any] = {
+            "lr": last.learning_rate,
+            "loss": _mean_loss(steps),
+            "grad_norm": last.result.grad_norm if math.isfinite(last.result.grad_norm) else None,
+            "throughput": steps.tokens / steps.seconds,
+            "mfu": self._mfu(steps),
+            "step_seconds": steps.seconds / steps.steps,
+            **self._unlogged_split.metrics(steps.seconds / steps.steps),
+        }
+        metrics |= {name: total / steps.scored_examples for name, total in steps.metrics.items()}
+        if ACCURACY in metrics:
+            metrics["accuracy"] = metrics[ACCURACY]
+        if steps.skipped_steps:
+            metrics["skipped_steps"] = steps.skipped_steps
+        if self._settings.fp16:
+            metrics["loss_scale"] = last.result.loss_scale
+        if last.peak_gpu_bytes is not None:
+            metrics["peak_gpu_bytes"] = last.peak_gpu_bytes
+        return metrics
+
+    def _log(self, metrics: dict[str, Any]) -> None:
+        self.history.log_lines.append(self._append_line(metrics))
+        if self._trackers:
+            self._trackers.log(_as_entry(self.history.log_lines[-1]))
+
+    def _append_line(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        line = {
+            "current_steps": self.step,
+            "total_steps": self._total_steps,
+            **metrics,
+            "epoch": self._epoch,
+            "percentage": round(100 * self.step / self._total_steps, 2),
+            "elapsed_time": _clock(self.history.whole_run.seconds),
+            "remaining_time": self._time_left(),
+            "total_tokens": self.history.whole_run.tokens,
+        }
+        if self._folder:
+            append_line(self._folder, line)
+        return line
+
+    def _mfu(self, steps: Sums | StepRecord) -> float | None:
+        return None if math.isnan(self._peak_flops) else steps.flops / steps.seconds / self._peak_flops
+
+    def _time_left(self) -> str:
+        """By the median, which a step that compiles does not move."""
+        seconds = statistics.median_low([step.seconds for step in self._recent] or [0.0])
+        return _clock((self._total_steps - self.step) * seconds)
+
+
+def _as_entry(line: Mapping[str, Any]) -> dict[str, Any]:
+    return {_NAMES_IN_HISTORY.get(key, key): value for key, value in line.items() if key not in _ONLY_IN_LINES}
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _add(sums: Sums, record: StepRecord) -> None:
+    sums.steps += 1
+    sums.skipped_steps += not record.result.finite
+    sums.examples += record.examples
+    sums.tokens += record.tokens
+    sums.flops += record.flops
+    sums.seconds += record.seconds
+    if math.isfinite(record.result.loss):
+        sums.finite_losses += 1
+        sums.loss += record.result.loss
+        sums.scored_examples += record.examples
+        for name, mean in record.result.metrics.items():
+            sums.metrics[name] = sums.metrics.get(name, 0.0) + mean * record.examples
+
+
+def _mean_loss(steps: Sums) -> float | None:
+    """Of the finite ones. JSON has no NaN, so with none it is null."""
+    return steps.loss / steps.finite_losses if steps.finite_losses else None
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,47 @@
+"""LLaMA-Factory's files of results, and its plots."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...checkpoints_tools.owned_folder import OwnedFolder
+from ..objectives.preference import ACCURACY
+
+PLOTS = {key: f"training_{key.replace('/', '_')}.png" for key in ("loss", "eval_loss", ACCURACY)}
+EVAL_RESULTS = "eval_results.json"
+
+Entry = Mapping[str, Any]  # of `log_history`
+
+
+def write_results(folder: OwnedFolder, train: Entry, evaluation: Entry | None, plotted: Sequence[Entry]) -> None:
+    """An earlier run's results that this one has no match for go too."""
+    results = {
+        "train_results.json": train,
+        EVAL_RESULTS: evaluation,
+        "all_results.json": {**train, **(evaluation or {})},
+    }
+    with folder.staging(replacing=folder.own_files([EVAL_RESULTS, *PLOTS.values()])) as staging:
+        for name, entry in results.items():
+            if entry:
+                values = {key: value for key, value in entry.items() if key != "step"}
+                (staging / name).write_text(json.dumps(values, indent=4, sort_keys=True) + "\n", encoding="utf-8")
+        for key, name in PLOTS.items():
+            if points := {entry["step"]: entry[key] for entry in plotted if entry.get(key) is not None}:
+                _plot(staging / name, key, points)
+
+
+def _plot(path: Path, label: str, points: Mapping[int, float]) -> None:
+    from matplotlib.figure import Figure
+
+    weight = min(0.9, len(points) / 50)  # a few points are hardly smoothed
+    smoothed: list[float] = []
+    for value in points.values():
+        smoothed.append(weight * smoothed[-1] + (1 - weight) * value if smoothed else value)
+    figure = Figure(layout="tight")
+    axes = figure.subplots()
+    axes.plot(list(points), list(points.values()), ".-", color="C0", alpha=0.35, label="logged")
+    axes.plot(list(points), smoothed, color="C0", label="smoothed")
+    axes.set(xlabel="step", ylabel=label)
+    axes.legend()
+    figure.savefig(path)

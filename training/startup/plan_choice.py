@@ -1,0 +1,169 @@
+"""Chooses a run's plan: that of its checkpoint, or the fastest for the cluster as it is measured."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ...errors import UserError
+from ...planner.cost.estimate import Estimate
+from ...planner.cost.memory import state_bytes
+from ...planner.cost.routes import routes_of
+from ...planner.report.advice import on_fewer_nodes, remarks, what_is_short
+from ...planner.report.wording import describe_measured, describe_plan, describe_prediction
+from ...planner.search.fastest import fastest_plans, smallest_plan
+from ...planner.search.layouts import check_constraints, layouts
+from ...planner.spec.cluster import Cluster
+from ...planner.spec.plan import Plan, PlanConstraints
+from ...planner.spec.workload import TokenCounts, Workload
+from ...runtime.probe.measure import measure
+from ...runtime.world import World
+from ..checkpoint.resume import Resumed
+from ..checkpoint.saved_state import STATE_FILE
+from ..config.settings import PlanKeys, Settings
+from ..inputs.job_plan import job_constraints
+
+_KEYS_THAT_PLAN_ANEW = {*PlanKeys.model_fields, "bf16", "fp16", "pipeline_compression"} - {"ddp_timeout"}
+_KEYS_SINCE_0_7 = {"mlp_chunk_tokens", "offload_layers", "offload_optimizer"}
+_WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of ranks must cut a step
+
+
+def check_weights_fit(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> None:
+    """Before the data is read, which may have rows of any length."""
+    least = replace(workload, step=[TokenCounts.of_sequences(1)], longest=1)
+    if cluster.on_gpu and not _holds_its_state(_smallest(least, cluster, constraints)):
+        raise _no_room(_smallest(workload, cluster, constraints), constraints)
+
+
+def choose_plan(
+    settings: Settings, world: World, workload: Workload, resumed: Resumed | None
+) -> tuple[Plan, Sequence[str]]:
+    """All ranks call it together, and get rank 0's plan and what to say of it."""
+    control, nominal, constraints = world.control, world.cluster, job_constraints(settings)
+    lines = []
+    if resumed:
+        saved = next(filter(None, control.gather(_saved_plan(resumed, nominal.node_of_rank))), None)
+        reason = _why_not_kept(saved, settings, workload, nominal, resumed)
+        if reason is None:
+            plan = Plan.from_json(saved)
+            return plan, [describe_plan(plan), "This is the checkpoint's plan."]
+        lines.append(f"Planning anew, as {reason}.")
+
+    # A job that leaves no choice of layout should give the same bits at every start. So what bears on rounding, a
+    # `Candidate`'s choices, then follows from nominal speeds, and only the schedule from measured ones.
+    settled = None
+    if len({(layout.tp, layout.pp) for layout in layouts(workload.architecture, nominal, constraints)}) == 1:
+        settled = _best(workload, nominal, constraints)
+    cluster = nominal
+    if not settled or settled.nodes > 1:
+        only_stages_cross = settled is not None and settled.candidate.routes.crossing == ["PP"]
+        cluster = measure(world, settings.dtype, collectives_between=not only_stages_cross).applied_to(nominal)
+        lines.append(describe_measured(cluster))
+
+    decided = None
+    with control.together():
+        if control.rank == 0:
+            chosen = (
+                settled if settled and cluster is nominal else _as_measured(workload, cluster, constraints, settled)
+            )
+            lines += [describe_plan(chosen.plan), *_about_memory(chosen, constraints, layout_is_given=bool(settled))]
+            if cluster is not nominal:
+                fewer = on_fewer_nodes(workload, cluster, constraints)
+                lines += [describe_prediction(chosen), *remarks(chosen, fewer, constraints)]
+            decided = [chosen.plan.to_json(), lines]
+    values, lines = control.share(decided)
+    return Plan.from_json(values), lines
+
+
+def _best(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:
+    return next(iter(fastest_plans(workload, cluster, constraints, 1)), None) or _smallest(
+        workload, cluster, constraints
+    )
+
+
+def _smallest(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:
+    smallest = smallest_plan(workload, cluster, constraints)
+    assert smallest is not None  # the constraints were checked with the job
+    return smallest
+
+
+def _as_measured(
+    workload: Workload, cluster: Cluster, constraints: PlanConstraints, settled: Estimate | None
+) -> Estimate:
+    """What bears on rounding stays as it is `settled`, unless the wrong ranks would then cross a slow link."""
+    free = _best(workload, cluster, constraints)
+    if settled is None:
+        return free
+    plan = settled.plan
+    kept = replace(constraints, micro_batch_tokens=plan.micro_batch_tokens, rank_order=plan.layout.rank_order)
+    kept = replace(kept, mlp_chunk_tokens=plan.mlp_chunk_tokens, offload_optimizer=plan.offload_optimizer)
+    if workload.compressed:
+        kept = replace(kept, layers_per_stage=plan.layers_per_stage)
+    steady = _best(workload, cluster, kept)
+    better_placed = free.plan.layout != plan.layout and free.step_seconds < _WORTH_OTHER_BITS * steady.step_seconds
+    return free if better_placed else steady
+
+
+def _about_memory(chosen: Estimate, constraints: PlanConstraints, layout_is_given: bool) -> list[str]:
+    """The estimate is for a step of the longest rows, which a run may never meet. So a plan is tried if it can be."""
+    if chosen.fits:
+        return []
+    candidate = chosen.candidate
+    usual = Estimate.of(candidate.workload.with_mean_rows(), candidate.cluster, chosen.plan)
+    beyond_doubt = any(peak > device.memory for peak, device in zip(usual.peak_bytes, candidate.devices, strict=True))
+    if candidate.cluster.on_gpu and (not _holds_its_state(chosen) or (beyond_doubt and not layout_is_given)):
+        raise _no_room(chosen, constraints)
+    return [f"Warning: memory will probably run out. {what_is_short(chosen, constraints)}"]
+
+
+def _holds_its_state(estimate: Estimate) -> bool:
+    candidate, stages = estimate.candidate, estimate.stages
+    on_devices = all(state_bytes(candidate, stage) <= candidate.devices[stage.number].memory for stage in stages)
+    return on_devices and not estimate.host_shortage
+
+
+def _no_room(smallest: Estimate, constraints: PlanConstraints) -> UserError:
+    return UserError(f"No plan fits. {what_is_short(smallest, constraints)}")
+
+
+def _saved_plan(resumed: Resumed, node_of_rank: tuple[int, ...]) -> object:
+    for folder in resumed.folders:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            values = json.loads((folder / STATE_FILE).read_bytes())["plan"]
+            plan = Plan.from_json(values) if "node_of_rank" in values else _plan_before_0_4(values, node_of_rank)
+            return plan and plan.to_json()
+    return None
+
+
+def _plan_before_0_4(values: dict[str, Any], node_of_rank: tuple[int, ...]) -> Plan | None:
+    """It has one value for all stages, and does not name its nodes. TP across them shows that they have changed."""
+    stages = range(len(values["layers_per_stage"]))
+    by_stage = {
+        "recompute_by_stage": [values["recompute_layers"] for _ in stages],
+        "warmup_by_link": [values["pipeline_warmup"] for _ in stages[1:]],
+        "lag_by_stage": [stage * values["defer_weight_gradients"] for stage in stages],
+    }
+    plan = Plan.from_json({**values, **by_stage, "node_of_rank": node_of_rank})
+    return None if "TP" in routes_of(plan.layout, node_of_rank).crossing else plan
+
+
+def _why_not_kept(
+    saved: object, settings: Settings, workload: Workload, cluster: Cluster, resumed: Resumed
+) -> str | None:
+    if saved is None:
+        return f"the checkpoint's {STATE_FILE} holds no plan that can be used here"
+    plan = Plan.from_json(saved)
+    if plan.node_of_rank != cluster.node_of_rank:
+        return "the ranks or their nodes have changed"
+    # Checkpoints before 0.7 do not record these keys.
+    planned = {key: value for key, value in plan.to_json().items() if key in _KEYS_SINCE_0_7}
+    unmet = (key for key, value in planned.items() if getattr(settings, key) not in (None, "auto", value))
+    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*settings.changes_since(resumed.state.job), *unmet}):
+        return f"`{changed[0]}` has changed"
+    try:
+        constraints = PlanConstraints(plan.layout.tp, plan.layout.pp, plan.layers_per_stage)
+        check_constraints(workload.architecture, len(cluster.node_of_rank), constraints)
+    except UserError:
+        return f"the plan in the checkpoint's {STATE_FILE} is not for this model"
+    return None if Estimate.of(workload, cluster, plan).fits else "the checkpoint's plan does not fit in this memory"

@@ -15,7 +15,7 @@ from ..training.rehearsal import Rehearsal
 
 TABLE_WIDTH = 132
 HEADINGS = (
-    *("", "Nodes", "Between\nnodes", "Step", "TokenCounts/s", "Link bytes\na step"),
+    *("", "Nodes", "Between\nnodes", "Step", "Tokens/s", "Link bytes\na step"),
     *("GPU\nmemory", "Host\nmemory", "With a save in\nthe background"),
 )
 

@@ -23,7 +23,7 @@ from harness.gpu_runs import in_a_process, train
 CAP_BYTES = 24 * 10**9
 WARM_UP_STEPS = 2
 HEADER = (
-    "| | Seconds a step | Fastest to slowest | TokenCounts/s | Peak GB of tensors | With cache and context |\n"
+    "| | Seconds a step | Fastest to slowest | Tokens/s | Peak GB of tensors | With cache and context |\n"
     + "|---" * 6
     + "|"
 )

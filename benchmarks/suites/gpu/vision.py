@@ -33,7 +33,7 @@ SECONDS, RATE, SIZE, SAMPLED_SIZE = 32, 30, (1280, 720), (597, 336)  # about 8,1
 
 
 def plans() -> dict[str, bool]:
-    print("| TokenCounts a row | GPUs | TP x PP x DP | Peak | Step | Link bytes | ZeRO-3's step | Its link bytes |")
+    print("| Tokens a row | GPUs | TP x PP x DP | Peak | Step | Link bytes | ZeRO-3's step | Its link bytes |")
     print("|---" * 8 + "|")
     for tokens in (8192, 32768):
         for nodes in (1, 2):

@@ -16,7 +16,7 @@ CORPUS = PUBLISHED / "real" / "data" / "c4_demo.jsonl"
 SCRIPT = ROOT / "scripts" / "train.py"
 WITH_A_SMALL_PROBE = """
 from shardline.cli.main import main
-from shardline.training import probe
+from shardline.runtime.probe import measure
 
 measure.SMALLEST_MESSAGE = measure.LARGEST_MESSAGE = 1024
 main()

@@ -2,7 +2,7 @@
 
 import reprlib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pydantic import ValidationError
 
@@ -32,6 +32,12 @@ def describe_invalid(error: ValidationError, spellings: Mapping[str, str] | None
         else:
             lines.append(f"  {reason}")
     return "\n".join(lines)
+
+
+def one_of(names: Collection[str]) -> str:
+    """For the names in a registry, in the words that `describe_invalid` has for fixed ones."""
+    *others, last = map(repr, names)
+    return f"it should be {', '.join(others)} or {last}"
 
 
 def character_name(character: str) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..models.config.architecture import Architecture
+from ..models.architecture import Architecture
 from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece
 from .hf_folder import WEIGHT_ENTRIES, is_file_name, read_json_object, weight_entry

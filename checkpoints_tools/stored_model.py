@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..models.config.architecture import Architecture, read_architecture
+from ..models.architecture import Architecture, read_architecture
 from ..models.config.families import possible_families
 from ..parallel.shards import Piece
 from .adapters.adapter import Adapter

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.config.architecture import differences
+from ..models.architecture import differences
 from ..models.inference import stream_logits
 from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece, PieceReader

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
-from ..models.vision.media import Medium
+from ..models.media import Medium
 from .datasets.row_counts import Facts, RowCounts
 from .media.media_rows import MediaRows, VisionProcessor
 from .readers.files import Record

@@ -13,8 +13,9 @@ from ..parallel.offload.activations import ActivationOffload
 from ..parallel.shards import PieceReader
 from ..parallel.tensor.sequence import TokenSplit
 from ..parallel.tensor.vocabulary import VocabularyHead
-from .config.architecture import Architecture
-from .decoder import DecoderPass, MicroBatch, Recomputed
+from .architecture import Architecture
+from .decoder import DecoderPass, Recomputed
+from .micro_batch import MicroBatch
 from .shards import shard_model
 
 

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..errors import UserError
-from .config.architecture import Architecture
+from .architecture import Architecture
 from .config.vision import PROJECTOR
-from .shards import tensor_shapes
+from .shards import fullest_shard, tensor_shapes
+from .tuning import FULL
 
 
 def projections(architecture: Architecture) -> list[str]:
     """The path of every linear module but the head."""
-    outside = (architecture.names.embedding, architecture.names.head)
-    matrices = (_module_of(name) for name, shape in tensor_shapes(architecture).items() if len(shape) == 2)
-    return [module for module in matrices if module not in outside]
+    shard = fullest_shard(architecture, 1, FULL)
+    in_tower = [name for name, each in shard.tower.tensors.items() if len(each.shape) == 2] if shard.tower else []
+    linears = (linear for layer in shard.layers for block in layer for linear in block.tensors.linears)
+    in_layers = (piece.name for linear in linears for piece in linear.weight.pieces)
+    return list(dict.fromkeys(map(_module_of, [*in_tower, *in_layers])))
 
 
 def all_tensors(architecture: Architecture) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..parallel.shards import Piece
-from .config.architecture import Architecture
+from .architecture import Architecture
 
 # Each tile has its own seed, so a rank draws little more than it holds. Changing this changes every seed's weights.
 TILE = 512

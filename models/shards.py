@@ -1,41 +1,32 @@
-"""Which pieces of the decoder each rank holds. This is the only code that knows how projections are fused."""
+"""Which pieces of the decoder each rank holds."""
 
-import functools
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import torch
-
-from ..parallel.partition import Heads, partition_aligned, partition_heads, scaled
+from ..parallel.partition import partition_aligned
 from ..parallel.shards import Coordinate, Holders, Parameter, Piece, find_holders
-from ..parallel.tensor.linear import ColumnLinear, RowLinear
-from ..parallel.tensor.low_rank import LowRank
-from ..parallel.tensor.quantised import QuantisedParameter
 from ..parallel.tensor.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
-from .config.architecture import Architecture
-from .config.vision import PROJECTOR, Vision, tower_shapes
-from .lora import adapter_for
+from .architecture import Architecture
+from .layers.block import Block, BlockKind
+from .layers.costs import Conditions, Costs, size_of, total
+from .layers.tensors import BlockTensors
 from .tuning import FULL, Tuning
+from .vision.shard import TowerShard, shard_tower
 
-_Rows = tuple[str, int, range]  # a module, its number of rows, and those that a rank holds
 
-
-@dataclass(frozen=True)
-class LayerShard:
-    index: int
-    attention_norm: Parameter
-    qkv: ColumnLinear
-    qk_norms: tuple[Parameter, ...]  # the query's and the key's, or none
-    attention_output: RowLinear
-    mlp_norm: Parameter
-    gate_up: ColumnLinear
-    down: RowLinear
+class LayerShard(NamedTuple):
+    mixer: Block
+    feed_forward: Block
 
     def parameters(self) -> list[Parameter]:
-        attention = [self.attention_norm, *self.qkv.parameters(), *self.qk_norms, *self.attention_output.parameters()]
-        return [*attention, self.mlp_norm, *self.gate_up.parameters(), *self.down.parameters()]
+        return [*self.mixer.tensors.parameters, *self.feed_forward.tensors.parameters]
+
+    def costs(self, conditions: Conditions, has_backward: bool) -> Costs:
+        mixer = self.mixer.costs(conditions)  # to run again, it must give its update
+        costs = total([mixer._replace(again=mixer.forward), self.feed_forward.costs(conditions)])
+        return costs if has_backward else Costs(costs.forward, size=size_of(self.parameters()))
 
 
 @dataclass(frozen=True)
@@ -45,34 +36,8 @@ class OutputShard:
 
 
 @dataclass(frozen=True)
-class TowerShard:
-    """Every TP rank of the first stage has a copy of all of it."""
-
-    tensors: Mapping[str, Parameter]
-    adapters: Mapping[str, LowRank]  # by module
-
-    def parameters(self) -> list[Parameter]:
-        adapters = (matrix for adapter in self.adapters.values() for matrix in (adapter.down, adapter.up))
-        return [*self.tensors.values(), *adapters]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(iter(self.tensors.values())).data.dtype
-
-    @functools.cached_property
-    def trains(self) -> bool:
-        return any(parameter.trains for parameter in self.parameters())
-
-    @functools.cached_property
-    def blocks_train(self) -> bool:
-        """Or anything else before the projector."""
-        return any(each.trains and not each.pieces[0].name.startswith(PROJECTOR) for each in self.parameters())
-
-
-@dataclass(frozen=True)
 class StageShard:
     architecture: Architecture
-    heads: Heads  # of every layer
     embedding: VocabularyEmbedding | None
     layers: tuple[LayerShard, ...]
     output: OutputShard | None
@@ -91,6 +56,9 @@ class StageShard:
     def trains(self) -> bool:
         return any(parameter.trains for parameter in self.parameters())
 
+    def layer_costs(self, conditions: Conditions) -> list[Costs]:
+        return [layer.costs(conditions, index >= self.frozen_layers) for index, layer in enumerate(self.layers)]
+
 
 def shard_model(
     architecture: Architecture, layers_per_stage: Sequence[int], tp: int, tuning: Tuning = FULL
@@ -108,9 +76,12 @@ def shard_model(
 
 def fullest_shard(architecture: Architecture, tp: int, tuning: Tuning) -> StageShard:
     """The whole model as one stage, on the TP rank with the most heads."""
-    heads = [partition_heads(architecture.query_heads, architecture.key_value_heads, tp, index) for index in range(tp)]
-    fullest = max(range(tp), key=lambda index: len(heads[index].query))
-    return _tuned_shard(architecture, [architecture.layers], tp, Coordinate(0, fullest), tuning)
+
+    def mixer_size(index: int) -> int:
+        mixer = _block(architecture, architecture.layer_kinds[0].mixer, 0, tp, index, FULL)
+        return sum(parameter.size for parameter in mixer.tensors.parameters)
+
+    return _tuned_shard(architecture, [architecture.layers], tp, Coordinate(0, max(range(tp), key=mixer_size)), tuning)
 
 
 def piece_holders(shards: dict[Coordinate, StageShard]) -> Holders:
@@ -169,71 +140,20 @@ def _stage_shard(
         else:
             head = vocabulary_matrix(names.embedding if architecture.tied else names.head)
         head_class = NormalisedHead if architecture.normalised_head else VocabularyHead
-        output = OutputShard(_vector(f"{names.final_norm}.weight", hidden), head_class(head))
+        output = OutputShard(Parameter((Piece.of(f"{names.final_norm}.weight", (hidden,)),)), head_class(head))
     first = sum(layers_per_stage[: coordinate.stage])
-    indices = range(first, first + layers_per_stage[coordinate.stage])
-    heads = partition_heads(architecture.query_heads, architecture.key_value_heads, tp, coordinate.tensor_index)
-    mlp_columns = partition_aligned(architecture.mlp_size, tp, coordinate.tensor_index)
-    layers = tuple(_layer_shard(architecture, index, heads, mlp_columns, tuning) for index in indices)
-    tower = _tower_shard(architecture.vision, tuning) if architecture.vision and coordinate.stage == 0 else None
-    return StageShard(architecture, heads, embedding, layers, output, tower)
-
-
-def _tower_shard(vision: Vision, tuning: Tuning) -> TowerShard:
-    tensors = {name: Parameter((Piece.of(name, shape),)) for name, shape in tower_shapes(vision).items()}
-    adapters = {
-        name.removesuffix(".weight"): adapter
-        for name, tensor in tensors.items()
-        if len(tensor.shape) == 2 and (adapter := adapter_for(tensor, tuning.lora))
-    }
-    return TowerShard(tensors, adapters)
-
-
-def _layer_shard(
-    architecture: Architecture, index: int, heads: Heads, mlp_columns: range, tuning: Tuning
-) -> LayerShard:
-    names, hidden, head_size = architecture.names, architecture.hidden_size, architecture.head_size
-    prefix = names.layer_prefix.format(index=index)
-    matrix, lora = QuantisedParameter if tuning.quantisation else Parameter, tuning.lora
-
-    def column(projections: Sequence[_Rows], bias: bool) -> ColumnLinear:
-        parts = _as_stored(projections)
-        weights = tuple(Piece.of(f"{prefix}{module}.weight", (size, hidden), rows) for module, size, rows in parts)
-        biases = tuple(Piece.of(f"{prefix}{module}.bias", (size,), rows) for module, size, rows in parts)
-        weight = matrix(weights)
-        return ColumnLinear(weight, Parameter(biases) if bias else None, adapter_for(weight, lora))
-
-    def row(module: str, size: int, columns: range, bias: bool) -> RowLinear:
-        weight = matrix((Piece.of(f"{prefix}{module}.weight", (hidden, size), columns=columns),))
-        return RowLinear(weight, _vector(f"{prefix}{module}.bias", hidden) if bias else None, adapter_for(weight, lora))
-
-    def norm(module: str, size: int) -> Parameter:
-        return _vector(f"{prefix}{module}.weight", size)
-
-    queries = (architecture.query_heads * head_size, scaled(heads.query, head_size))
-    keys = (architecture.key_value_heads * head_size, scaled(heads.key_value, head_size))
-    mlp = (architecture.mlp_size, mlp_columns)
-    return LayerShard(
-        index=index,
-        attention_norm=norm(names.attention_norm, hidden),
-        qkv=column([(names.query, *queries), (names.key, *keys), (names.value, *keys)], architecture.qkv_bias),
-        qk_norms=(norm(names.query_norm, head_size), norm(names.key_norm, head_size)) if architecture.qk_norm else (),
-        attention_output=row(names.attention_output, *queries, architecture.output_bias),
-        mlp_norm=norm(names.mlp_norm, hidden),
-        gate_up=column([(names.gate, *mlp), (names.up, *mlp)], architecture.mlp_bias),
-        down=row(names.down, *mlp, architecture.mlp_bias),
+    layers = tuple(
+        LayerShard(*(_block(architecture, kind, index, tp, coordinate.tensor_index, tuning) for kind in kinds))
+        for index, kinds in enumerate(
+            architecture.layer_kinds[first : first + layers_per_stage[coordinate.stage]], first
+        )
     )
+    tower = shard_tower(architecture.vision, tuning) if architecture.vision and coordinate.stage == 0 else None
+    return StageShard(architecture, embedding, layers, output, tower)
 
 
-def _as_stored(projections: Sequence[_Rows]) -> list[_Rows]:
-    """Projections of one name lie below each other in one tensor."""
-    heights: Counter[str] = Counter()
-    placed = []
-    for module, size, rows in projections:
-        placed.append((module, range(heights[module] + rows.start, heights[module] + rows.stop)))
-        heights[module] += size
-    return [(module, heights[module], rows) for module, rows in placed]
-
-
-def _vector(name: str, size: int) -> Parameter:
-    return Parameter((Piece.of(name, (size,)),))
+def _block(
+    architecture: Architecture, kind: BlockKind, layer: int, tp: int, tensor_index: int, tuning: Tuning
+) -> Block:
+    hidden, epsilon = architecture.hidden_size, architecture.norm_epsilon
+    return kind.shard(BlockTensors(architecture.names, layer, hidden, epsilon, tp, tensor_index, tuning))

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from shardline.models.config.architecture import Architecture, read_architecture
+from shardline.models.architecture import Architecture, read_architecture
 from shardline.models.module_names import lora_modules
 from shardline.models.tuning import FULL, Lora, Tuning
 from shardline.parallel.tensor.quantised import Quantisation

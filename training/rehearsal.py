@@ -12,8 +12,8 @@ import torch
 
 from ..corpus.rows.example import IGNORED_LABEL, Example
 from ..errors import UserError
+from ..models.media import Medium
 from ..models.tuning import is_lora
-from ..models.vision.media import Medium
 from ..optim.adamw import check_apex
 from ..parallel.fake_mesh import FakeMesh
 from ..parallel.partition import partition_aligned

@@ -7,7 +7,7 @@ import torch
 
 from ..corpus.rows.example import IGNORED_LABEL
 from ..errors import UserError
-from ..models.costs import TrainingFlops
+from ..models.flops import TrainingFlops
 from ..parallel.comm.control import sum_over_world
 from ..parallel.timeline import Span
 from ..runtime.display import Display

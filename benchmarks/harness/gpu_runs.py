@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from shardline.cli.main import main
-from shardline.models.config.architecture import Architecture
+from shardline.models.architecture import Architecture
 from shardline.models.random_weights import random_piece
 from shardline.parallel.shards import Piece
 from shardline.training import loop

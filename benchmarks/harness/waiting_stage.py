@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardline.corpus.rows.example import Example
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.tuning import FULL
 from shardline.optim.adamw import AdamSettings
 from shardline.parallel.mesh import Layout, Mesh

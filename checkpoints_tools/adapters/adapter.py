@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 from torch import Tensor
 
 from ...errors import UserError, describe_invalid
-from ...models.config.architecture import Architecture
+from ...models.architecture import Architecture
 from ...models.module_names import projections
 from ...models.shards import tensor_shapes
 from ...models.tuning import DOWN, UP, Lora, Tuning, is_lora

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UserError
-from ...models.config.architecture import Architecture
+from ...models.architecture import Architecture
 from ...models.shards import tensor_shapes
 from ...parallel.shards import Piece
 from ..weights import Weights, dtype_name, middle_row

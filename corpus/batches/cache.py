@@ -15,7 +15,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from ...errors import UserError
-from ...models.vision.media import MediaSource, Medium
+from ...models.media import MediaSource, Medium
 from ..datasets.row_counts import Facts
 from ..rows.example import Ids
 

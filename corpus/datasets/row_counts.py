@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ...models.vision.media import Medium
+from ...models.media import Medium
 from ..rows.conversations import ToolUse
 from ..rows.schema import SEEN, USUAL_COLUMNS, refusal_of, rivals_of
 from .dataset_info import INFO_FILE

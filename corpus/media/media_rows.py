@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import UserError
 from ...models.config.vision import Vision
-from ...models.vision.media import MediaSource, Medium
+from ...models.media import MediaSource, Medium
 from ..readers.files import Record
 from ..rows.cells import BadRowError
 from ..rows.example import Example

@@ -9,7 +9,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from ...errors import UserError, describe_invalid
 from ...models.config.vision import Vision
-from ...models.vision.media import MediaSource, Medium
+from ...models.media import MediaSource, Medium
 from ..settings import MediaKeys
 from ..text.tokenizer_kinds import optional_json
 from .decoders import Probe

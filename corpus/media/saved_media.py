@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import UserError
-from ...models.vision.media import MediaSource
+from ...models.media import MediaSource
 from ..batches.cache import cache_root
 from ..batches.examples import Examples
 from ..rows.example import Example

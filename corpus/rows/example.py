@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UserError
-from ...models.vision.media import Medium
+from ...models.media import Medium
 from ..readers.files import Record
 from .schema import MEDIA, Schema, refusal_of
 

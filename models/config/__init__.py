@@ -1,1 +1,1 @@
-"""From config.json to an `Architecture`. A family is data."""
+"""What config.json says, and each family as data."""

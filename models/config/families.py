@@ -52,6 +52,7 @@ class Family:
     qk_norm: bool = False
     normalised_head: bool = False
     has_tower: bool = False
+    feed_forward: str = "dense"  # a key of `FEED_FORWARDS`. The mixers follow the config's `layer_types`
     alibi_without: str | None = None  # the config key whose absence means ALiBi in place of RoPE
     mlp_size_divisor: int = 1  # of intermediate_size
     config_defaults: Mapping[str, object] = field(default_factory=dict)

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...parallel.device import fusing, gpu_generation, to_device
-from .blocks import Inner
-from .sdpa import Boundaries, attend, with_gradients
+from ..micro_batch import Boundaries
+from .block import Inner, with_gradients
+from .sdpa import attend
 
 KERNEL_HEAD_SIZES = (16, 32, 64, 128)
 POSITION_UNIT = 16  # keeps late positions within the range of fp16. A power of two, so nothing is rounded

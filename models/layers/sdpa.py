@@ -1,9 +1,8 @@
-"""Attention over the examples of a micro-batch. No example sees another, and nothing is padded."""
+"""Scaled dot-product attention over a micro-batch. No example sees another, and nothing is padded."""
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -12,15 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...parallel.device import gpu_generation
+from ..micro_batch import Boundaries
 
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-
-
-@dataclass(frozen=True)
-class Boundaries:
-    lengths: tuple[int, ...]
-    offsets: Tensor  # int32, on the device: where each example starts, and then the end
-    full_length: bool  # every example is as long as the job's longest, so this shape will come again
 
 
 def attend(
@@ -48,20 +41,6 @@ def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor,
     lengths, dtype = offsets.diff().tolist(), query.dtype if query.is_cuda else torch.float32
     runs = zip(*(x.to(dtype).transpose(0, 1)[None].split(lengths, dim=2) for x in (query, key, value)), strict=True)
     return torch.cat([F.scaled_dot_product_attention(*run)[0].transpose(0, 1) for run in runs]).to(query.dtype)
-
-
-def with_gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor]
-) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
-    """The function's result, and what turns its gradient into the inputs'. It is the decoder's only autograd."""
-    leaves = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in inputs]
-    output = function(*leaves)
-
-    def backward(output_grad: Tensor) -> Sequence[Tensor]:
-        with torch.autograd.set_multithreading_enabled(False):  # another thread takes longer to wake than to launch
-            return torch.autograd.grad(output, leaves, output_grad.view_as(output))
-
-    return output.detach(), backward
 
 
 def _has_flash(query: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""The vision tower, and images and videos as a model sees them."""
+"""The vision tower: its parameters, its passes and its costs."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..config.vision import COLOURS, PROJECTOR, Vision
-from ..shards import TowerShard
+from .shard import TowerShard
 
 # Values that a block's unfused operations read or write, for each of a patch's hidden values and of its MLP's.
 HIDDEN_TRAFFIC, MLP_TRAFFIC = 62, 7

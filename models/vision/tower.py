@@ -15,8 +15,8 @@ from ...parallel.tensor.low_rank import LowRank
 from ...parallel.tensor.sequence import TokenSplit
 from ..config.vision import TOWER, Vision
 from ..layers.sdpa import attend_both_ways
-from ..shards import TowerShard
-from .media import Clip
+from ..media import Clip
+from .shard import TowerShard
 
 CHUNK_PATCHES = 2**14  # that run at once, unless one step has more
 ATTENTION = "shardline_flash"  # transformers passes all frames in one call only to a name with `flash` in it

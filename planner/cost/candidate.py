@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ...models.layers.alibi import has_kernel
+from ...models.layers.costs import Conditions
 from ...parallel.mesh import Layout
 from ..spec.cluster import Cluster, Device
 from ..spec.workload import TokenCounts, Workload
@@ -23,10 +23,9 @@ class Candidate:
 
     @functools.cached_property
     def model(self) -> RankModel:
-        architecture, generation = self.workload.architecture, min(device.generation for device in self.devices)
-        own_kernel = self.cluster.fused and has_kernel(generation, self.workload.value_bytes, architecture.head_size)
-        widened = not (architecture.rope or own_kernel)
-        return rank_model(architecture, self.workload.tuning, self.layout.tp, widened, self.mlp_chunk_tokens > 0)
+        workload, generation = self.workload, min(device.generation for device in self.devices)
+        conditions = Conditions(workload.value_bytes, self.cluster.fused, generation, self.mlp_chunk_tokens)
+        return rank_model(workload.architecture, workload.tuning, self.layout.tp, conditions)
 
     @functools.cached_property
     def routes(self) -> Routes:

@@ -9,11 +9,9 @@ from .candidate import Candidate
 from .rank_model import Stage
 from .traffic import GRADIENT_BYTES
 
-EAGER_TEMPORARY_BYTES = 16  # for each value of an unfused operation
 USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
 CONTEXT_BYTES = 1.25 * 2**30  # CUDA's and NCCL's own
 OPTIMIZER_BYTES = 12  # for a weight that trains: its master and two moments
-ATTENTION_BACKWARD_VALUES = 6  # for each of the query's: two gradients, a sum in fp32, and those of ungrouped KV heads
 
 
 def usable_bytes(device: Device) -> float:
@@ -43,9 +41,8 @@ def peak_bytes(
     values = (saved + share * (1 + len(whole) - offloaded)) * (1 if model.is_frozen(stage) else in_flight)
     values += share * (offloaded > 0)  # the input that is on its way back
     values += max(0, model.costs(whole[:1]).size.saved - saved)  # a layer as it runs again
-    if cheap and cheap.stop == stage.layers.stop and not candidate.mlp_chunk_tokens:
-        # The last layer's gate comes back before anything is freed.
-        values += min(model.mlp_size, model.costs(cheap[-1:]).size.cheap)
+    if cheap and cheap.stop == stage.layers.stop:
+        values += model.costs(cheap[-1:]).size.regained
     if lag:
         values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
     if workload.media and (tower := workload.flops.tower) and stage.number == 0:
@@ -54,15 +51,9 @@ def peak_bytes(
     seeing = _tower_bytes(candidate, stage) - tokens * saved * workload.value_bytes * (not model.is_frozen(stage))
     bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
     passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.dp > 1) * 2 * bucket
-    working = max(tokens * values * workload.value_bytes + passing, _quantising_bytes(candidate))
+    quantising = model.largest_quantised * (workload.value_bytes + 3)  # a whole matrix, and its codes as they unpack
+    working = max(tokens * values * workload.value_bytes + passing, quantising)
     return state_bytes(candidate, stage) + working
-
-
-def _quantising_bytes(candidate: Candidate) -> float:
-    """While loading: a whole matrix of the MLP, and its codes as they are unpacked."""
-    workload, architecture = candidate.workload, candidate.workload.architecture
-    largest = architecture.hidden_size * architecture.mlp_size
-    return largest * (workload.value_bytes + 3) if workload.tuning.quantisation else 0
 
 
 def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:
@@ -70,13 +61,7 @@ def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> fl
     model, workload, layout, fused = candidate.model, candidate.workload, candidate.layout, candidate.cluster.fused
     architecture, tokens = workload.architecture, candidate.heaviest_step[0]
     hidden, value_bytes = architecture.hidden_size, workload.value_bytes
-    working_bytes = value_bytes if fused else EAGER_TEMPORARY_BYTES
-    largest: float = tokens * (2 * model.mlp_size * working_bytes + 2 * hidden * value_bytes)
-    if chunk := min(tokens, candidate.mlp_chunk_tokens):
-        mlp = chunk * model.mlp_size * (2 * working_bytes + 3 * value_bytes) + 3 * tokens * hidden * value_bytes
-        largest = max(mlp, tokens * (ATTENTION_BACKWARD_VALUES * model.query_size + hidden) * value_bytes)
-    if workload.tuning.quantisation:  # gate and up, dequantised
-        largest += 2 * model.mlp_size * hidden * working_bytes
+    largest, working_bytes = model.temporary_bytes(tokens), model.conditions.working_bytes
     if stage.is_last:
         logits = architecture.vocabulary_size // layout.tp
         chunk = min(tokens, chunk_tokens(logits, fused, large_chunks))

@@ -1,14 +1,17 @@
 """The model's parts as the fullest rank of a TP group has them, summed over any stage."""
 
 import functools
+import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from ...models.config.architecture import Architecture
-from ...models.costs import Costs, Size, layer_costs, size_of, total
+from ...models.architecture import Architecture
 from ...models.decoder import Recomputed
+from ...models.layers.costs import Conditions, Costs, Size, size_of, total
 from ...models.shards import fullest_shard
 from ...models.tuning import Tuning
+from ...parallel.tensor.quantised import QuantisedParameter
 
 
 class Stage(NamedTuple):
@@ -26,21 +29,27 @@ def stages_of(layers_per_stage: Sequence[int]) -> list[Stage]:
 
 
 class RankModel:
-    def __init__(self, architecture: Architecture, tuning: Tuning, tp: int, widened: bool, chunked: bool) -> None:
+    def __init__(self, architecture: Architecture, tuning: Tuning, tp: int, conditions: Conditions) -> None:
         shard = fullest_shard(architecture, tp, tuning)
         assert shard.embedding is not None
         assert shard.output is not None
-        self._layers = [layer_costs(shard, layer, tp, widened, chunked) for layer in shard.layers]
+        self.conditions, self._layers = conditions, shard.layer_costs(conditions)
         self._frozen_layers = shard.frozen_layers
-        self.mlp_size = shard.layers[0].down.weight.shape[1]
-        self.query_size = shard.layers[0].attention_output.weight.shape[1]
+        self._blocks = dict(zip(chain(*architecture.layer_kinds), chain(*shard.layers), strict=True)).values()
+        self._quantised = [each for each in shard.parameters() if isinstance(each, QuantisedParameter)]
+        self.largest_quantised = max((math.prod(each.pieces[0].whole_shape) for each in self._quantised), default=0)
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
         self.tower = size_of(shard.tower.parameters() if shard.tower else [])
         self.tied = shard.output.head.weight is shard.embedding.weight
-        self.costs = functools.cache(self._costs)
+        self.costs, self.temporary_bytes = functools.cache(self._costs), functools.cache(self._temporary_bytes)
 
     def _costs(self, layers: range) -> Costs:
         return total(self._layers[layers.start : layers.stop])
+
+    def _temporary_bytes(self, tokens: int) -> float:
+        """The most that a block's backward pass needs."""
+        dequantised = max((each.size for each in self._quantised), default=0) * self.conditions.working_bytes
+        return max(block.temporary_bytes(tokens, self.conditions) for block in self._blocks) + dequantised
 
     def size(self, stage: Stage) -> Size:
         size, is_first = self.costs(stage.layers).size, stage.number == 0
@@ -69,5 +78,5 @@ class RankModel:
 
 
 @functools.lru_cache(maxsize=32)
-def rank_model(architecture: Architecture, tuning: Tuning, tp: int, widened: bool, chunked: bool) -> RankModel:
-    return RankModel(architecture, tuning, tp, widened, chunked)
+def rank_model(architecture: Architecture, tuning: Tuning, tp: int, conditions: Conditions) -> RankModel:
+    return RankModel(architecture, tuning, tp, conditions)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ...models.costs import Work
 from ...models.decoder import Recomputed
+from ...models.layers.costs import Work
 from ...parallel.pipeline.simulator import Hop, StageTimes
 from ..spec.cluster import Device
 from ..spec.hardware import HOST_LINK_RATE, HOST_UPDATE_RATE

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...models.config.architecture import read_architecture
-from ...models.costs import TrainingFlops
+from ...models.architecture import read_architecture
+from ...models.flops import TrainingFlops
 from ...models.shards import parameter_count
 from ...models.tuning import FULL
 from .. import units

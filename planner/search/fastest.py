@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from ...models.decoder import Recomputed
-from ...models.layers.chunked_mlp import usual_chunk_tokens
 from ...parallel.mesh import Layout
 from ...parallel.partition import partition
 from ..cost import memory, timing
@@ -93,8 +92,8 @@ def _candidates(
         [False, *[True] * cluster.on_gpu] if constraints.offload_optimizer is None else [constraints.offload_optimizer]
     )
     for layout in layouts(workload.architecture, cluster, constraints):
-        usual = usual_chunk_tokens(-(-workload.architecture.mlp_size // layout.tp), cluster.fused)
-        chunks = [0, *[usual] * (workload.longest > usual)]
+        usual = {kind.chunk_tokens(layout.tp, cluster.fused) for kind in workload.architecture.block_kinds}
+        chunks = [0, *sorted(size for size in usual if size and workload.longest > size)]
         chunks = chunks if constraints.mlp_chunk_tokens is None else [constraints.mlp_chunk_tokens]
         for choices in itertools.product(sizes(layout), chunks, offloads):
             yield Candidate(workload, cluster, layout, *choices)

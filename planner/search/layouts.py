@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...errors import UserError
-from ...models.config.architecture import Architecture
+from ...models.architecture import Architecture
 from ...parallel.mesh import Layout
 from ..spec.cluster import Cluster
 from ..spec.plan import PlanConstraints
@@ -13,8 +13,8 @@ def check_constraints(architecture: Architecture, ranks: int, constraints: PlanC
     tp, pp, counts = constraints.tp, constraints.pp, constraints.layers_per_stage
     if tp and tp > architecture.max_tensor_ranks:
         raise UserError(
-            f"tensor_model_parallel_size is {tp}, but this model ({architecture.query_heads} attention heads) splits "
-            f"over at most {architecture.max_tensor_ranks} ranks. Lower it."
+            f"tensor_model_parallel_size is {tp}, but this model ({architecture.attention_heads} attention heads) "
+            f"splits over at most {architecture.max_tensor_ranks} ranks. Lower it."
         )
     if pp and pp > architecture.layers:
         raise UserError(f"{pp} pipeline stages are more than the model's {architecture.layers} layers. Use fewer.")

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ...models.config.architecture import Architecture
-from ...models.costs import TrainingFlops
+from ...models.architecture import Architecture
+from ...models.flops import TrainingFlops
 from ...models.tuning import FULL
 from ...parallel.partition import partition
 from ..cost.rank_model import Stage, stages_of

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...corpus.batches.regroup import regroup
-from ...models.config.architecture import Architecture
-from ...models.costs import TrainingFlops
+from ...models.architecture import Architecture
+from ...models.flops import TrainingFlops
 from ...models.tuning import FULL, Tuning
 
 

@@ -16,10 +16,10 @@ from shardline.corpus.rows.example import Example
 from shardline.corpus.text.tokenizer import TextEncoder
 from shardline.corpus.text.tokenizer_kinds import open_tokenizer
 from shardline.errors import UserError
-from shardline.models.config.architecture import read_architecture
-from shardline.models.decoder import MicroBatch
+from shardline.models.architecture import read_architecture
 from shardline.models.inference import stream_logits
 from shardline.models.layers.alibi import WidenedAlibi, alibi_slopes
+from shardline.models.micro_batch import MicroBatch
 from shardline.models.shards import parameter_count, tensor_shapes
 
 from support.baichuan import SLOPES, PlainBaichuan13B, alibi_attention, stored_tensors

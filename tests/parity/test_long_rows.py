@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardline.models import decoder
-from shardline.models.layers import chunked_mlp
+from shardline.models.layers import mlp
+from shardline.models.layers.block import LinearBlock
 from shardline.parallel.offload import activations
 from shardline.training.objectives.objective import NextTokenLoss
 
@@ -69,7 +69,7 @@ def _what_the_device_holds(folder, setup):
     """The most tokens that SwiGLU sees at once, and the layers whose inputs are alive when the loss is taken."""
     engine, _ = build_engine(folder, setup, 40)
     tokens, inputs, alive = [], [], []
-    swiglu, forward = chunked_mlp.swiglu, decoder.Block.forward
+    swiglu, forward = mlp.swiglu, LinearBlock.forward
 
     def counting(gate_up):
         tokens.append(len(gate_up))
@@ -84,7 +84,7 @@ def _what_the_device_holds(folder, setup):
             score = super().criterion(*arguments)
             return lambda *given: alive.extend(each() is not None for each in inputs) or score(*given)
 
-    chunked_mlp.swiglu, decoder.Block.forward = counting, noting
+    mlp.swiglu, LinearBlock.forward = counting, noting
     engine.compute_gradients(Looking(STEPS[0][1:2]))
     return max(tokens), alive
 

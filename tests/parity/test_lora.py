@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardline.corpus.rows.example import Example
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.shards import parameter_count
 from shardline.parallel.shards import Piece
 from shardline.parallel.tensor import low_rank

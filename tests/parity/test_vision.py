@@ -9,10 +9,10 @@ import pytest
 import torch
 from peft import PeftModel
 
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
+from shardline.models.media import Medium, positions_of, share_of
 from shardline.models.shards import parameter_count, tensor_shapes
 from shardline.models.vision import tower
-from shardline.models.vision.media import Medium, positions_of, share_of
 
 from support.adapters import save_adapter
 from support.engine import Setup, shardline_trace, trace_rank

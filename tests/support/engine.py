@@ -13,7 +13,7 @@ from shardline.checkpoints_tools.hf_reader import HFWeights
 from shardline.cli.main import main
 from shardline.corpus.media.media_rows import VisionProcessor
 from shardline.corpus.rows.example import Example
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.layers import alibi, sdpa
 from shardline.models.tuning import Tuning, is_lora
 from shardline.optim import offloaded

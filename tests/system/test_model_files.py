@@ -13,7 +13,7 @@ from shardline.checkpoints_tools.hf_folder import locate_model, read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
 from shardline.checkpoints_tools.weights import unused_tensors
 from shardline.errors import UserError
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.shards import tensor_shapes
 from shardline.parallel.shards import Piece
 

@@ -13,7 +13,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRotaryEmbedding
 
 from shardline.errors import UserError
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 
 from support.jobs import change_config, command, logged, run_job, write_rows
 from support.plain import load_model

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from shardline.errors import UserError
-from shardline.models.config.architecture import read_architecture
-from shardline.models.costs import TrainingFlops
+from shardline.models.architecture import read_architecture
+from shardline.models.flops import TrainingFlops
 from shardline.models.module_names import lora_modules
 from shardline.models.shards import shard_model, trained_shapes
 from shardline.models.tuning import FULL, Lora, Tuning

@@ -11,7 +11,7 @@ from ...checkpoints_tools.stored_model import open_architecture
 from ...corpus.batches.examples import Examples
 from ...corpus.settings import CorpusSettings, MediaKeys
 from ...errors import UserError
-from ...models.config.architecture import Architecture, differences
+from ...models.architecture import Architecture, differences
 from ...models.shards import trained_shapes
 from ...parallel.comm.control import Control
 from ...runtime.display import Display

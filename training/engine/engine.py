@@ -11,12 +11,13 @@ from torch import Tensor
 from ...checkpoints_tools.weights import KINDS, Kind
 from ...corpus.batches.regroup import regroup
 from ...corpus.rows.example import Example
-from ...models.config.architecture import Architecture
-from ...models.costs import TrainingFlops
-from ...models.decoder import DecoderPass, MicroBatch
+from ...models.architecture import Architecture
+from ...models.decoder import DecoderPass
+from ...models.flops import TrainingFlops
+from ...models.media import Clip, end_to_end, share_of
+from ...models.micro_batch import MicroBatch
 from ...models.shards import piece_holders, shard_model
 from ...models.tuning import Tuning
-from ...models.vision.media import Clip, end_to_end, share_of
 from ...models.vision.tower import Tower
 from ...optim.adamw import AdamSettings
 from ...optim.loss_scale import LossScale

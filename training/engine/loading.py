@@ -13,7 +13,7 @@ from ...checkpoints_tools.adapters.rounding import Rounding, whole_rows
 from ...checkpoints_tools.shards.exchange import check_ranks_have_all, load_pieces
 from ...checkpoints_tools.shards.reader import ShardReader
 from ...checkpoints_tools.weights import Item, Weights, as_stored, in_bands
-from ...models.config.architecture import Architecture
+from ...models.architecture import Architecture
 from ...models.lora import initial_piece
 from ...models.random_weights import random_piece
 from ...models.tuning import is_lora

@@ -15,7 +15,7 @@ from ...corpus.media.media_rows import VisionProcessor
 from ...corpus.media.resizing import sampled_frames
 from ...errors import UserError
 from ...models.config.vision import COLOURS, Vision
-from ...models.vision.media import Clip
+from ...models.media import Clip
 from ...parallel.device import to_device
 from ...runtime.cgroups import cpu_limits
 from ...runtime.display import Display

@@ -8,7 +8,7 @@ from typing import Any
 from ...checkpoints_tools.adapters.adapter import Adapter, AdapterConfig, lora_tuning, new_config
 from ...checkpoints_tools.hf_folder import locate_adapter
 from ...errors import UserError
-from ...models.config.architecture import Architecture
+from ...models.architecture import Architecture
 from ...models.config.vision import TOWER, tower_shapes
 from ...models.module_names import (
     additional_tensors,

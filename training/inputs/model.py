@@ -15,7 +15,7 @@ from ...corpus.prepare import Corpus, prepare_corpus
 from ...corpus.text.saved_tokenizer import template_files
 from ...corpus.text.templates import takes_media
 from ...errors import UserError
-from ...models.config.architecture import Architecture, differences
+from ...models.architecture import Architecture, differences
 from ...models.shards import tensor_shapes, trained_shapes
 from ...runtime.display import Display
 from ..checkpoint.resume_choice import Checkpoint

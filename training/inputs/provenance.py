@@ -8,7 +8,7 @@ from ...checkpoints_tools.adapters.adapter import Adapter
 from ...checkpoints_tools.adapters.base_check import ModelSample, check_bases, sampled_pieces
 from ...checkpoints_tools.adapters.provenance import Provenance, Relative
 from ...checkpoints_tools.weights import dtype_name
-from ...models.config.architecture import Architecture
+from ...models.architecture import Architecture
 from ...parallel.comm.control import Control
 from ..config.settings import Settings
 from ..engine.engine import Held

@@ -5,7 +5,7 @@ import torch
 from ...checkpoints_tools.adapters.merging import merged
 from ...checkpoints_tools.shards.reader import ShardReader
 from ...checkpoints_tools.weights import as_stored
-from ...models.config.architecture import Architecture
+from ...models.architecture import Architecture
 from ...models.tuning import Tuning
 from ...parallel.shards import Piece
 from ..engine.loading import Base

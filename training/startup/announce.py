@@ -9,7 +9,7 @@ from ...checkpoints_tools.weights import dtype_name
 from ...corpus.batches.order import BatchOrder
 from ...corpus.prepare import Corpus
 from ...corpus.settings import MediaKeys
-from ...models.config.architecture import lost_theta
+from ...models.architecture import lost_theta
 from ...models.config.vision import PROJECTOR, TOWER
 from ...models.shards import parameter_count, trained_shapes
 from ...planner.cost.routes import routes_of

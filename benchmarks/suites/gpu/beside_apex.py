@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.layers.pointwise import add_and_norm, norm_backward
 from shardline.models.shards import fullest_shard
 from shardline.models.tuning import FULL

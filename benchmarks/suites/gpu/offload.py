@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.shards import parameter_count
 
 from baselines.offload_peer import DEEPSPEED, LEARNING_RATE, STEPS

@@ -56,9 +56,7 @@ def main(peers: list[str]) -> int:
     after = in_a_process(sustained_flops)
     ours = Figures(training.seconds[:-1], training.peak_bytes)
     print(f"{profile}\n\nA sustained matmul: {before / 1e12:.0f} TFLOP/s before, and {after / 1e12:.0f} after\n")
-    print(
-        "| | Rows a micro-batch | Tokens/s | Slowest to fastest step | TFLOP/s | Peak GiB |\n" + "|---" * 6 + "|"
-    )
+    print("| | Rows a micro-batch | Tokens/s | Slowest to fastest step | TFLOP/s | Peak GiB |\n" + "|---" * 6 + "|")
     print(f"| shardline | {training.plan['micro_batch_tokens'] // job.ROW_TOKENS} | {ours} |", flush=True)
 
     share = STEP_FLOPS / ours.median / statistics.mean([before, after])

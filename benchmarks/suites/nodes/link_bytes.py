@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.module_names import lora_modules
 from shardline.models.tuning import FULL, Lora, Tuning
 from shardline.planner.cost.estimate import Estimate

@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.parallel.mesh import Layout
 from shardline.planner.cost.estimate import Estimate
 from shardline.planner.cost.timing import replica_seconds

@@ -20,7 +20,7 @@ from PIL import Image
 from shardline.corpus.media import decoder_process
 from shardline.corpus.media.decoders import Decoders
 from shardline.errors import UserError
-from shardline.models.vision.media import Clip
+from shardline.models.media import Clip
 from shardline.models.vision.tower import as_patches
 from shardline.parallel.timeline import Activity, Span
 from shardline.training.engine import pixel_feed

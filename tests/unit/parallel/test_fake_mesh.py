@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardline.checkpoints_tools.hf_folder import read_json_object
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.tuning import FULL
 from shardline.parallel.fake_mesh import FakeMesh
 from shardline.parallel.mesh import Layout, Mesh

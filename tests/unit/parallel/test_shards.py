@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardline.checkpoints_tools.hf_folder import read_json_object
-from shardline.models.config.architecture import read_architecture
+from shardline.models.architecture import read_architecture
 from shardline.models.random_weights import random_piece
 from shardline.models.shards import piece_holders, shard_model, tensor_shapes
 from shardline.parallel.comm.group import Group
@@ -39,7 +39,7 @@ def test_each_element_is_owned_by_one_replica_of_its_first_holder(monkeypatch):
     chance = random.Random(0)
     for _ in range(40):
         architecture = read_architecture(random_config(chance), "config.json")
-        tp, pp = chance.randint(1, min(9, architecture.query_heads)), chance.randint(1, architecture.layers)
+        tp, pp = chance.randint(1, min(9, architecture.attention_heads)), chance.randint(1, architecture.layers)
         replicas = tuple(range(chance.randint(1, 5)))
         shards = shard_model(architecture, split_layers(architecture, pp, 16), tp)
         holders = piece_holders(shards)
@@ -101,7 +101,7 @@ def test_published_configs_have_the_tensors_that_transformers_gives_them():
             assert tensor_shapes(architecture) == {name: value.shape for name, value in model.named_parameters()}
             pieces = piece_holders(shard_model(architecture, split_layers(architecture, 4, 4096), 8))
             assert sum(math.prod(piece.shape) for piece in pieces) == model.num_parameters()
-            frequencies = architecture.rope.token_frequencies(architecture.head_size, [1])[0]
+            frequencies = architecture.rope.token_frequencies(architecture.layer_kinds[0].mixer.head_size, [1])[0]
             expected = type(model.model.rotary_emb)(model.config).inv_freq
             torch.testing.assert_close(frequencies, expected, rtol=1e-6, atol=0)
             checked += 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config.vision import Vision
+from .config.vision import Vision
 
 
 class MediaSource(NamedTuple):

@@ -1,0 +1,136 @@
+"""From the values of config.json to the one decoder's shape and its kinds of layer."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from ..errors import UserError, describe_invalid, one_of
+from .config.decoder import DecoderConfig, require, text_part
+from .config.families import FAMILIES, TensorNames, identify_family
+from .config.rope import Rope
+from .config.vision import Vision
+from .layers.block import BlockKind
+from .layers.registry import FEED_FORWARDS, MIXERS
+
+
+class LayerKind(NamedTuple):
+    mixer: BlockKind
+    feed_forward: BlockKind
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    layers: int
+    hidden_size: int
+    attention_heads: int
+    layer_kinds: tuple[LayerKind, ...]  # by layer
+    vocabulary_size: int
+    norm_epsilon: float
+    rope: Rope | None  # None for ALiBi
+    tied: bool
+    normalised_head: bool
+    z_loss_weight: float
+    padding_id: int | None
+    initial_deviation: float
+    names: TensorNames
+    vision: Vision | None = None
+
+    @functools.cached_property
+    def block_kinds(self) -> list[BlockKind]:
+        """Each once."""
+        return list(dict.fromkeys(kind for layer in self.layer_kinds for kind in layer))
+
+    @property
+    def max_tensor_ranks(self) -> int:
+        return min(self.vocabulary_size, *(kind.max_tensor_ranks for kind in self.block_kinds))
+
+
+def read_architecture(values: Mapping[str, Any], source: str, model_family: str | None = None) -> Architecture:
+    """`source` names the file in errors."""
+    family = identify_family(values, source, model_family)
+    try:
+        return _architecture(family, DecoderConfig.read(values, family))
+    except ValidationError as error:
+        problems = describe_invalid(error, FAMILIES[family].spellings)
+        raise UserError(f"{source} describes a model that Shardline cannot train:\n{problems}") from None
+    except ValueError as rule:
+        raise UserError(f"{source}: {rule}. Correct the file.") from None
+
+
+def differences(a: Architecture, b: Architecture) -> list[str]:
+    """In what the two compute."""
+    ours, theirs = _facts(a), _facts(b)
+    return [
+        f"{name}: {value} against {theirs[name]}" for name, value in ours.items() if value != theirs.get(name, value)
+    ]
+
+
+def lost_theta(values: Mapping[str, Any], architecture: Architecture) -> object:
+    """The theta in this config's `rope_parameters`, if `rope_scaling` has put another in its place."""
+    stated = (text_part(values) if architecture.vision else values).get("rope_parameters")
+    theta = stated.get("rope_theta") if isinstance(stated, dict) else None
+    return theta if architecture.rope and theta != architecture.rope.rope_theta else None
+
+
+def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
+    family, keys, padding_id = config.family, config.keys, config.keys.pad_token_id
+    require(not (family.normalised_head and keys.tie_word_embeddings), "a normalised head cannot be tied")
+    require(padding_id is None or -1 <= padding_id < keys.vocab_size, "pad_token_id must be below vocab_size")
+    require(len(config.layer_types) == keys.num_hidden_layers, "layer_types must have num_hidden_layers entries")
+    if config.vision and config.rope:
+        _check_tower(config.vision, config, config.rope)
+    feed_forward, kinds = FEED_FORWARDS[family.feed_forward], []
+    for index, name in enumerate(config.layer_types):
+        require(name in MIXERS, f"`layer_types` has {name[:40]!r}, and {one_of(MIXERS)}")
+        kinds.append(LayerKind(MIXERS[name].read(config, index), feed_forward.read(config, index)))
+    return Architecture(
+        family=family_name,
+        layers=keys.num_hidden_layers,
+        hidden_size=keys.hidden_size,
+        attention_heads=keys.num_attention_heads,
+        layer_kinds=tuple(kinds),
+        vocabulary_size=keys.vocab_size,
+        norm_epsilon=keys.rms_norm_eps,
+        rope=config.rope,
+        tied=keys.tie_word_embeddings,
+        normalised_head=family.normalised_head,
+        z_loss_weight=keys.z_loss_weight,
+        padding_id=None if padding_id is None else padding_id % keys.vocab_size,  # old Llama configs say -1
+        initial_deviation=keys.initializer_range,
+        names=family.names,
+        vision=config.vision,
+    )
+
+
+def _check_tower(vision: Vision, config: DecoderConfig, rope: Rope) -> None:
+    for holds, rule in (
+        (vision.out_hidden_size == config.keys.hidden_size, "the vision tower's output must be as wide as hidden_size"),
+        (vision.hidden_size % (4 * vision.num_heads) == 0, "the size of the vision tower's heads must divide by 4"),
+        (not vision.is_windowed or vision.window_size >= vision.token_side, "window_size must cover a token's pixels"),
+        (
+            max(vision.token_ids) < config.keys.vocab_size,
+            "the ids of the image and video tokens must be below vocab_size",
+        ),
+        (rope.rope_type != "dynamic", "RoPE scaling `dynamic` cannot be used with a vision tower"),
+    ):
+        require(holds, rule)
+
+
+def _facts(architecture: Architecture) -> dict[str, object]:
+    """What the layers have in common stands once, and the rest by layer."""
+    by_layer: defaultdict[str, list[object]] = defaultdict(list)
+    for layer in architecture.layer_kinds:
+        for role, kind in layer._asdict().items():
+            for name, value in {role: type(kind).__name__, **vars(kind)}.items():
+                by_layer[name].append(value)
+    unrelated = ("names", "initial_deviation", "vision", "attention_heads", "layer_kinds", "block_kinds")
+    return {
+        **{name: value for name, value in vars(architecture).items() if name not in unrelated},
+        **{name: values[0] if len(set(values)) == 1 else tuple(values) for name, values in by_layer.items()},
+        **{f"the tower's {key}": value for key, value in architecture.vision or ()},
+    }

@@ -1,0 +1,117 @@
+"""The decoder's part of config.json, in Llama's spelling whatever the family."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat
+
+from .families import FAMILIES, Family, Switch
+from .rope import Rope, RopeKeys
+from .sizes import Heads, HeadSize, Labels, Layers, MlpWidth, Positions, Vocabulary, Width
+from .vision import Vision, read_vision
+
+
+class DecoderKeys(RopeKeys):
+    """The keys that bear on training. A `Literal` marks a feature that the decoder does not have."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    num_hidden_layers: Layers
+    hidden_size: Width
+    intermediate_size: MlpWidth
+    num_attention_heads: Heads
+    vocab_size: Vocabulary
+    num_key_value_heads: Heads | None = None
+    head_dim: HeadSize | None = None
+    num_labels: Labels = 2
+    rms_norm_eps: PositiveFloat = 1e-6
+    max_position_embeddings: Positions = 2048
+    original_max_position_embeddings: Positions | None = None
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = None
+    initializer_range: NonNegativeFloat = 0.02
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    no_bias: bool = True
+    z_loss_weight: NonNegativeFloat = 0.0
+    use_sliding_window: bool = False
+    sliding_window: int | None = None
+    max_window_layers: int = 0
+    layer_types: list[str] | None = None
+    partial_rotary_factor: Literal[1] = 1
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_dropout: Literal[0] = 0
+    emb_dropout_prob: Literal[0] = 0
+    quantization_config: None = None
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """What a kind of layer reads its sizes from."""
+
+    family: Family
+    keys: DecoderKeys
+    rope: Rope | None  # None for ALiBi
+    vision: Vision | None
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any], family_name: str) -> "DecoderConfig":
+        """Raises `ValidationError`."""
+        family = FAMILIES[family_name]
+        keys = DecoderKeys.model_validate(
+            _in_llamas_spelling(text_part(values) if family.has_tower else values, family)
+        )
+        alibi = family.alibi_without is not None and family.alibi_without not in keys.model_fields_set
+        rope = None if alibi else _read_rope(keys, family.has_tower)
+        return cls(
+            family, keys, rope, read_vision(family_name, values, keys.rope_in_force) if family.has_tower else None
+        )
+
+    def is_on(self, switch: Switch) -> bool:
+        if isinstance(switch, bool):
+            return switch
+        return bool(getattr(self.keys, switch.removeprefix("not "))) != switch.startswith("not ")
+
+    @property
+    def layer_types(self) -> list[str]:
+        keys = self.keys
+        sliding = (index >= keys.max_window_layers for index in range(keys.num_hidden_layers))
+        implied = ["sliding_attention" if slides else "full_attention" for slides in sliding]
+        return implied if keys.layer_types is None else keys.layer_types
+
+
+def require(holds: bool, rule: str) -> None:
+    """Of a config. The error gets the file's name where it is caught."""
+    if not holds:
+        raise ValueError(rule)
+
+
+def text_part(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Published configs have the decoder's keys at the top, and transformers 5 moves them into `text_config`."""
+    if not isinstance(text := values.get("text_config"), dict):
+        return {**values, "original_max_position_embeddings": None}  # transformers does not move this one
+    tied = values.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return text | {"quantization_config": values.get("quantization_config"), "tie_word_embeddings": tied}
+
+
+def _in_llamas_spelling(values: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    read = {key: value for key, value in values.items() if key not in family.unread_keys}
+    respelled = {key: values[spelling] for key, spelling in family.spellings.items() if spelling in values}
+    return {key: value for key, value in {**family.config_defaults, **read, **respelled}.items() if value is not None}
+
+
+def _read_rope(keys: DecoderKeys, has_tower: bool) -> Rope:
+    given = keys.rope_in_force
+    fields = {
+        "rope_type": given.get("type", "default"),
+        "original_max_position_embeddings": keys.max_position_embeddings,
+        **given,
+    }
+    if keys.original_max_position_embeddings and fields["rope_type"] in ("llama3", "yarn"):
+        fields["original_max_position_embeddings"] = keys.original_max_position_embeddings  # it wins from outside
+    if has_tower and fields["rope_type"] == "mrope":  # the plain frequencies, shared among three axes
+        fields["rope_type"] = "default"
+    if fields["rope_type"] == "dynamic":  # this kind always counts from the config's own context length
+        fields["original_max_position_embeddings"] = keys.max_position_embeddings
+    return Rope.model_validate(fields)

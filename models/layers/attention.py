@@ -1,0 +1,125 @@
+"""Softmax attention with grouped KV heads, and RoPE or ALiBi. TP ranks hold whole heads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...parallel.device import to_device
+from ...parallel.partition import Heads, partition_heads, scaled
+from ...parallel.shards import Parameter
+from ..config.decoder import DecoderConfig, require
+from ..config.rope import Rope
+from ..micro_batch import MicroBatch
+from .alibi import alibi_attention, alibi_slopes, has_kernel, widened_head_size
+from .block import BlockKind, Context, Inner, LinearBlock, with_gradients
+from .costs import Conditions, Costs, Size, Work
+from .pointwise import rotate, rotate_backward
+from .sdpa import attend
+from .tensors import BlockTensors
+
+BACKWARD_VALUES = 6  # for each of the query's: two gradients, a sum in fp32, and those of ungrouped KV heads
+
+
+@dataclass(frozen=True)
+class Attention(BlockKind):
+    query_heads: int
+    key_value_heads: int
+    head_size: int
+    rope: Rope | None  # None for ALiBi
+    mrope_section: tuple[int, ...]  # the frequencies that time, row and column each turn
+    window: int | None  # how many keys a query sees, itself included; None for all
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: bool
+
+    @classmethod
+    def read(cls, config: DecoderConfig, layer: int) -> "Attention":
+        keys, family, heads = config.keys, config.family, config.keys.num_attention_heads
+        groups, size = keys.num_key_value_heads or heads, keys.head_dim or keys.hidden_size // heads
+        sections = config.vision.mrope_section if config.vision else ()
+        slides = config.is_on(family.sliding_window) and config.layer_types[layer] == "sliding_attention"
+        window = keys.sliding_window if slides else None
+        require(heads % groups == 0, "num_key_value_heads must divide num_attention_heads")
+        require(size > 0 and size % 2 == 0, "the size of a head must be even")
+        require(window is None or 0 < window < 2**63, "sliding_window must be a number of tokens")
+        require(not sections or 2 * sum(sections) == size, "mrope_section must add up to half the size of a head")
+        biases = config.is_on(family.qkv_bias), config.is_on(family.output_bias)
+        return cls(heads, groups, size, config.rope, sections, window, *biases, family.qk_norm)
+
+    @property
+    def max_tensor_ranks(self) -> int:
+        return self.query_heads
+
+    def shard(self, tensors: BlockTensors) -> "AttentionBlock":
+        names, size = tensors.names, self.head_size
+        heads = partition_heads(self.query_heads, self.key_value_heads, tensors.tp, tensors.tensor_index)
+        queries = (self.query_heads * size, scaled(heads.query, size))
+        keys = (self.key_value_heads * size, scaled(heads.key_value, size))
+        norm = tensors.plain(f"{names.attention_norm}.weight", (tensors.hidden_size,))
+        qkv = tensors.column([(names.query, *queries), (names.key, *keys), (names.value, *keys)], self.qkv_bias)
+        normed = (names.query_norm, names.key_norm) if self.qk_norm else ()
+        qk_norms = [tensors.plain(f"{module}.weight", (size,)) for module in normed]
+        output = tensors.row(names.attention_output, *queries, self.output_bias)
+        return AttentionBlock(tensors, norm, qkv, output, self, heads, qk_norms)
+
+
+@dataclass
+class AttentionBlock(LinearBlock):
+    kind: Attention
+    heads: Heads
+    qk_norms: list[Parameter]  # the query's and the key's, or none
+
+    def inner(self, features: Tensor, context: Context) -> Inner:
+        kind, query_heads, examples = self.kind, len(self.heads.query), context.batch.examples
+        if kind.rope is None:
+            return context.once("ALiBi", self._alibi)(features)
+        qkv = features.view(features.shape[0], -1, kind.head_size)
+        norms = [norm.data for norm in self.qk_norms]
+        settings = (norms, self.tensors.norm_epsilon, *context.once("RoPE", self._cos_and_sin))
+        rotated = rotate(qkv, query_heads, *settings)
+        inputs = (rotated[:, :query_heads], rotated[:, query_heads:], qkv[:, rotated.shape[1] :])
+        output, back_through_attention = with_gradients(lambda q, k, v: attend(q, k, v, examples, kind.window), inputs)
+
+        def backward(output_grad: Tensor) -> Tensor:
+            qkv_grad, norm_grads = rotate_backward(qkv, back_through_attention(output_grad), *settings)
+            for norm, gradient in zip(self.qk_norms, norm_grads, strict=True):
+                if norm.trains:
+                    norm.add_gradient(gradient)
+            return qkv_grad.flatten(1)
+
+        return Inner(output.flatten(1), backward)
+
+    def inner_costs(self, conditions: Conditions) -> Costs:
+        kind, heads, generation = self.kind, self.heads, conditions.generation
+        has_own = generation is None or (
+            conditions.fused and has_kernel(generation, conditions.value_bytes, kind.head_size)
+        )
+        widened = not (kind.rope or has_own)
+        size = widened_head_size(kind.head_size) if widened else kind.head_size
+        flops, moved = 2 * len(heads.query) * size, 2 * self.first.weight.shape[0]  # by the rotation
+        saved = (3 if self.qk_norms else 2) * (len(heads.query) + len(heads.key_value)) * size
+        saved += self.last.weight.shape[1] * widened  # the output again, cut back
+        return Costs(Work(0, flops, moved, 3), Work(0, 2.5 * flops, 1.5 * moved, 3), size=Size(saved=saved))
+
+    def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
+        """They fit where the MLP's kept values were, unless that runs in chunks and keeps none."""
+        values = BACKWARD_VALUES * self.last.weight.shape[1] + self.tensors.hidden_size
+        return tokens * values * conditions.value_bytes if conditions.mlp_chunk_tokens else 0
+
+    def _cos_and_sin(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        rope, positions = self.kind.rope, batch.positions
+        assert rope is not None
+        if positions.ndim == 1:
+            positions = positions[:, None]
+        else:
+            sections = zip(positions.split(1, dim=1), self.kind.mrope_section, strict=True)
+            positions = torch.cat([axis.expand(-1, count) for axis, count in sections], dim=1)
+        frequencies = rope.token_frequencies(self.kind.head_size, batch.examples.lengths)
+        angles = (positions * to_device(frequencies, positions.device))[:, None]
+        return angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
+
+    def _alibi(self, batch: MicroBatch) -> Callable[[Tensor], Inner]:
+        slopes = alibi_slopes(self.kind.query_heads)[self.heads.query.start : self.heads.query.stop]
+        return alibi_attention(slopes, self.kind.head_size, batch.positions, batch.examples, self.norm.data.dtype)

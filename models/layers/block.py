@@ -1,0 +1,200 @@
+"""The seam of a kind of layer: a `BlockKind` is what the config says, and a `Block` one TP rank's part of it.
+
+Backward passes are written out. That launches less than autograd would, and can choose what to keep. A new inner
+operation can start with `with_gradients`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ...parallel.shards import Parameter
+from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
+from ...parallel.tensor.sequence import TokenSplit
+from ..config.decoder import DecoderConfig
+from ..micro_batch import MicroBatch
+from .costs import Conditions, Costs, Size, Work, size_of, total
+from .pointwise import add_and_norm, norm_backward
+from .tensors import BlockTensors
+
+Shared = TypeVar("Shared")
+Backward = Callable[[Tensor], Tensor]  # from an output's gradient to the input's. It holds what it needs until dropped
+
+
+@dataclass(frozen=True)
+class Context:
+    """Of one micro-batch on one stage."""
+
+    batch: MicroBatch
+    split: TokenSplit
+    mlp_chunk_tokens: int
+    _shared: dict[str, Any] = field(default_factory=dict)
+
+    def once(self, name: str, make: Callable[[MicroBatch], Shared]) -> Shared:
+        """What is the same in all layers, such as RoPE's angles."""
+        if name not in self._shared:
+            self._shared[name] = make(self.batch)
+        return cast(Shared, self._shared[name])
+
+
+class BlockKind(ABC):
+    """A token mixer or a feed-forward block. A subclass is a frozen dataclass of all that decides what it computes."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, config: DecoderConfig, layer: int) -> "BlockKind": ...
+
+    @property
+    @abstractmethod
+    def max_tensor_ranks(self) -> int: ...
+
+    @abstractmethod
+    def shard(self, tensors: BlockTensors) -> "Block": ...
+
+    def chunk_tokens(self, tp: int, fused: bool) -> int | None:
+        """The `mlp_chunk_tokens` that suit it, if it can take long rows in chunks."""
+        return None
+
+
+@dataclass
+class Block(ABC):
+    """It takes this rank's share of the residual stream's tokens, and gives an update for them."""
+
+    tensors: BlockTensors
+
+    @abstractmethod
+    def forward(
+        self, stream: Tensor, update: Tensor | None, context: Context, recompute_cheap: bool
+    ) -> tuple[Tensor, Tensor, Backward]:
+        """Adds the last block's update to the stream, inside the norm's kernel, and gives both anew."""
+
+    @abstractmethod
+    def backward_from(self, stream: Tensor, update: Tensor | None, context: Context) -> Backward:
+        """That of `forward`, for recomputation, which does not need the update."""
+
+    @abstractmethod
+    def costs(self, conditions: Conditions) -> Costs:
+        """`again` is the work of `backward_from`."""
+
+    @abstractmethod
+    def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
+        """The most that its backward pass needs, beside what was kept."""
+
+
+class Inner(NamedTuple):
+    """What comes of a block's inner operation."""
+
+    features: Tensor
+    backward: Backward
+    again: Callable[[], Tensor] | None = None  # gives the features once more, if that is cheap
+
+
+@dataclass
+class LinearBlock(Block):
+    """A norm, a column-parallel linear layer, an inner operation on all tokens, and a row-parallel linear layer."""
+
+    norm: Parameter
+    first: ColumnLinear
+    last: RowLinear
+
+    @abstractmethod
+    def inner(self, features: Tensor, context: Context) -> Inner: ...
+
+    @abstractmethod
+    def inner_costs(self, conditions: Conditions) -> Costs: ...
+
+    def forward(
+        self, stream: Tensor, update: Tensor | None, context: Context, recompute_cheap: bool
+    ) -> tuple[Tensor, Tensor, Backward]:
+        stream, features, backward = self._up_to_last(stream, update, context, recompute_cheap)
+        update, last_hidden = self.last.forward(features, context.split)
+        return stream, update, partial(backward, last_hidden)
+
+    def backward_from(self, stream: Tensor, update: Tensor | None, context: Context) -> Backward:
+        _, features, backward = self._up_to_last(stream, update, context, recompute_cheap=False)
+        return partial(backward, self.last.adapter_hidden(features, context.split))
+
+    def costs(self, conditions: Conditions) -> Costs:
+        share, norms = self.tensors.hidden_size / self.tensors.tp, int(self.first.keeps_inputs)
+        of_norm = Costs(  # only a share of its result is kept, so the weight gradients gather it again
+            forward=Work(moved=4 * share, calls=1),
+            input_gradient=Work(moved=6 * share, calls=2),
+            weight_gradient=Work(collectives=norms),
+            cheap_recompute=Work(moved=2 * share * norms, calls=norms),
+            size=Size(saved=share * (1 + norms), cheap=share * norms),
+        )
+        linears = map(_linear_costs, (self.first, self.last))
+        costs = total([Costs(size=size_of(self.tensors.parameters)), of_norm, *linears, self.inner_costs(conditions)])
+        return costs._replace(again=costs.forward.plus(matmul_work(self.last, calls=1, collectives=1), times=-1))
+
+    def _up_to_last(
+        self, stream: Tensor, update: Tensor | None, context: Context, recompute_cheap: bool
+    ) -> tuple[Tensor, Tensor, Callable[[Tensor | None, Tensor], Tensor]]:
+        norm, epsilon, first, last, split = self.norm, self.tensors.norm_epsilon, self.first, self.last, context.split
+        stream, normed = add_and_norm(stream, update, norm.data, epsilon)
+        widened, first_hidden = first.forward(normed, split)
+        features, inner_backward, features_again = self.inner(widened, context)
+
+        def normed_again() -> Tensor:
+            return add_and_norm(stream, None, norm.data, epsilon)[1]
+
+        first_input = _for_later(normed, first.keeps_inputs, normed_again if recompute_cheap else None)
+        last_input = _for_later(features, last.keeps_inputs, features_again if recompute_cheap else None)
+
+        def backward(last_hidden: Tensor | None, stream_grad: Tensor) -> Tensor:
+            gradient = inner_backward(last.backward(stream_grad, last_input(), last_hidden, split))
+            gradient = first.backward(gradient, first_input(), first_hidden, split)
+            return back_through_norm(stream, norm, epsilon, gradient, stream_grad)
+
+        return stream, features, backward
+
+
+def with_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+    """By autograd: the function's result, and what turns its gradient into the inputs'."""
+    leaves = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in inputs]
+    output = function(*leaves)
+
+    def backward(output_grad: Tensor) -> Sequence[Tensor]:
+        with torch.autograd.set_multithreading_enabled(False):  # another thread takes longer to wake than to launch
+            return torch.autograd.grad(output, leaves, output_grad.view_as(output))
+
+    return output.detach(), backward
+
+
+def back_through_norm(
+    stream: Tensor, norm: Parameter, epsilon: float, normed_grad: Tensor, stream_grad: Tensor | None
+) -> Tensor:
+    gradient, weight_grad = norm_backward(stream, norm.data, epsilon, normed_grad, stream_grad, norm.trains)
+    if weight_grad is not None:
+        norm.add_gradient(weight_grad)
+    return gradient
+
+
+def matmul_work(linear: Linear, calls: int, collectives: int = 0) -> Work:
+    """Of its weight alone."""
+    size = size_of([linear.weight])
+    return Work(size.weights, calls=calls, collectives=collectives, dequantised=size.quantised)
+
+
+def _linear_costs(linear: Linear) -> Costs:
+    matrices, moved, calls = [linear.weight], 0, 0
+    if adapter := linear.adapter:
+        matrices, moved = [linear.weight, adapter.down, adapter.up], sum(linear.weight.shape)
+        calls = 2 + len(adapter.branches) + (3 * len(adapter.down.pieces) if adapter.dropout else 0)
+    size = size_of(matrices)
+    either_way = Work(size.weights, 0, moved, 2 + calls + bool(size.quantised), 1, size.quantised)
+    weight_gradient = Work(size.trained, 0, moved, sum(matrix.trains for matrix in matrices) + calls / 2)
+    deferred = Size(deferred=sum(linear.weight.shape) * linear.keeps_inputs)
+    return Costs(either_way, either_way, weight_gradient, size=deferred)
+
+
+def _for_later(value: Tensor, needed: bool, again: Callable[[], Tensor] | None) -> Callable[[], Tensor | None]:
+    """Gives the value once, and then lets it go."""
+    return (again or [value].pop) if needed else lambda: None

@@ -1,0 +1,76 @@
+"""What a block tells the planner: what it computes, moves and keeps on one rank."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...parallel.shards import Parameter
+from ...parallel.tensor.quantised import QuantisedParameter
+
+EAGER_TEMPORARY_BYTES = 16  # for each value of an unfused operation
+
+
+class Conditions(NamedTuple):
+    """What a block's costs depend on, beside its own shapes."""
+
+    value_bytes: int = 2
+    fused: bool = True
+    generation: int | None = None  # of the device. None counts only useful work, whatever a kernel must add
+    mlp_chunk_tokens: int = 0
+
+    @property
+    def working_bytes(self) -> int:
+        """For a value that passes through a pointwise operation."""
+        return self.value_bytes if self.fused else EAGER_TEMPORARY_BYTES
+
+
+class Work(NamedTuple):
+    """One pass over some blocks, on one rank."""
+
+    weights: float = 0  # that each token is multiplied by
+    attention: float = 0  # FLOPs, over the square of an example's length
+    moved: float = 0  # values a token that the operations between the large matmuls read or write
+    calls: float = 0  # operations that Python starts
+    collectives: float = 0  # under TP, each of a hidden state a token
+    dequantised: float = 0  # of the weights
+
+    def plus(self, other: "Work", times: float = 1) -> "Work":
+        return Work(*(own + times * its for own, its in zip(self, other, strict=True)))
+
+
+class Size(NamedTuple):
+    weights: float = 0
+    trained: float = 0
+    saved: float = 0  # values a token, from the forward pass to the backward pass
+    cheap: float = 0  # of those, the results of the norms and the gate
+    regained: float = 0  # of those, what the backward pass computes again before it frees anything
+    deferred: float = 0  # from the backward pass to weight gradients that come later
+    quantised: float = 0  # of the weights
+    quantised_bytes: float = 0
+
+    def weight_bytes(self, value_bytes: int) -> float:
+        return (self.weights - self.quantised) * value_bytes + self.quantised_bytes
+
+
+class Costs(NamedTuple):
+    forward: Work = Work()
+    input_gradient: Work = Work()
+    weight_gradient: Work = Work()
+    cheap_recompute: Work = Work()
+    again: Work = Work()  # what a layer that keeps only its input repeats
+    size: Size = Size()
+
+
+def total(parts: Sequence[Costs]) -> Costs:
+    *passes, size = (map(sum, zip(*field, strict=True)) for field in zip(Costs(), *parts, strict=True))
+    forward, input_gradient, weight_gradient, cheap_recompute, again = (Work(*sums) for sums in passes)
+    return Costs(forward, input_gradient, weight_gradient, cheap_recompute, again, Size(*size))
+
+
+def size_of(parameters: Sequence[Parameter]) -> Size:
+    quantised = [parameter for parameter in parameters if isinstance(parameter, QuantisedParameter)]
+    return Size(
+        weights=sum(parameter.size for parameter in parameters),
+        trained=sum(parameter.size for parameter in parameters if parameter.trains),
+        quantised=sum(parameter.size for parameter in quantised),
+        quantised_bytes=sum(parameter.stored_bytes for parameter in quantised),
+    )

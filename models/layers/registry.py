@@ -1,0 +1,13 @@
+"""The kinds of layer. A layer is a token mixer and then a feed-forward block."""
+
+from .attention import Attention
+from .block import BlockKind
+from .mlp import Mlp
+
+MIXERS: dict[str, type[BlockKind]] = {  # by the `layer_types` of config.json
+    "full_attention": Attention,
+    "sliding_attention": Attention,
+}
+FEED_FORWARDS: dict[str, type[BlockKind]] = {  # by a family's `feed_forward`
+    "dense": Mlp,
+}

@@ -1,0 +1,74 @@
+"""How a block states its tensors, and the pieces of them that one TP rank holds."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...parallel.shards import Parameter, Piece
+from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
+from ...parallel.tensor.quantised import QuantisedParameter
+from ..config.families import TensorNames
+from ..lora import adapter_for
+from ..tuning import Tuning
+
+Projection = tuple[str, int, range]  # a module, its number of rows, and those that this rank holds
+
+
+@dataclass
+class BlockTensors:
+    """Ask for each in the order of its use. A piece that several ranks hold is a copy, whose gradients are summed.
+
+    The linear layers are LoRA's targets, and are quantised under QLoRA.
+    """
+
+    names: TensorNames
+    layer: int
+    hidden_size: int
+    norm_epsilon: float
+    tp: int
+    tensor_index: int
+    tuning: Tuning
+    parameters: list[Parameter] = field(default_factory=list)
+    linears: list[Linear] = field(default_factory=list)
+
+    def plain(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Parameter:
+        """A tensor that is no linear layer's, such as a norm's weight."""
+        self.parameters.append(Parameter((self._piece(name, shape, rows),)))
+        return self.parameters[-1]
+
+    def column(self, projections: Sequence[Projection], bias: bool) -> ColumnLinear:
+        """Projections of the hidden state, fused into one matmul."""
+        parts = _as_stored(projections)
+        weight = self._matrix(
+            *(self._piece(f"{name}.weight", (size, self.hidden_size), own) for name, size, own in parts)
+        )
+        biases = Parameter(tuple(self._piece(f"{name}.bias", (size,), own) for name, size, own in parts))
+        self._add(linear := ColumnLinear(weight, biases if bias else None, adapter_for(weight, self.tuning.lora)))
+        return linear
+
+    def row(self, module: str, size: int, columns: range, bias: bool) -> RowLinear:
+        """The projection back to the hidden state."""
+        weight = self._matrix(self._piece(f"{module}.weight", (self.hidden_size, size), None, columns))
+        biases = Parameter((self._piece(f"{module}.bias", (self.hidden_size,)),))
+        self._add(linear := RowLinear(weight, biases if bias else None, adapter_for(weight, self.tuning.lora)))
+        return linear
+
+    def _piece(self, name: str, shape: tuple[int, ...], *box: range | None) -> Piece:
+        return Piece.of(self.names.layer_prefix.format(index=self.layer) + name, shape, *box)
+
+    def _matrix(self, *pieces: Piece) -> Parameter:
+        return QuantisedParameter(pieces) if self.tuning.quantisation else Parameter(pieces)
+
+    def _add(self, linear: Linear) -> None:
+        self.linears.append(linear)
+        self.parameters += linear.parameters()
+
+
+def _as_stored(projections: Sequence[Projection]) -> list[Projection]:
+    """Projections of one name lie below each other in one tensor."""
+    heights: Counter[str] = Counter()
+    placed = []
+    for module, size, rows in projections:
+        placed.append((module, range(heights[module] + rows.start, heights[module] + rows.stop)))
+        heights[module] += size
+    return [(module, heights[module], rows) for module, rows in placed]

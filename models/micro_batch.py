@@ -1,0 +1,58 @@
+"""A micro-batch as the decoder sees it: examples laid end to end, on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..parallel.device import to_device
+from ..parallel.tensor.low_rank import random_keys
+from ..parallel.tensor.vocabulary import NO_ID
+from .config.vision import Vision
+from .media import Medium, end_to_end, positions_of
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    lengths: tuple[int, ...]
+    offsets: Tensor  # int32, on the device: where each example starts, and then the end
+    full_length: bool  # every example is as long as the job's longest, so this shape will come again
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    ids: Tensor
+    positions: Tensor  # with media, three for each token
+    examples: Boundaries
+    dropout_keys: Tensor | None
+    media: Sequence[Medium] = ()  # their starts count from the micro-batch's
+
+    @classmethod
+    def of(
+        cls,
+        examples: Sequence[NDArray[np.int32]],
+        longest_in_job: int,
+        device: torch.device,
+        dropout_seeds: Sequence[Sequence[int]] = (),
+    ) -> "MicroBatch":
+        """Without a seed for each example, nothing is dropped."""
+        lengths = tuple(map(len, examples))
+        ids = torch.from_numpy(np.concatenate(examples, dtype=np.int64))
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        offsets = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
+        boundaries = Boundaries(lengths, to_device(offsets, device), set(lengths) == {longest_in_job})
+        keys = [random_keys(length, *seed) for length, seed in zip(lengths, dropout_seeds, strict=False)]
+        dropout_keys = to_device(torch.from_numpy(np.concatenate(keys)), device) if keys else None
+        return cls(to_device(ids, device), to_device(positions, device), boundaries, dropout_keys)
+
+    def with_media(self, vision: Vision, by_example: Sequence[Sequence[Medium]]) -> "MicroBatch":
+        lengths, ids = self.examples.lengths, self.ids.clone()
+        positions = torch.from_numpy(np.concatenate(list(map(partial(positions_of, vision), lengths, by_example))))
+        media = end_to_end(lengths, by_example)
+        for medium in media:
+            ids[medium.start : medium.start + medium.tokens] = NO_ID
+        return replace(self, ids=ids, positions=to_device(positions, ids.device), media=media)

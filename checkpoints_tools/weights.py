@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar, get_args
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ from ..parallel.shards import Piece
 BAND_ELEMENTS = 2**23  # what is read, checked or written at once. Larger blocks would each get fresh pages from malloc
 THREADS = 4  # reading, checksums and writing all let go of the GIL
 
-Kind = Literal["weights", "adam-mean", "adam-mean-square"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+Kind = str  # of a stored value: "weights", or one of an optimizer's `state`
 Progress = Callable[[int, int], None]  # done, and the total, in bytes
 Item = TypeVar("Item")
 Result = TypeVar("Result")

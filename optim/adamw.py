@@ -1,147 +1,70 @@
-"""Three ways to take the same AdamW step: Shardline's kernel, torch's, and NVIDIA apex's."""
+"""AdamW: by Shardline's kernel for the GPU or for offloaded state, and otherwise by torch's."""
 
-import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-import torch
-from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ..errors import UserError
-from ..parallel.data.buckets import Slab
+from ..parallel.comm.control import Control
 from ..parallel.device import fusing
-
-Update = Callable[[int, float, float], None]  # its number from 1, the learning rate, and the gradient's divisor
-
-APEX_REMEDY = (
-    "Set `optim: adamw_torch`, which takes the same steps faster. Or build apex on every node, with the CUDA toolkit "
-    "that torch was built for: `git clone https://github.com/NVIDIA/apex && APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip "
-    "install --no-build-isolation ./apex`. Do not `pip install apex`: that is an unrelated web toolkit."
-)
+from . import cpu_adamw
+from .optimizer import Operands, Optimizer, Update, round_masters
 
 
 @dataclass(frozen=True)
-class AdamSettings:
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-8
+class AdamW(Optimizer):
+    state = ("adam-mean", "adam-mean-square")
+
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
     weight_decay: float = 0.0  # for matrices; never for biases and norms
-    apex: bool = False
-    own_cpu_kernel: bool = False  # for offloaded state, if every rank can build it
+    own_cpu_kernel: bool = False
 
+    def updater(self, operands: Sequence[Operands], matrices: bool, offloaded: bool) -> Update:
+        own = self if matrices else replace(self, weight_decay=0.0)
+        if offloaded and self.own_cpu_kernel:
+            kernel = cpu_adamw.in_one_pass(operands)
+        elif not offloaded and fusing():
+            from ..gpu_kernels.adamw import TensorTable
 
-class Operands(NamedTuple):
-    master: Tensor
-    grad: Tensor
-    mean: Tensor
-    mean_square: Tensor
-    weights: Tensor
+            kernel = TensorTable([each.tensors for each in operands]).update
+        else:
+            return lambda *step: own._with_torch(operands, *step)
+        return lambda *step: kernel(*own._coefficients(*step))
 
+    def for_offload(self, control: Control) -> tuple["AdamW", list[str]]:
+        """All ranks take the same kernel, as they must round their copies of a weight alike."""
+        if reason := next(filter(None, control.gather(cpu_adamw.why_building_fails())), None):
+            slower = "so torch's slower one runs. Install gcc, or set CC to a compiler with OpenMP"
+            return self, [f"Warning: the kernel for the offloaded update cannot be built ({reason}), {slower}."]
+        return replace(self, own_cpu_kernel=True), []
 
-@dataclass(frozen=True)
-class SlabState:
-    slab: Slab
-    master: Tensor  # in fp32 training on one device, the weights themselves
-    mean: Tensor
-    mean_square: Tensor
+    def _coefficients(self, number: int, learning_rate: float, divisor: float) -> list[float]:
+        """As Shardline's kernels take them."""
+        return [
+            1 / divisor,
+            1 - self.adam_beta1,
+            1 - self.adam_beta2,
+            1 - learning_rate * self.weight_decay,
+            learning_rate / (1 - self.adam_beta1**number),
+            (1 - self.adam_beta2**number) ** -0.5,
+            self.adam_epsilon,
+        ]
 
-    @property
-    def operands(self) -> Operands:
-        return Operands(self.master, self.slab.grad, self.mean, self.mean_square, self.slab.data)
-
-
-def by_decay(states: Sequence[SlabState], settings: AdamSettings) -> list[tuple[list[Operands], AdamSettings]]:
-    """The matrices and the vectors, if there are any, each with their settings."""
-    matrices = [state.operands for state in states if state.master.ndim > 1]
-    vectors = [state.operands for state in states if state.master.ndim == 1]
-    return [group for group in ((matrices, settings), (vectors, replace(settings, weight_decay=0.0))) if group[0]]
-
-
-def updater(states: Sequence[Operands], settings: AdamSettings) -> Update:
-    return (_with_apex if settings.apex else _in_one_pass if fusing() else with_torch)(states, settings)
-
-
-def coefficients(settings: AdamSettings, number: int, learning_rate: float, divisor: float) -> list[float]:
-    """As Shardline's kernels take them."""
-    return [
-        1 / divisor,
-        1 - settings.beta1,
-        1 - settings.beta2,
-        1 - learning_rate * settings.weight_decay,
-        learning_rate / (1 - settings.beta1**number),
-        (1 - settings.beta2**number) ** -0.5,
-        settings.epsilon,
-    ]
-
-
-def round_masters(states: Sequence[Operands]) -> None:
-    if states and states[0].weights.data_ptr() != states[0].master.data_ptr():
-        torch._foreach_copy_([state.weights for state in states], [state.master for state in states])
-
-
-def check_apex(on_gpu: bool) -> None:
-    needs = "`optim: adamw_apex_fused` needs NVIDIA's apex"
-    if importlib.util.find_spec("amp_C") is None:  # looked for first, so that no other `apex` is imported
-        raise UserError(f"{needs} with its CUDA extensions, which are not installed. {APEX_REMEDY}")
-    try:
-        importlib.import_module("amp_C")
-        importlib.import_module("apex.optimizers")
-    except ImportError as error:
-        raise UserError(f"{needs}, which fails to load, as after a change of torch: {error}. {APEX_REMEDY}") from None
-    if not on_gpu:
-        raise UserError(f"{needs}, which runs only on a GPU, and this job uses none. Set `optim: adamw_torch`.")
-
-
-def _in_one_pass(states: Sequence[Operands], settings: AdamSettings) -> Update:
-    from ..gpu_kernels.adamw import TensorTable
-
-    table = TensorTable(states)
-    return lambda *step: table.update(*coefficients(settings, *step))
-
-
-def with_torch(states: Sequence[Operands], settings: AdamSettings) -> Update:
-    def update(number: int, learning_rate: float, divisor: float) -> None:
-        first = states[0].master
+    def _with_torch(self, operands: Sequence[Operands], number: int, learning_rate: float, divisor: float) -> None:
+        masters, grads, means, mean_squares, _ = map(list, zip(*(each.tensors for each in operands), strict=True))
         adamw(
-            [state.master for state in states],
-            [state.grad for state in states],
-            [state.mean for state in states],
-            [state.mean_square for state in states],
-            [],
-            list(first.new_full((len(states),), number - 1).unbind()),
+            *(masters, grads, means, mean_squares, []),
+            list(masters[0].new_full((len(operands),), number - 1).unbind()),
             fused=True,
-            grad_scale=first.new_full((), divisor),
+            grad_scale=masters[0].new_full((), divisor),
             amsgrad=False,
-            beta1=settings.beta1,
-            beta2=settings.beta2,
+            beta1=self.adam_beta1,
+            beta2=self.adam_beta2,
             lr=learning_rate,
-            weight_decay=settings.weight_decay,
-            eps=settings.epsilon,
+            weight_decay=self.weight_decay,
+            eps=self.adam_epsilon,
             maximize=False,
         )
-        round_masters(states)
-
-    return update
-
-
-def _with_apex(states: Sequence[Operands], settings: AdamSettings) -> Update:
-    """It works on the engine's own moments, so checkpoints are the same with it and without."""
-    from apex.optimizers import FusedAdam
-
-    masters, grads = [state.master.detach() for state in states], [state.grad for state in states]
-    betas = (settings.beta1, settings.beta2)
-    optimizer = FusedAdam(masters, betas=betas, eps=settings.epsilon, weight_decay=settings.weight_decay)
-    for master, grad, state in zip(masters, grads, states, strict=True):
-        master.grad = grad
-        optimizer.state[master] = {"exp_avg": state.mean, "exp_avg_sq": state.mean_square}
-
-    def update(number: int, learning_rate: float, divisor: float) -> None:
-        if divisor != 1:
-            torch._foreach_div_(grads, divisor)
-        optimizer.param_groups[0].update(lr=learning_rate, step=number - 1)
-        optimizer.step()
-        round_masters(states)
-
-    return update
+        round_masters(operands)

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .adamw import AdamSettings, Operands, Update, coefficients, round_masters
+from .optimizer import Operands, round_masters
 
 CHUNK = 2**16  # elements that a thread takes at a time
 FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
@@ -94,17 +94,17 @@ def why_building_fails() -> str | None:
     return None
 
 
-def in_one_pass(states: Sequence[Operands], settings: AdamSettings) -> Update:
-    """The tensors must stay where they are."""
+def in_one_pass(states: Sequence[Operands]) -> Callable[..., None]:
+    """The update takes the kernel's `Coefficients`. The tensors must stay where they are."""
     rounds, rows = states[0].weights.dtype == torch.bfloat16, []
     for state in states:
         starts = np.arange(0, size := state.master.numel(), CHUNK, dtype=np.int64)
-        *addresses, weights = (tensor.data_ptr() + starts * tensor.itemsize for tensor in state)
+        *addresses, weights = (tensor.data_ptr() + starts * tensor.itemsize for tensor in state.tensors)
         rows.append(np.column_stack([*addresses, weights * rounds, np.minimum(CHUNK, size - starts)]))
     table, kernel, threads = np.concatenate(rows), _kernel(), torch.get_num_threads()
 
-    def update(number: int, learning_rate: float, divisor: float) -> None:
-        values = np.array(coefficients(settings, number, learning_rate, divisor), np.float32)
+    def update(*coefficients: float) -> None:
+        values = np.array(coefficients, np.float32)
         kernel(table.ctypes, len(table), values.ctypes, threads)
         if not rounds:
             round_masters(states)

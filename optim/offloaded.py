@@ -1,7 +1,7 @@
-"""AdamW on masters and moments in host memory, a bucket at a time.
+"""An optimizer's update of masters and state in host memory, a bucket at a time.
 
 While the CPU updates one bucket, the next ones' gradients come down and the last one's weights go up. The host thus
-needs only a few buckets of each, beside its 12 bytes a weight.
+needs only a few buckets of each, beside those.
 """
 
 from collections import deque
@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ..parallel.offload.copy_stream import Copying, CopyStream
 from ..parallel.partition import fill_in_order
-from .adamw import AdamSettings, Operands, SlabState, Update, by_decay, round_masters, with_torch
-from .cpu_adamw import in_one_pass
+from .optimizer import Operands, Optimizer, Update, by_dimensions, round_masters
 
 BUCKET_ELEMENTS = 2**25
 BUCKETS_UNDER_WAY = 3
@@ -28,21 +27,21 @@ class _Bucket(NamedTuple):
 
 
 class HostUpdate:
-    def __init__(self, states: Sequence[SlabState], settings: AdamSettings) -> None:
-        sample, updater = states[0].slab.data, in_one_pass if settings.own_cpu_kernel else with_torch
+    def __init__(self, operands: Sequence[Operands], optimizer: Optimizer) -> None:
+        sample = operands[0].weights
         self._stream = CopyStream(
             sample.device
         )  # just one: when a buffer's gradients are down, its last weights are up
-        size = min(BUCKET_ELEMENTS, sum(state.master.numel() for state in states))
+        size = min(BUCKET_ELEMENTS, sum(each.master.numel() for each in operands))
         buffers = [
             [self._stream.host_buffer(size, dtype) for dtype in (torch.float32, sample.dtype)]
             for _ in range(BUCKETS_UNDER_WAY)
         ]
         self._buckets: list[_Bucket] = []
-        for group, its_settings in by_decay(states, settings):
+        for group, matrices in by_dimensions(operands):
             for own in fill_in_order(((part, len(part.master)) for part in _flat_parts(group, size)), size):
                 staged = _staged(own, *buffers[len(self._buckets) % BUCKETS_UNDER_WAY])
-                self._buckets.append(_Bucket(own, staged, updater(staged, its_settings)))
+                self._buckets.append(_Bucket(own, staged, optimizer.updater(staged, matrices, offloaded=True)))
         # In the caller's thread, the CPUs would wait while it starts the copies.
         self._worker = ThreadPoolExecutor(1, initializer=self._stream.use_its_device)
 
@@ -76,7 +75,7 @@ class HostUpdate:
 
 def _flat_parts(group: Sequence[Operands], size: int) -> Iterator[Operands]:
     for operands in group:
-        yield from map(Operands, *(tensor.view(-1).split(size) for tensor in operands))
+        yield from map(Operands.of, *(tensor.view(-1).split(size) for tensor in operands.tensors))
 
 
 def _staged(own: Sequence[Operands], grads: Tensor, weights: Tensor) -> list[Operands]:

@@ -1,4 +1,4 @@
-"""AdamW with fp32 master weights, each DP rank keeping the state of its own rows (ZeRO-1)."""
+"""An optimizer with fp32 master weights, each DP rank keeping the state of its own rows (ZeRO-1)."""
 
 from collections.abc import Sequence
 
@@ -7,28 +7,31 @@ import torch
 from ..parallel.comm.group import Group
 from ..parallel.data.buckets import Bucket, Slab, gather_weights
 from ..parallel.timeline import Activity, Timeline
-from .adamw import AdamSettings, SlabState, Update, by_decay, round_masters, updater
 from .offloaded import HostUpdate
+from .optimizer import Operands, Optimizer, Update, by_dimensions, round_masters
 
 
-class ShardedAdamW:
+class ShardedOptimizer:
     def __init__(
         self,
         owned: Sequence[Slab],
         buckets: Sequence[Bucket],
         replicas: Group,
-        settings: AdamSettings,
+        optimizer: Optimizer,
         timeline: Timeline,
         offloaded: bool,
     ) -> None:
         """If `offloaded`, the state is in host memory, and the CPU updates it."""
         self._timeline = timeline
         self._buckets, self._replicas = buckets, replicas
-        self.states = [_initial_state(slab, offloaded) for slab in owned]
         self.updates = 0
-        self._on_host = HostUpdate(self.states, settings) if offloaded and owned else None
+        self.operands = {slab: _initial_operands(slab, optimizer, offloaded) for slab in owned}
+        operands = list(self.operands.values())
+        self._on_host = HostUpdate(operands, optimizer) if offloaded and owned else None
         self._updaters: list[Update] = (
-            [self._on_host] if self._on_host else [updater(*group) for group in by_decay(self.states, settings)]
+            [self._on_host]
+            if self._on_host
+            else [optimizer.updater(*group, False) for group in by_dimensions(operands)]
         )
 
     def publish_masters(self) -> None:
@@ -36,7 +39,7 @@ class ShardedAdamW:
         if self._on_host:
             self._on_host.publish_masters()
         else:
-            round_masters([state.operands for state in self.states])
+            round_masters(list(self.operands.values()))
         self._share_weights()
 
     def step(self, learning_rate: float, gradient_divisor: float) -> None:
@@ -52,8 +55,8 @@ class ShardedAdamW:
             gather_weights(bucket, self._replicas)
 
 
-def _initial_state(slab: Slab, offloaded: bool) -> SlabState:
+def _initial_operands(slab: Slab, optimizer: Optimizer, offloaded: bool) -> Operands:
     master = slab.data
     if offloaded or master.dtype != torch.float32:
         master = torch.empty_like(master, dtype=torch.float32, device="cpu" if offloaded else master.device)
-    return SlabState(slab, master, torch.zeros_like(master), torch.zeros_like(master))
+    return Operands(master, slab.grad, tuple(torch.zeros_like(master) for _ in optimizer.state), slab.data)

@@ -1,25 +1,19 @@
 """Readies the CPUs to update offloaded state. All ranks call these together."""
 
 import os
-from dataclasses import replace
 
 import torch
 
-from ..optim.adamw import AdamSettings
-from ..optim.cpu_adamw import why_building_fails
+from ..optim.optimizer import Optimizer
 from .cgroups import cpu_limits
 from .world import World
 
 
-def ready_for_offload(world: World, adam: AdamSettings) -> tuple[AdamSettings, list[str]]:
-    """With what to say. All ranks take the same kernel, as they must round their copies of a weight alike."""
+def ready_for_offload(world: World, optimizer: Optimizer) -> tuple[Optimizer, list[str]]:
+    """With what to say."""
     if world.cluster.on_gpu:
         take_share_of_cores(world)
-    notices = ["The offloaded update runs on the CPU, so apex is not used."] * adam.apex
-    if reason := next(filter(None, world.control.gather(why_building_fails())), None):
-        slower = "so torch's slower one runs. Install gcc, or set CC to a compiler with OpenMP"
-        return adam, [*notices, f"Warning: the kernel for the offloaded update cannot be built ({reason}), {slower}."]
-    return replace(adam, own_cpu_kernel=True), notices
+    return optimizer.for_offload(world.control)
 
 
 def take_share_of_cores(world: World) -> None:

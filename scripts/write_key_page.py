@@ -9,11 +9,13 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from shardline.corpus.settings import Keys
+from shardline.optim.registry import OPTIMIZERS
 from shardline.training.config.key_tables import IGNORED, OFF, OLD_NAMES, UNSUPPORTED
 from shardline.training.config.method_keys import ExportSettings
 from shardline.training.config.settings import Settings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "job-keys.md"
+REGISTRIES: dict[str, Iterable[str]] = {"optim": OPTIMIZERS}
 MARK = "<!-- scripts/write_key_page.py writes the rest of this page. -->"
 
 
@@ -26,7 +28,7 @@ def current_page() -> str:
 
 def _section(group: type[Keys]) -> str:
     fields = {name: group.model_fields[name] for name in inspect.get_annotations(group)}
-    rows = ([f"`{name}`", _default(field), _meaning(field)] for name, field in fields.items())
+    rows = ([f"`{name}`", _default(field), _meaning(name, field)] for name, field in fields.items())
     return f"## {inspect.getdoc(group)}\n\n{_table(['Key', 'Default', 'Meaning'], rows)}"
 
 
@@ -39,8 +41,8 @@ def _default(field: FieldInfo) -> str:
     return f"`{','.join(value) if isinstance(value, tuple) else value}`" if value else ""
 
 
-def _meaning(field: FieldInfo) -> str:
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+def _meaning(name: str, field: FieldInfo) -> str:
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else REGISTRIES.get(name, ())
     return f"{field.description}" + (f". One of {_names(choices, ', ')}" if choices else "")
 
 

@@ -9,7 +9,6 @@ import torch
 from .. import __version__
 from ..checkpoints_tools.adapters.adapter import config_file
 from ..checkpoints_tools.hf_writer import with_dtype
-from ..checkpoints_tools.weights import KINDS
 from ..errors import UserError
 from ..runtime.display import Display
 from ..runtime.world import World
@@ -121,7 +120,7 @@ def _contents(settings: Settings, run: Run) -> Contents:
     model, engine = run.model, run.engine
     # The config of a model that is trained from scratch describes no weights yet.
     files = with_dtype(model.companions, settings.dtype) if settings.train_from_scratch else model.companions
-    held = engine.state(["weights"] if settings.save_only_model else KINDS, each_once=True)
+    held = engine.state(["weights"] if settings.save_only_model else engine.kinds, each_once=True)
     dtype = torch.float32
     if model.method.adapter_config:
         files = files | config_file(model.method.adapter_config)

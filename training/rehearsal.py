@@ -14,7 +14,6 @@ from ..corpus.rows.example import IGNORED_LABEL, Example
 from ..errors import UserError
 from ..models.media import Medium
 from ..models.tuning import is_lora
-from ..optim.adamw import check_apex
 from ..parallel.fake_mesh import FakeMesh
 from ..parallel.partition import partition_aligned
 from ..parallel.pipeline.schedule import micro_batches_in_flight
@@ -60,8 +59,7 @@ class Rehearser:
             raise UserError(
                 "A rehearsal needs a GPU, and there is none. `use_cpu=true` times a small model on the CPU."
             )
-        if settings.adam.apex:
-            check_apex(on_gpu=not settings.use_cpu)
+        settings.optimizer.check(on_gpu=not settings.use_cpu)
         self._settings, self._plan, self._workload = settings, estimate.plan, estimate.candidate.workload
         self._world = join_world(settings.use_cpu, settings.ddp_timeout, settings.dtype.itemsize)
         here, planned = self._world.cluster, estimate.candidate.cluster
@@ -134,9 +132,9 @@ class Rehearser:
         plan, workload, architecture = self._plan, self._workload, self._workload.architecture
         mesh = FakeMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
         longest = workload.longest // self._settings.examples_together
-        dtype, adam = self._settings.dtype, self._settings.adam
-        adam = ready_for_offload(self._world, adam)[0] if plan.offload_optimizer else adam
-        engine = Engine(architecture, workload.tuning, plan, mesh, dtype, adam, longest, workload.compressed)
+        dtype, optimizer = self._settings.dtype, workload.optimizer
+        optimizer = ready_for_offload(self._world, optimizer)[0] if plan.offload_optimizer else optimizer
+        engine = Engine(architecture, workload.tuning, plan, mesh, dtype, optimizer, longest, workload.compressed)
         engine.loss_scale.value = 1.0  # fp16's first steps would overflow, and skip the update
         for _, piece, value in engine.weights():
             if value.ndim == 1 and not piece.name.endswith(".bias"):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from ...errors import UserError, describe_invalid
 from ...parallel.shards import Piece
@@ -41,7 +41,7 @@ class StoredPiece(Record):
 
 
 class ShardFile(Record):
-    kind: Kind
+    kind: Annotated[Kind, Field(pattern="^[a-z][a-z-]*$")]  # it starts the names of files
     bytes: int
     header_crc32: int
     pieces: tuple[StoredPiece, ...]
@@ -65,7 +65,7 @@ class Manifest(Record):
         return list(dict.fromkeys(["weights", *(file.kind for file in self.files.values())]))
 
     def tensors_with(self, kind: Kind) -> set[str]:
-        """A tensor that does not train has no moments."""
+        """A tensor that does not train has no optimizer state."""
         return {stored.tensor for file in self.files.values() if file.kind == kind for stored in file.pieces}
 
     def piece(self, stored: StoredPiece) -> Piece:

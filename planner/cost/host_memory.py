@@ -8,7 +8,6 @@ from ...optim.offloaded import BUCKET_ELEMENTS, BUCKETS_UNDER_WAY
 from ...parallel.comm.channels import RECEIVES_AHEAD
 from ...parallel.offload.activations import PAGE_BYTES
 from .candidate import Candidate
-from .memory import OPTIMIZER_BYTES
 from .rank_model import Stage
 from .traffic import GRADIENT_BYTES
 
@@ -31,11 +30,12 @@ def of_rank(candidate: Candidate, stage: Stage, in_flight: int, recomputed: Reco
     inputs = len(candidate.model.offloading(stage, recomputed)) * min(in_flight, micro_batches)
     needed += inputs * -(-share // PAGE_BYTES) * PAGE_BYTES
     owned = size.trained / layout.dp
+    state = owned * workload.optimizer.bytes_per_weight
     if candidate.offload_optimizer:
         staged = BUCKETS_UNDER_WAY * min(owned, BUCKET_ELEMENTS)
-        needed += owned * OPTIMIZER_BYTES + staged * (GRADIENT_BYTES + workload.value_bytes)
+        needed += state + staged * (GRADIENT_BYTES + workload.value_bytes)
     frozen = 0 if workload.tuning.lora else (size.weights - size.trained) * workload.value_bytes
-    return HostBytes(needed, owned * OPTIMIZER_BYTES + frozen / layout.dp)
+    return HostBytes(needed, state + frozen / layout.dp)
 
 
 def by_node(candidate: Candidate, by_stage: Sequence[HostBytes]) -> dict[int, HostBytes]:

@@ -11,7 +11,6 @@ from .traffic import GRADIENT_BYTES
 
 USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
 CONTEXT_BYTES = 1.25 * 2**30  # CUDA's and NCCL's own
-OPTIMIZER_BYTES = 12  # for a weight that trains: its master and two moments
 
 
 def usable_bytes(device: Device) -> float:
@@ -19,11 +18,12 @@ def usable_bytes(device: Device) -> float:
 
 
 def state_bytes(candidate: Candidate, stage: Stage) -> float:
-    """Weights, gradients, masters and Adam's moments. This much is needed whatever the batch."""
+    """Weights, gradients, masters and the optimizer's state. This much is needed whatever the batch."""
     size, value_bytes = candidate.model.size(stage), candidate.workload.value_bytes
-    sharded = OPTIMIZER_BYTES - 4 * (value_bytes == 4)  # fp32 weights are their own masters
+    whole = candidate.workload.optimizer.bytes_per_weight
+    sharded = whole - 4 * (value_bytes == 4)  # fp32 weights are their own masters
     if candidate.offload_optimizer:
-        sharded = 0 if candidate.cluster.on_gpu else OPTIMIZER_BYTES
+        sharded = 0 if candidate.cluster.on_gpu else whole
     return size.weight_bytes(value_bytes) + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.dp)
 
 

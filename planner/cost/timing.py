@@ -24,7 +24,7 @@ FUSED_CALL_SECONDS = 20e-6
 TOWER_BLOCK_CALLS = 20
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
 DEQUANTISING_VALUES = 1.3  # for a weight: its code is read, and its value written
-UPDATE_BYTES = 34  # for a weight: its gradient's norm, and AdamW
+UPDATE_BYTES = 10  # for a weight: its gradient is read for the norm and for the update, and its value written
 
 
 def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, deferring: bool) -> StageTimes:
@@ -92,7 +92,11 @@ def update_seconds(candidate: Candidate, stage: Stage) -> float:
     if candidate.offload_optimizer:
         neighbours = max(candidate.cluster.node_sizes.values())
         return owned * max(neighbours / HOST_UPDATE_RATE, GRADIENT_BYTES / HOST_LINK_RATE)
-    return owned * UPDATE_BYTES / candidate.devices[stage.number].bandwidth
+    return (
+        owned
+        * (UPDATE_BYTES + 2 * candidate.workload.optimizer.bytes_per_weight)
+        / candidate.devices[stage.number].bandwidth
+    )
 
 
 def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_weight: int) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from ...corpus.batches.regroup import regroup
 from ...models.architecture import Architecture
 from ...models.flops import TrainingFlops
 from ...models.tuning import FULL, Tuning
+from ...optim.adamw import AdamW
+from ...optim.optimizer import Optimizer
 
 
 class TokenCounts(NamedTuple):
@@ -43,6 +45,7 @@ class Workload:
     pairs: bool = False
     compressed: bool = False
     media: MediaLoad | None = None
+    optimizer: Optimizer = field(default_factory=AdamW)
 
     @functools.cached_property
     def uniform(self) -> bool:

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from shardline.cli.main import main
-from shardline.optim import adamw, cpu_adamw, offloaded
+from shardline.optim import adamw, cpu_adamw
+from shardline.optim.optimizer import Operands
 from shardline.runtime import cgroups
 from shardline.runtime.host_cpus import take_share_of_cores
 from shardline.runtime.world import join_world
@@ -46,8 +47,8 @@ def test_the_kernel_takes_the_steps_of_torch_in_fp64_and_stays_within_its_tensor
     master, grad, mean, mean_square = whole = torch.zeros(4, sum(sizes))
     weights, exact = torch.zeros(sum(sizes), dtype=dtype), master.normal_().double()[:-5]
     master[-5:] = 0
-    parts = list(map(adamw.Operands, *(tensor.split(sizes) for tensor in (*whole, weights))))
-    update = cpu_adamw.in_one_pass(parts[:-1], adamw.AdamSettings(0.8, 0.9, 1e-3, 0.1))
+    parts = list(map(Operands.of, *(tensor.split(sizes) for tensor in (*whole, weights))))
+    update = adamw.AdamW(0.8, 0.9, 1e-3, 0.1, own_cpu_kernel=True).updater(parts[:-1], matrices=True, offloaded=True)
     optimizer = torch.optim.AdamW([exact], 0.01, (0.8, 0.9), 1e-3, 0.1)
     for number in (1, 2, 3):
         exact.grad = grad.normal_().double()[:-5] / 3
@@ -70,7 +71,7 @@ def _train_without_a_compiler_on_rank_1(arguments):
     if os.environ["RANK"] == "1":
         os.environ["CC"] = "/no/such/compiler"
         cpu_adamw._kernel.cache_clear()
-    offloaded.in_one_pass = None
+    cpu_adamw.in_one_pass = None
     main(["train", *arguments])
 
 

@@ -17,7 +17,8 @@ from shardline.models.architecture import read_architecture
 from shardline.models.layers import alibi, sdpa
 from shardline.models.tuning import Tuning, is_lora
 from shardline.optim import offloaded
-from shardline.optim.adamw import AdamSettings
+from shardline.optim.adamw import AdamW
+from shardline.optim.apex import ApexAdamW
 from shardline.parallel.data import buckets
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.offload import activations
@@ -38,7 +39,7 @@ from shardline.training.startup import first_weights
 from .jobs import job_arguments
 from .ranks import run_ranks
 
-ADAM = AdamSettings(beta2=0.95, weight_decay=0.1)
+ADAM = AdamW(adam_beta2=0.95, weight_decay=0.1)
 LEARNING_RATE = 1e-3
 MAX_GRAD_NORM = 0.1  # low enough to clip at every step
 
@@ -119,7 +120,8 @@ def build_engine(folder, setup, longest):
     tuning = replace(adapter.tuning, quantisation=setup.quantisation) if adapter else Tuning(setup.trained)
     plan = plan_of(setup, architecture, longest)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
-    adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else replace(ADAM, apex=setup.apex)
+    adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else ADAM
+    adam = ApexAdamW(**vars(adam)) if setup.apex else adam
     pixels = setup.vision_processor and PixelFeed(architecture.vision, world.device, setup.vision_processor)
     engine = Engine(architecture, tuning, plan, mesh, setup.dtype, adam, longest, pixels=pixels)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)

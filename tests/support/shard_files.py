@@ -6,6 +6,8 @@ import zlib
 import torch
 from safetensors.torch import load_file
 
+KINDS = ("weights", "adam-mean", "adam-mean-square")
+
 
 def assemble(*folders, kind="weights"):
     manifest = json.loads((folders[0] / "manifest.json").read_text())

@@ -10,14 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardline.checkpoints_tools.weights import KINDS
 from shardline.errors import UserError
 from shardline.training.engine.engine import StepResult
 from shardline.training.reporting.guards import FATAL_ZERO_STREAK, ZeroGradients
 
 from support import faults
 from support.jobs import logged, read_state, run_job, run_on_nodes
-from support.shard_files import assemble
+from support.shard_files import KINDS, assemble
 
 FLAG = "guessing among"
 

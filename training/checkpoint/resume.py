@@ -13,6 +13,7 @@ from ...corpus.settings import CorpusSettings, MediaKeys
 from ...errors import UserError
 from ...models.architecture import Architecture, differences
 from ...models.shards import trained_shapes
+from ...optim.optimizer import Optimizer
 from ...parallel.comm.control import Control
 from ...runtime.display import Display
 from ..config.method_keys import PreferenceKeys, QuantisationKeys
@@ -56,9 +57,11 @@ def open_checkpoint(checkpoint: Checkpoint, architecture: Architecture, node: in
     return Resumed(name, folders, ShardReader(manifest, folders), SavedState.model_validate(manifest.training))
 
 
-def check_same_method(resumed: Resumed, model: Model) -> None:
+def check_same_method(resumed: Resumed, model: Model, optimizer: Optimizer) -> None:
     manifest, lora = resumed.shards.manifest, model.method.tuning.lora
-    then = {name: manifest.tensors[name].shape for name in manifest.tensors_with("adam-mean")}
+    if set(manifest.kinds) != {"weights", *optimizer.state}:
+        raise UserError(f"{resumed.name} holds the state of another optimizer. Set `optim` back. {_NEW_RUN}")
+    then = {name: manifest.tensors[name].shape for name in manifest.tensors_with(optimizer.state[0])}
     for change, same in (
         ("trains other tensors", then == trained_shapes(model.architecture, model.method.tuning)),
         ("has another LoRA scale", resumed.state.lora_scale == (lora.scale if lora else None)),

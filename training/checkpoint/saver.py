@@ -18,7 +18,7 @@ from torch import Tensor
 from ...checkpoints_tools.owned_folder import sync, sync_folder
 from ...checkpoints_tools.shards.manifest import MANIFEST, Manifest, write_manifest
 from ...checkpoints_tools.shards.writer import Share, write_shard_files
-from ...checkpoints_tools.weights import KINDS, Kind, SourceTensor, dtype_name, in_bands
+from ...checkpoints_tools.weights import Kind, SourceTensor, dtype_name, in_bands
 from ...errors import UserError
 from ...parallel.comm.control import Control
 from ...parallel.shards import Piece
@@ -107,7 +107,8 @@ class Saver:
             (band, kind): value[band.slices_in(piece)] for kind, piece, value in held for band in in_bands([piece])
         }
         owner = f"rank{self._background.rank}"
-        shares = [Share(owner, kind, [band for band, its in values if its == kind]) for kind in KINDS]
+        kinds = dict.fromkeys(kind for _, kind in values)
+        shares = [Share(owner, kind, [band for band, its in values if its == kind]) for kind in kinds]
 
         def read(band: Piece, kind: Kind) -> Tensor:
             if values[band, kind].is_cuda:  # a new thread starts on GPU 0, where every rank would open a context

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,8 +20,9 @@ from pydantic import (
 )
 
 from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Seed, Text, comma_separated
-from ...errors import UserError
-from ...optim.adamw import AdamSettings
+from ...errors import UserError, one_of
+from ...optim.optimizer import Optimizer
+from ...optim.registry import OPTIMIZERS
 from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys, QuantisationKeys, TowerKeys
 from .yaml_text import read_yaml
 
@@ -45,6 +47,12 @@ def _offload_choice(value: object) -> object:
     if (choice := _true_or_false(value)) not in (True, False, "auto"):
         raise ValueError("it should be true, false or auto")
     return choice
+
+
+def _known_optimizer(name: str) -> str:
+    if name not in OPTIMIZERS:
+        raise ValueError(one_of(OPTIMIZERS))
+    return name
 
 
 def _share_or_count(value: float) -> float:
@@ -82,7 +90,7 @@ class StepKeys(Keys):
 class OptimizerKeys(Keys):
     """Optimizer"""
 
-    optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_apex_fused"] = "adamw_torch"
+    optim: Annotated[str, AfterValidator(_known_optimizer)] = "adamw_torch"
     """All are AdamW. The first two are the same here, and the last is [NVIDIA apex's](gpu.md#nvidia-apex)"""
     learning_rate: NonNegativeFloat = 5e-5
     """At its peak. 0 trains nothing, and gets a warning"""
@@ -276,9 +284,9 @@ class Settings(
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
     @property
-    def adam(self) -> AdamSettings:
-        apex = self.optim == "adamw_apex_fused"
-        return AdamSettings(self.adam_beta1, self.adam_beta2, self.adam_epsilon, self.weight_decay, apex)
+    def optimizer(self) -> Optimizer:
+        kind = OPTIMIZERS[self.optim]
+        return kind(**self.model_dump(include={field.name for field in fields(kind)}))
 
     def changes_since(self, job: Mapping[str, Any]) -> dict[str, str]:
         """From a checkpoint's keys, but for those that only say where a run starts and writes."""

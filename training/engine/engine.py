@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...checkpoints_tools.weights import KINDS, Kind
+from ...checkpoints_tools.weights import Kind
 from ...corpus.batches.regroup import regroup
 from ...corpus.rows.example import Example
 from ...models.architecture import Architecture
@@ -19,9 +19,9 @@ from ...models.micro_batch import MicroBatch
 from ...models.shards import piece_holders, shard_model
 from ...models.tuning import Tuning
 from ...models.vision.tower import Tower
-from ...optim.adamw import AdamSettings
 from ...optim.loss_scale import LossScale
-from ...optim.sharded import ShardedAdamW
+from ...optim.optimizer import Optimizer
+from ...optim.sharded import ShardedOptimizer
 from ...parallel.assembly import assemble_on_rank_zero
 from ...parallel.comm.control import Control, sum_over_world
 from ...parallel.data.buckets import cut_into_slabs
@@ -76,7 +76,7 @@ class Engine:
         plan: Plan,
         mesh: Mesh,
         dtype: torch.dtype,
-        adam: AdamSettings,
+        optimizer: Optimizer,
         longest_example: int,
         compress_pipeline: bool = False,
         pixels: PixelFeed | None = None,
@@ -104,7 +104,8 @@ class Engine:
         self.timeline, self.traffic = Timeline(mesh.device), mesh.traffic
         self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
         owned, buckets = self.gradients.owned, self.gradients.buckets
-        self.optimizer = ShardedAdamW(owned, buckets, mesh.data, adam, self.timeline, plan.offload_optimizer)
+        self.optimizer = ShardedOptimizer(owned, buckets, mesh.data, optimizer, self.timeline, plan.offload_optimizer)
+        self.kinds: list[Kind] = ["weights", *optimizer.state]
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
         self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, compress_pipeline)
 
@@ -154,13 +155,13 @@ class Engine:
         return [*self.frozen_weights(), *self.state(["weights"])]
 
     def state(self, kinds: Sequence[Kind], each_once: bool = False) -> list[Held]:
-        """This rank's rows of the masters and moments. `each_once` leaves out copies of what another rank holds."""
+        """This rank's rows of the masters and the optimizer's state. `each_once` leaves out copies."""
         slabs = set(self.gradients.first_copies if each_once else self.gradients.owned)
         return [
-            Held(kind, state.slab.piece, value)
-            for state in self.optimizer.states
-            for kind, value in zip(KINDS, (state.master, state.mean, state.mean_square), strict=True)
-            if kind in kinds and state.slab in slabs
+            Held(kind, slab.piece, value)
+            for slab, operands in self.optimizer.operands.items()
+            for kind, value in zip(self.kinds, (operands.master, *operands.state), strict=True)
+            if kind in kinds and slab in slabs
         ]
 
     def frozen_weights(self, each_once: bool = False) -> list[Held]:

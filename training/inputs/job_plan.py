@@ -47,6 +47,7 @@ def job_workload(settings: Settings, model: Model, global_batch: int, items: Exa
         pairs=settings.stage == "dpo",
         compressed=settings.pipeline_compression == "int8",
         media=media,
+        optimizer=settings.optimizer,
     )
 
 

@@ -1,7 +1,6 @@
 """What `train` would refuse in a job's keys, as far as one machine can tell without the weights. Nothing is kept."""
 
 from ...errors import UserError
-from ...optim.adamw import check_apex
 from ...parallel.tensor.quantised import check_bitsandbytes
 from ...planner.search.layouts import check_constraints
 from ..checkpoint.folders import inspect_checkpoint, survey
@@ -13,8 +12,7 @@ from ..inputs.model import Model, locate_reference_model
 
 
 def check_libraries(settings: Settings, has_gpu: bool) -> None:
-    if settings.adam.apex:
-        check_apex(on_gpu=has_gpu and not settings.use_cpu)
+    settings.optimizer.check(on_gpu=has_gpu and not settings.use_cpu)
     if settings.quantization_bit:
         check_bitsandbytes()
 

@@ -131,7 +131,7 @@ def _prepare(
         settings, model, notices = follow_adapters(settings, model, resumed.state.job if resumed else None)
         display.say(*notices)
         if resumed:
-            check_same_method(resumed, model)
+            check_same_method(resumed, model, settings.optimizer)
             check_same_quantisation(resumed, settings)
         # LoRA's checkpoints hold only the adapter.
         base = open_base(settings, model, display) if method.tuning.lora or not resumed else None
@@ -174,7 +174,9 @@ def _prepare(
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     world.supervision.take_stage(mesh.coordinate.stage)
     begin("while making room for the weights")
-    adam, warnings = ready_for_offload(world, settings.adam) if plan.offload_optimizer else (settings.adam, [])
+    optimizer, warnings = (
+        ready_for_offload(world, settings.optimizer) if plan.offload_optimizer else (settings.optimizer, [])
+    )
     display.say(*warnings)
     compress = settings.pipeline_compression == "int8"
     pixels = None
@@ -182,7 +184,7 @@ def _prepare(
         decoders = settings.dataloader_num_workers or share_of_cores(world.local_size)
         pixels = PixelFeed(model.vision_processor.vision, world.device, model.vision_processor, decoders)
     engine = Engine(
-        architecture, method.tuning, plan, mesh, settings.dtype, adam, corpus.train.longest, compress, pixels
+        architecture, method.tuning, plan, mesh, settings.dtype, optimizer, corpus.train.longest, compress, pixels
     )
     steps = range(resumed.state.step if resumed else 0, len(rates))
     world.supervision.memory_remedy = in_a_step = remedy_in_a_step(plan, mesh.coordinate.stage, corpus.train.longest)

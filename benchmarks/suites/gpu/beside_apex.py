@@ -9,13 +9,15 @@ import sys
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, rand_like
 
 from shardline.models.architecture import read_architecture
 from shardline.models.layers.pointwise import add_and_norm, norm_backward
 from shardline.models.shards import fullest_shard
 from shardline.models.tuning import FULL
-from shardline.optim.adamw import AdamSettings, SlabState, check_apex, updater
+from shardline.optim.adamw import AdamW
+from shardline.optim.apex import ApexAdamW
+from shardline.optim.optimizer import Operands
 from shardline.parallel.data.buckets import cut_into_slabs
 from shardline.parallel.device import start_fusing
 
@@ -38,8 +40,11 @@ def time_updates() -> list[float]:
         parameter.allocate(torch.bfloat16, torch.device("cuda"))
         parameter.grad.normal_()
     slabs = cut_into_slabs(parameters)
-    states = [SlabState(slab, *(torch.rand_like(slab.grad) for _ in range(3))).operands for slab in slabs]
-    updates = [updater(states, AdamSettings(apex=apex)) for apex in (False, True)]
+    states = [
+        Operands.of(rand_like(slab.grad), slab.grad, rand_like(slab.grad), rand_like(slab.grad), slab.data)
+        for slab in slabs
+    ]
+    updates = [optimizer.updater(states, matrices=True, offloaded=False) for optimizer in (AdamW(), ApexAdamW())]
     return [milliseconds(lambda update=update: update(1, job.LEARNING_RATE, 1.01)) for update in updates]  # type: ignore[misc]
 
 
@@ -66,7 +71,7 @@ def time_norms(adding: bool) -> list[float]:
 
 
 def main() -> int:
-    check_apex(on_gpu=torch.cuda.is_available())
+    ApexAdamW().check(on_gpu=torch.cuda.is_available())
     start_fusing()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n| ms | Shardline | apex |\n|---|---|---|")
     in_a_layer = time_norms(adding=True)

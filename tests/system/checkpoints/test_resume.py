@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from shardline.checkpoints_tools.weights import KINDS
 from shardline.corpus.rows.example import Example
 
 from support.baichuan import stored_tensors
@@ -27,7 +26,7 @@ from support.jobs import (
     write_rows,
 )
 from support.plain import save_model
-from support.shard_files import assemble, flip_byte
+from support.shard_files import KINDS, assemble, flip_byte
 
 STOP = 5  # in the second epoch, and between two lines of the log
 

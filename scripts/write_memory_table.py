@@ -52,7 +52,8 @@ def _needs(workload: Workload, gpu: str, offloads: bool) -> str:
     for count in (2**power for power in itertools.count()):
         nodes = -(-count // GPUS_PER_NODE)
         cluster = described_cluster([named_gpu(gpu)] * nodes, count // nodes, workload.value_bytes, LINK_RATE)
-        if found := fastest_plans(workload, cluster, PlanConstraints(offload_layers=0, offload_optimizer=offloads), 1):
+        constraints = PlanConstraints(offload_layers=0).choosing(offload_optimizer=offloads)
+        if found := fastest_plans(workload, cluster, constraints, 1):
             return f"{count}, with {math.ceil(found[0].host_bytes_to_fit / 1e9)} GB"
     raise AssertionError("the counts have no end")
 

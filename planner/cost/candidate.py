@@ -1,4 +1,4 @@
-"""A workload on a cluster, with the parts of a plan that bear on rounding: what the cost models start from."""
+"""A workload on a cluster, with a layout and a plan's choices: what the cost models start from."""
 
 import functools
 from collections.abc import Collection
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ...models.layers.costs import Conditions
 from ...parallel.mesh import Layout
+from ..spec.choices import Choices
 from ..spec.cluster import Cluster, Device
 from ..spec.workload import TokenCounts, Workload
 from .rank_model import RankModel, rank_model
@@ -13,13 +14,10 @@ from .routes import Routes, routes_of
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class Candidate(Choices):
     workload: Workload
     cluster: Cluster
     layout: Layout
-    micro_batch_tokens: int
-    mlp_chunk_tokens: int = 0
-    offload_optimizer: bool = False
 
     @functools.cached_property
     def model(self) -> RankModel:

@@ -21,15 +21,14 @@ from .traffic import GRADIENT_BYTES, NodeTraffic, step_traffic
 
 @dataclass(frozen=True)
 class Estimate:
-    """Each figure is worked out when it is first asked for."""
+    """Each value is worked out when it is first asked for."""
 
     candidate: Candidate
     plan: Plan
 
     @classmethod
     def of(cls, workload: Workload, cluster: Cluster, plan: Plan) -> "Estimate":
-        choices = (plan.layout, plan.micro_batch_tokens, plan.mlp_chunk_tokens, plan.offload_optimizer)
-        return cls(Candidate(workload, cluster, *choices), plan)
+        return cls(Candidate(workload, cluster, plan.layout, **plan.choices), plan)
 
     @property
     def nodes(self) -> int:

@@ -25,7 +25,7 @@ def zero3(workload: Workload, cluster: Cluster, rows_per_device: int) -> Zero3:
     ranks, layers = len(cluster.node_of_rank), workload.architecture.layers
     rows = -(-len(workload.step) // ranks)
     tokens = -(-rows_per_device * workload.tokens // len(workload.step))
-    candidate = Candidate(workload, cluster, Layout(1, 1, ranks, tuple(range(ranks))), int(tokens))
+    candidate = Candidate(workload, cluster, Layout(1, 1, ranks, tuple(range(ranks))), micro_batch_tokens=int(tokens))
     (stage,) = stages_of([layers])
     size = candidate.model.size(stage)
     one_round = 2 * size.weight_bytes(workload.value_bytes) + size.trained * workload.value_bytes

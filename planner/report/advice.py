@@ -98,10 +98,8 @@ def _what_would_fit(workload: Workload, cluster: Cluster, constraints: PlanConst
     if constraints != constraints.withdrawn and fits(constraints=constraints.withdrawn):
         yield "if the job left the layout and the other keys of the plan to the planner"
         return
-    permitted, roomy = (
-        replace(constraints, offload_optimizer=constraints.offload_optimizer or None),
-        cluster.with_host_memory(math.inf),
-    )
+    permitted = constraints.choosing(offload_optimizer=constraints.choices.get("offload_optimizer") or None)
+    roomy = cluster.with_host_memory(math.inf)
     if fits(cluster=roomy, constraints=permitted) and (ample := fastest_plans(workload, roomy, permitted, 1)):
         needed = units.gibibytes(ample[0].host_bytes_to_fit)
         key = "`offload_optimizer: auto` and " * (ample[0].plan.offload_optimizer and permitted != constraints)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .. import units
 from ..cost.estimate import Estimate
 from ..cost.routes import routes_of
+from ..spec.choices import CHOICES
 from ..spec.cluster import Cluster
 from ..spec.plan import Plan
 
@@ -13,19 +14,15 @@ def describe_plan(plan: Plan) -> str:
     layout, nodes = plan.layout, len(set(plan.node_of_rank))
     crossing = routes_of(layout, plan.node_of_rank).crossing
     where = f"{nodes} nodes, with {' and '.join(crossing)} between them" if crossing else "1 node"
-    parts = [
-        f"layers_per_stage {list(plan.layers_per_stage)}",
-        f"micro_batch_tokens {plan.micro_batch_tokens}",
-        f"recompute_layers {one_or_each(plan.recompute_by_stage)}",
-    ]
+    chosen = ((CHOICES[name], value) for name, value in plan.choices.items())
+    tokens, *others = (choice.metadata["in_words"].format(value) for choice, value in chosen if value != choice.default)
+    parts = [f"layers_per_stage {list(plan.layers_per_stage)}", tokens]
+    parts.append(f"recompute_layers {one_or_each(plan.recompute_by_stage)}")
     if any(plan.cheap_recompute_by_stage):
         parts.append(f"layers that recompute only norms and SwiGLU {one_or_each(plan.cheap_recompute_by_stage)}")
-    if plan.mlp_chunk_tokens:
-        parts.append(f"mlp_chunk_tokens {plan.mlp_chunk_tokens}")
+    parts += others
     if any(plan.offload_by_stage):
         parts.append(f"offload_layers {one_or_each(plan.offload_by_stage)}")
-    if plan.offload_optimizer:
-        parts.append("optimizer state in host memory")
     if plan.large_head_chunks:
         parts.append("logits in large chunks")
     if layout.pp > 1:

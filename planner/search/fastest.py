@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ...models.decoder import Recomputed
 from ...parallel.mesh import Layout
@@ -11,33 +11,25 @@ from ..cost import memory, timing
 from ..cost.candidate import Candidate
 from ..cost.estimate import Estimate
 from ..cost.rank_model import stages_of
+from ..spec.choices import CHOICES
 from ..spec.cluster import Cluster
 from ..spec.plan import PlanConstraints
 from ..spec.workload import Workload
 from .layouts import layouts
 from .scheduler import Scheduler
 
-# Larger micro-batches take more memory, and are no faster.
-MOST_GPU_TOKENS = 16384
-MOST_CPU_TOKENS = 1024
-FEWEST_TOKENS = 64
 WORTHWHILE = 0.995  # what takes more memory must cut the time to this share
 WORTH_OFFLOADING = 0.95  # likewise for the optimizer, whose speed on the host is only assumed
 
 
 def fastest_plans(workload: Workload, cluster: Cluster, constraints: PlanConstraints, count: int) -> list[Estimate]:
     """On all of the cluster's ranks: the best plan of up to `count` layouts that fit, the fastest first."""
-
-    def usual_sizes(layout: Layout) -> Iterable[int]:
-        return _micro_batch_sizes(workload, cluster, layout, constraints)
-
-    def smallest_sizes(layout: Layout) -> Iterable[int]:
-        most = constraints.micro_batch_tokens or workload.longest
-        return [most, *(size for size in usual_sizes(layout) if size < most)]
-
     for may_offload_inputs in _input_choices(cluster, constraints):  # only if nothing else fits
-        sizes = smallest_sizes if may_offload_inputs else usual_sizes
-        candidates = list(filter(_has_room_for_state, _candidates(workload, cluster, constraints, sizes)))
+        candidates = list(_candidates(workload, cluster, constraints))
+        if may_offload_inputs and "micro_batch_tokens" not in constraints.choices:
+            smaller = (each for each in candidates if each.micro_batch_tokens < workload.longest)
+            candidates = [*_with_one_row(workload, cluster, constraints), *smaller]
+        candidates = list(filter(_has_room_for_state, candidates))
         plain, offloaded = (
             _fastest(
                 [each for each in candidates if each.offload_optimizer == kind], constraints, may_offload_inputs, count
@@ -63,7 +55,8 @@ def anything_fits(workload: Workload, cluster: Cluster, constraints: PlanConstra
 
 
 def _with_one_row(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Candidate]:
-    return _candidates(workload, cluster, constraints, lambda _: [constraints.micro_batch_tokens or workload.longest])
+    tokens = constraints.choices.get("micro_batch_tokens", workload.longest)
+    return _candidates(workload, cluster, constraints.choosing(micro_batch_tokens=tokens))
 
 
 def _shallowest(candidates: Iterable[Candidate], cluster: Cluster, constraints: PlanConstraints) -> Iterator[Estimate]:
@@ -84,19 +77,15 @@ def _input_choices(cluster: Cluster, constraints: PlanConstraints) -> list[bool]
     return [False, True] if cluster.on_gpu and constraints.offload_layers is None else [False]
 
 
-def _candidates(
-    workload: Workload, cluster: Cluster, constraints: PlanConstraints, sizes: Callable[[Layout], Iterable[int]]
-) -> Iterator[Candidate]:
-    """The MLP is chunked only for rows that are longer than a chunk. Smaller micro-batches serve the others better."""
-    offloads = (
-        [False, *[True] * cluster.on_gpu] if constraints.offload_optimizer is None else [constraints.offload_optimizer]
-    )
+def _candidates(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Candidate]:
+    fixed = constraints.choices
     for layout in layouts(workload.architecture, cluster, constraints):
-        usual = {kind.chunk_tokens(layout.tp, cluster.fused) for kind in workload.architecture.block_kinds}
-        chunks = [0, *sorted(size for size in usual if size and workload.longest > size)]
-        chunks = chunks if constraints.mlp_chunk_tokens is None else [constraints.mlp_chunk_tokens]
-        for choices in itertools.product(sizes(layout), chunks, offloads):
-            yield Candidate(workload, cluster, layout, *choices)
+        options = (
+            [fixed[name]] if name in fixed else choice.metadata["options"](workload, cluster, layout)
+            for name, choice in CHOICES.items()
+        )
+        for values in itertools.product(*options):
+            yield Candidate(workload, cluster, layout, **dict(zip(CHOICES, values, strict=True)))
 
 
 def _fastest(
@@ -126,22 +115,6 @@ def _scheduled(scheduler: Scheduler, least: float, to_beat: float) -> Estimate |
             if estimate.step_seconds < WORTHWHILE * to_beat:
                 best, to_beat = estimate, estimate.step_seconds
     return best
-
-
-def _micro_batch_sizes(
-    workload: Workload, cluster: Cluster, layout: Layout, constraints: PlanConstraints
-) -> Iterator[int]:
-    """From the largest, each about two thirds of the last."""
-    if constraints.micro_batch_tokens:
-        yield constraints.micro_batch_tokens
-        return
-    unit = workload.longest if workload.uniform else 1
-    all_rows = -(-len(workload.step) // layout.dp) * workload.longest
-    most = max(1, min(MOST_GPU_TOKENS if cluster.on_gpu else MOST_CPU_TOKENS, all_rows) // unit)
-    fewest = max(FEWEST_TOKENS, workload.tokens / len(workload.step)) / unit
-    yield most * unit
-    ladder = sorted({factor << shift for factor in (1, 3) for shift in range(most.bit_length())}, reverse=True)
-    yield from (size * unit for size in ladder if fewest <= size < most)
 
 
 def _least_seconds(candidate: Candidate) -> float:

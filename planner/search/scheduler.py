@@ -65,9 +65,8 @@ class Scheduler:
         )
         recomputed = [self._recomputed(stage, in_flight[stage.number]) for stage in stages_of(split)]
         whole, cheap, offloaded = zip(*recomputed, strict=True)
-        nodes, tokens = candidate.cluster.node_of_rank, candidate.micro_batch_tokens
-        plan = Plan(layout, nodes, split, tokens, whole, warmups, (0,) * layout.pp, cheap, offload_by_stage=offloaded)
-        plan = replace(plan, mlp_chunk_tokens=candidate.mlp_chunk_tokens, offload_optimizer=candidate.offload_optimizer)
+        by_stage = (split, whole, warmups, (0,) * layout.pp, cheap)
+        plan = Plan(layout, candidate.cluster.node_of_rank, *by_stage, offload_by_stage=offloaded, **candidate.choices)
         roomy = not any((*whole, *cheap, plan.mlp_chunk_tokens))
         # Chunks bear on rounding, so not in a pipeline, whose room depends on a split that follows measured speeds.
         if layout.pp == 1 and candidate.cluster.fused and candidate.model.head.trained and roomy:

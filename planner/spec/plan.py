@@ -1,6 +1,7 @@
 """What a job fixes of its plan, and the plan."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -8,43 +9,48 @@ from pydantic import TypeAdapter
 from ...models.decoder import Recomputed
 from ...parallel.mesh import Layout
 from ...parallel.pipeline.schedule import Schedule, build_schedule
+from .choices import Choices
+
+_WITHOUT_LEAVE = {"offload_optimizer": False}  # the planner may choose these only if the job says `auto`
 
 
 @dataclass(frozen=True)
 class PlanConstraints:
+    """What a job fixes. The planner chooses the rest."""
+
     tp: int | None = None
     pp: int | None = None
     layers_per_stage: tuple[int, ...] | None = None
-    micro_batch_tokens: int | None = None
     recompute_layers: int | None = None
     pipeline_warmup: int | None = None
-    rank_order: tuple[int, ...] | None = None
-    mlp_chunk_tokens: int | None = None
     offload_layers: int | None = None
-    offload_optimizer: bool | None = False  # the planner may choose it only with leave
+    rank_order: tuple[int, ...] | None = None
+    choices: Mapping[str, Any] = field(default_factory=lambda: _WITHOUT_LEAVE)
+
+    def choosing(self, **choices: Any) -> "PlanConstraints":
+        """None leaves one to the planner."""
+        fixed = {name: value for name, value in {**self.choices, **choices}.items() if value is not None}
+        return replace(self, choices=fixed)
 
     @property
     def withdrawn(self) -> "PlanConstraints":
         """All left to the planner that it is permitted."""
-        return PlanConstraints(offload_optimizer=False if self.offload_optimizer is False else None)
+        return PlanConstraints(choices=dict(self.choices.items() & _WITHOUT_LEAVE.items()))
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Choices):
     """Everything that decides how fast a job runs, and nothing that decides its result."""
 
     layout: Layout
     node_of_rank: tuple[int, ...]  # that it was made for
     layers_per_stage: tuple[int, ...]
-    micro_batch_tokens: int
     recompute_by_stage: tuple[int, ...]  # the first so many layers that have a backward pass
     warmup_by_link: tuple[int, ...]
     lag_by_stage: tuple[int, ...]  # of its weight gradients, in micro-batches
     cheap_recompute_by_stage: tuple[int, ...]  # the layers after those, which recompute only their norms and gate
     large_head_chunks: bool = False
-    mlp_chunk_tokens: int = 0  # 0 for no chunks
     offload_by_stage: tuple[int, ...] = ()  # of the layers that run again, those whose inputs go to host memory
-    offload_optimizer: bool = False
 
     @property
     def recomputed(self) -> list[Recomputed]:
@@ -71,14 +77,13 @@ class Plan:
     @classmethod
     def from_json(cls, values: object) -> "Plan":
         """Raises `ValueError`."""
-        if isinstance(values, dict) and isinstance(stages := values.get("layers_per_stage"), list | tuple):
-            values = {"cheap_recompute_by_stage": [0] * len(stages), **values}  # plans before 0.6 lack it
         plan = TypeAdapter(cls).validate_python(values)
         layout = plan.layout
         by_stage = [plan.layers_per_stage, (*plan.warmup_by_link, 0), plan.lag_by_stage]
         by_stage += [plan.recompute_by_stage, plan.cheap_recompute_by_stage, *filter(None, [plan.offload_by_stage])]
         if (
-            min(layout.tp, layout.pp, layout.dp, plan.micro_batch_tokens, plan.mlp_chunk_tokens + 1) < 1
+            min(layout.tp, layout.pp, layout.dp, plan.micro_batch_tokens) < 1
+            or min(plan.choices.values()) < 0
             or len(layout.rank_order) != layout.tp * layout.pp * layout.dp
             or sorted(layout.rank_order) != list(range(len(plan.node_of_rank)))
             or any(len(numbers) != layout.pp or min(numbers) < 0 for numbers in by_stage)

@@ -26,6 +26,7 @@ from shardline.parallel.shards import Piece
 from shardline.parallel.tensor import vocabulary
 from shardline.parallel.tensor.quantised import Quantisation
 from shardline.planner.search.stages import split_layers
+from shardline.planner.spec.choices import CHOICES
 from shardline.planner.spec.plan import Plan
 from shardline.runtime.host_cpus import ready_for_offload
 from shardline.runtime.world import join_world
@@ -102,8 +103,8 @@ def plan_of(setup, architecture, longest):
     recomputed, warmups = _each(setup.recompute_layers, layout.pp), _each(setup.warmup, layout.pp - 1)
     lags = tuple(range(layout.pp)) if setup.defer is True else _each(setup.defer or 0, layout.pp)
     nodes, cheap = setup.nodes or (0,) * setup.ranks, _each(setup.cheap_layers, layout.pp)
-    savings = (False, setup.mlp_chunk_tokens, _each(setup.offloaded_layers, layout.pp), setup.offload_optimizer)
-    return Plan(layout, nodes, split, setup.micro_batch_tokens, recomputed, warmups, lags, cheap, *savings)
+    by_stage = (split, recomputed, warmups, lags, cheap, False, _each(setup.offloaded_layers, layout.pp))
+    return Plan(layout, nodes, *by_stage, **{name: getattr(setup, name) for name in CHOICES})
 
 
 def _each(value, count):

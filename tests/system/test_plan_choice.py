@@ -30,7 +30,6 @@ PLAN_OF_0_3_0 = {
     "pipeline_warmup": 1,
     "defer_weight_gradients": True,
 }
-TP_OF_0_3_0 = PLAN_OF_0_3_0 | {"layout": {"tp": 2, "pp": 1, "dp": 1, "rank_order": [0, 1]}, "layers_per_stage": [4]}
 
 
 def _train(arguments, slow_rank):
@@ -103,21 +102,9 @@ def test_the_plan_that_is_kept_is_the_saved_one_and_survives_other_keys(stopped,
     assert read_state(stopped)["plan"]["micro_batch_tokens"] == 37
 
 
-def test_a_plan_of_0_3_0_is_kept(stopped, long_job):
-    change_saved_plan(stopped, lambda plan: PLAN_OF_0_3_0)
-    assert "This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job).output
-    by_stage = {"node_of_rank": [0, 1], "recompute_by_stage": [0, 0], "warmup_by_link": [1], "lag_by_stage": [0, 1]}
-    added_in_0_6 = {"cheap_recompute_by_stage": [0, 0], "large_head_chunks": False}
-    added_in_0_7 = {"mlp_chunk_tokens": 0, "offload_by_stage": [], "offload_layers": 0, "offload_optimizer": False}
-    assert read_state(stopped)["plan"] == PLAN_OF_0_3_0 | by_stage | added_in_0_6 | added_in_0_7
-
-
-@pytest.mark.parametrize(
-    ("keys", "kept"),
-    [({"offload_optimizer": False}, True), ({"offload_optimizer": "auto"}, True), ({"offload_optimizer": True}, False)],
-    ids=str,
-)
-def test_a_plan_from_before_offloading_is_kept_unless_a_key_contradicts_it(stopped, long_job, keys, kept):
+@pytest.mark.parametrize(("keys", "kept"), [({}, True), ({"offload_optimizer": True}, False)], ids=str)
+def test_a_plan_from_before_a_choice_is_kept_unless_the_job_has_its_key(stopped, long_job, keys, kept):
+    change_saved_plan(stopped, lambda plan: {key: plan[key] for key in plan.keys() - {"offload_optimizer"}})
     for folder in stopped.glob("checkpoint-*"):
         manifest = read_manifest(folder).to_json()
         del manifest["training"]["job"]["offload_optimizer"]
@@ -126,24 +113,17 @@ def test_a_plan_from_before_offloading_is_kept_unless_a_key_contradicts_it(stopp
     assert ("This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job, **keys).output) == kept
 
 
-def test_a_plan_of_0_5_0_is_kept(stopped, long_job):
-    added = {"cheap_recompute_by_stage", "large_head_chunks"}
-    change_saved_plan(stopped, lambda plan: {key: plan[key] for key in plan.keys() - added})
-    assert "This is the checkpoint's plan" in train([0, 1], output_dir=stopped, **long_job).output
-    assert not any(read_state(stopped)["plan"]["cheap_recompute_by_stage"])
-
-
 @pytest.mark.parametrize(
     ("nodes", "keys", "change", "reason"),
     [
         ([0], {}, dict, "the ranks or their nodes have changed"),
         ([0, 0], {}, dict, "the ranks or their nodes have changed"),
         ([0, 1], {"recompute_layers": 1}, dict, "`recompute_layers` has changed"),
-        ([0, 1], {}, lambda plan: TP_OF_0_3_0, "holds no plan that can be used here"),
+        ([0, 1], {}, lambda plan: PLAN_OF_0_3_0, "holds no plan that can be used here"),
         ([0, 1], {}, lambda plan: plan | {"lag_by_stage": []}, "holds no plan that can be used here"),
         ([0, 1], {}, lambda plan: plan | {"layers_per_stage": [9] * plan["layout"]["pp"]}, "is not for this model"),
     ],
-    ids=["ranks", "nodes", "key", "0.3.0-on-one-node", "damaged", "another-model"],
+    ids=["ranks", "nodes", "key", "0.3.0", "damaged", "another-model"],
 )
 def test_a_resumed_run_plans_anew_and_says_why(unplanned, stopped, long_job, nodes, keys, change, reason):
     change_saved_plan(stopped, change)

@@ -26,6 +26,7 @@ from shardline.planner.report.advice import on_fewer_nodes, ranked, remarks, wha
 from shardline.planner.search.fastest import fastest_plans, smallest_plan
 from shardline.planner.search.layouts import check_constraints
 from shardline.planner.search.stages import split_layers
+from shardline.planner.spec.choices import CHOICES
 from shardline.planner.spec.hardware import described_cluster, find_gpu, named_gpu
 from shardline.planner.spec.plan import Plan, PlanConstraints
 from shardline.planner.spec.workload import MediaLoad, TokenCounts, Workload, typical_step
@@ -74,8 +75,13 @@ def with_node_0(cluster, **factors):
     return replace(cluster, devices=tuple(devices))
 
 
+def fixing(**keys):
+    choices = {name: keys.pop(name) for name in CHOICES if name in keys}
+    return PlanConstraints(**keys).choosing(**choices)
+
+
 def best(workload, cluster, **constraints):
-    (estimate,) = fastest_plans(workload, cluster, PlanConstraints(**constraints), 1)
+    (estimate,) = fastest_plans(workload, cluster, fixing(**constraints), 1)
     return estimate
 
 
@@ -104,7 +110,7 @@ def random_case(chance):
     savings = {"mlp_chunk_tokens": chance.choice([0, 512]), "offload_optimizer": chance.choice([None, None, True])}
     savings |= {"offload_layers": chance.randint(0, keys.get("recompute_layers", 5))}
     keys |= {key: value for key, value in savings.items() if chance.random() < 0.2}
-    return workload, cluster.with_host_memory(GB * chance.choice([20, 1000, 1000])), PlanConstraints(**keys)
+    return workload, cluster.with_host_memory(GB * chance.choice([20, 1000, 1000])), fixing(**keys)
 
 
 def check_plan(plan, workload, cluster, constraints):
@@ -116,10 +122,8 @@ def check_plan(plan, workload, cluster, constraints):
     assert constraints.tp in (None, layout.tp)
     assert constraints.pp in (None, layout.pp)
     assert constraints.layers_per_stage in (None, plan.layers_per_stage)
-    assert constraints.micro_batch_tokens in (None, plan.micro_batch_tokens)
+    assert constraints.choices.items() <= plan.choices.items()
     assert all(constraints.recompute_layers in (None, count) for count in plan.recompute_by_stage)
-    assert constraints.mlp_chunk_tokens in (None, plan.mlp_chunk_tokens)
-    assert constraints.offload_optimizer in (None, plan.offload_optimizer)
     assert all(
         constraints.offload_layers in (None, own.offloaded) and own.offloaded <= own.whole for own in plan.recomputed
     )
@@ -194,7 +198,7 @@ def test_a_given_layout_is_placed_anew_only_for_a_far_slower_link():
 
 def test_one_long_row_gets_a_warning_and_many_an_error():
     constraints, cluster = (
-        PlanConstraints(micro_batch_tokens=65536, recompute_layers=0),
+        fixing(micro_batch_tokens=65536, recompute_layers=0),
         cluster_of(1, 2, gpu="A100-40G"),
     )
     one = replace(job(rows=128, length=50, tuning=lora(QWEN_7B)), longest=4096)
@@ -280,7 +284,7 @@ def plans_as_memory_shrinks(workload, **keys):
     roomy = cluster_of(1, 2, gpu="H200")
     for memory in range(140, 0, -1):
         cluster = replace(roomy, devices=(roomy.devices[0]._replace(memory=int(memory * GB)),) * 2)
-        yield from fastest_plans(workload, cluster, PlanConstraints(**keys), 1)
+        yield from fastest_plans(workload, cluster, fixing(**keys), 1)
 
 
 def test_all_layers_recompute_what_is_cheap_before_any_runs_again():
@@ -335,11 +339,9 @@ def test_the_optimizer_is_offloaded_only_where_that_is_needed_or_faster():
     ("constraint", "message"), [(None, r"It would fit with 9\d.\d GiB"), (True, "that has 59.6 GiB")]
 )
 def test_too_little_host_memory_is_refused_before_the_data_is_read(constraint, message):
-    check_weights_fit(job(), cluster_of(1, 1).with_host_memory(128 * GB), PlanConstraints(offload_optimizer=constraint))
+    check_weights_fit(job(), cluster_of(1, 1).with_host_memory(128 * GB), fixing(offload_optimizer=constraint))
     with pytest.raises(UserError, match=message):
-        check_weights_fit(
-            job(), cluster_of(1, 1).with_host_memory(64 * GB), PlanConstraints(offload_optimizer=constraint)
-        )
+        check_weights_fit(job(), cluster_of(1, 1).with_host_memory(64 * GB), fixing(offload_optimizer=constraint))
 
 
 def test_host_memory_stops_no_plan_that_offloads_nothing():
@@ -412,7 +414,7 @@ def test_of_fewer_nodes_the_fastest_stay():
     ],
 )
 def test_if_nothing_fits_it_says_what_is_short_and_what_would_fit(workload, shape, constraints, expected):
-    cluster, constraints = cluster_of(**shape), PlanConstraints(**constraints)
+    cluster, constraints = cluster_of(**shape), fixing(**constraints)
     assert not fastest_plans(workload, cluster, constraints, 1)
     shortage, remedies = what_is_short(smallest_plan(workload, cluster, constraints), constraints).split(
         "It would fit "
@@ -434,7 +436,7 @@ def test_if_nothing_fits_it_says_what_is_short_and_what_would_fit(workload, shap
             changed = replace(changed, tuning=replace(changed.tuning, quantisation=Quantisation()))
         keys = PlanConstraints() if "to the planner" in remedy else constraints
         if "`offload_optimizer: auto`" in remedy:
-            keys = replace(keys, offload_optimizer=None)
+            keys = keys.choosing(offload_optimizer=None)
         assert fastest_plans(changed, cluster_of(**shape | {"nodes": nodes}), keys, 1), remedy
 
 
@@ -456,7 +458,7 @@ def test_before_the_data_is_read_only_weights_that_cannot_fit_are_refused():
 )
 def test_impossible_keys_are_refused(ranks, constraints, message):
     with pytest.raises(UserError, match=message):
-        check_constraints(QWEN_7B, ranks, PlanConstraints(**constraints))
+        check_constraints(QWEN_7B, ranks, fixing(**constraints))
 
 
 @pytest.mark.parametrize(

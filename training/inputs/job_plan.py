@@ -8,6 +8,7 @@ from ...corpus.batches.examples import Examples
 from ...corpus.batches.order import BatchOrder
 from ...corpus.rows.example import IGNORED_LABEL, Example
 from ...errors import UserError
+from ...planner.spec.choices import CHOICES
 from ...planner.spec.plan import PlanConstraints
 from ...planner.spec.workload import MediaLoad, TokenCounts, Workload, typical_step
 from ..config.settings import Settings
@@ -61,16 +62,15 @@ def _media_load(examples: Sequence[Example]) -> MediaLoad | None:
 
 
 def job_constraints(settings: Settings) -> PlanConstraints:
+    keys = settings.model_dump(include=set(CHOICES), exclude_none=True)
     return PlanConstraints(
         tp=settings.tensor_model_parallel_size,
         pp=settings.stages,
         layers_per_stage=settings.layers_per_stage,
-        micro_batch_tokens=settings.micro_batch_tokens,
         recompute_layers=0 if settings.disable_gradient_checkpointing else settings.recompute_layers,
         pipeline_warmup=settings.pipeline_warmup,
-        mlp_chunk_tokens=settings.mlp_chunk_tokens,
         offload_layers=settings.offload_layers,
-        offload_optimizer=None if settings.offload_optimizer == "auto" else settings.offload_optimizer,
+        choices={name: value for name, value in keys.items() if value != "auto"},
     )
 
 

@@ -4,12 +4,10 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from ...errors import UserError
 from ...planner.cost.estimate import Estimate
 from ...planner.cost.memory import state_bytes
-from ...planner.cost.routes import routes_of
 from ...planner.report.advice import on_fewer_nodes, remarks, what_is_short
 from ...planner.report.wording import describe_measured, describe_plan, describe_prediction
 from ...planner.search.fastest import fastest_plans, smallest_plan
@@ -25,7 +23,6 @@ from ..config.settings import PlanKeys, Settings
 from ..inputs.job_plan import job_constraints
 
 _KEYS_THAT_PLAN_ANEW = {*PlanKeys.model_fields, "bf16", "fp16", "pipeline_compression"} - {"ddp_timeout"}
-_KEYS_SINCE_0_7 = {"mlp_chunk_tokens", "offload_layers", "offload_optimizer"}
 _WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of ranks must cut a step
 
 
@@ -43,15 +40,15 @@ def choose_plan(
     control, nominal, constraints = world.control, world.cluster, job_constraints(settings)
     lines = []
     if resumed:
-        saved = next(filter(None, control.gather(_saved_plan(resumed, nominal.node_of_rank))), None)
+        saved = next(filter(None, control.gather(_saved_plan(resumed))), None)
         reason = _why_not_kept(saved, settings, workload, nominal, resumed)
         if reason is None:
             plan = Plan.from_json(saved)
             return plan, [describe_plan(plan), "This is the checkpoint's plan."]
         lines.append(f"Planning anew, as {reason}.")
 
-    # A job that leaves no choice of layout should give the same bits at every start. So what bears on rounding, a
-    # `Candidate`'s choices, then follows from nominal speeds, and only the schedule from measured ones.
+    # A job that leaves no choice of layout should give the same bits at every start. So what bears on rounding, the
+    # plan's `Choices`, then follows from nominal speeds, and only the schedule from measured ones.
     settled = None
     if len({(layout.tp, layout.pp) for layout in layouts(workload.architecture, nominal, constraints)}) == 1:
         settled = _best(workload, nominal, constraints)
@@ -96,8 +93,7 @@ def _as_measured(
     if settled is None:
         return free
     plan = settled.plan
-    kept = replace(constraints, micro_batch_tokens=plan.micro_batch_tokens, rank_order=plan.layout.rank_order)
-    kept = replace(kept, mlp_chunk_tokens=plan.mlp_chunk_tokens, offload_optimizer=plan.offload_optimizer)
+    kept = replace(constraints, rank_order=plan.layout.rank_order, choices=plan.choices)
     if workload.compressed:
         kept = replace(kept, layers_per_stage=plan.layers_per_stage)
     steady = _best(workload, cluster, kept)
@@ -127,25 +123,11 @@ def _no_room(smallest: Estimate, constraints: PlanConstraints) -> UserError:
     return UserError(f"No plan fits. {what_is_short(smallest, constraints)}")
 
 
-def _saved_plan(resumed: Resumed, node_of_rank: tuple[int, ...]) -> object:
+def _saved_plan(resumed: Resumed) -> object:
     for folder in resumed.folders:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            values = json.loads((folder / STATE_FILE).read_bytes())["plan"]
-            plan = Plan.from_json(values) if "node_of_rank" in values else _plan_before_0_4(values, node_of_rank)
-            return plan and plan.to_json()
+            return Plan.from_json(json.loads((folder / STATE_FILE).read_bytes())["plan"]).to_json()
     return None
-
-
-def _plan_before_0_4(values: dict[str, Any], node_of_rank: tuple[int, ...]) -> Plan | None:
-    """It has one value for all stages, and does not name its nodes. TP across them shows that they have changed."""
-    stages = range(len(values["layers_per_stage"]))
-    by_stage = {
-        "recompute_by_stage": [values["recompute_layers"] for _ in stages],
-        "warmup_by_link": [values["pipeline_warmup"] for _ in stages[1:]],
-        "lag_by_stage": [stage * values["defer_weight_gradients"] for stage in stages],
-    }
-    plan = Plan.from_json({**values, **by_stage, "node_of_rank": node_of_rank})
-    return None if "TP" in routes_of(plan.layout, node_of_rank).crossing else plan
 
 
 def _why_not_kept(
@@ -156,10 +138,8 @@ def _why_not_kept(
     plan = Plan.from_json(saved)
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"
-    # Checkpoints before 0.7 do not record these keys.
-    planned = {key: value for key, value in plan.to_json().items() if key in _KEYS_SINCE_0_7}
-    unmet = (key for key, value in planned.items() if getattr(settings, key) not in (None, "auto", value))
-    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*settings.changes_since(resumed.state.job), *unmet}):
+    unrecorded = settings.model_fields_set - resumed.state.job.keys()  # the checkpoint is older than these keys
+    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*settings.changes_since(resumed.state.job), *unrecorded}):
         return f"`{changed[0]}` has changed"
     try:
         constraints = PlanConstraints(plan.layout.tp, plan.layout.pp, plan.layers_per_stage)

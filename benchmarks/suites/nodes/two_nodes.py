@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from shardline.planner.search.fastest import MOST_CPU_TOKENS
+from shardline.planner.spec.choices import MOST_CPU_TOKENS
 
 from harness.node_job import SMALL_LLAMA, Job
 from harness.node_runs import (

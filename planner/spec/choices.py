@@ -1,0 +1,60 @@
+"""The seam of a choice of the plan: one field here, its cost in `planner/cost/`, and its use in the engine.
+
+The search tries all of a field's options, unless the job has a key of the same name that fixes it. Choices hold for the
+whole model and bear on rounding. What differs by stage is the scheduler's.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import Field, dataclass, field, fields
+from typing import Any
+
+from ...parallel.mesh import Layout
+from .cluster import Cluster
+from .workload import Workload
+
+# Larger micro-batches take more memory, and are no faster.
+MOST_GPU_TOKENS = 16384
+MOST_CPU_TOKENS = 1024
+FEWEST_TOKENS = 64
+
+Options = Callable[[Workload, Cluster, Layout], Iterable[Any]]
+
+
+def choice(default: Any, options: Options, in_words: str) -> Any:
+    """The default is also what an earlier release's plan has. `in_words` describes any other value, at `{}`."""
+    return field(default=default, metadata={"options": options, "in_words": in_words})
+
+
+def _micro_batch_sizes(workload: Workload, cluster: Cluster, layout: Layout) -> Iterator[int]:
+    """From the largest, each about two thirds of the last."""
+    unit = workload.longest if workload.uniform else 1
+    all_rows = -(-len(workload.step) // layout.dp) * workload.longest
+    most = max(1, min(MOST_GPU_TOKENS if cluster.on_gpu else MOST_CPU_TOKENS, all_rows) // unit)
+    fewest = max(FEWEST_TOKENS, workload.tokens / len(workload.step)) / unit
+    yield most * unit
+    ladder = sorted({factor << shift for factor in (1, 3) for shift in range(most.bit_length())}, reverse=True)
+    yield from (size * unit for size in ladder if fewest <= size < most)
+
+
+def _mlp_chunks(workload: Workload, cluster: Cluster, layout: Layout) -> list[int]:
+    """Only for rows that are longer than a chunk. Smaller micro-batches serve the others better."""
+    usual = {kind.chunk_tokens(layout.tp, cluster.fused) for kind in workload.architecture.block_kinds}
+    return [0, *sorted(size for size in usual if size and workload.longest > size)]
+
+
+def _optimizer_offloads(workload: Workload, cluster: Cluster, layout: Layout) -> list[bool]:
+    return [False, True] if cluster.on_gpu else [False]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Choices:
+    micro_batch_tokens: int = choice(0, _micro_batch_sizes, "micro_batch_tokens {}")
+    mlp_chunk_tokens: int = choice(0, _mlp_chunks, "mlp_chunk_tokens {}")  # 0 for no chunks
+    offload_optimizer: bool = choice(False, _optimizer_offloads, "optimizer state in host memory")
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in CHOICES}
+
+
+CHOICES: dict[str, Field[Any]] = {each.name: each for each in fields(Choices)}

@@ -16,10 +16,10 @@ from ..corpus.text.saved_template import keys_of
 from ..corpus.text.saved_tokenizer import stopping_as, template_files
 from ..corpus.text.tokenizer_kinds import tokenizer_files
 from ..runtime.display import Display
-from ..training.config.keys import read_export_settings
 from ..training.config.method_keys import ExportSettings
 from ..training.inputs.markup import MARKUP_KEYS, markup_of, with_adapters_markup, with_markup
 from ..training.inputs.method import open_adapters
+from ..training.job_keys import read_export_settings
 from .arguments import read_job
 from .checkpoints import phases
 

@@ -20,10 +20,10 @@ from ..planner.spec.hardware import described_cluster, named_gpu
 from ..planner.spec.workload import Workload
 from ..planner.units import read_rate, read_size
 from ..runtime.display import Display
-from ..training.config.keys import read_settings
 from ..training.config.settings import Settings
 from ..training.inputs.job_plan import job_constraints, job_workload
 from ..training.inputs.model import Model, follow_adapters, open_model
+from ..training.job_keys import read_settings
 from ..training.rehearsal import Rehearser
 from ..watch.terminal import printable
 from .arguments import read_job
@@ -91,7 +91,7 @@ def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
 
 def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Workload, str]:
     """From the first rows of the data, if it is on this machine. Nothing is downloaded."""
-    items = "pairs" if settings.stage == "dpo" else "examples"
+    items = "pairs" if settings.wanted.paired else "examples"
     step = f"A step has {global_batch:,} {items}"
     try:
         if settings.dataset == (NO_DATASET,):

@@ -15,8 +15,8 @@ from ..corpus.rows.example import IGNORED_LABEL, Example
 from ..corpus.text.tokenizer_kinds import open_tokenizer, tokenizer_files
 from ..corpus.tokenized_path import saved_sources
 from ..runtime.display import Display
-from ..training.config.keys import read_settings
 from ..training.inputs.model import follow_adapters, open_corpus, open_model
+from ..training.job_keys import read_settings
 from ..training.startup.announce import warn_of_config
 from ..training.startup.early_checks import check_keys, check_steps
 from ..watch.terminal import printable
@@ -52,7 +52,7 @@ def run_preview(arguments: Sequence[str]) -> None:
     _say("", f"Trained tokens stand between {OPEN} and {CLOSE}. The order is that before shuffling.")
     decode = _decoder(model.folder)
     for name, examples, count in splits:
-        _say(*_shown(name, examples, count, settings.stage == "dpo", decode))
+        _say(*_shown(name, examples, count, settings.wanted.paired, decode))
 
 
 def _shown(name: str, examples: Examples, count: int, paired: bool, decode: Decode) -> Iterator[str]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ..errors import UserError
 from ..runtime.launch_environment import read_launch_environment
 from ..runtime.supervision import supervised
-from ..training.config.keys import read_settings
+from ..training.job_keys import read_settings
 from ..training.loop import train
 from ..training.startup.start import check_on_one_node
 from .arguments import read_job

@@ -73,11 +73,13 @@ def prepare_corpus(
         if (folder := tokenized_path.saved_folder(settings)) is None:
             return corpus
         splits = {"train": corpus.train} | ({"validation": corpus.validation} if corpus.validation else {})
-        tokenized_path.save(folder, splits, settings.stage == "dpo", corpus.notices)
+        tokenized_path.save(folder, splits, settings.wanted.paired, corpus.notices)
         # Read back, so that the ranks that saved, those that came later and a resumed run all have the same identity.
         sources = tokenized_path.saved_sources(settings, bool(vision_processor))
         assert sources is not None
-    remaining = CorpusSettings(**settings.model_dump(include={"stage", "tokenized_path", "dataset_dir"}))
+    remaining = type(settings).model_construct(
+        **settings.model_dump(include={"stage", "tokenized_path", "dataset_dir"})
+    )
     corpus = prepared(remaining, *sources, saved=True)
     facts = _template_of_saved(settings, model_folder, vocabulary_size)
     return _with_template(corpus, facts, [*tokenized_path.about_saved(settings, facts.notices), *corpus.notices])
@@ -167,7 +169,7 @@ def _require_labels(examples: Examples, purpose: str, remedy: str) -> None:
 
 def _template_of_saved(settings: CorpusSettings, model_folder: Path, vocabulary_size: int) -> Facts:
     """Saved ids do not say how they were made, so the job's keys are taken at their word."""
-    if settings.stage == "pt" or not tokenizer_files(model_folder):
+    if settings.rows == "text" or not tokenizer_files(model_folder):
         return Facts()
     if not settings.template and not own_templates(model_folder):
         return Facts()

@@ -1,6 +1,6 @@
 """The keys of a job that decide its tokens, with LLaMA-Factory's names and defaults."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -12,10 +12,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from ..errors import one_of
+from .rows.schema import RowKind, Wanted
 from .text.templates import TEMPLATES
 
 
@@ -33,12 +36,20 @@ def _known_template(name: str) -> str:
     return name
 
 
+def _registered(name: str, info: ValidationInfo) -> str:
+    """The reader of a job gives each such key's registry."""
+    if info.context and name not in info.context[info.field_name]:
+        raise ValueError(one_of(info.context[info.field_name]))
+    return name
+
+
 def _spelled_null(value: object) -> object:
     return None if str(value).lower() in ("none", "null") else value  # YAML reads Python's None as text
 
 
 Thinking = Annotated[bool | None, BeforeValidator(_spelled_null)]
 TemplateName = Annotated[str, AfterValidator(_known_template)]
+Registered = Annotated[str, AfterValidator(_registered)]
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Names = Annotated[tuple[str, ...], BeforeValidator(comma_separated)]
@@ -86,7 +97,9 @@ class CorpusSettings(Keys):
     [Data](data.md) has the details.
     """
 
-    stage: Literal["pt", "sft", "dpo"] = "sft"
+    rows: ClassVar[RowKind] = "conversations"  # an objective's settings say which it trains on
+
+    stage: Registered = "sft"
     """`pt` trains on text, `sft` on conversations and `dpo` on preference pairs"""
     dataset: Names = ()
     """Paths, or names in `dataset_info.json`. Required unless `tokenized_path` holds data"""
@@ -150,10 +163,10 @@ class CorpusSettings(Keys):
             "`val_size` and `eval_dataset` are both set: choose one": self.val_size and self.eval_dataset,
             "`train_on_prompt` contradicts `mask_history`: choose one": self.train_on_prompt and self.mask_history,
             **{
-                f"`{key}` applies only to `stage: sft`: remove it": getattr(self, key) and self.stage != "sft"
+                f"`{key}` applies only to `stage: sft`: remove it": getattr(self, key) and self.rows != "conversations"
                 for key in ("neat_packing", "train_on_prompt", "mask_history")
             },
-            "`packing` does not apply to `stage: dpo`: remove it": self.packing and self.stage == "dpo",
+            f"`packing` does not apply to `stage: {self.stage}`: remove it": self.packing and self.wanted.paired,
             f"`train_on_prompt` would hide the EOS that template {self.template} learns between turns: remove it": (
                 self.train_on_prompt and self.template and TEMPLATES[self.template].efficient_eos
             ),
@@ -170,9 +183,18 @@ class CorpusSettings(Keys):
         return self
 
     @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.stage, self.rows)
+
+    @property
+    def examples_together(self) -> int:
+        """So many in a row must be in one micro-batch."""
+        return 2 if self.wanted.paired else 1
+
+    @property
     def forgets_thoughts(self) -> bool:
-        return (self.mask_history or self.stage == "dpo") and not self.preserve_thinking
+        return (self.mask_history or self.wanted.paired) and not self.preserve_thinking
 
     @property
     def packs_conversations(self) -> bool:
-        return self.stage == "sft" and bool(self.packing or self.neat_packing)
+        return self.rows == "conversations" and bool(self.packing or self.neat_packing)

@@ -87,7 +87,7 @@ class StoreMaker:
                 yield [(ids, None, ())]
 
     def _ids(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
-        paired = self.settings.stage == "dpo"
+        paired = self.settings.wanted.paired
         for source, media, counts, records in datasets:
             for record in records:
                 sequences = sequences_of(record, source.schema, self.vocabulary_size, self.saved)

@@ -38,7 +38,7 @@ def saved_sources(settings: CorpusSettings, sees: bool = False) -> tuple[list[So
         if (name == "train" or name.startswith("validation")) and (first := next(records_of(files), None)):
             if not holds_token_ids(first.fields):
                 raise UserError(f"`tokenized_path` {folder} has no input_ids. Give it as `dataset` instead.")
-            sources[name] = Source(f"{folder} ({name})", files, id_schema(str(folder), first, settings.stage, sees))
+            sources[name] = Source(f"{folder} ({name})", files, id_schema(str(folder), first, settings.wanted, sees))
     if "train" not in sources:
         raise UserError(
             f"`tokenized_path` {folder} has no rows in a split `train`, only {list(splits)}. Save it again."

@@ -9,25 +9,27 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from shardline.corpus.settings import Keys
-from shardline.optim.registry import OPTIMIZERS
 from shardline.training.config.key_tables import IGNORED, OFF, OLD_NAMES, UNSUPPORTED
 from shardline.training.config.method_keys import ExportSettings
 from shardline.training.config.settings import Settings
+from shardline.training.job_keys import REGISTRIES
+from shardline.training.objectives.registry import OBJECTIVES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "job-keys.md"
-REGISTRIES: dict[str, Iterable[str]] = {"optim": OPTIMIZERS}
 MARK = "<!-- scripts/write_key_page.py writes the rest of this page. -->"
 
 
 def current_page() -> str:
     """What stands above the mark is kept."""
     introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    groups = [group for group in (*Settings.__bases__, ExportSettings) if issubclass(group, Keys)]
+    of_objectives = (objective.settings_class for objective in OBJECTIVES.values())
+    classes = (*Settings.__bases__, *of_objectives, ExportSettings)
+    groups = [group for group in classes if issubclass(group, Keys) and inspect.get_annotations(group)]
     return "\n\n".join([introduction + MARK, *map(_section, groups), *_other_keys()]) + "\n"
 
 
 def _section(group: type[Keys]) -> str:
-    fields = {name: group.model_fields[name] for name in inspect.get_annotations(group)}
+    fields = {name: group.model_fields[name] for name in inspect.get_annotations(group) if name in group.model_fields}
     rows = ([f"`{name}`", _default(field), _meaning(name, field)] for name, field in fields.items())
     return f"## {inspect.getdoc(group)}\n\n{_table(['Key', 'Default', 'Meaning'], rows)}"
 

@@ -29,8 +29,7 @@ from ..runtime.launch_environment import read_launch_environment
 from ..runtime.world import join_world
 from .config.settings import Settings
 from .engine.engine import Engine
-from .objectives.objective import NextTokenLoss, Objective
-from .objectives.preference import PreferenceLoss
+from .objectives.registry import objective_of
 
 TIMED_MICRO_BATCHES = 3
 INSTANT = Links(Link(math.inf, 0), Link(math.inf, 0))
@@ -166,10 +165,8 @@ class Rehearser:
         settings, together = self._settings, self._settings.examples_together
         everyones = [row for row in rows for _ in range(self._plan.layout.dp)]
         examples = [self._example(row, together, ids, media) for row in everyones for _ in range(together)]
-        objective: Objective = NextTokenLoss(examples, self._workload.architecture.z_loss_weight)
-        if self._workload.pairs:
-            objective = PreferenceLoss(examples, torch.zeros(len(everyones), 2).double(), settings)
-        result = engine.compute_gradients(objective, () if self._workload.pairs else (settings.seed, 0))
+        objective = objective_of(settings, self._workload.architecture)
+        result = engine.compute_gradients(objective.trial_loss(examples), objective.dropout_seed(0))
         engine.update(result, learning_rate=0, max_grad_norm=settings.max_grad_norm)
         return engine.timeline.take()
 

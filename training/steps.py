@@ -17,10 +17,10 @@ from .checkpoint.output import writing
 from .checkpointing import Checkpointing
 from .config.settings import Settings
 from .engine.engine import StepResult, waiting_for_all
-from .evaluation import evaluate, evaluation_interval
-from .objectives.objective import NextTokenLoss, Objective
-from .objectives.preference import PreferenceLoss
-from .reporting.guards import SlowDecoding, ZeroGradients, warn_of_guessing
+from .engine.loss import Loss
+from .objectives.evaluation import evaluate, evaluation_interval
+from .objectives.registry import objective_of
+from .reporting.guards import SlowDecoding, ZeroGradients
 from .reporting.report import Report, StepRecord
 from .reporting.step_split import StepSplit
 from .reporting.timeline_files import PICTURE, TRACE, gather_rows, write_timeline
@@ -37,6 +37,7 @@ class Steps:
         self._saves, self._report, self._begin = saves, report, world.supervision.begin
         self._steps, self._logs = len(run.learning_rates), f"the logs in {run.output.path}"
         self._evaluation_steps = evaluation_interval(settings, self._steps, run.order.steps_per_epoch)
+        self._objective = objective_of(settings, run.model.architecture)
         self._zero_gradients, self._slow_decoding = ZeroGradients(), SlowDecoding()
 
     def run(self, stop: StopSignal) -> None:
@@ -51,15 +52,15 @@ class Steps:
                 run.engine.timeline.begin_step()
                 sent_before = run.engine.traffic.sent_bytes
                 indices = run.order.step_examples(step)
-                objective = self._objective(indices)
+                examples = [example for index in indices for example in run.corpus.train[index]]
+                loss = self._objective.loss(examples, run.reference.of(run.corpus.train, indices))
                 self._foresee(step + 1)
                 learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
-                result = self._learn(step, objective, learning_rate)
+                result = self._learn(step, loss, learning_rate)
                 spans, split, stopping = self._close_step(run.engine.traffic.sent_bytes - sent_before, stop)
                 self._begin(f"after step {step + 1:,}")
 
                 previous, clock = clock, time.perf_counter()
-                examples = objective.examples
                 record = StepRecord(
                     result,
                     learning_rate,
@@ -94,17 +95,10 @@ class Steps:
         assert items is not None
         self._begin(f"while evaluating after step {self._report.step:,}", may_stall=True)
         reference = run.reference.of(items, range(len(items)))
-        metrics = evaluate(self._settings, run.engine, items, reference, self._display, after_pass)
+        metrics = evaluate(self._objective, run.engine, items, reference, self._display, after_pass)
         self._begin(f"after step {self._report.step:,}")
         self._display.say(f"Evaluation on {len(items):,} examples: loss {metrics['eval_loss']:.4f}")
         return metrics
-
-    def _objective(self, indices: Sequence[int]) -> Objective:
-        run = self._run
-        examples = [example for index in indices for example in run.corpus.train[index]]
-        if self._settings.stage == "dpo":
-            return PreferenceLoss(examples, run.reference.of(run.corpus.train, indices), self._settings)
-        return NextTokenLoss(examples, run.model.architecture.z_loss_weight)
 
     def _foresee(self, step: int) -> None:
         run, items = self._run, self._run.corpus.train
@@ -114,13 +108,11 @@ class Steps:
                 [example for index in indices for example in items[index]], self._settings.examples_together
             )
 
-    def _learn(self, step: int, objective: Objective, learning_rate: float) -> StepResult:
-        settings, engine, model = self._settings, self._run.engine, self._run.model
-        lora, next_token = model.method.tuning.lora, settings.stage != "dpo"
-        drops = lora is not None and lora.dropout > 0 and next_token
-        result = engine.compute_gradients(objective, (settings.seed, step) if drops else ())
-        if step == 0 and next_token and not settings.train_from_scratch:
-            self._display.say(*warn_of_guessing(result.loss, model.architecture.vocabulary_size))
+    def _learn(self, step: int, loss: Loss, learning_rate: float) -> StepResult:
+        settings, engine, lora = self._settings, self._run.engine, self._run.model.method.tuning.lora
+        result = engine.compute_gradients(loss, self._objective.dropout_seed(step) if lora and lora.dropout else ())
+        if step == 0:
+            self._display.say(*self._objective.warn_of_first_loss(result.loss))
         try:
             self._zero_gradients.check(result)
             engine.update(result, learning_rate, settings.max_grad_norm)

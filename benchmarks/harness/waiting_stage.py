@@ -27,7 +27,7 @@ from shardline.planner.spec.workload import TokenCounts, Workload
 from shardline.runtime.probe.measure import measure
 from shardline.runtime.world import World, join_world
 from shardline.training.engine.engine import Engine
-from shardline.training.objectives.objective import NextTokenLoss
+from shardline.training.objectives.next_token import NextTokenLoss
 
 HIDDEN, MICRO_BATCH_ROWS, MICRO_BATCHES = 128, 8, 16
 TIMED_STEPS = 3

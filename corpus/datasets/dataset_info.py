@@ -15,10 +15,10 @@ from ..rows.schema import (
     Role,
     Schema,
     Tags,
+    Wanted,
     answer_meanings,
     conversation_schema,
     refusal_of,
-    require_stage,
 )
 
 INFO_FILE = "dataset_info.json"
@@ -58,7 +58,7 @@ class Entry(BaseModel):
         return {meaning: column for meaning, column in (self.columns or {}).items() if column}
 
 
-def read_entry(name: str, where: str, fields: Any, stage: str, sees: bool) -> Entry:
+def read_entry(name: str, where: str, fields: Any, wanted: Wanted, sees: bool) -> Entry:
     """Refuses all that can be told without a row."""
     if not isinstance(fields, dict):
         raise UserError(f'{where} must look like {{"file_name": "corpus.jsonl", "columns": {{"prompt": "text"}}}}.')
@@ -75,8 +75,8 @@ def read_entry(name: str, where: str, fields: Any, stage: str, sees: bool) -> En
         raise UserError(f"{where} maps `kto_tag`, but KTO is not supported. Use a dataset without it.")
     if refused := [meaning for meaning in MEDIA if meaning in entry.mapped and not (sees and meaning in SEEN)]:
         raise UserError(f"{where} maps {refusal_of(refused[0])}")
-    if entry.ranking or (entry.formatting != "alpaca" and stage == "pt"):
-        require_stage(name, "preference pairs" if entry.ranking else "conversations", stage)
+    if entry.ranking or (entry.formatting != "alpaca" and wanted.kind == "text"):
+        wanted.require(name, "preference pairs" if entry.ranking else "conversations")
     return entry
 
 
@@ -93,10 +93,12 @@ def remarks_on(entry: Entry) -> Iterator[str]:
                 yield f"`{key}` is ignored, and `file_name` is read"
 
 
-def entry_schema(entry: Entry, where: str, present: Collection[str], stage: str) -> Schema:
-    """For sft and dpo. `present` are the columns of the first rows."""
-    if stage == "dpo" and not entry.ranking:
-        raise UserError(f'{where} lacks "ranking": true, which `stage: dpo` needs. Add it, or change the stage.')
+def entry_schema(entry: Entry, where: str, present: Collection[str], wanted: Wanted) -> Schema:
+    """For conversations and pairs. `present` are the columns of the first rows."""
+    if wanted.paired and not entry.ranking:
+        raise UserError(
+            f'{where} lacks "ranking": true, which `stage: {wanted.stage}` needs. Add it, or change the stage.'
+        )
     in_messages = entry.formatting != "alpaca"
     columns = entry.mapped
     if entry.columns is None:
@@ -108,7 +110,9 @@ def entry_schema(entry: Entry, where: str, present: Collection[str], stage: str)
     for meaning in (opening, *answer_meanings(columns, entry.ranking, in_messages)):
         if columns.get(meaning) not in present:
             if set(present) == {"text"}:
-                raise UserError(f"{where} holds text, but `stage` is {stage}. Set `stage: pt`, or give other data.")
+                raise UserError(
+                    f"{where} holds text, but `stage` is {wanted.stage}. Set `stage: pt`, or give other data."
+                )
             cause = f"has no column `{columns[meaning]}`" if meaning in columns else f"does not map `{meaning}`"
             raise UserError(
                 f"{where} {cause}; its rows have {', '.join(sorted(present)[:20])}. Check `formatting`, and write "

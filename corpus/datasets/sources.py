@@ -13,7 +13,7 @@ from ..readers.hub import hub_files
 from ..readers.megatron import megatron_files, megatron_prefix
 from ..readers.saved_dataset import saved_splits
 from ..rows.cells import is_filled
-from ..rows.schema import SEEN, Schema, holds_token_ids, recognise, require_stage
+from ..rows.schema import SEEN, Schema, Wanted, holds_token_ids, recognise
 from ..settings import CorpusSettings
 from .dataset_info import INFO_FILE, Entry, entry_schema, read_entry, remarks_on
 
@@ -46,7 +46,7 @@ def find_sources(
     sources = []
     for name in names:
         where = f"`{name}` in {info_path}"
-        entry = read_entry(name, where, info[name], settings.stage, sees) if name in info else None
+        entry = read_entry(name, where, info[name], settings.wanted, sees) if name in info else None
         remarks = list(remarks_on(entry)) if entry else []
         path = next(filter(_exists, (Path(name).expanduser(), folder / name)), None)
         if entry and not entry.hf_hub_url:
@@ -89,14 +89,14 @@ def _schema(
 ) -> tuple[Schema, list[str]]:
     """With the columns that the first rows fill, if they are conversations."""
     if files and files[0].suffix == ".bin":
-        require_stage(name, "a Megatron corpus", settings.stage)
+        settings.wanted.require(name, "a Megatron corpus")
         return Schema("a Megatron corpus"), []
     records = records_of(files)
     if (first := next(records, None)) is None:
         raise UserError(f"dataset `{name}` has no rows. Check its files.")
     if holds_token_ids(first.fields):
-        return id_schema(name, first, settings.stage, sees), []
-    if settings.stage == "pt":
+        return id_schema(name, first, settings.wanted, sees), []
+    if settings.rows == "text":
         return _text_schema(entry, files), []
     present: set[str] = set()
     filled: set[str] = set()
@@ -105,21 +105,23 @@ def _schema(
         present |= record.fields.keys()
         filled |= {column for column, value in record.fields.items() if is_filled(value)}
     if entry:
-        return entry_schema(entry, where, present, settings.stage), sorted(filled)
+        return entry_schema(entry, where, present, settings.wanted), sorted(filled)
     if any(str(first.fields.get(column)).lower() in ("true", "false") for column in ("label", "kto_tag")):
         raise UserError(
             f"dataset `{name}` marks answers as good or bad, for KTO. Keep the good ones, without the mark."
         )
-    return recognise(name, present, filled, settings.stage, sees, settings.response_column), sorted(filled)
+    return recognise(name, present, filled, settings.wanted, sees, settings.response_column), sorted(filled)
 
 
-def id_schema(name: str, first: Record, stage: str, sees: bool) -> Schema:
+def id_schema(name: str, first: Record, wanted: Wanted, sees: bool) -> Schema:
     paired = "chosen_input_ids" in first.fields
-    if stage == "dpo" and not paired:
-        raise UserError(f"`stage: dpo` needs chosen_input_ids and rejected_input_ids, but `{name}` has only input_ids.")
+    if wanted.paired and not paired:
+        raise UserError(
+            f"`stage: {wanted.stage}` needs chosen_input_ids and rejected_input_ids, but `{name}` has only input_ids."
+        )
     if "input_ids" not in first.fields:
-        require_stage(name, "preference pairs", stage)
-    prefixes = ("chosen_", "rejected_") if stage == "dpo" else ("",)
+        wanted.require(name, "preference pairs")
+    prefixes = ("chosen_", "rejected_") if wanted.paired else ("",)
     columns = {f"{prefix}input_ids": f"{prefix}input_ids" for prefix in prefixes}
     return Schema("token ids", columns, media={meaning: meaning for meaning in SEEN if sees})
 

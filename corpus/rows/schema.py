@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ...errors import UserError
 
@@ -25,6 +25,7 @@ USUAL_COLUMNS = {
     "history": ("history",),
     "tools": ("tools",),
 }
+_USUAL_STAGES = {"text": "pt", "a Megatron corpus": "pt", "conversations": "sft", "preference pairs": "dpo"}
 _USUAL_ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -39,6 +40,26 @@ _USUAL_ROLES: dict[str, Role] = {
     "tool": "observation",
     "function": "observation",
 }
+
+
+class Wanted(NamedTuple):
+    """The job's `stage`, and the rows that its objective trains on."""
+
+    stage: str
+    kind: RowKind
+
+    @property
+    def paired(self) -> bool:
+        return self.kind == "preference pairs"
+
+    def require(self, name: str, kind: RowKind) -> None:
+        """Of the dataset `name`, which holds that `kind`."""
+        if _USUAL_STAGES[kind] != _USUAL_STAGES[self.kind]:
+            default = " (the default)" if self.stage == "sft" else ""
+            raise UserError(
+                f"dataset `{name}` holds {kind}, but `stage` is {self.stage}{default}. "
+                f"Set `stage: {_USUAL_STAGES[kind]}`, or give other data."
+            )
 
 
 @dataclass(frozen=True)
@@ -81,7 +102,7 @@ def holds_token_ids(first_row: Collection[str]) -> bool:
 
 
 def recognise(
-    name: str, present: Collection[str], filled: Collection[str], stage: str, sees: bool, responses: Sequence[str]
+    name: str, present: Collection[str], filled: Collection[str], wanted: Wanted, sees: bool, responses: Sequence[str]
 ) -> Schema:
     """For sft and dpo, from the columns that the first rows have, and those that are not empty in all of them.
 
@@ -102,16 +123,16 @@ def recognise(
     columns |= {"response": response} if response else {}
     answered = "messages" in columns or {"prompt", "response"} <= columns.keys()
     # ms-swift's pairs are conversations with a rejected answer beside them, and serve for sft too.
-    paired = "rejected" in columns and ("chosen" in columns or (answered and stage == "dpo"))
+    paired = "rejected" in columns and ("chosen" in columns or (answered and wanted.paired))
     if paired or answered:
-        require_stage(name, "preference pairs" if paired else "conversations", stage)
+        wanted.require(name, "preference pairs" if paired else "conversations")
         # The first rows may lack an optional column that later ones have.
         optional = {"query": "input", "system": "system", "history": "history", "tools": "tools"}
         columns = {meaning: column for meaning, column in optional.items() if column not in columns.values()} | columns
         return conversation_schema(columns | media, paired, in_messages="messages" in columns)
     if "text" in unused:
-        require_stage(name, "text", stage)
-    expected = "prompt, chosen and rejected" if stage == "dpo" else "instruction and output, conversations, or messages"
+        wanted.require(name, "text")
+    expected = "prompt, chosen and rejected" if wanted.paired else "instruction and output, conversations, or messages"
     raise UserError(
         f"dataset `{name}` has the columns {reprlib.repr(sorted(present))}, which are no known format. "
         f"Rename them to {expected}, or map them under `columns` in dataset_info.json."
@@ -139,13 +160,3 @@ def rivals_of(schema: Schema, meaning: str, filled: Iterable[str]) -> list[str]:
     """The columns that are not read, but whose names would fit this meaning as well as the one that is."""
     unread = (column for column in filled if column not in schema.read.values() and meaning in schema.columns)
     return sorted(column for column in unread if column.strip().lower() in USUAL_COLUMNS[meaning])
-
-
-def require_stage(name: str, kind: RowKind, stage: str) -> None:
-    fitting = {"conversations": "sft", "preference pairs": "dpo"}.get(kind, "pt")
-    if stage != fitting:
-        default = " (the default)" if stage == "sft" else ""
-        raise UserError(
-            f"dataset `{name}` holds {kind}, but `stage` is {stage}{default}. "
-            f"Set `stage: {fitting}`, or give other data."
-        )

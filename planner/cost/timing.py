@@ -40,7 +40,7 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
 
     ends = (stage.number == 0) * collective
     if stage.is_last:  # the head's backward pass runs with its forward pass
-        ends += _head_seconds(candidate, device) + (2 + workload.pairs) * collective
+        ends += _head_seconds(candidate, device) + (1 + workload.head_forwards) * collective
     weight_gradient = seconds(costs.weight_gradient, 2 * GRADIENT_BYTES)
     # The weight gradients' collectives hide behind the input gradient's matmuls, and the other way round.
     input_gradient = max(seconds(costs.input_gradient), costs.weight_gradient.collectives * collective)
@@ -133,7 +133,7 @@ def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
 
 def _head_seconds(candidate: Candidate, device: Device) -> float:
     workload, head, labels = candidate.workload, candidate.model.head, candidate.mean.labels
-    seconds = (2 + workload.pairs) * _matmul_seconds(device, head.weights, labels, workload.value_bytes)
+    seconds = (1 + workload.head_forwards) * _matmul_seconds(device, head.weights, labels, workload.value_bytes)
     seconds += _matmul_seconds(device, head.trained, labels, 2 * GRADIENT_BYTES)
     logits = labels * head.weights / workload.architecture.hidden_size
     return seconds + _moving_seconds(candidate, device, LOGIT_PASSES * logits)

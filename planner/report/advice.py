@@ -112,7 +112,7 @@ def _what_would_fit(workload: Workload, cluster: Cluster, constraints: PlanConst
             break
     if workload.value_bytes == 4 and fits(replace(workload, value_bytes=2)):
         yield "with `bf16: true`"
-    sequences = 1 + workload.pairs
+    sequences = workload.together
     for length in (1 << shift for shift in reversed(range((workload.longest // sequences - 1).bit_length()))):
         step = [TokenCounts.of_sequences(length, sequences)] * len(workload.step)
         if length >= SHORTEST_ROWS and fits(replace(workload, step=step, longest=length * sequences)):

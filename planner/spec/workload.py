@@ -42,10 +42,11 @@ class Workload:
     longest: int  # the tokens of the longest example or pair in the data
     value_bytes: int = 2  # of the compute dtype
     tuning: Tuning = FULL
-    pairs: bool = False
     compressed: bool = False
     media: MediaLoad | None = None
     optimizer: Optimizer = field(default_factory=AdamW)
+    together: int = 1  # sequences in each of the step's rows
+    head_forwards: int = 1
 
     @functools.cached_property
     def uniform(self) -> bool:

@@ -22,7 +22,7 @@ from shardline.parallel.offload.copy_stream import CopyStream
 from shardline.parallel.pipeline.compression import compress, decompress
 from shardline.parallel.tensor.quantised import Quantisation
 from shardline.training.engine import engine as engine_module
-from shardline.training.objectives.objective import NextTokenLoss
+from shardline.training.objectives.next_token import NextTokenLoss
 from shardline.training.reporting.step_split import PARTS
 
 from support import faults

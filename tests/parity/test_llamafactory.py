@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from shardline.cli.arguments import read_job
 from shardline.cli.main import main
 from shardline.corpus.prepare import prepare_corpus
-from shardline.training.config.keys import read_settings
+from shardline.training.job_keys import read_settings
 
 from support.jobs import PUBLISHED, REFERENCE, ROOT, logged, read_state
 from support.ranks import run_ranks

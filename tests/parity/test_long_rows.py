@@ -10,7 +10,7 @@ import torch
 from shardline.models.layers import mlp
 from shardline.models.layers.block import LinearBlock
 from shardline.parallel.offload import activations
-from shardline.training.objectives.objective import NextTokenLoss
+from shardline.training.objectives.next_token import NextTokenLoss
 
 from support.adapters import save_adapter, with_adapter
 from support.engine import Setup, build_engine, random_steps, shardline_trace

@@ -14,8 +14,8 @@ from shardline.models.architecture import read_architecture
 from shardline.models.shards import parameter_count
 from shardline.parallel.shards import Piece
 from shardline.parallel.tensor import low_rank
-from shardline.training.config.keys import read_settings
 from shardline.training.inputs.method import choose_method
+from shardline.training.job_keys import read_settings
 
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import stored_tensors

@@ -14,7 +14,7 @@ from shardline.optim.optimizer import Operands
 from shardline.runtime import cgroups
 from shardline.runtime.host_cpus import take_share_of_cores
 from shardline.runtime.world import join_world
-from shardline.training.config.keys import read_settings
+from shardline.training.job_keys import read_settings
 
 from support.adapters import save_adapter, with_adapter
 from support.engine import Setup, random_steps, shardline_trace

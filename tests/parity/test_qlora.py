@@ -14,7 +14,7 @@ from shardline.cli.main import main
 from shardline.errors import UserError
 from shardline.parallel.shards import Piece
 from shardline.parallel.tensor.quantised import Quantisation, QuantisedParameter, check_bitsandbytes
-from shardline.training.config.keys import read_settings
+from shardline.training.job_keys import read_settings
 
 from support.adapters import load_quantised, quantised_with_adapter, save_adapter
 from support.engine import Setup, random_steps, shardline_trace, trainers_logits

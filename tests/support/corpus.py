@@ -9,7 +9,7 @@ import tracemalloc
 from transformers import AutoTokenizer
 
 from shardline.corpus.prepare import check_datasets, prepare_corpus
-from shardline.corpus.settings import CorpusSettings
+from shardline.training.objectives.registry import OBJECTIVES
 
 from .jobs import REFERENCE
 
@@ -18,10 +18,14 @@ QWEN, LLAMA = (REFERENCE / "models" / name for name in ("qwen2", "llama"))
 load_tokenizer = functools.cache(AutoTokenizer.from_pretrained)
 
 
+def corpus_settings(stage="sft", **keys):
+    return OBJECTIVES[stage].settings_class(model_name_or_path="unused", output_dir="unused", stage=stage, **keys)
+
+
 def prepare(*names, model=QWEN, vocabulary=640, on_progress=lambda done, total: None, **keys):
     if "dataset_dir" in keys:
         keys["dataset_dir"] = str(keys["dataset_dir"])
-    settings = CorpusSettings(dataset=list(map(str, names)), **keys)
+    settings = corpus_settings(dataset=list(map(str, names)), **keys)
     check_datasets(settings)
     return prepare_corpus(settings, model, vocabulary, on_progress)
 

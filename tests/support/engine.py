@@ -33,8 +33,9 @@ from shardline.runtime.world import join_world
 from shardline.training import loop
 from shardline.training.engine.engine import Engine
 from shardline.training.engine.loading import Base, load_adapter, load_base
+from shardline.training.engine.loss import LogProbabilities
 from shardline.training.engine.pixel_feed import PixelFeed
-from shardline.training.objectives.objective import LogProbabilities, NextTokenLoss
+from shardline.training.objectives.next_token import NextTokenLoss
 from shardline.training.startup import first_weights
 
 from .jobs import job_arguments

@@ -20,8 +20,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from shardline.corpus.prepare import check_datasets, prepare_corpus
 from shardline.runtime.display import Display
-from shardline.training.config.keys import read_settings
 from shardline.training.inputs.model import open_model
+from shardline.training.job_keys import read_settings
 
 from .corpus import QWEN, load_tokenizer, messages
 from .jobs import write_rows

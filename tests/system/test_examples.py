@@ -8,7 +8,7 @@ from shardline.cli.arguments import read_job
 from shardline.cli.main import main
 from shardline.planner.cost.routes import routes_of
 from shardline.planner.spec.plan import Plan
-from shardline.training.config.keys import read_settings
+from shardline.training.job_keys import read_settings
 
 from support.baichuan import stored_tensors
 from support.families import golden_with_tokenizer

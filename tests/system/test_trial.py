@@ -10,12 +10,12 @@ from shardline.cli.main import main
 from shardline.corpus.batches import order as order_module
 from shardline.corpus.batches.order import BatchOrder
 from shardline.corpus.prepare import prepare_corpus
-from shardline.corpus.settings import CorpusSettings
 from shardline.models.decoder import DecoderPass
 from shardline.parallel.shards import Parameter
 from shardline.parallel.tensor.vocabulary import VocabularyHead
 from shardline.training.startup import first_weights, trial
 
+from support.corpus import corpus_settings
 from support.engine import random_steps
 from support.jobs import REFERENCE, files_in, job_arguments, logged, write_examples, write_rows
 from support.plain import VOCABULARY
@@ -164,7 +164,7 @@ def test_a_long_run_is_searched_from_its_heaviest_step(monkeypatch, seed):
     ids=str,
 )
 def test_the_lengths_of_items_are_known_without_reading_them(keys):
-    settings = CorpusSettings(dataset_dir=str(REFERENCE / "data"), template="llama3", **keys)
+    settings = corpus_settings(dataset_dir=str(REFERENCE / "data"), template="llama3", **keys)
     items = prepare_corpus(settings, REFERENCE / "models" / "llama", 10**6, lambda *_: None).train
     combine = sum if settings.stage == "dpo" else max
     assert items.longest_rows().tolist() == [combine(len(ids) for ids, *_ in item) for item in items]

@@ -11,9 +11,8 @@ from shardline.errors import UserError
 from shardline.optim.loss_scale import LossScale
 from shardline.training.checkpoint.save_points import save_steps
 from shardline.training.config.key_tables import IGNORED, OLD_NAMES, UNSUPPORTED
-from shardline.training.config.keys import read_export_settings, read_settings
 from shardline.training.config.learning_rate import learning_rates, warn_of_rates
-from shardline.training.config.settings import Settings
+from shardline.training.job_keys import known_settings, read_export_settings, read_settings
 
 from support.jobs import ROOT
 
@@ -226,7 +225,7 @@ def test_resume_from_checkpoint_is_a_path_or_a_switch(text, expected):
 
 
 def test_every_key_has_one_fate_and_is_documented():
-    keys = [*Settings.model_fields, *" ".join(IGNORED.values()).split(), *UNSUPPORTED, *OLD_NAMES]
+    keys = [*known_settings(), *" ".join(IGNORED.values()).split(), *UNSUPPORTED, *OLD_NAMES]
     assert len(keys) == len(set(keys))
     assert set(OLD_NAMES.values()) <= set(keys)
     page = (ROOT / "docs" / "job-keys.md").read_text()

@@ -5,7 +5,7 @@ import yaml
 
 from shardline.cli.arguments import read_job
 from shardline.errors import UserError
-from shardline.training.config.keys import read_settings
+from shardline.training.job_keys import read_settings
 
 LEAST = ["model_name_or_path=m", "dataset=d", "output_dir=o"]
 

@@ -91,7 +91,10 @@ def random_case(chance):
     lengths = [chance.randint(1, 3000) for _ in range(chance.choice([1, 9]))]
     step = typical_step([TokenCounts.of_sequences(length) for length in lengths], chance.choice([1, 3, 16]))
     tuning = chance.choice([FULL, FULL, lora(architecture), last_layer(architecture)])
-    workload = Workload(architecture, step, max(lengths), 2, tuning, *(chance.random() < 0.3 for _ in range(2)))
+    pairs, compressed = (chance.random() < 0.3 for _ in range(2))
+    workload = Workload(
+        architecture, step, max(lengths), 2, tuning, compressed, together=1 + pairs, head_forwards=1 + pairs
+    )
 
     nodes = [node for node in range(chance.randint(1, 3)) for _ in range(chance.choice([1, 2, 2, 3]))]
     chance.shuffle(nodes)

@@ -16,7 +16,7 @@ from ...models.shards import trained_shapes
 from ...optim.optimizer import Optimizer
 from ...parallel.comm.control import Control
 from ...runtime.display import Display
-from ..config.method_keys import PreferenceKeys, QuantisationKeys
+from ..config.method_keys import QuantisationKeys
 from ..config.settings import Settings
 from ..engine.loading import Base
 from ..inputs.model import Model, open_base
@@ -29,7 +29,6 @@ _NEW_RUN = (
     "To go on from the checkpoint's weights, give it as model_name_or_path or, with LoRA, last in "
     "adapter_name_or_path, and choose another output_dir."
 )
-_EVALUATION_KEYS = {"per_device_eval_batch_size", *PreferenceKeys.model_fields} - {"ref_model", "ref_model_adapters"}
 
 
 @dataclass(frozen=True)
@@ -193,7 +192,8 @@ def resumed_history(
         other_data = validation is not None and DataIdentity.of(validation) != state.validation
     else:
         other_data = "eval_dataset" in keys
-    if history.best and any(control.gather(other_data or bool(keys & _EVALUATION_KEYS))):
+    of_objective = keys - Settings.model_fields.keys()
+    if history.best and any(control.gather(other_data or bool(of_objective) or "per_device_eval_batch_size" in keys)):
         if settings.save_strategy == "best":
             change = "validation data" if other_data else "evaluation's keys"
             lines.append(f"The {change} changed, so the best loss starts anew. It was step {history.best[0]:,}'s.")

@@ -123,19 +123,9 @@ class TowerKeys(Keys):
         return name.startswith(TOWER) and self.freeze_vision_tower
 
 
-class PreferenceKeys(Keys):
-    """DPO"""
+class ReferenceKeys(Keys):
+    """Reference model"""
 
-    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] = "sigmoid"
-    """The [loss of a pair](fine-tuning.md#dpo)"""
-    pref_beta: PositiveFloat = 0.1
-    """Its beta"""
-    pref_ftx: NonNegativeFloat = 0
-    """Adds this multiple of the chosen answer's mean token loss"""
-    dpo_label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0
-    """For `sigmoid`: the share of preferences that are taken to be wrong"""
-    simpo_gamma: float = 0.5
-    """For `simpo`: the margin"""
     ref_model: Text | None = None
     """Other weights of the same shape as the reference. Left out: the model without the adapter that trains"""
     ref_model_adapters: Names = ()
@@ -144,16 +134,10 @@ class PreferenceKeys(Keys):
     """It must be the same as `quantization_bit`, as `ref_model` runs in the model's place"""
 
     @model_validator(mode="after")
-    def _fit_the_loss(self) -> "PreferenceKeys":
-        if self.dpo_label_smoothing and self.pref_loss != "sigmoid":
-            raise ValueError("`dpo_label_smoothing` applies only to `pref_loss: sigmoid`: remove it")
+    def _has_a_model(self) -> "ReferenceKeys":
         if self.ref_model_adapters and not self.ref_model:
             raise ValueError("`ref_model_adapters` needs `ref_model`: set it")
         return self
-
-    @property
-    def loss_has_reference(self) -> bool:
-        return self.pref_loss not in ("orpo", "simpo")
 
 
 class ExportSettings(ModelKeys):

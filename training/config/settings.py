@@ -19,11 +19,11 @@ from pydantic import (
     model_validator,
 )
 
-from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Seed, Text, comma_separated
-from ...errors import UserError, one_of
+from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Registered, Seed, Text, comma_separated
+from ...errors import UserError
 from ...optim.optimizer import Optimizer
 from ...optim.registry import OPTIMIZERS
-from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, PreferenceKeys, QuantisationKeys, TowerKeys
+from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, QuantisationKeys, ReferenceKeys, TowerKeys
 from .yaml_text import read_yaml
 
 
@@ -47,12 +47,6 @@ def _offload_choice(value: object) -> object:
     if (choice := _true_or_false(value)) not in (True, False, "auto"):
         raise ValueError("it should be true, false or auto")
     return choice
-
-
-def _known_optimizer(name: str) -> str:
-    if name not in OPTIMIZERS:
-        raise ValueError(one_of(OPTIMIZERS))
-    return name
 
 
 def _share_or_count(value: float) -> float:
@@ -90,7 +84,7 @@ class StepKeys(Keys):
 class OptimizerKeys(Keys):
     """Optimizer"""
 
-    optim: Annotated[str, AfterValidator(_known_optimizer)] = "adamw_torch"
+    optim: Registered = "adamw_torch"
     """All are AdamW. The first two are the same here, and the last is [NVIDIA apex's](gpu.md#nvidia-apex)"""
     learning_rate: NonNegativeFloat = 5e-5
     """At its peak. 0 trains nothing, and gets a warning"""
@@ -220,7 +214,7 @@ class Settings(
     LoraKeys,
     QuantisationKeys,
     FreezeKeys,
-    PreferenceKeys,
+    ReferenceKeys,
     CorpusSettings,
     MediaKeys,
     TowerKeys,
@@ -232,6 +226,11 @@ class Settings(
     PlanKeys,
     CompressionKeys,
 ):
+    @classmethod
+    def has_reference(cls, job: Mapping[str, object]) -> bool:
+        """Whether the objective, with these keys, needs a frozen model's log-probabilities before step 1."""
+        return False
+
     @model_validator(mode="after")
     def _consistent(self) -> "Settings":
         if self.bf16 and self.fp16:
@@ -302,8 +301,3 @@ class Settings(
     @property
     def stages(self) -> int | None:
         return self.pipeline_model_parallel_size or len(self.layers_per_stage or ()) or None
-
-    @property
-    def examples_together(self) -> int:
-        """So many in a row must be in one micro-batch."""
-        return 2 if self.stage == "dpo" else 1

@@ -34,7 +34,7 @@ from ...parallel.shards import Piece
 from ...parallel.tensor.quantised import QuantisedParameter
 from ...parallel.timeline import Activity, Timeline
 from ...planner.spec.plan import Plan
-from ..objectives.objective import Objective
+from .loss import Loss
 from .pixel_feed import PixelFeed
 
 
@@ -45,7 +45,7 @@ class StepResult:
     loss: float
     grad_norm: float  # before clipping
     loss_scale: float
-    metrics: Mapping[str, float]  # the objective's, beside the loss
+    metrics: Mapping[str, float]  # the others that the loss reports
 
     @property
     def finite(self) -> bool:
@@ -110,12 +110,12 @@ class Engine:
         self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, compress_pipeline)
 
     def compute_gradients(
-        self, objective: Objective, dropout_seed: Sequence[int] = (), micro_batches: Sequence[Sequence[int]] = ()
+        self, loss: Loss, dropout_seed: Sequence[int] = (), micro_batches: Sequence[Sequence[int]] = ()
     ) -> StepResult:
         """Every rank is given all of the step's examples, and finds its own, unless `micro_batches` names them."""
         stage, scale = self._mesh.coordinate.stage, self.loss_scale.value
         self.timeline.begin_step()
-        passes, sums = self._passes(objective, dropout_seed, micro_batches or self._own_micro_batches(objective))
+        passes, sums = self._passes(loss, dropout_seed, micro_batches or self._own_micro_batches(loss))
         self.timeline.switch_to(Activity.UPDATE)
         self.gradients.begin_step(len(passes))
         if stage < self._frozen_stages:
@@ -126,19 +126,19 @@ class Engine:
         self.timeline.switch_to(Activity.UPDATE)
         terms = torch.cat([self.gradients.squared_norm()[None], self._once(sums)])
         self.timeline.switch_to(waiting_for_all(self._mesh.layout))
-        squared_norm, loss, *others = sum_over_world(terms)
+        squared_norm, total, *others = sum_over_world(terms)
         self.timeline.switch_to(Activity.UPDATE)
-        metrics = dict(zip(objective.metrics[1:], others, strict=True))
-        return StepResult(loss, math.sqrt(squared_norm) / scale, scale, metrics)
+        metrics = dict(zip(loss.metrics[1:], others, strict=True))
+        return StepResult(total, math.sqrt(squared_norm) / scale, scale, metrics)
 
     def foresee(self, examples: Sequence[Example], together: int) -> None:
         """Those of the step after the next, so that their media are decoded by then."""
         if self.pixels:
             self.pixels.foresee(self._own_clips(examples, self.micro_batches(examples, together)[self._mesh.replica]))
 
-    def evaluate(self, objective: Objective) -> list[float]:
-        """The objective's sums. It changes nothing."""
-        passes, sums = self._passes(objective, (), self._own_micro_batches(objective))
+    def evaluate(self, loss: Loss) -> list[float]:
+        """The sums of its metrics. It changes nothing."""
+        passes, sums = self._passes(loss, (), self._own_micro_batches(loss))
         self._run_forward(passes)
         return sum_over_world(self._once(sums))
 
@@ -197,8 +197,8 @@ class Engine:
         shares = regroup(lengths, self._cost, self._plan.layout.dp, self._plan.micro_batch_tokens)
         return [[[index for unit in group for index in units[unit]] for group in share] for share in shares]
 
-    def _own_micro_batches(self, objective: Objective) -> list[list[int]]:
-        return self.micro_batches(objective.examples, objective.together)[self._mesh.replica]
+    def _own_micro_batches(self, loss: Loss) -> list[list[int]]:
+        return self.micro_batches(loss.examples, loss.together)[self._mesh.replica]
 
     def _own_clips(self, examples: Sequence[Example], micro_batches: Sequence[Sequence[int]]) -> Iterator[Clip]:
         for indices in micro_batches:
@@ -213,11 +213,11 @@ class Engine:
             return self.pixels(clip)
 
     def _passes(
-        self, objective: Objective, dropout_seed: Sequence[int], micro_batches: Sequence[Sequence[int]]
+        self, loss: Loss, dropout_seed: Sequence[int], micro_batches: Sequence[Sequence[int]]
     ) -> tuple[list[DecoderPass], Tensor]:
-        plan, mesh, examples = self._plan, self._mesh, objective.examples
+        plan, mesh, examples = self._plan, self._mesh, loss.examples
         keeping = (plan.recomputed[mesh.coordinate.stage], plan.mlp_chunk_tokens, self._offload, self._tower)
-        sums = torch.zeros(len(objective.metrics), dtype=torch.float64, device=mesh.device)
+        sums = torch.zeros(len(loss.metrics), dtype=torch.float64, device=mesh.device)
         if self.pixels:
             self.pixels.expect(self._own_clips(examples, micro_batches))
         passes = []
@@ -228,7 +228,7 @@ class Engine:
             )
             if self._vision and any(media := [examples[index].media for index in indices]):
                 tokens = tokens.with_media(self._vision, media)
-            criterion = objective.criterion(indices, self.loss_scale.value, sums)
+            criterion = loss.criterion(indices, self.loss_scale.value, sums)
             passes.append(DecoderPass(self._shard, tokens, mesh.tensor, criterion, *keeping))
         return passes, sums
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from ...corpus.batches.examples import Examples
 from ...corpus.batches.order import BatchOrder
-from ...corpus.rows.example import IGNORED_LABEL, Example
+from ...corpus.rows.example import Example
 from ...errors import UserError
 from ...planner.spec.choices import CHOICES
 from ...planner.spec.plan import PlanConstraints
 from ...planner.spec.workload import MediaLoad, TokenCounts, Workload, typical_step
 from ..config.settings import Settings
+from ..objectives.registry import objective_of
 from .model import Model
 
 SAMPLED_ITEMS = 512
@@ -19,7 +20,7 @@ SAMPLED_ITEMS = 512
 
 def job_workload(settings: Settings, model: Model, global_batch: int, items: Examples | None) -> Workload:
     """Without data, every row has `cutoff_len` tokens which, for a vision model, are all a video's."""
-    together = settings.examples_together
+    together, objective = settings.examples_together, objective_of(settings, model.architecture)
     step, longest = [TokenCounts.of_sequences(settings.cutoff_len, together)] * global_batch, settings.cutoff_len
     media = None
     if model.vision_processor:
@@ -31,11 +32,7 @@ def job_workload(settings: Settings, model: Model, global_batch: int, items: Exa
     if items:
         indices = np.linspace(0, len(items) - 1, min(len(items), SAMPLED_ITEMS), dtype=int).tolist()
         examples = [example for index in indices for example in items[index]]
-        all_reach_the_head = bool(model.architecture.z_loss_weight) and settings.stage != "dpo"
-        sequences = [
-            (len(ids), len(ids) ** 2, len(ids) if all_reach_the_head else int((labels != IGNORED_LABEL).sum()))
-            for ids, labels, _ in examples
-        ]
+        sequences = [(len(each.ids), len(each.ids) ** 2, objective.head_tokens(each)) for each in examples]
         sample = [TokenCounts(*row) for row in np.reshape(sequences, (-1, together, 3)).sum(1).tolist()]
         step = typical_step(sample, round(global_batch * len(sample) / len(indices)))  # a pack holds several rows
         longest, media = items.longest, _media_load(examples)
@@ -45,10 +42,11 @@ def job_workload(settings: Settings, model: Model, global_batch: int, items: Exa
         longest * together,
         settings.dtype.itemsize,
         model.method.tuning,
-        pairs=settings.stage == "dpo",
         compressed=settings.pipeline_compression == "int8",
         media=media,
         optimizer=settings.optimizer,
+        together=together,
+        head_forwards=objective.head_forwards,
     )
 
 

@@ -67,7 +67,7 @@ def follow_adapters(
     if not model.method.adapters:
         return settings, model, []
     adapter = model.method.adapters[-1]
-    if settings.stage == "pt":  # it has no markup, so the result goes on with the adapter's
+    if settings.rows == "text":  # it has no markup, so the result goes on with the adapter's
         markup = trained_markup(adapter, model.folder)
         return settings, model.with_files(template_files(model.folder, **markup) if markup else {}), []
     if begun_as is None:
@@ -82,7 +82,7 @@ def follow_adapters(
 
 
 def _vision_processor(settings: Settings, architecture: Architecture, folder: Path) -> VisionProcessor | None:
-    if architecture.vision is None or not takes_media(settings.template) or settings.stage == "pt":
+    if architecture.vision is None or not takes_media(settings.template) or settings.rows == "text":
         return None
     for kind in ("image", "video"):
         if (most := getattr(settings, f"{kind}_max_pixels")) < (fewest := getattr(settings, f"{kind}_min_pixels")):

@@ -47,7 +47,7 @@ def provenance_of(settings: Settings, model: Model, sample: ModelSample | None) 
         "base": sample and sample.signature(method.merged),
         "continues": continues,
         "precision": dtype_name(settings.dtype),
-        "markup": markup if settings.stage == "pt" else markup_of(settings),
+        "markup": markup if settings.rows == "text" else markup_of(settings),
     }
     return Provenance.model_validate(values)
 

@@ -1,96 +1,59 @@
-"""The objective owns the loss: its divisor, the tokens that reach the head, and their weights in the gradient."""
+"""The seam of an objective: what a `stage` trains for."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...corpus.rows.example import IGNORED_LABEL, Example
-from ...models.decoder import Criterion
-from ...parallel.device import to_device
-from ...parallel.tensor.sequence import TokenSplit
-from ...parallel.tensor.vocabulary import Targets, VocabularyHead
+from ...models.architecture import Architecture
+from ..config.settings import Settings
+from ..engine.loss import Loss
+
+ACCURACY = "rewards/accuracies"  # a metric of this name is also logged as `accuracy`, and plotted
+
+OwnSettings = TypeVar("OwnSettings", bound=Settings, covariant=True)
 
 
-class Objective(Protocol):
-    """What to compute of some examples."""
+class Evaluated(NamedTuple):
+    """The validation set, by example. An item, such as a pack or a pair, has several."""
 
-    examples: Sequence[Example]
-    together: int  # so many in a row stay in one micro-batch
-    metrics: Sequence[str]  # the names of its sums. One that trains has the loss first
-
-    def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
-        """For the examples at these indices. It adds their part to `sums`, and scales only the gradient."""
+    log_probabilities: Tensor  # of the labels, summed
+    labels: Tensor  # their number
+    examples_by_item: list[int]
+    reference: Tensor  # as `Objective.loss` gets it
 
 
-class NextTokenLoss:
-    """Cross-entropy summed over the step and divided by its labels, so that no grouping changes it.
+@dataclass(frozen=True)
+class Objective(ABC, Generic[OwnSettings]):
+    settings_class: ClassVar[type[Settings]]  # with its own keys, its kind of `rows`, and `has_reference`
+    head_forwards: ClassVar[int] = 1  # in a training step, for the planner
+    uses_dropout: ClassVar[bool] = True
 
-    Labels are counted before the shift, as LLaMA-Factory counts them: a label on an example's first token adds to the
-    divisor, though nothing predicts it.
+    settings: OwnSettings
+    architecture: Architecture
 
-    Baichuan 2's z-loss adds the mean square of the largest logit, over every token of the step that has a successor,
-    labelled or not.
-    """
+    @abstractmethod
+    def loss(self, examples: Sequence[Example], reference: Tensor) -> Loss:
+        """Of one step. `reference` has a row of log-probabilities for each item, or zeros without a reference."""
 
-    together = 1
-    metrics: Sequence[str] = ("loss",)
+    @abstractmethod
+    def evaluation(self, evaluated: Evaluated) -> dict[str, float]:
+        """Its metrics, with `loss` among them."""
 
-    def __init__(self, examples: Sequence[Example], z_loss_weight: float = 0.0) -> None:
-        self.examples = examples
-        self._divisor = max(1, sum(int((example.labels != IGNORED_LABEL).sum()) for example in examples))
-        self._z_weight = z_loss_weight / max(1, sum(len(example.ids) - 1 for example in examples))
+    def head_tokens(self, example: Example) -> int:
+        """How many of its tokens reach the head, for the planner."""
+        return int((example.labels != IGNORED_LABEL).sum())
 
-    def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
-        examples = [self.examples[index] for index in micro_batch]
+    def warn_of_first_loss(self, loss: float) -> list[str]:
+        return []
 
-        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
-            tokens, ids = predicting_tokens(examples, hidden.device, unlabelled_too=bool(self._z_weight))
-            labelled = ids != IGNORED_LABEL
-            targets = Targets(tokens, ids, labelled * (loss_scale / self._divisor), loss_scale * self._z_weight)
-            scores, hidden_grad = head.cross_entropy(hidden, targets, split)
-            sums.add_((scores.losses * labelled).sum(dtype=torch.float64) / self._divisor)
-            sums.add_(scores.largest_logits.square().sum(dtype=torch.float64) * self._z_weight)
-            return hidden_grad
+    def trial_loss(self, examples: Sequence[Example]) -> Loss:
+        """For trying memory and time, where the values mean nothing."""
+        return self.loss(examples, torch.zeros(len(examples)).double().view(-1, self.settings.examples_together))
 
-        return score
-
-
-class LogProbabilities:
-    """That of each example's labels, summed over its tokens. It has no gradient."""
-
-    def __init__(self, examples: Sequence[Example], together: int) -> None:
-        self.examples, self.together = examples, together
-        self.metrics: Sequence[str] = [str(index) for index in range(len(examples))]
-
-    def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
-        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> None:
-            examples = [self.examples[index] for index in micro_batch]
-            losses = head.losses(hidden, *predicting_tokens(examples, hidden.device), split)
-            sums[to_device(torch.tensor(micro_batch), hidden.device)] = -sum_by_example(losses, examples)
-
-        return score
-
-
-def predicting_tokens(
-    examples: Sequence[Example], device: torch.device, unlabelled_too: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The places of the tokens that a label follows, with the examples laid end to end, and those labels."""
-    following = np.concatenate([np.append(example.labels[1:], IGNORED_LABEL) for example in examples])
-    if unlabelled_too:
-        chosen = np.delete(np.arange(len(following)), np.cumsum([len(example.ids) for example in examples]) - 1)
-    else:
-        chosen = np.flatnonzero(following != IGNORED_LABEL)
-    return to_device(torch.from_numpy(chosen), device), to_device(torch.from_numpy(following[chosen]).long(), device)
-
-
-def predicted_labels(examples: Sequence[Example]) -> NDArray[np.int64]:
-    return np.array([(example.labels[1:] != IGNORED_LABEL).sum() for example in examples], dtype=np.int64)
-
-
-def sum_by_example(losses: Tensor, examples: Sequence[Example]) -> Tensor:
-    """One by one: a scatter would add in another order each time on a GPU."""
-    return torch.stack([part.sum() for part in losses.double().split(predicted_labels(examples).tolist())])
+    def dropout_seed(self, step: int) -> tuple[int, ...]:
+        return (self.settings.seed, step) if self.uses_dropout else ()

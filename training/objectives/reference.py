@@ -1,4 +1,4 @@
-"""DPO's reference log-probabilities. The engine computes them once, before training, so there is no second model."""
+"""The reference's log-probabilities. The engine computes them once, before training, so there is no second model."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ from ...errors import UserError
 from ...parallel.comm.control import Control
 from ...runtime.display import Display
 from ..engine.engine import Engine
-from ..evaluation import in_chunks, log_probabilities
+from .evaluation import in_chunks, log_probabilities
 
 REFERENCE_FILE = "reference_logps.safetensors"
 
@@ -23,24 +23,27 @@ Batch = tuple[Examples, list[int]]
 
 
 class Reference:
-    """For each set of pairs, by its digest, `[pairs, 2]` in fp64. A pair that was never needed is NaN."""
+    """For each set of items, by its digest, `[items, together]` in fp64. An item that was never needed is NaN."""
 
-    def __init__(self, sets: Iterable[Examples]) -> None:
-        self._values = {pairs.digest: torch.full((len(pairs), 2), torch.nan, dtype=torch.float64) for pairs in sets}
+    def __init__(self, sets: Iterable[Examples], together: int) -> None:
+        self._together = together
+        self._values = {items.digest: torch.full((len(items), together), torch.nan).double() for items in sets}
         self.source: str | None = None  # the fingerprint of its weights
 
-    def of(self, pairs: Examples, indices: Sequence[int]) -> Tensor:
+    def of(self, items: Examples, indices: Sequence[int]) -> Tensor:
         """Zero if it holds no sets, as for a loss without a reference."""
-        return self._values[pairs.digest][indices] if self._values else torch.zeros(len(indices), 2).double()
+        return (
+            self._values[items.digest][indices] if self._values else torch.zeros(len(indices), self._together).double()
+        )
 
     def lacking(self, batches: Iterable[Batch]) -> list[Batch]:
-        """Each pair at most once."""
+        """Each item at most once."""
         wanted = {digest: values[:, 0].isnan() for digest, values in self._values.items()}
         found = []
-        for pairs, indices in batches if wanted else ():
-            if new := [index for index in dict.fromkeys(indices) if wanted[pairs.digest][index]]:
-                wanted[pairs.digest][new] = False
-                found.append((pairs, new))
+        for items, indices in batches if wanted else ():
+            if new := [index for index in dict.fromkeys(indices) if wanted[items.digest][index]]:
+                wanted[items.digest][new] = False
+                found.append((items, new))
         return found
 
     def compute(self, batches: Sequence[Batch], engine: Engine, display: Display) -> None:
@@ -48,13 +51,13 @@ class Reference:
         done, total = 0, sum(len(indices) for _, indices in batches)
         with display.progress("Reference", total) as show:
             # A kernel's first build is for one shape, and may round otherwise than the one that step 1 will run.
-            for pairs, indices in reversed(batches):
-                values = log_probabilities(engine, pairs, indices, together=2)[0].view(-1, 2)
+            for items, indices in reversed(batches):
+                values = log_probabilities(engine, items, indices, self._together)[0].view(len(indices), -1)
                 if not values.isfinite().all():
                     raise UserError("The reference's log-probabilities are not finite. Check its weights, or use bf16.")
-                self._values[pairs.digest][indices] = values
+                self._values[items.digest][indices] = values
                 done += len(indices)
-                show(done, f"{done:,} of {total:,} pairs", done == total)
+                show(done, f"{done:,} of {total:,} {'pairs' if self._together == 2 else 'examples'}", done == total)
 
     def files(self) -> dict[str, bytes]:
         """For a checkpoint."""

@@ -1,29 +1,15 @@
 """Notices a run that goes on and learns nothing, or little. `loss_scale.py` watches for steps that are not finite."""
 
-import math
 from collections.abc import Sequence
 
 from ...errors import UserError
 from ...parallel.timeline import Activity, Span
 from ..engine.engine import StepResult
 
-SHARE_OF_A_GUESS = 0.9  # of ln(vocabulary). Pretrained models start far below it, even in a new language
 FATAL_ZERO_STREAK = 5
 SLOW_DECODING_SHARE = 0.2  # of a step
 SLOW_DECODING_STREAK = 3
 SOLVED_LOSS = 1e-3  # below it a gradient may be 0 with good reason: no label, a hinge that is met, or underflow
-
-
-def warn_of_guessing(first_loss: float, vocabulary_size: int) -> list[str]:
-    """For the next-token loss of a model that is meant to be pretrained."""
-    guess = math.log(vocabulary_size)
-    if not first_loss >= SHARE_OF_A_GUESS * guess:
-        return []
-    return [
-        f"Warning: the first loss is {first_loss:.2f}, and guessing among {vocabulary_size:,} tokens gives "
-        f"{guess:.2f}. A pretrained model does far better, so this one is untrained or damaged, or the tokens are "
-        "another tokenizer's. Look at them with `shardline preview`."
-    ]
 
 
 class SlowDecoding:

@@ -17,7 +17,7 @@ from ..checkpoint.saved_state import STATE_FILE, History, Sums
 from ..config.learning_rate import count_of
 from ..config.settings import Settings
 from ..engine.engine import StepResult
-from ..objectives.preference import ACCURACY
+from ..objectives.objective import ACCURACY
 from .results import write_results
 from .step_split import StepSplit
 from .trackers import Trackers

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoints_tools.owned_folder import OwnedFolder
-from ..objectives.preference import ACCURACY
+from ..objectives.objective import ACCURACY
 
 PLOTS = {key: f"training_{key.replace('/', '_')}.png" for key in ("loss", "eval_loss", ACCURACY)}
 EVAL_RESULTS = "eval_results.json"

@@ -1,4 +1,4 @@
-"""The order in which weights pass through the engine before the first step: DPO's reference, and then the run's own."""
+"""The order in which weights pass through the engine before the first step: the reference's, and then the run's own."""
 
 from ...corpus.batches.order import BatchOrder
 from ...corpus.prepare import Corpus
@@ -28,8 +28,11 @@ def load_first_weights(
 ) -> Reference:
     """`base` is None where the checkpoint has all weights. `steps` are those that are left."""
     control, validation = world.control, corpus.validation if settings.evaluates else None
-    has_reference = settings.stage == "dpo" and settings.loss_has_reference
-    reference, loaded = Reference(filter(None, [corpus.train, validation]) if has_reference else []), None
+    has_reference = settings.has_reference(vars(settings))
+    reference, loaded = (
+        Reference(filter(None, [corpus.train, validation]) if has_reference else [], settings.examples_together),
+        None,
+    )
     rounding = merge_rounding(resumed)
     if resumed and has_reference:
         reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)

@@ -51,6 +51,7 @@ from ..inputs.provenance import check_adapters, provenance_of, sample_of
 from ..inputs.same_weights import check_same_weight_files
 from ..inputs.stop_token import warn_of_stop_token
 from ..objectives.reference import Reference
+from ..objectives.registry import objective_of
 from .announce import describe_devices, describe_job
 from .early_checks import check_libraries
 from .first_weights import load_first_weights
@@ -190,7 +191,9 @@ def _prepare(
     world.supervision.memory_remedy = in_a_step = remedy_in_a_step(plan, mesh.coordinate.stage, corpus.train.longest)
     if steps and is_worth_a_trial(workload, world.cluster, plan):
         begin("while trying the heaviest micro-batches", may_stall=True)
-        display.say(try_heaviest_micro_batches(settings, model, engine, plan, corpus, order, steps))
+        display.say(
+            try_heaviest_micro_batches(objective_of(settings, architecture), engine, plan, corpus, order, steps)
+        )
     begin("while loading the weights")
     world.supervision.memory_remedy = SPREAD_THE_WEIGHTS
     reference = load_first_weights(settings, world, engine, model, base, resumed, corpus, order, steps, display)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 
 from ...corpus.batches.examples import Examples
 from ...corpus.batches.order import BatchOrder
@@ -18,9 +17,8 @@ from ...planner.spec.plan import Plan
 from ...planner.spec.workload import Workload
 from ..config.settings import Settings
 from ..engine.engine import Engine
-from ..inputs.model import Model
-from ..objectives.objective import LogProbabilities, NextTokenLoss, Objective, predicted_labels
-from ..objectives.preference import PreferenceLoss
+from ..engine.loss import LogProbabilities, predicted_labels
+from ..objectives.objective import Objective
 
 MOST_EPOCHS = 100  # later ones only reshuffle what these have shown
 MOST_ROWS = 50_000  # that are read and regrouped, which takes about a second
@@ -38,10 +36,11 @@ def is_worth_a_trial(workload: Workload, cluster: Cluster, plan: Plan) -> bool:
 
 
 def try_heaviest_micro_batches(
-    settings: Settings, model: Model, engine: Engine, plan: Plan, corpus: Corpus, order: BatchOrder, steps: range
+    objective: Objective[Settings], engine: Engine, plan: Plan, corpus: Corpus, order: BatchOrder, steps: range
 ) -> str:
     """All ranks call it together, and get what to say. It leaves only gradients, which the next step overwrites."""
-    together, dpo = settings.examples_together, settings.stage == "dpo"
+    settings = objective.settings
+    together = settings.examples_together
     held = max(map(sum, zip(micro_batches_in_flight(plan.warmup_by_link), plan.lag_by_stage, strict=True)))
     shares = [
         sorted(([examples[index] for index in indices] for indices in share), key=_tokens, reverse=True)
@@ -54,11 +53,9 @@ def try_heaviest_micro_batches(
     fullest = max([largest, *shares], key=lambda share: sum(map(_tokens, share[:held])))
     for share in [largest] if fullest is largest else [largest, fullest]:
         examples = [example for micro_batch in share for example in _with_labels(micro_batch, labels)]
-        objective: Objective = NextTokenLoss(examples, model.architecture.z_loss_weight)
-        if dpo:
-            objective = PreferenceLoss(examples, torch.zeros(len(examples) // 2, 2).double(), settings)
         bounds = itertools.pairwise([0, *itertools.accumulate(map(len, share))])
-        engine.compute_gradients(objective, () if dpo else (settings.seed, 0), [range(*ends) for ends in bounds])
+        micro_batches = [range(*ends) for ends in bounds]
+        engine.compute_gradients(objective.trial_loss(examples), objective.dropout_seed(0), micro_batches)
         engine.timeline.take()
     if settings.evaluates and corpus.validation:
         _try_evaluation(engine, corpus.validation, together, plan.micro_batch_tokens * plan.layout.dp)

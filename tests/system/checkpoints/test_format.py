@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from shardline.corpus.prepare import prepare_corpus
 from shardline.corpus.rows.example import Example
-from shardline.corpus.settings import CorpusSettings
 from shardline.training.checkpoint.saved_state import DataIdentity
 
 from support.adapters import export
 from support.baichuan import stored_tensors
+from support.corpus import corpus_settings
 from support.engine import loaded_weights
 from support.jobs import REFERENCE, ROOT, command, files_in, logged, read_state, run_job
 from support.plain import plain_trace
@@ -115,14 +115,14 @@ def test_an_adapter_of_version_3_knows_its_base(version_1, version_3, tmp_path):
     ],
 )
 def test_conversations_keep_the_identity_that_checkpoints_have_of_them(keys, digest):
-    settings = CorpusSettings(dataset_dir=str(REFERENCE / "data"), template="qwen", **keys)
+    settings = corpus_settings(dataset_dir=str(REFERENCE / "data"), template="qwen", **keys)
     examples = prepare_corpus(settings, REFERENCE / "models" / "qwen2", 640, lambda done, total: None).train
     assert DataIdentity.of(examples).tokens_sha256.startswith(digest)
 
 
 def test_text_keeps_the_identity_that_checkpoints_have_of_it():
     """If this changed, every run on text would be refused as having other data."""
-    settings = CorpusSettings(stage="pt", dataset=str(REFERENCE / "data" / "text.jsonl"), cutoff_len=128)
+    settings = corpus_settings(stage="pt", dataset=str(REFERENCE / "data" / "text.jsonl"), cutoff_len=128)
     examples = prepare_corpus(settings, REFERENCE / "models" / "qwen2", 640, lambda done, total: None).train
     assert DataIdentity.of(examples).model_dump() == {
         "tokens_sha256": "308afa6d8dec0fa3790a994129e161ff3f9e411f7bd9899f0668a4244b382afd",

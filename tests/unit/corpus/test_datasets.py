@@ -18,11 +18,20 @@ from shardline.corpus.batches import selection
 from shardline.corpus.datasets import sources
 from shardline.corpus.prepare import check_datasets
 from shardline.corpus.rows import conversations
-from shardline.corpus.settings import CorpusSettings
 from shardline.corpus.text import tokenizer
 from shardline.errors import UserError
 
-from support.corpus import QWEN, ids_of, messages, model_with, peak_memory, prepare, texts_of, tokens_of
+from support.corpus import (
+    QWEN,
+    corpus_settings,
+    ids_of,
+    messages,
+    model_with,
+    peak_memory,
+    prepare,
+    texts_of,
+    tokens_of,
+)
 from support.jobs import REFERENCE, write_rows
 
 END = "<|im_end|>"
@@ -223,14 +232,14 @@ def test_datasets_that_are_refused(load, row, entry, stage, message):
 )
 def test_keys_that_contradict(keys, message):
     with pytest.raises(ValidationError, match=message):
-        CorpusSettings(**{"dataset": "a,b", **keys})
+        corpus_settings(**{"dataset": "a,b", **keys})
 
 
 def test_a_hub_dataset_is_fetched_only_after_the_checks(load, tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(sources, "hub_files", lambda *request: asked.append(request) or (DATA / "alpaca.json",))
     assert len(load(ROW, entry={"hf_hub_url": "a/b", "subset": "en", "split": "test"}).train) == 32
-    check_datasets(CorpusSettings(dataset="mine", dataset_dir=str(tmp_path)))
+    check_datasets(corpus_settings(dataset="mine", dataset_dir=str(tmp_path)))
     assert asked == [("a/b", "en", "test", None, None)]
 
 

@@ -10,13 +10,12 @@ import pytest
 
 from shardline.cli.arguments import read_job
 from shardline.corpus.prepare import prepare_corpus
-from shardline.corpus.settings import CorpusSettings
 from shardline.errors import UserError
-from shardline.training.config.keys import read_settings
+from shardline.training.job_keys import read_settings
 
 from support import chat_templates as own
 from support.chat_templates import QWEN3
-from support.corpus import QWEN, ids_of, load_tokenizer, messages, prepare, texts_of, tokens_of
+from support.corpus import QWEN, corpus_settings, ids_of, load_tokenizer, messages, prepare, texts_of, tokens_of
 from support.jobs import write_rows
 
 END, EMPTY = "<|im_end|>", "<think>\n\n</think>\n\n"
@@ -408,7 +407,7 @@ def test_nulls_stay_in_a_table_that_datasets_wrote(load, tmp_path):
 
 
 def resumed(path, **keys):
-    return prepare_corpus(CorpusSettings(dataset=str(path), **keys), QWEN, 640, lambda *_: None, resuming=True)
+    return prepare_corpus(corpus_settings(dataset=str(path), **keys), QWEN, 640, lambda *_: None, resuming=True)
 
 
 def test_a_new_run_that_drops_most_of_a_dataset_stops(tmp_path):

@@ -17,7 +17,7 @@ from shardline.parallel.fake_mesh import FakeMesh
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.runtime.world import join_world
 from shardline.training.engine.engine import Engine
-from shardline.training.objectives.objective import NextTokenLoss
+from shardline.training.objectives.next_token import NextTokenLoss
 
 from support.engine import ADAM, Setup, plan_of, random_steps
 from support.plain import VOCABULARY

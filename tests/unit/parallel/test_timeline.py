@@ -7,7 +7,7 @@ import pytest
 
 from shardline.parallel.tensor import linear
 from shardline.parallel.timeline import Activity
-from shardline.training.objectives.objective import NextTokenLoss
+from shardline.training.objectives.next_token import NextTokenLoss
 
 from support.engine import Setup, build_engine, random_steps
 from support.plain import VOCABULARY

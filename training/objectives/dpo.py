@@ -1,9 +1,11 @@
-"""The losses of preference pairs. A pair is two examples in a row: the chosen answer, and then the rejected one."""
+"""The stage `dpo`. A pair is two examples in a row: the chosen answer, and then the rejected one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from ...corpus.rows.example import Example
@@ -11,14 +13,41 @@ from ...models.decoder import Criterion
 from ...parallel.device import to_device
 from ...parallel.tensor.sequence import TokenSplit
 from ...parallel.tensor.vocabulary import Targets, VocabularyHead
-from ..config.method_keys import PreferenceKeys
-from .objective import predicted_labels, predicting_tokens, sum_by_example
+from ..config.settings import Settings
+from ..engine.loss import predicted_labels, predicting_tokens, sum_by_example
+from .objective import ACCURACY, Evaluated, Objective
 
-ACCURACY = "rewards/accuracies"
 METRICS = ("loss", "rewards/chosen", "rewards/rejected", ACCURACY, "rewards/margins", "logps/chosen", "logps/rejected")
 
 
-def pair_metrics(keys: PreferenceKeys, policy: Tensor, reference: Tensor, labels: Tensor) -> Tensor:
+class DpoSettings(Settings):
+    """DPO"""
+
+    rows = "preference pairs"
+
+    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] = "sigmoid"
+    """The [loss of a pair](fine-tuning.md#dpo)"""
+    pref_beta: PositiveFloat = 0.1
+    """Its beta"""
+    pref_ftx: NonNegativeFloat = 0
+    """Adds this multiple of the chosen answer's mean token loss"""
+    dpo_label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0
+    """For `sigmoid`: the share of preferences that are taken to be wrong"""
+    simpo_gamma: float = 0.5
+    """For `simpo`: the margin"""
+
+    @model_validator(mode="after")
+    def _fit_the_loss(self) -> "DpoSettings":
+        if self.dpo_label_smoothing and self.pref_loss != "sigmoid":
+            raise ValueError("`dpo_label_smoothing` applies only to `pref_loss: sigmoid`: remove it")
+        return self
+
+    @classmethod
+    def has_reference(cls, job: Mapping[str, object]) -> bool:
+        return job.get("pref_loss") not in ("orpo", "simpo")
+
+
+def pair_metrics(keys: DpoSettings, policy: Tensor, reference: Tensor, labels: Tensor) -> Tensor:
     """A row of `METRICS` for each pair, from summed log-probabilities and counts of labels, each `[pairs, 2]`."""
     labels, beta = labels.clamp(min=1), keys.pref_beta
     chosen_token_loss = -policy[:, 0] / labels[:, 0]
@@ -53,7 +82,7 @@ class PreferenceLoss:
     together = 2
     metrics: Sequence[str] = METRICS
 
-    def __init__(self, examples: Sequence[Example], reference: Tensor, keys: PreferenceKeys) -> None:
+    def __init__(self, examples: Sequence[Example], reference: Tensor, keys: DpoSettings) -> None:
         """`reference` is `[pairs, 2]`, and zero for a loss that has none."""
         self.examples, self._reference, self._keys = examples, reference, keys
 
@@ -73,3 +102,17 @@ class PreferenceLoss:
             return head.cross_entropy(hidden, Targets(tokens, ids, by_token), split)[1]
 
         return score
+
+
+class Dpo(Objective[DpoSettings]):
+    settings_class = DpoSettings
+    head_forwards = 2
+    uses_dropout = False
+
+    def loss(self, examples: Sequence[Example], reference: Tensor) -> PreferenceLoss:
+        return PreferenceLoss(examples, reference, self.settings)
+
+    def evaluation(self, evaluated: Evaluated) -> dict[str, float]:
+        values, labels, _, reference = evaluated
+        means = pair_metrics(self.settings, values.view(-1, 2), reference, labels.view(-1, 2)).mean(0)
+        return dict(zip(METRICS, means.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""The loss on the validation set, averaged as LLaMA-Factory averages it."""
+"""Passes without gradients, for the validation set and the reference."""
 
 import math
 import time
@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..corpus.batches.examples import Examples
-from ..runtime.display import Display
-from .config.learning_rate import count_of
-from .config.settings import Settings
-from .engine.engine import Engine
-from .objectives.objective import LogProbabilities, predicted_labels
-from .objectives.preference import METRICS, pair_metrics
+from ...corpus.batches.examples import Examples
+from ...runtime.display import Display
+from ..config.learning_rate import count_of
+from ..config.settings import Settings
+from ..engine.engine import Engine
+from ..engine.loss import LogProbabilities, predicted_labels
+from .objective import Evaluated, Objective
 
 ITEMS_A_PASS = 256  # enough to fill a pipeline
 
@@ -35,26 +35,22 @@ def log_probabilities(engine: Engine, items: Examples, indices: Sequence[int], t
 
 
 def evaluate(
-    settings: Settings,
+    objective: Objective[Settings],
     engine: Engine,
     items: Examples,
     reference: Tensor,
     display: Display,
     after_pass: Callable[[], None],
 ) -> dict[str, float]:
-    """The same on every rank, but for the times. Only DPO reads `reference`."""
-    started, parts = time.perf_counter(), []
+    """The same on every rank, but for the times."""
+    settings, started, parts = objective.settings, time.perf_counter(), []
     with display.progress("Evaluating", len(items)) as show:
         for indices in in_chunks(len(items)):
             parts.append(log_probabilities(engine, items, indices, settings.examples_together))
             show(indices[-1] + 1, f"{indices[-1] + 1:,} of {len(items):,} examples", False)
             after_pass()
     values, labels = map(torch.cat, zip(*parts, strict=True))
-    if settings.stage == "dpo":
-        means = pair_metrics(settings, values.view(-1, 2), reference, labels.view(-1, 2)).mean(0)
-        metrics = dict(zip(METRICS, means.tolist(), strict=True))
-    else:
-        metrics = _token_loss(settings, [len(items[index]) for index in range(len(items))], values, labels)
+    metrics = objective.evaluation(Evaluated(values, labels, [len(item) for item in items], reference))
     seconds = time.perf_counter() - started
     metrics |= {
         "runtime": seconds,
@@ -62,13 +58,3 @@ def evaluate(
         "steps_per_second": math.ceil(len(items) / settings.per_device_eval_batch_size) / seconds,
     }
     return {f"eval_{name}": value for name, value in metrics.items()}
-
-
-def _token_loss(settings: Settings, examples_by_item: list[int], values: Tensor, labels: Tensor) -> dict[str, float]:
-    """Each batch has its own mean over tokens. In `sft` batches weigh alike, and in `pt` by their size."""
-    batch_of_item = torch.arange(len(examples_by_item)) // settings.per_device_eval_batch_size
-    batches = batch_of_item.repeat_interleave(torch.tensor(examples_by_item))
-    counts = batches.bincount(labels.double())
-    weights = (counts > 0) * (batch_of_item.bincount() if settings.stage == "pt" else 1)
-    loss = -(batches.bincount(values) / counts.clamp(min=1) * weights).sum() / weights.sum()
-    return {"loss": loss.item()} | ({"perplexity": loss.exp().item()} if settings.stage == "pt" else {})

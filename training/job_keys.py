@@ -7,19 +7,20 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from ...corpus.settings import Keys, MediaKeys
-from ...corpus.text.templates import takes_media
-from ...errors import UserError, describe_invalid
-from .deepspeed_file import read_deepspeed_file
-from .key_tables import FEATURE_NAMES, IGNORED, OFF, OFF_IS_ABSENT, OLD_NAMES, UNSUPPORTED
-from .method_keys import ExportSettings, FreezeKeys, LoraKeys, PreferenceKeys, QuantisationKeys, TowerKeys
-from .settings import EvaluationKeys, Settings
+from ..corpus.settings import Keys, MediaKeys
+from ..corpus.text.templates import takes_media
+from ..errors import UserError, describe_invalid
+from ..optim.registry import OPTIMIZERS
+from .config.deepspeed_file import read_deepspeed_file
+from .config.key_tables import FEATURE_NAMES, IGNORED, OFF, OFF_IS_ABSENT, OLD_NAMES, UNSUPPORTED
+from .config.method_keys import ExportSettings, FreezeKeys, LoraKeys, QuantisationKeys, ReferenceKeys, TowerKeys
+from .config.settings import EvaluationKeys, Settings
+from .objectives.registry import OBJECTIVES
 
 KeyGroup = TypeVar("KeyGroup", bound=Keys)
 
 _IGNORED_BECAUSE = {key: reason for reason, keys in IGNORED.items() for key in keys.split()}
-_SETTINGS = {*Settings.model_fields, *ExportSettings.model_fields}
-_KNOWN = sorted({*_SETTINGS, *_IGNORED_BECAUSE, *UNSUPPORTED, *OLD_NAMES})
+REGISTRIES: dict[str, Collection[str]] = {"stage": OBJECTIVES, "optim": OPTIMIZERS}
 _ELSEWHERE = "they apply to another stage, finetuning_type, template or command, or to evaluation"
 
 
@@ -29,8 +30,10 @@ def read_settings(job: Mapping[str, object]) -> tuple[Settings, list[str]]:
     current = {OLD_NAMES.get(key, key): value for key, value in given.items()}
     file = given.get("deepspeed")
     implied, notices = ({}, []) if file is None else read_deepspeed_file(str(file), "offload_optimizer" in given)
-    wanted = Settings.model_fields.keys() - _inapplicable(current)
-    settings, ignoring = _sort(Settings, {key: implied[key] for key in implied.keys() - current} | given, wanted)
+    objective = OBJECTIVES.get(str(current.get("stage", "sft")))
+    group = objective.settings_class if objective else Settings
+    wanted = group.model_fields.keys() - _inapplicable(group, current)
+    settings, ignoring = _sort(group, {key: implied[key] for key in implied.keys() - current} | given, wanted)
     for key, value in implied.items():
         if getattr(settings, key) != value:
             raise UserError(
@@ -55,6 +58,11 @@ def read_export_settings(job: Mapping[str, object]) -> tuple[ExportSettings, lis
     return settings, notices
 
 
+def known_settings() -> set[str]:
+    groups: list[type[Keys]] = [ExportSettings, *(objective.settings_class for objective in OBJECTIVES.values())]
+    return {key for group in groups for key in group.model_fields}
+
+
 def _given(job: Mapping[str, object]) -> dict[str, object]:
     """A null value is the same as no key, except where LLaMA-Factory gives it a meaning of its own."""
 
@@ -66,20 +74,15 @@ def _given(job: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in job.items() if not is_absent(key, value)}
 
 
-def _inapplicable(job: Mapping[str, object]) -> set[str]:
+def _inapplicable(group: type[Settings], job: Mapping[str, object]) -> set[str]:
     """Their values are not even checked."""
-    stage, method = job.get("stage", "sft"), job.get("finetuning_type", "lora")
     applies: list[tuple[Collection[str], object]] = [
-        (LoraKeys.model_fields, method == "lora"),
+        (LoraKeys.model_fields, job.get("finetuning_type", "lora") == "lora"),
         (QuantisationKeys.model_fields, "quantization_bit" in job),
-        (FreezeKeys.model_fields, method == "freeze"),
-        (PreferenceKeys.model_fields, stage == "dpo"),
-        (
-            ("ref_model", "ref_model_adapters", "ref_model_quantization_bit"),
-            job.get("pref_loss") not in ("orpo", "simpo"),
-        ),
+        (FreezeKeys.model_fields, job.get("finetuning_type") == "freeze"),
+        (ReferenceKeys.model_fields, group.has_reference(job)),
         (("ref_model_quantization_bit",), "ref_model" in job),
-        (("default_system", "enable_thinking", "preserve_thinking", "response_column"), stage != "pt"),
+        (("default_system", "enable_thinking", "preserve_thinking", "response_column"), group.rows != "text"),
         ([*MediaKeys.model_fields, *TowerKeys.model_fields], takes_media(job.get("template"))),
         (EvaluationKeys.model_fields, "do_eval" in job or "eval_strategy" in job),
     ]
@@ -87,7 +90,7 @@ def _inapplicable(job: Mapping[str, object]) -> set[str]:
 
 
 def _sort(group: type[KeyGroup], given: Mapping[str, object], wanted: Collection[str]) -> tuple[KeyGroup, list[str]]:
-    honoured, problems = {}, []
+    honoured, problems, known = {}, [], known_settings()
     spellings: dict[str, str] = {}
     ignored: dict[str, list[str]] = {}
     for written, value in given.items():
@@ -96,10 +99,11 @@ def _sort(group: type[KeyGroup], given: Mapping[str, object], wanted: Collection
             if key in honoured:
                 problems.append(f"  `{spellings[key]}` and `{written}` are one key under two names. Keep one.")
             honoured[key], spellings[key] = value, written
-        elif key in _SETTINGS or key in _IGNORED_BECAUSE:
+        elif key in known or key in _IGNORED_BECAUSE:
             ignored.setdefault(_IGNORED_BECAUSE.get(key, _ELSEWHERE), []).append(written)
         elif key not in UNSUPPORTED:
-            hint = "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(key, _KNOWN, n=1))
+            nearest = difflib.get_close_matches(key, [*known, *_IGNORED_BECAUSE, *UNSUPPORTED, *OLD_NAMES], n=1)
+            hint = "".join(f" Did you mean `{near}`?" for near in nearest)
             problems.append(f"  `{key}` is not a known key.{hint or ' Remove it.'}")
         elif str(value).lower() not in UNSUPPORTED[key]:
             feature = (
@@ -107,7 +111,7 @@ def _sort(group: type[KeyGroup], given: Mapping[str, object], wanted: Collection
             )
             problems.append(f"  {feature} is not supported in this version. Remove the key.")
     try:
-        settings = group.model_validate(honoured)
+        settings = group.model_validate(honoured, context=REGISTRIES)
     except ValidationError as error:
         problems.append(describe_invalid(error, spellings))
     if problems:

@@ -1,0 +1,89 @@
+"""The stages `pt` and `sft`: the cross-entropy of the next token."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...corpus.rows.example import IGNORED_LABEL, Example
+from ...models.decoder import Criterion
+from ...parallel.tensor.sequence import TokenSplit
+from ...parallel.tensor.vocabulary import Targets, VocabularyHead
+from ..config.settings import Settings
+from ..engine.loss import predicting_tokens
+from .objective import Evaluated, Objective
+
+SHARE_OF_A_GUESS = 0.9  # of ln(vocabulary). Pretrained models start far below it, even in a new language
+
+
+class NextTokenLoss:
+    """Cross-entropy summed over the step and divided by its labels, so that no grouping changes it.
+
+    Labels are counted before the shift, as LLaMA-Factory counts them: a label on an example's first token adds to the
+    divisor, though nothing predicts it.
+
+    Baichuan 2's z-loss adds the mean square of the largest logit, over every token of the step that has a successor,
+    labelled or not.
+    """
+
+    together = 1
+    metrics: Sequence[str] = ("loss",)
+
+    def __init__(self, examples: Sequence[Example], z_loss_weight: float = 0.0) -> None:
+        self.examples = examples
+        self._divisor = max(1, sum(int((example.labels != IGNORED_LABEL).sum()) for example in examples))
+        self._z_weight = z_loss_weight / max(1, sum(len(example.ids) - 1 for example in examples))
+
+    def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
+        examples = [self.examples[index] for index in micro_batch]
+
+        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
+            tokens, ids = predicting_tokens(examples, hidden.device, unlabelled_too=bool(self._z_weight))
+            labelled = ids != IGNORED_LABEL
+            targets = Targets(tokens, ids, labelled * (loss_scale / self._divisor), loss_scale * self._z_weight)
+            scores, hidden_grad = head.cross_entropy(hidden, targets, split)
+            sums.add_((scores.losses * labelled).sum(dtype=torch.float64) / self._divisor)
+            sums.add_(scores.largest_logits.square().sum(dtype=torch.float64) * self._z_weight)
+            return hidden_grad
+
+        return score
+
+
+class FineTuning(Objective[Settings]):
+    settings_class = Settings
+
+    def loss(self, examples: Sequence[Example], reference: Tensor) -> NextTokenLoss:
+        return NextTokenLoss(examples, self.architecture.z_loss_weight)
+
+    def evaluation(self, evaluated: Evaluated) -> dict[str, float]:
+        """As in LLaMA-Factory, each batch has its own mean over tokens. Batches of text weigh by their size."""
+        values, labels, examples_by_item, _ = evaluated
+        is_text = self.settings.rows == "text"
+        batch_of_item = torch.arange(len(examples_by_item)) // self.settings.per_device_eval_batch_size
+        batches = batch_of_item.repeat_interleave(torch.tensor(examples_by_item))
+        counts = batches.bincount(labels.double())
+        weights = (counts > 0) * (batch_of_item.bincount() if is_text else 1)
+        loss = -(batches.bincount(values) / counts.clamp(min=1) * weights).sum() / weights.sum()
+        return {"loss": loss.item()} | ({"perplexity": loss.exp().item()} if is_text else {})
+
+    def head_tokens(self, example: Example) -> int:
+        return len(example.ids) if self.architecture.z_loss_weight else super().head_tokens(example)
+
+    def warn_of_first_loss(self, loss: float) -> list[str]:
+        size = self.architecture.vocabulary_size
+        if self.settings.train_from_scratch or not loss >= SHARE_OF_A_GUESS * math.log(size):
+            return []
+        return [
+            f"Warning: the first loss is {loss:.2f}, and guessing among {size:,} tokens gives {math.log(size):.2f}. "
+            "A pretrained model does far better, so this one is untrained or damaged, or the tokens are another "
+            "tokenizer's. Look at them with `shardline preview`."
+        ]
+
+
+class TextSettings(Settings):
+    rows = "text"
+
+
+class Pretraining(FineTuning):
+    settings_class = TextSettings

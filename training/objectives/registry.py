@@ -1,0 +1,17 @@
+"""The objectives, by the job's `stage`."""
+
+from ...models.architecture import Architecture
+from ..config.settings import Settings
+from .dpo import Dpo
+from .next_token import FineTuning, Pretraining
+from .objective import Objective
+
+OBJECTIVES: dict[str, type[Objective[Settings]]] = {
+    "pt": Pretraining,
+    "sft": FineTuning,
+    "dpo": Dpo,
+}
+
+
+def objective_of(settings: Settings, architecture: Architecture) -> Objective[Settings]:
+    return OBJECTIVES[settings.stage](settings, architecture)

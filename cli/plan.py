@@ -43,7 +43,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     settings, notices = _read_settings(arguments)
     cluster, constraints = _cluster(options, settings), job_constraints(settings)
     ranks = len(cluster.node_of_rank)
-    model = open_model(settings, None, 0, Display(visible=False))
+    model = open_model(settings, Display(visible=False))
     settings, model, about_markup = follow_adapters(settings, model)
     check_constraints(model.architecture, ranks, constraints)
     workload, about_rows = _workload(settings, model, settings.global_batch(ranks))

@@ -35,7 +35,7 @@ Decode = Callable[[list[int]], str]
 def run_preview(arguments: Sequence[str]) -> None:
     job = read_job(arguments)
     settings, notices = read_settings(job | {"output_dir": job.get("output_dir") or NO_OUTPUT})
-    model = open_model(settings, None, 0, Display(visible=False))
+    model = open_model(settings, Display(visible=False))
     settings, model, about_markup = follow_adapters(settings, model)
     notices += about_markup
     check_datasets(settings, model.vision_processor)

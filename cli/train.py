@@ -9,7 +9,7 @@ from ..runtime.launch_environment import read_launch_environment
 from ..runtime.supervision import supervised
 from ..training.job_keys import read_settings
 from ..training.loop import train
-from ..training.startup.start import check_on_one_node
+from ..training.startup.early_checks import check_on_one_node
 from .arguments import read_job
 from .launch.launcher import configure_torch, launch, tell_other_nodes
 from .launch.placement import read_placement

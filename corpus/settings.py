@@ -68,6 +68,13 @@ class Keys(BaseModel):
     )
 
 
+class HubKeys(Keys):
+    """Downloads"""
+
+    cache_dir: str | None = None
+    """Where downloads from the hub are kept"""
+
+
 class MediaKeys(Keys):
     """Media
 
@@ -91,7 +98,7 @@ class MediaKeys(Keys):
     """The most frames of a video, spread over all of it"""
 
 
-class CorpusSettings(Keys):
+class CorpusSettings(HubKeys):
     """Data
 
     [Data](data.md) has the details.
@@ -145,8 +152,6 @@ class CorpusSettings(Keys):
     """Into how many shares packing deals the rows. Tokenising uses all cores anyway"""
     seed: Seed = 42
     """For the validation split, mixing, the order of examples and random weights"""
-    cache_dir: str | None = None
-    """Where downloads from the hub are kept"""
 
     @field_validator("val_size")
     @classmethod

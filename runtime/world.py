@@ -1,6 +1,7 @@
 """Joins the ranks that the launcher started, and gives this one its device."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -105,7 +106,7 @@ def _survey(control: Control, node: int, own: Device) -> Cluster:
     return nominal_cluster(nodes, devices, next(obstacles, None))
 
 
-def check_ranks_agree(world: World, items: dict[str, object]) -> None:
+def check_ranks_agree(world: World, items: Mapping[str, object]) -> None:
     """Ranks work out the shapes of each other's messages, so a difference would corrupt them in silence."""
     everyone = world.control.gather(items)
     for rank, theirs in enumerate(everyone):

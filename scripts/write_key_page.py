@@ -22,15 +22,25 @@ MARK = "<!-- scripts/write_key_page.py writes the rest of this page. -->"
 def current_page() -> str:
     """What stands above the mark is kept."""
     introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    of_objectives = (objective.settings_class for objective in OBJECTIVES.values())
-    classes = (*Settings.__bases__, *of_objectives, ExportSettings)
-    groups = [group for group in classes if issubclass(group, Keys) and inspect.get_annotations(group)]
+    classes: list[type[Keys]] = [
+        *_groups(Settings),
+        *(objective.settings_class for objective in OBJECTIVES.values()),
+        ExportSettings,
+    ]
+    groups = [group for group in dict.fromkeys(classes) if _own_keys(group)]
     return "\n\n".join([introduction + MARK, *map(_section, groups), *_other_keys()]) + "\n"
 
 
+def _groups(group: type[Keys]) -> list[type[Keys]]:
+    return [group, *(each for base in group.__bases__ if issubclass(base, Keys) for each in _groups(base))]
+
+
+def _own_keys(group: type[Keys]) -> dict[str, FieldInfo]:
+    return {name: group.model_fields[name] for name in inspect.get_annotations(group) if name in group.model_fields}
+
+
 def _section(group: type[Keys]) -> str:
-    fields = {name: group.model_fields[name] for name in inspect.get_annotations(group) if name in group.model_fields}
-    rows = ([f"`{name}`", _default(field), _meaning(name, field)] for name, field in fields.items())
+    rows = ([f"`{name}`", _default(field), _meaning(name, field)] for name, field in _own_keys(group).items())
     return f"## {inspect.getdoc(group)}\n\n{_table(['Key', 'Default', 'Meaning'], rows)}"
 
 

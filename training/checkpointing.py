@@ -30,10 +30,11 @@ class SaveFailed(UserError):
 class Checkpointing:
     """All ranks build it, and call its methods, together."""
 
-    def __init__(self, settings: Settings, world: World, run: Run, display: Display) -> None:
+    def __init__(self, world: World, run: Run, display: Display) -> None:
+        settings = run.settings
         self._settings, self._run, self._display, self._control = settings, run, display, world.control
         contents = _contents(settings, run)
-        whole = [save.age for save in run.earlier_saves if not save.lacking]
+        whole = [save.age for save in run.lineage.earlier_saves if not save.lacking]
         self._saver = Saver(world, run.output, contents, whole, settings.checkpoints_kept)
         own_bytes, result_bytes = (
             sum(held.piece.size for held in contents.held) * contents.dtype.itemsize,
@@ -43,8 +44,8 @@ class Checkpointing:
             own_bytes += result_bytes
         self._why_no_room = functools.partial(why_no_room, run.output, world.control, own_bytes, result_bytes)
 
-        steps = save_steps(settings, len(run.learning_rates), run.order.steps_per_epoch)
-        self._due = {step for step in steps if step > run.history.whole_run.steps}
+        steps = save_steps(settings, len(run.learning_rates), run.data.order.steps_per_epoch)
+        self._due = {step for step in steps if step > run.lineage.history.whole_run.steps}
         limit = settings.checkpoints_kept
         most = len(self._due) if limit is None else min(len(self._due), max(1, limit + 1 - len(whole)))
         if self._due and self._has_room() and (reason := self._why_no_room(most)):
@@ -73,20 +74,20 @@ class Checkpointing:
             self._display.say(f"Step {step} is not finite, so it is not saved: it could displace a sound checkpoint.")
             return
         state = SavedState(
-            origin=run.origin,
+            origin=run.lineage.origin,
             step=step,
             updates=run.engine.optimizer.updates,
             loss_scale=run.engine.loss_scale,
-            order=run.order,
-            next_examples=run.order.step_examples(step)[:NEXT_EXAMPLES],
-            data=DataIdentity.of(run.corpus.train),
+            order=run.data.order,
+            next_examples=run.data.order.step_examples(step)[:NEXT_EXAMPLES],
+            data=DataIdentity.of(run.data.corpus.train),
             history=shortened(report.history),
             job=self._settings.model_dump(mode="json"),
             lora_scale=lora.scale if (lora := run.model.method.tuning.lora) else None,
-            frozen_source=run.frozen_source,
+            frozen_source=run.lineage.frozen_source,
             reference_source=run.reference.source,
-            merge_rounding=run.merge_rounding,
-            validation=DataIdentity.of(run.corpus.validation) if run.corpus.validation else None,
+            merge_rounding=run.lineage.merge_rounding,
+            validation=DataIdentity.of(run.data.corpus.validation) if run.data.corpus.validation else None,
             release=__version__,
         )
         adapter = trained_adapter(run.engine, run.model, self._control) if lora else {}
@@ -129,4 +130,6 @@ def _contents(settings: Settings, run: Run) -> Contents:
             held, dtype = engine.rounded_weights(), settings.dtype
         held += engine.frozen_weights(each_once=True)
     worth = Worth.WEIGHTS if settings.save_only_model else Worth.RESUMABLE
-    return Contents(model.architecture.family, run.saved_tensors, files | run.reference.files(), dtype, held, worth)
+    return Contents(
+        model.architecture.family, run.lineage.saved_tensors, files | run.reference.files(), dtype, held, worth
+    )

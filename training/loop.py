@@ -32,20 +32,19 @@ def train(settings: Settings, notices: Sequence[str], supervision: Supervision) 
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     display.say(*notices, *describe_launch(settings, world))
     run = start(settings, world, display)
-    settings = run.settings
-    checkpointing = Checkpointing(settings, world, run, display)
-    report = _open_report(settings, world, run, display)
+    checkpointing = Checkpointing(world, run, display)
+    report = _open_report(world, run, display)
     display.say(*_warn_of_missed_timeline(settings.timeline_step, report.step, len(run.learning_rates)))
-    steps = Steps(settings, world, run, display, checkpointing, report)
+    steps = Steps(world, run, display, checkpointing, report)
     with catching_sigterm() as stop:
         try:
             steps.run(stop)
             checkpointing.finish()
         except SaveFailed:
             if report.step == len(run.learning_rates):  # the model may fit where its checkpoint did not
-                _write_results(settings, world, run, display, report, steps)
+                _write_results(world, run, display, report, steps)
             raise
-        checkpointing.after_export(_write_results(settings, world, run, display, report, steps))
+        checkpointing.after_export(_write_results(world, run, display, report, steps))
     if run.output.kept:
         run.output.kept.close()
     if run.engine.pixels:
@@ -71,19 +70,20 @@ def _failure(run: Run) -> str | None:
     return None
 
 
-def _open_report(settings: Settings, world: World, run: Run, display: Display) -> Report:
+def _open_report(world: World, run: Run, display: Display) -> Report:
+    settings, lineage = run.settings, run.lineage
     peak = sum(world.control.gather(peak_flops(world.device, settings.dtype) / world.ranks_per_device))
     folder = run.output.kept if world.control.rank == 0 else None
-    steps, steps_per_epoch = len(run.learning_rates), run.order.steps_per_epoch
+    steps, steps_per_epoch = len(run.learning_rates), run.data.order.steps_per_epoch
     with world.control.together(), writing(f"the logs in {run.output.path}"):
-        if folder and not run.history.whole_run.steps:
+        if folder and not lineage.history.whole_run.steps:
             remove_timeline(folder)
         if folder:
-            here = Result(run.origin, run.history.whole_run.steps, Worth.WEIGHTS)
+            here = Result(lineage.origin, lineage.history.whole_run.steps, Worth.WEIGHTS)
             others = not all(map(here.continues, run.output.earlier.checkpoints))
-            begin_log(folder, run.history.log_lines, run.origin.attempt, others_may_resume=others)
+            begin_log(folder, lineage.history.log_lines, lineage.origin.attempt, others_may_resume=others)
         trackers = Trackers(settings, display) if folder else None
-        return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, trackers, run.history)
+        return Report(settings, run.plan, steps, steps_per_epoch, peak, folder, trackers, lineage.history)
 
 
 def _warn_of_missed_timeline(wanted: int | None, done: int, steps: int) -> list[str]:
@@ -93,15 +93,14 @@ def _warn_of_missed_timeline(wanted: int | None, done: int, steps: int) -> list[
     return [f"Warning: no timeline will be written, as `timeline_step` is {wanted:,} and the run {reason}."]
 
 
-def _write_results(
-    settings: Settings, world: World, run: Run, display: Display, report: Report, steps: Steps
-) -> Result:
+def _write_results(world: World, run: Run, display: Display, report: Report, steps: Steps) -> Result:
     """The model goes before the last evaluation, which could fail."""
+    settings = run.settings
     world.supervision.begin(f"while writing the results of step {report.step:,}")
     with world.control.together(), writing(f"the logs in {run.output.path}"):
         report.finish()
     learned = any(run.learning_rates) and not _failure(run)
-    result = Result(run.origin, report.step, Worth.FINISHED if learned else Worth.WEIGHTS)
+    result = Result(run.lineage.origin, report.step, Worth.FINISHED if learned else Worth.WEIGHTS)
     export(run.output, run.model, run.engine, settings.dtype, result, world.control)
     kind = "adapter" if run.model.method.tuning.lora else "model"
     display.say(f"Saved the {kind} in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))

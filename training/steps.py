@@ -15,7 +15,6 @@ from ..runtime.stop_signal import Stopped, StopSignal
 from ..runtime.world import World
 from .checkpoint.output import writing
 from .checkpointing import Checkpointing
-from .config.settings import Settings
 from .engine.engine import StepResult, waiting_for_all
 from .engine.loss import Loss
 from .objectives.evaluation import evaluate, evaluation_interval
@@ -30,13 +29,12 @@ from .startup.start import Run
 class Steps:
     """All ranks build it, and call its methods, together."""
 
-    def __init__(
-        self, settings: Settings, world: World, run: Run, display: Display, saves: Checkpointing, report: Report
-    ) -> None:
+    def __init__(self, world: World, run: Run, display: Display, saves: Checkpointing, report: Report) -> None:
+        settings = run.settings
         self._settings, self._world, self._run, self._display = settings, world, run, display
         self._saves, self._report, self._begin = saves, report, world.supervision.begin
         self._steps, self._logs = len(run.learning_rates), f"the logs in {run.output.path}"
-        self._evaluation_steps = evaluation_interval(settings, self._steps, run.order.steps_per_epoch)
+        self._evaluation_steps = evaluation_interval(settings, self._steps, run.data.order.steps_per_epoch)
         self._objective = objective_of(settings, run.model.architecture)
         self._zero_gradients, self._slow_decoding = ZeroGradients(), SlowDecoding()
 
@@ -51,9 +49,9 @@ class Steps:
                 self._begin(f"in step {step + 1:,}", may_stall=True)
                 run.engine.timeline.begin_step()
                 sent_before = run.engine.traffic.sent_bytes
-                indices = run.order.step_examples(step)
-                examples = [example for index in indices for example in run.corpus.train[index]]
-                loss = self._objective.loss(examples, run.reference.of(run.corpus.train, indices))
+                indices = run.data.order.step_examples(step)
+                examples = [example for index in indices for example in run.data.corpus.train[index]]
+                loss = self._objective.loss(examples, run.reference.of(run.data.corpus.train, indices))
                 self._foresee(step + 1)
                 learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
                 result = self._learn(step, loss, learning_rate)
@@ -74,7 +72,7 @@ class Steps:
                     split=split,
                     peak_gpu_bytes=torch.cuda.max_memory_allocated() if self._world.device.type == "cuda" else None,
                 )
-                if run.engine.pixels and run.corpus.train.have_media:
+                if run.engine.pixels and run.data.corpus.train.have_media:
                     self._display.say(*self._slow_decoding.check(spans))
                 with writing(self._logs):
                     logged = report.add(record)
@@ -91,7 +89,7 @@ class Steps:
                 saving_seconds = time.perf_counter() - saving_began
 
     def evaluate(self, after_pass: Callable[[], None] = lambda: None) -> dict[str, float]:
-        run, items = self._run, self._run.corpus.validation
+        run, items = self._run, self._run.data.corpus.validation
         assert items is not None
         self._begin(f"while evaluating after step {self._report.step:,}", may_stall=True)
         reference = run.reference.of(items, range(len(items)))
@@ -101,9 +99,9 @@ class Steps:
         return metrics
 
     def _foresee(self, step: int) -> None:
-        run, items = self._run, self._run.corpus.train
+        run, items = self._run, self._run.data.corpus.train
         if run.engine.pixels and items.have_media:
-            indices = run.order.step_examples(step) if step < self._steps else []
+            indices = run.data.order.step_examples(step) if step < self._steps else []
             run.engine.foresee(
                 [example for index in indices for example in items[index]], self._settings.examples_together
             )

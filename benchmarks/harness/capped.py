@@ -84,8 +84,8 @@ def train_capped(folder: Path, arguments: Sequence[str], capped: bool = True) ->
 def _train(folder: Path, arguments: Sequence[str], capped: bool) -> tuple[Figures, Plan, str]:
     watch, estimates, choose_plan = HostWatch(), [], start.choose_plan  # type: ignore[attr-defined]
 
-    def choose_and_predict(settings: Any, world: Any, workload: Any, resumed: Any) -> Any:
-        plan, lines = choose_plan(settings, world, workload, resumed)
+    def choose_and_predict(settings: Any, dtype: Any, world: Any, workload: Any, resumed: Any) -> Any:
+        plan, lines = choose_plan(settings, dtype, world, workload, resumed)
         estimates.append(Estimate.of(workload, world.cluster, plan))
         return plan, lines
 

@@ -34,7 +34,7 @@ PLAN_OF_0_3_0 = {
 
 def _train(arguments, slow_rank):
     """Gives the predicted bytes. `slow_rank` claims a tenth of the others' speed."""
-    predicted, describe, load = [], plan_choice.describe_prediction, start.load_first_weights
+    predicted, describe, load = [], plan_choice.describe_prediction, start.FirstWeights.load
 
     def describe_and_keep(estimate):
         predicted.append(estimate.sent_bytes)
@@ -44,7 +44,7 @@ def _train(arguments, slow_rank):
         print(LOADING, flush=True)
         return load(*others)
 
-    plan_choice.describe_prediction, start.load_first_weights = describe_and_keep, say_and_load
+    plan_choice.describe_prediction, start.FirstWeights.load = describe_and_keep, say_and_load
     if slow_rank is not None:
         measure.matmul_flops = lambda *_: 1e5 if torch.distributed.get_rank() == slow_rank else 1e6
     main(["train", *arguments])

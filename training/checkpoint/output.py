@@ -22,7 +22,8 @@ from ...models.shards import parameter_count
 from ...parallel.comm.control import Control
 from ...parallel.shards import Piece
 from ...runtime.display import Display
-from ..config.settings import Settings
+from ..config.method_keys import MethodKeys, ModelSettings
+from ..config.settings import OutputSettings
 from ..engine.engine import Engine
 from ..inputs.model import Model, plain_tensors
 from .folders import CHECKPOINT_NAME, recover
@@ -49,9 +50,8 @@ def writing(what: str) -> Iterator[None]:
         raise UserError(f"Cannot write {what}: {error.strerror}{place}. Make room, or choose another folder.") from None
 
 
-def check_output_folder(settings: Settings, model: Model) -> None:
+def check_output_folder(folder: Path, settings: ModelSettings, model: Model) -> None:
     """On node 0. Makes the folder and writes to it now, and not for the first time after a week of training."""
-    folder = settings.output_path
     if folder.resolve() == model.folder.resolve():
         raise UserError(f"output_dir is the model's own folder, {folder}. Choose another, to keep the original.")
     for key, names in {
@@ -88,14 +88,14 @@ def check_output_folder(settings: Settings, model: Model) -> None:
         )
 
 
-def export_bytes(settings: Settings, model: Model) -> int:
+def export_bytes(settings: MethodKeys, model: Model) -> int:
     if model.method.tuning.lora:
         return parameter_count(model.architecture, model.method.tuning) * torch.float32.itemsize
     return parameter_count(model.architecture) * settings.dtype.itemsize
 
 
 def open_output(
-    settings: Settings, control: Control, counted_saves: Collection[str], earlier: EarlierResults
+    settings: OutputSettings, control: Control, counted_saves: Collection[str], earlier: EarlierResults
 ) -> Output:
     """Ranks race to create one file in their folder. That finds shared folders whatever their paths and hosts."""
     path, work = settings.output_path, settings.output_path / WORK_FOLDER

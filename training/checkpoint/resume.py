@@ -1,6 +1,7 @@
 """Opens the chosen checkpoint on every rank, and refuses a job that would not continue its run."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ... import __version__
@@ -16,8 +17,8 @@ from ...models.shards import trained_shapes
 from ...optim.optimizer import Optimizer
 from ...parallel.comm.control import Control
 from ...runtime.display import Display
-from ..config.method_keys import QuantisationKeys
-from ..config.settings import Settings
+from ..config.method_keys import ModelSettings, QuantisationKeys
+from ..config.settings import DataSettings, OutputSettings, Settings
 from ..engine.loading import Base
 from ..inputs.model import Model, open_base
 from .folders import read_checkpoint
@@ -37,6 +38,7 @@ class Resumed:
     folders: list[Path]  # on this node
     shards: ShardReader
     state: SavedState
+    changes: Mapping[str, str] = field(default_factory=dict)  # of the job's keys since then, each in words
 
 
 def open_checkpoint(checkpoint: Checkpoint, architecture: Architecture, node: int, control: Control) -> Resumed:
@@ -72,10 +74,10 @@ def check_same_method(resumed: Resumed, model: Model, optimizer: Optimizer) -> N
             )
 
 
-def check_same_quantisation(resumed: Resumed, settings: Settings) -> None:
+def check_same_quantisation(resumed: Resumed, settings: QuantisationKeys) -> None:
     """The adapter has learned on the weights as they were rounded."""
-    for key, field in QuantisationKeys.model_fields.items():
-        then, now = resumed.state.job.get(key, field.default), getattr(settings, key)
+    for key, about in QuantisationKeys.model_fields.items():
+        then, now = resumed.state.job.get(key, about.default), getattr(settings, key)
         if then != now and key != "quantization_method":
             raise UserError(
                 f"`{key}` is {now}, but {resumed.name} was trained with {then}, so on other weights. Set it back. "
@@ -97,8 +99,8 @@ def merge_rounding(resumed: Resumed | None) -> Rounding:
     return resumed.state.merge_rounding if resumed else "stochastic"
 
 
-def names_another_reference(resumed: Resumed, settings: Settings) -> bool:
-    return bool({"ref_model", "ref_model_adapters"} & settings.changes_since(resumed.state.job).keys())
+def names_another_reference(resumed: Resumed) -> bool:
+    return bool({"ref_model", "ref_model_adapters"} & resumed.changes.keys())
 
 
 def check_same_reference(resumed: Resumed, source: Base) -> None:
@@ -109,7 +111,7 @@ def check_same_reference(resumed: Resumed, source: Base) -> None:
         )
 
 
-def check_same_source(resumed: Resumed, settings: Settings, model: Model, base: Base | None) -> None:
+def check_same_source(resumed: Resumed, settings: ModelSettings, model: Model, base: Base | None) -> None:
     """A job that resumes without asking may mean another model, such as the chat version of the same shape.
 
     Only LoRA has opened that `base` to resume. Otherwise its weights are compared if at hand, or under a new name.
@@ -117,7 +119,7 @@ def check_same_source(resumed: Resumed, settings: Settings, model: Model, base: 
     renamed = settings.model_name_or_path != resumed.state.job.get("model_name_or_path")
     named_folder = Path(settings.model_name_or_path).expanduser() == model.folder
     at_hand = named_folder or settings.train_from_scratch or base
-    if settings.resume_from_checkpoint or not (renamed or at_hand):
+    if not (renamed or at_hand):
         return
     try:
         base = base or open_base(settings, model, Display(visible=False))
@@ -131,11 +133,11 @@ def check_same_source(resumed: Resumed, settings: Settings, model: Model, base: 
         )
 
 
-def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples) -> None:
+def check_same_examples(resumed: Resumed, settings: DataSettings, examples: Examples) -> None:
     """The checkpoint's step is a place in one order of one set of examples."""
     then, now, order = resumed.state.data, DataIdentity.of(examples), resumed.state.order
     if now != then:
-        keys = settings.changes_since(resumed.state.job)
+        keys = resumed.changes
         causes = [change for key, change in keys.items() if key in CorpusSettings.model_fields | MediaKeys.model_fields]
         causes, remedy = causes or ["its files or the tokenizer"], "Restore it."
         if (release := resumed.state.release or "0.8.0") != __version__:
@@ -160,7 +162,7 @@ def check_same_examples(resumed: Resumed, settings: Settings, examples: Examples
             )
 
 
-def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[str]:
+def describe_resume(resumed: Resumed, steps: int) -> list[str]:
     state = resumed.state
     if state.step > steps:
         raise UserError(
@@ -168,7 +170,7 @@ def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[st
             "num_train_epochs, or set `overwrite_output_dir: true` to start at step 0."
         )
     lines = [f"Resuming from {resumed.name}, at step {state.step:,}, with its batch of {state.order.global_batch:,}"]
-    if changes := settings.changes_since(state.job).values():
+    if changes := resumed.changes.values():
         lines.append(f"Changed since then: {', '.join(changes)}")
     if state.order.step_examples(state.step)[:NEXT_EXAMPLES] != state.next_examples:
         lines.append(
@@ -182,10 +184,12 @@ def describe_resume(resumed: Resumed, settings: Settings, steps: int) -> list[st
 
 
 def resumed_history(
-    resumed: Resumed, settings: Settings, validation: Examples | None, control: Control
+    resumed: Resumed | None, settings: OutputSettings, validation: Examples | None, control: Control
 ) -> tuple[History, list[str]]:
     """All ranks call it together. Losses of different evaluations cannot be compared, so a change forgets the best."""
-    state, keys = resumed.state, settings.changes_since(resumed.state.job).keys()
+    if resumed is None:
+        return History(), []
+    state, keys = resumed.state, resumed.changes.keys()
     outputs = dict.fromkeys([settings.output_path, *(folder.parent for folder in resumed.folders)])
     history, lines = with_whole_log(state.history, outputs, control)
     if state.release:

@@ -11,7 +11,7 @@ from ...checkpoints_tools.hf_writer import holds_weights
 from ...checkpoints_tools.shards.reader import describe_lacking
 from ...errors import UserError
 from ...runtime.restarts import Launch, Launchers, continued_launch, own_launchers, read_launch_note
-from ..config.settings import Settings
+from ..config.settings import OutputSettings, Settings
 from ..inputs.markup import MARKUP_KEYS
 from .folders import AS_MODEL, FoundCheckpoint, inspect_checkpoint, survey
 from .replacing import EarlierResults, Overwrite, Result, Worth, noted_model, read_model_note, read_overwrite_note
@@ -106,7 +106,7 @@ class Choice:
         return EarlierResults(self.model, [save.result for save in newest + best], overwrite)
 
 
-def look_around(settings: Settings, node: int) -> dict[str, Any]:
+def look_around(settings: OutputSettings, node: int) -> dict[str, Any]:
     """What one node sees, as JSON."""
     named = settings.resume_path
     try:
@@ -197,7 +197,7 @@ def _check_nothing_is_lost(
         )
 
 
-def _check_is_its_folder(settings: Settings, resumed: Checkpoint, results: Sequence[Result]) -> None:
+def _check_is_its_folder(settings: OutputSettings, resumed: Checkpoint, results: Sequence[Result]) -> None:
     if results and all(result.origin.run != resumed.run for result in results):
         raise UserError(
             f"{settings.output_path} holds the results of another run than that of {resumed.first.path}. Choose "

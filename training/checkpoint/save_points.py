@@ -6,11 +6,11 @@ from rich.filesize import decimal
 
 from ...parallel.comm.control import Control
 from ..config.learning_rate import count_of
-from ..config.settings import Settings
+from ..config.settings import CheckpointKeys
 from .output import Output
 
 
-def save_steps(settings: Settings, steps: int, steps_per_epoch: int) -> list[int]:
+def save_steps(settings: CheckpointKeys, steps: int, steps_per_epoch: int) -> list[int]:
     """Counted from 1. The last step is always one, unless nothing is saved."""
     if settings.save_strategy == "no":
         return []

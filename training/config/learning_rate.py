@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ...errors import UserError
-from .settings import Settings
+from .settings import OptimizerKeys
 
 MOST_STEPS = 10**8  # each has its rate in a list
 
@@ -16,7 +16,7 @@ def count_of(steps_or_share: float, total_steps: int) -> int:
     return math.ceil(steps_or_share * total_steps) if steps_or_share < 1 else int(steps_or_share)
 
 
-def learning_rates(settings: Settings, total_steps: int) -> list[float]:
+def learning_rates(settings: OptimizerKeys, total_steps: int) -> list[float]:
     from transformers.optimization import get_scheduler
 
     if total_steps > MOST_STEPS:
@@ -39,7 +39,7 @@ def learning_rates(settings: Settings, total_steps: int) -> list[float]:
         ) from None
 
 
-def warn_of_rates(settings: Settings, rates: Sequence[float]) -> list[str]:
+def warn_of_rates(settings: OptimizerKeys, rates: Sequence[float]) -> list[str]:
     """No refusal, as one step of a job with a warm-up is a common way to try it out."""
     if any(rates):
         return []

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import torch
 from pydantic import (
     AfterValidator,
     Field,
@@ -12,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from ...corpus.settings import Keys, Names, TemplateName, Text, Thinking
+from ...corpus.settings import HubKeys, Keys, Names, TemplateName, Text, Thinking
 from ...models.config.vision import PROJECTOR, TOWER
 from ...parallel.tensor.quantised import Quantisation
 
@@ -26,7 +27,7 @@ def _four(bits: int | None) -> int | None:
 FourBits = Annotated[int | None, AfterValidator(_four)]
 
 
-class ModelKeys(Keys):
+class ModelKeys(HubKeys):
     """Model"""
 
     model_name_or_path: Text
@@ -54,6 +55,10 @@ class MethodKeys(Keys):
     """With dynamic loss scaling"""
     deepspeed: Text | None = None
     """A [DeepSpeed file](migrating.md#deepspeed-files), for its batch, precision, clipping and leave to offload"""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
 
 class LoraKeys(Keys):
@@ -140,10 +145,14 @@ class ReferenceKeys(Keys):
         return self
 
 
+class ModelSettings(ModelKeys, MethodKeys, LoraKeys, QuantisationKeys, FreezeKeys, TowerKeys, ReferenceKeys):
+    """Which weights are loaded, and what of them trains."""
+
+
 class ExportSettings(ModelKeys):
     """Export
 
-    [`shardline export`](fine-tuning.md#export) takes these, and the keys of [Model](#model).
+    [`shardline export`](fine-tuning.md#export) takes these, [Model](#model) and [Downloads](#downloads).
     """
 
     export_dir: Text
@@ -158,5 +167,3 @@ class ExportSettings(ModelKeys):
     """The system prompt that the chat template falls back on"""
     enable_thinking: Thinking = True
     """False makes the chat template ask for answers without thinking"""
-    cache_dir: str | None = None
-    """Where downloads from the hub are kept"""

@@ -6,7 +6,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -23,7 +22,7 @@ from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Registere
 from ...errors import UserError
 from ...optim.optimizer import Optimizer
 from ...optim.registry import OPTIMIZERS
-from .method_keys import FreezeKeys, LoraKeys, MethodKeys, ModelKeys, QuantisationKeys, ReferenceKeys, TowerKeys
+from .method_keys import ModelSettings
 from .yaml_text import read_yaml
 
 
@@ -80,6 +79,12 @@ class StepKeys(Keys):
     dataloader_drop_last: bool = False
     """Cut each epoch to [whole batches](data.md#order)"""
 
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
+
+    def global_batch(self, ranks: int) -> int:
+        return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks
+
 
 class OptimizerKeys(Keys):
     """Optimizer"""
@@ -106,6 +111,11 @@ class OptimizerKeys(Keys):
     """On matrices, embeddings included; never on biases or norms"""
     max_grad_norm: NonNegativeFloat = 1.0
     """The limit on the L2 norm of the whole gradient. 0 clips nothing"""
+
+    @property
+    def optimizer(self) -> Optimizer:
+        kind = OPTIMIZERS[self.optim]
+        return kind(**self.model_dump(include={field.name for field in fields(kind)}))
 
 
 class EvaluationKeys(Keys):
@@ -149,6 +159,10 @@ class OutputKeys(Keys):
     run_name: str | None = None
     """For wandb. Left out: `output_dir`"""
 
+    @property
+    def output_path(self) -> Path:
+        return Path(self.output_dir).expanduser()
+
 
 class CheckpointKeys(Keys):
     """Checkpoints"""
@@ -163,6 +177,21 @@ class CheckpointKeys(Keys):
     """No optimizer state, so the run cannot be resumed"""
     resume_from_checkpoint: Annotated[StrictBool | str, BeforeValidator(_true_or_false)] = False
     """A checkpoint's folder, or true for the newest in `output_dir`"""
+
+    @property
+    def resume_path(self) -> Path | None:
+        named = self.resume_from_checkpoint
+        return Path(named).expanduser() if named and isinstance(named, str) else None
+
+    @property
+    def demands_checkpoints(self) -> bool:
+        """Or only has them by default, and would rather train without than stop."""
+        return bool({"save_strategy", "save_steps"} & self.model_fields_set)
+
+    @property
+    def checkpoints_kept(self) -> int | None:
+        """As in transformers, a limit below 1 is none."""
+        return self.save_total_limit if (self.save_total_limit or 0) > 0 else None
 
 
 class PlanKeys(Keys):
@@ -197,6 +226,10 @@ class PlanKeys(Keys):
     ddp_timeout: Annotated[int, Field(gt=0, le=10**9)] = 1800
     """Seconds to wait for another rank within a step. [Faults are found](failures.md#timeouts) whatever it is"""
 
+    @property
+    def stages(self) -> int | None:
+        return self.pipeline_model_parallel_size or len(self.layers_per_stage or ()) or None
+
 
 class CompressionKeys(Keys):
     """Compression
@@ -208,24 +241,21 @@ class CompressionKeys(Keys):
     """`int8` [rounds what crosses between stages](models.md#compression-between-stages) to about a byte a value"""
 
 
-class Settings(
-    ModelKeys,
-    MethodKeys,
-    LoraKeys,
-    QuantisationKeys,
-    FreezeKeys,
-    ReferenceKeys,
-    CorpusSettings,
-    MediaKeys,
-    TowerKeys,
-    StepKeys,
-    OptimizerKeys,
-    EvaluationKeys,
-    OutputKeys,
-    CheckpointKeys,
-    PlanKeys,
-    CompressionKeys,
-):
+class DataSettings(CorpusSettings, MediaKeys, StepKeys, EvaluationKeys):
+    """Which examples each step has."""
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+
+class OutputSettings(OutputKeys, CheckpointKeys):
+    """What is written, and what is resumed from."""
+
+
+class Settings(ModelSettings, DataSettings, OptimizerKeys, OutputSettings, PlanKeys, CompressionKeys):
+    """A whole job. Give a function only the group of it that it needs."""
+
     @classmethod
     def has_reference(cls, job: Mapping[str, object]) -> bool:
         """Whether the objective, with these keys, needs a frozen model's log-probabilities before step 1."""
@@ -255,49 +285,7 @@ class Settings(
             raise ValueError("`eval_strategy` and `do_eval` need data: set `val_size` or `eval_dataset`")
         return self
 
-    @property
-    def output_path(self) -> Path:
-        return Path(self.output_dir).expanduser()
-
-    @property
-    def resume_path(self) -> Path | None:
-        named = self.resume_from_checkpoint
-        return Path(named).expanduser() if named and isinstance(named, str) else None
-
-    @property
-    def demands_checkpoints(self) -> bool:
-        """Or only has them by default, and would rather train without than stop."""
-        return bool({"save_strategy", "save_steps"} & self.model_fields_set)
-
-    @property
-    def checkpoints_kept(self) -> int | None:
-        """As in transformers, a limit below 1 is none."""
-        return self.save_total_limit if (self.save_total_limit or 0) > 0 else None
-
-    @property
-    def order_seed(self) -> int:
-        return self.seed if self.data_seed is None else self.data_seed
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
-
-    @property
-    def optimizer(self) -> Optimizer:
-        kind = OPTIMIZERS[self.optim]
-        return kind(**self.model_dump(include={field.name for field in fields(kind)}))
-
     def changes_since(self, job: Mapping[str, Any]) -> dict[str, str]:
         """From a checkpoint's keys, but for those that only say where a run starts and writes."""
         now = self.model_dump(mode="json", exclude={"resume_from_checkpoint", "overwrite_output_dir", "output_dir"})
         return {key: f"`{key}` ({job[key]} to {now[key]})" for key in now if job.get(key, now[key]) != now[key]}
-
-    def total_steps(self, steps_per_epoch: int) -> int:
-        return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
-
-    def global_batch(self, ranks: int) -> int:
-        return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks
-
-    @property
-    def stages(self) -> int | None:
-        return self.pipeline_model_parallel_size or len(self.layers_per_stage or ()) or None

@@ -11,7 +11,7 @@ from ...errors import UserError
 from ...planner.spec.choices import CHOICES
 from ...planner.spec.plan import PlanConstraints
 from ...planner.spec.workload import MediaLoad, TokenCounts, Workload, typical_step
-from ..config.settings import Settings
+from ..config.settings import DataSettings, PlanKeys, Settings
 from ..objectives.registry import objective_of
 from .model import Model
 
@@ -59,7 +59,7 @@ def _media_load(examples: Sequence[Example]) -> MediaLoad | None:
     return MediaLoad(share, mean_frame, max(medium.step_tokens for medium in media))
 
 
-def job_constraints(settings: Settings) -> PlanConstraints:
+def job_constraints(settings: PlanKeys) -> PlanConstraints:
     keys = settings.model_dump(include=set(CHOICES), exclude_none=True)
     return PlanConstraints(
         tp=settings.tensor_model_parallel_size,
@@ -72,7 +72,7 @@ def job_constraints(settings: Settings) -> PlanConstraints:
     )
 
 
-def batch_order(settings: Settings, examples: int, ranks: int) -> BatchOrder:
+def batch_order(settings: DataSettings, examples: int, ranks: int) -> BatchOrder:
     """With `global_batch_size`, the order does not depend on the number of ranks. Without, it is LLaMA-Factory's."""
     one_round = settings.per_device_train_batch_size * ranks
     if settings.dataloader_drop_last:

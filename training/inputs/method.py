@@ -20,7 +20,7 @@ from ...models.module_names import (
 )
 from ...models.shards import tensor_shapes
 from ...models.tuning import FULL, Tuning
-from ..config.settings import Settings
+from ..config.method_keys import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Method:
         return [*self.merged, *filter(None, [self.continued])]
 
 
-def choose_method(settings: Settings, architecture: Architecture) -> Method:
+def choose_method(settings: ModelSettings, architecture: Architecture) -> Method:
     if settings.finetuning_type == "lora":
         method = _lora(settings, architecture)
     else:
@@ -57,7 +57,7 @@ def open_adapters(names: Sequence[str], architecture: Architecture, cache_dir: s
     return adapters
 
 
-def _lora(settings: Settings, architecture: Architecture) -> Method:
+def _lora(settings: ModelSettings, architecture: Architecture) -> Method:
     merged = open_adapters(settings.adapter_name_or_path, architecture, settings.cache_dir)
     continued = merged.pop() if merged and not settings.create_new_adapter else None
     tuning, config = (continued.tuning, continued.config) if continued else _new_adapter(settings, architecture)
@@ -81,7 +81,7 @@ def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> N
         )
 
 
-def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
+def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
     whole = additional_tensors(architecture, settings.additional_target)
     targeted = [path for path in lora_modules(architecture, settings.lora_target) if not settings.freezes(path)]
     if not targeted:
@@ -104,12 +104,12 @@ def _new_adapter(settings: Settings, architecture: Architecture) -> tuple[Tuning
     return tuning, new_config(config, targets, unambiguous_names(architecture, settings.additional_target))
 
 
-def _full(settings: Settings, architecture: Architecture) -> Tuning:
+def _full(settings: ModelSettings, architecture: Architecture) -> Tuning:
     tensors = tensor_shapes(architecture)
     return Tuning(frozenset(filterfalse(settings.freezes, tensors))) if any(map(settings.freezes, tensors)) else FULL
 
 
-def _freeze(settings: Settings, architecture: Architecture) -> Tuning:
+def _freeze(settings: ModelSettings, architecture: Architecture) -> Tuning:
     count, layers = settings.freeze_trainable_layers, range(architecture.layers)
     chosen = layers[-count:] if count > 0 else layers[:-count]
     tensors = layer_tensors(architecture, chosen, settings.freeze_trainable_modules)

@@ -1,6 +1,6 @@
 """Opens and checks what a job names: its model and its data. No rank talks to another here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,8 +18,8 @@ from ...errors import UserError
 from ...models.architecture import Architecture, differences
 from ...models.shards import tensor_shapes, trained_shapes
 from ...runtime.display import Display
-from ..checkpoint.resume_choice import Checkpoint
-from ..config.settings import Settings
+from ..config.method_keys import ModelKeys, ModelSettings
+from ..config.settings import DataSettings, Settings
 from ..engine.loading import Base
 from .markup import Markup, trained_markup, with_adapters_markup, with_markup
 from .method import Method, choose_method
@@ -38,18 +38,18 @@ class Model:
         return replace(self, companions={**self.companions, **changes})
 
 
-def open_model(settings: Settings, resumed: Checkpoint | None, node: int, display: Display) -> Model:
+def open_model(
+    settings: Settings, display: Display, saved_in: Sequence[Path] = (), saved_family: str | None = None
+) -> Model:
     """All but the weights, which may take an hour to download. A checkpoint stands in for a model that is gone."""
     try:
         folder = _locate(settings, weights=False)
     except UserError:
-        here = resumed.folders_on(node) if resumed else []
-        if (stand_in := next((path for path in here if (path / CONFIG).is_file()), None)) is None:
+        if (stand_in := next((path for path in saved_in if (path / CONFIG).is_file()), None)) is None:
             raise
         folder = stand_in
         display.say(f"{settings.model_name_or_path} was not found, so the config and tokenizer are {folder}'s.")
-    likely_family = resumed.first.family if resumed else None
-    architecture = stored_model.open_architecture(folder, settings.model_family, likely_family)
+    architecture = stored_model.open_architecture(folder, settings.model_family, saved_family)
     companions = read_companions(folder)
     return Model(
         folder,
@@ -81,7 +81,7 @@ def follow_adapters(
     )
 
 
-def _vision_processor(settings: Settings, architecture: Architecture, folder: Path) -> VisionProcessor | None:
+def _vision_processor(settings: DataSettings, architecture: Architecture, folder: Path) -> VisionProcessor | None:
     if architecture.vision is None or not takes_media(settings.template) or settings.rows == "text":
         return None
     for kind in ("image", "video"):
@@ -92,7 +92,7 @@ def _vision_processor(settings: Settings, architecture: Architecture, folder: Pa
     return VisionProcessor(architecture.vision, settings, folder)
 
 
-def open_base(settings: Settings, model: Model, display: Display) -> Base:
+def open_base(settings: ModelSettings, model: Model, display: Display) -> Base:
     if settings.train_from_scratch:
         return Base(settings.model_name_or_path, None, model.method.merged)
     weights = stored_model.open_weights([_locate(settings, weights=True)], model.architecture)
@@ -105,7 +105,7 @@ def open_base(settings: Settings, model: Model, display: Display) -> Base:
     return Base(settings.model_name_or_path, weights, model.method.merged)
 
 
-def locate_reference_model(name: str, settings: Settings, model: Model, weights: bool) -> tuple[Path, Architecture]:
+def locate_reference_model(name: str, settings: ModelKeys, model: Model, weights: bool) -> tuple[Path, Architecture]:
     folder = locate_model(name, weights=weights, cache_dir=settings.cache_dir, called="ref_model")
     architecture = stored_model.open_architecture(folder, None, model.architecture.family)
     if changes := differences(model.architecture, replace(architecture, padding_id=model.architecture.padding_id)):
@@ -113,7 +113,7 @@ def locate_reference_model(name: str, settings: Settings, model: Model, weights:
     return folder, architecture
 
 
-def open_reference_model(settings: Settings, model: Model) -> Base | None:
+def open_reference_model(settings: ModelSettings, model: Model) -> Base | None:
     if settings.ref_model is None:
         return None
     folder, architecture = locate_reference_model(settings.ref_model, settings, model, weights=True)
@@ -126,7 +126,7 @@ def plain_tensors(model: Model, dtype: torch.dtype) -> dict[str, SourceTensor]:
     return {name: SourceTensor(shape, dtype_name(dtype), (name,)) for name, shape in shapes.items()}
 
 
-def saved_tensors(settings: Settings, model: Model, source: Weights | None) -> dict[str, SourceTensor]:
+def saved_tensors(settings: ModelSettings, model: Model, source: Weights | None) -> dict[str, SourceTensor]:
     """Those of a checkpoint: LoRA's adapter, or the whole model in the types of its source."""
     if model.method.tuning.lora:
         shapes = trained_shapes(model.architecture, model.method.tuning)
@@ -135,7 +135,7 @@ def saved_tensors(settings: Settings, model: Model, source: Weights | None) -> d
     return {name: source.tensors[name] for name in tensors} if source and not settings.train_from_scratch else tensors
 
 
-def open_corpus(settings: Settings, model: Model, display: Display, resuming: bool = False) -> Corpus:
+def open_corpus(settings: DataSettings, model: Model, display: Display, resuming: bool = False) -> Corpus:
     shown = 0
     with display.progress("Tokenising", 1) as update:
 
@@ -154,7 +154,7 @@ def open_corpus(settings: Settings, model: Model, display: Display, resuming: bo
     return corpus
 
 
-def _locate(settings: Settings, weights: bool) -> Path:
+def _locate(settings: ModelKeys, weights: bool) -> Path:
     return locate_model(
         settings.model_name_or_path, weights=weights, revision=settings.model_revision, cache_dir=settings.cache_dir
     )

@@ -28,6 +28,7 @@ class Reference:
     def __init__(self, sets: Iterable[Examples], together: int) -> None:
         self._together = together
         self._values = {items.digest: torch.full((len(items), together), torch.nan).double() for items in sets}
+        self.is_needed = bool(self._values)
         self.source: str | None = None  # the fingerprint of its weights
 
     def of(self, items: Examples, indices: Sequence[int]) -> Tensor:

@@ -6,7 +6,6 @@ from collections import Counter
 
 from ...checkpoints_tools.hf_folder import CONFIG
 from ...checkpoints_tools.weights import dtype_name
-from ...corpus.batches.order import BatchOrder
 from ...corpus.prepare import Corpus
 from ...corpus.settings import MediaKeys
 from ...models.architecture import lost_theta
@@ -16,9 +15,10 @@ from ...planner.cost.routes import routes_of
 from ...planner.spec.plan import Plan
 from ...runtime.launch_environment import number
 from ...runtime.world import World
-from ..config.method_keys import TowerKeys
+from ..config.method_keys import ModelSettings, TowerKeys
 from ..config.settings import Settings
 from ..inputs.model import Model
+from .inputs import Data, Sources
 
 
 def describe_launch(settings: Settings, world: World) -> list[str]:
@@ -37,9 +37,8 @@ def describe_launch(settings: Settings, world: World) -> list[str]:
     return lines
 
 
-def describe_job(
-    settings: Settings, model: Model, corpus: Corpus, order: BatchOrder, steps: int, ranks: int, resumed: bool
-) -> list[str]:
+def describe_job(settings: Settings, sources: Sources, data: Data, ranks: int, warnings: list[str]) -> list[str]:
+    (model, _, resumed), corpus, order, steps = sources, data.corpus, data.order, data.steps.stop
     origin = ", random weights" if settings.train_from_scratch and not resumed else ""
     lines = [
         f"Model: {settings.model_name_or_path}, {parameter_count(model.architecture):,} parameters{origin}",
@@ -72,7 +71,7 @@ def describe_job(
         lines.append(
             "Warning: the adapter will fit no model, as the random weights are not saved. Set `finetuning_type: full`."
         )
-    return [*lines, *warn_of_config(model)]
+    return [*lines, *warn_of_config(model), *warnings]
 
 
 def warn_of_config(model: Model) -> list[str]:
@@ -100,7 +99,7 @@ def _describe_method(model: Model) -> list[str]:
     return lines
 
 
-def _describe_tower(settings: Settings, model: Model, corpus: Corpus) -> list[str]:
+def _describe_tower(settings: ModelSettings, model: Model, corpus: Corpus) -> list[str]:
     if model.architecture.vision is None:
         keys = [key for key in MediaKeys.model_fields | TowerKeys.model_fields if key in settings.model_fields_set]
         return [f"Ignoring {', '.join(keys)}: the model has no vision tower."] if keys else []

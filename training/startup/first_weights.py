@@ -1,70 +1,76 @@
-"""The order in which weights pass through the engine before the first step: the reference's, and then the run's own."""
+"""The phases in which weights pass through the engine before step 1: the reference's, and then the run's own."""
 
-from ...corpus.batches.order import BatchOrder
-from ...corpus.prepare import Corpus
+from dataclasses import dataclass
+
 from ...runtime.display import Display
+from ...runtime.out_of_memory import SPREAD_THE_WEIGHTS
 from ...runtime.world import World, check_ranks_agree
-from ..checkpoint.resume import Resumed, check_same_reference, merge_rounding, names_another_reference
-from ..config.settings import Settings
+from ..checkpoint.resume import check_same_reference, merge_rounding, names_another_reference
+from ..config.method_keys import ModelSettings
 from ..engine.engine import Engine
 from ..engine.loading import Base, load_adapter, load_base, load_checkpoint
-from ..inputs.model import Model, open_base, open_reference_model
+from ..inputs.model import open_base, open_reference_model
 from ..inputs.provenance import check_adapters, sample_of
 from ..inputs.same_weights import check_same_weight_files
 from ..objectives.reference import REFERENCE_FILE, Reference, batches_to_come
+from .inputs import Data, Sources
 
 
-def load_first_weights(
-    settings: Settings,
-    world: World,
-    engine: Engine,
-    model: Model,
-    base: Base | None,
-    resumed: Resumed | None,
-    corpus: Corpus,
-    order: BatchOrder,
-    steps: range,
-    display: Display,
-) -> Reference:
-    """`base` is None where the checkpoint has all weights. `steps` are those that are left."""
-    control, validation = world.control, corpus.validation if settings.evaluates else None
-    has_reference = settings.has_reference(vars(settings))
-    reference, loaded = (
-        Reference(filter(None, [corpus.train, validation]) if has_reference else [], settings.examples_together),
-        None,
-    )
-    rounding = merge_rounding(resumed)
-    if resumed and has_reference:
-        reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)
-        reference.source = resumed.state.reference_source
-    lacking = reference.lacking(batches_to_come(corpus.train, order, steps, validation))
-    renamed = any(control.gather(bool(resumed and has_reference and names_another_reference(resumed, settings))))
-    if lacking or renamed:
+@dataclass
+class FirstWeights:
+    engine: Engine
+    sources: Sources
+    seed: int
+    world: World
+    loaded: Base | None = None
+
+    def load(self, reference: Reference, keys: ModelSettings, data: Data, display: Display) -> None:
+        supervision = self.world.supervision
+        supervision.begin("while loading the weights")
+        in_a_step, supervision.memory_remedy = supervision.memory_remedy, SPREAD_THE_WEIGHTS
+        if reference.is_needed:
+            self._compute_reference(reference, keys, data, display)
+        self._load_own()
+        supervision.memory_remedy = in_a_step
+
+    def _compute_reference(self, reference: Reference, keys: ModelSettings, data: Data, display: Display) -> None:
+        """What the checkpoint lacks of it."""
+        (model, base, resumed), world, control = self.sources, self.world, self.world.control
+        if resumed:
+            reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)
+            reference.source = resumed.state.reference_source
+        lacking = reference.lacking(batches_to_come(data.corpus.train, data.order, data.steps, data.validation))
+        if not (any(control.gather(bool(resumed and names_another_reference(resumed)))) or lacking):
+            return
         with control.together():
-            source = open_reference_model(settings, model) or base or open_base(settings, model, display)
+            source = open_reference_model(keys, model) or base or open_base(keys, model, display)
             if resumed:
                 check_same_reference(resumed, source)
         reference.source = source.fingerprint()
-        check_ranks_agree(
-            world,
-            {"The fingerprint of the reference": reference.source, "The manifest of its shards": source.conversion},
-        )
-        if settings.ref_model_adapters and not resumed:
-            sample, insist = sample_of(source, model.architecture, control), settings.allow_other_base
-            display.say(*check_adapters(sample, source.merged, "ref_model_adapters", insist, control))
+        facts = {"The fingerprint of the reference": reference.source, "The manifest of its shards": source.conversion}
+        check_ranks_agree(world, facts)
+        if keys.ref_model_adapters and not resumed:
+            sample = sample_of(source, model.architecture, control)
+            display.say(*check_adapters(sample, source.merged, "ref_model_adapters", keys.allow_other_base, control))
         if lacking:
             check_same_weight_files(world, None if source is base else source, display)
-            load_base(engine, loaded := source, model.architecture, settings.seed, control, rounding)
+            self._load(source)
             world.supervision.begin("while computing DPO's reference", may_stall=True)
-            reference.compute(lacking, engine, display)
+            reference.compute(lacking, self.engine, display)
             world.supervision.begin("while loading the weights")
-    if base and base is not loaded:
-        load_base(engine, base, model.architecture, settings.seed, control, rounding)
-    if resumed:
-        load_checkpoint(engine, resumed.shards, resumed.name, control)
-        engine.optimizer.updates = resumed.state.updates
-        if resumed.state.loss_scale.dynamic == engine.loss_scale.dynamic:
-            engine.loss_scale = resumed.state.loss_scale
-    elif model.method.continued:
-        load_adapter(engine, model.method.continued, control)
-    return reference
+
+    def _load_own(self) -> None:
+        engine, (model, base, resumed), control = self.engine, self.sources, self.world.control
+        if base and base is not self.loaded:
+            self._load(base)
+        if resumed:
+            load_checkpoint(engine, resumed.shards, resumed.name, control)
+            engine.optimizer.updates = resumed.state.updates
+            if resumed.state.loss_scale.dynamic == engine.loss_scale.dynamic:
+                engine.loss_scale = resumed.state.loss_scale
+        elif model.method.continued:
+            load_adapter(engine, model.method.continued, control)
+
+    def _load(self, base: Base) -> None:
+        rounding, self.loaded = merge_rounding(self.sources.resumed), base
+        load_base(self.engine, base, self.sources.model.architecture, self.seed, self.world.control, rounding)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from ...errors import UserError
 from ...planner.cost.estimate import Estimate
 from ...planner.cost.memory import state_bytes
@@ -19,7 +21,7 @@ from ...runtime.probe.measure import measure
 from ...runtime.world import World
 from ..checkpoint.resume import Resumed
 from ..checkpoint.saved_state import STATE_FILE
-from ..config.settings import PlanKeys, Settings
+from ..config.settings import PlanKeys
 from ..inputs.job_plan import job_constraints
 
 _KEYS_THAT_PLAN_ANEW = {*PlanKeys.model_fields, "bf16", "fp16", "pipeline_compression"} - {"ddp_timeout"}
@@ -34,10 +36,11 @@ def check_weights_fit(workload: Workload, cluster: Cluster, constraints: PlanCon
 
 
 def choose_plan(
-    settings: Settings, world: World, workload: Workload, resumed: Resumed | None
+    settings: PlanKeys, dtype: torch.dtype, world: World, workload: Workload, resumed: Resumed | None
 ) -> tuple[Plan, Sequence[str]]:
     """All ranks call it together, and get rank 0's plan and what to say of it."""
     control, nominal, constraints = world.control, world.cluster, job_constraints(settings)
+    world.supervision.begin("while measuring the links and planning", may_stall=True)
     lines = []
     if resumed:
         saved = next(filter(None, control.gather(_saved_plan(resumed))), None)
@@ -55,7 +58,7 @@ def choose_plan(
     cluster = nominal
     if not settled or settled.nodes > 1:
         only_stages_cross = settled is not None and settled.candidate.routes.crossing == ["PP"]
-        cluster = measure(world, settings.dtype, collectives_between=not only_stages_cross).applied_to(nominal)
+        cluster = measure(world, dtype, collectives_between=not only_stages_cross).applied_to(nominal)
         lines.append(describe_measured(cluster))
 
     decided = None
@@ -131,7 +134,7 @@ def _saved_plan(resumed: Resumed) -> object:
 
 
 def _why_not_kept(
-    saved: object, settings: Settings, workload: Workload, cluster: Cluster, resumed: Resumed
+    saved: object, settings: PlanKeys, workload: Workload, cluster: Cluster, resumed: Resumed
 ) -> str | None:
     if saved is None:
         return f"the checkpoint's {STATE_FILE} holds no plan that can be used here"
@@ -139,7 +142,7 @@ def _why_not_kept(
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"
     unrecorded = settings.model_fields_set - resumed.state.job.keys()  # the checkpoint is older than these keys
-    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*settings.changes_since(resumed.state.job), *unrecorded}):
+    if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*resumed.changes, *unrecorded}):
         return f"`{changed[0]}` has changed"
     try:
         constraints = PlanConstraints(plan.layout.tp, plan.layout.pp, plan.layers_per_stage)

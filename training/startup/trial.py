@@ -8,7 +8,6 @@ import numpy as np
 
 from ...corpus.batches.examples import Examples
 from ...corpus.batches.order import BatchOrder
-from ...corpus.prepare import Corpus
 from ...corpus.rows.example import IGNORED_LABEL, Example
 from ...parallel.pipeline.schedule import micro_batches_in_flight
 from ...planner.cost.estimate import Estimate
@@ -19,12 +18,11 @@ from ..config.settings import Settings
 from ..engine.engine import Engine
 from ..engine.loss import LogProbabilities, predicted_labels
 from ..objectives.objective import Objective
+from .inputs import Data
 
 MOST_EPOCHS = 100  # later ones only reshuffle what these have shown
 MOST_ROWS = 50_000  # that are read and regrouped, which takes about a second
 TIGHT_ON_THE_CPU = 0.5  # of its memory
-
-MicroBatch = list[Example]
 
 
 def is_worth_a_trial(workload: Workload, cluster: Cluster, plan: Plan) -> bool:
@@ -35,16 +33,13 @@ def is_worth_a_trial(workload: Workload, cluster: Cluster, plan: Plan) -> bool:
     return max(Estimate.of(workload, cluster, plan).peak_bytes) > TIGHT_ON_THE_CPU * memory
 
 
-def try_heaviest_micro_batches(
-    objective: Objective[Settings], engine: Engine, plan: Plan, corpus: Corpus, order: BatchOrder, steps: range
-) -> str:
+def try_heaviest_micro_batches(objective: Objective[Settings], engine: Engine, plan: Plan, data: Data) -> str:
     """All ranks call it together, and get what to say. It leaves only gradients, which the next step overwrites."""
-    settings = objective.settings
-    together = settings.examples_together
+    together = objective.settings.examples_together
     held = max(map(sum, zip(micro_batches_in_flight(plan.warmup_by_link), plan.lag_by_stage, strict=True)))
     shares = [
         sorted(([examples[index] for index in indices] for indices in share), key=_tokens, reverse=True)
-        for examples in heaviest_steps(corpus.train, order, steps)
+        for examples in heaviest_steps(data.corpus.train, data.order, data.steps)
         for share in engine.micro_batches(examples, together)
     ]
     labels = max(int(predicted_labels(micro_batch).sum()) for share in shares for micro_batch in share)
@@ -57,8 +52,8 @@ def try_heaviest_micro_batches(
         micro_batches = [range(*ends) for ends in bounds]
         engine.compute_gradients(objective.trial_loss(examples), objective.dropout_seed(0), micro_batches)
         engine.timeline.take()
-    if settings.evaluates and corpus.validation:
-        _try_evaluation(engine, corpus.validation, together, plan.micro_batch_tokens * plan.layout.dp)
+    if data.validation:
+        _try_evaluation(engine, data.validation, together, plan.micro_batch_tokens * plan.layout.dp)
     return f"The heaviest micro-batch of the data, of {_tokens(largest[0]):,} tokens, fits in memory."
 
 
@@ -93,7 +88,7 @@ def _try_evaluation(engine: Engine, items: Examples, together: int, tokens: int)
     engine.evaluate(LogProbabilities(examples, together))
 
 
-def _with_labels(micro_batch: MicroBatch, count: int) -> Iterator[Example]:
+def _with_labels(micro_batch: list[Example], count: int) -> Iterator[Example]:
     """The head's memory follows the labels, of which another micro-batch may have more."""
     unlabelled = max(0, 1 - count / _tokens(micro_batch))
     for example in map(_with_noise, micro_batch):
@@ -106,5 +101,5 @@ def _with_noise(example: Example) -> Example:
     return example._replace(media=tuple(medium._replace(source=None) for medium in example.media))
 
 
-def _tokens(micro_batch: MicroBatch) -> int:
+def _tokens(micro_batch: list[Example]) -> int:
     return sum(len(example.ids) for example in micro_batch)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from ...decoding import read_small_file
 from ...errors import UserError
 
 Hosts = dict[str, list[int]]  # each one's GPUs, in the order of nodes
 
-LARGEST_FILE = 2**20
 MOST_SLOTS = 1024
 _FLAGS = ("hostfile", "include", "exclude", "master_addr", "master_port", "ssh_port")
 _NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"  # never an option of ssh
@@ -42,16 +42,10 @@ def split_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[
 
 
 def read_hostfile(path: Path) -> Hosts:
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the hostfile {path}: {error.strerror}. Check the path.") from None
-    if len(content) > LARGEST_FILE:
-        raise UserError(f"{path} is over {LARGEST_FILE >> 20} MiB, so it is no hostfile. Check the path.")
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    # A comment may be in any encoding.
+    text = read_small_file(path, "hostfile", "Check the path.", "Check the path.", errors="replace")
     hosts: Hosts = {}
-    for number, line in enumerate(re.split(r"\r\n?|\n", content.decode(encoding, "replace")), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if not (entry := line.partition("#")[0].strip()):
             continue
         match = _LINE.fullmatch(entry)

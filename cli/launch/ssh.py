@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NoReturn
 
+from ...decoding import decoded
 from ...errors import UserError
 from ...runtime.launch_environment import DEFAULT_PORT, master_address, master_port, number, read_launch_environment
 from ...runtime.rendezvous.network import is_loopback, own_address_towards
@@ -179,7 +180,7 @@ def _address_of_first(hosts: Sequence[str], ssh: Sequence[str]) -> str:
 def _read_variables_files() -> dict[str, str]:
     variables = {}
     for path in (folder / VARIABLES_FILE for folder in (Path.home(), Path.cwd())):
-        lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines() if path.is_file() else []
+        lines = "".join(decoded(path, [path.read_bytes()])).splitlines() if path.is_file() else []
         for number_of_line, line in enumerate(map(str.strip, lines), 1):
             name, equals, value = line.partition("=")
             if equals and name.isidentifier() and "\0" not in value:

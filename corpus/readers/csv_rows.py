@@ -10,22 +10,22 @@ from pathlib import Path
 
 from ...errors import UserError
 from .record import MAX_ROW_SIZE, Row, check_row_size
-from .text_lines import Piece, whole_lines
+from .text_lines import Fragment, whole_lines
 
 _EXCEL_HINT = re.compile(r"sep=.\s*")
 _QUOTED = re.compile('"[^"]*"')
 _QUOTING = 'Put quotes around a cell that holds a separator, a line break or a quote, and write its quotes as "".'
 
 
-def csv_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
-    return _rows(path, whole_lines(path, pieces), ",;\t")
+def csv_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+    return _rows(path, whole_lines(path, fragments), ",;\t")
 
 
-def tsv_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
-    return _rows(path, whole_lines(path, pieces), "\t,;")
+def tsv_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+    return _rows(path, whole_lines(path, fragments), "\t,;")
 
 
-def _rows(path: Path, lines: Iterator[Piece], separators: str) -> Iterator[Row]:
+def _rows(path: Path, lines: Iterator[Fragment], separators: str) -> Iterator[Row]:
     """The header's most frequent separator counts, and in a tie the first of `separators`."""
     filled = (line for line in lines if line[1].strip(f"{separators} \n") and not _EXCEL_HINT.fullmatch(line[1]))
     if (header := next(filled, None)) is None:
@@ -49,7 +49,9 @@ def _rows(path: Path, lines: Iterator[Piece], separators: str) -> Iterator[Row]:
             yield where, {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
 
 
-def _cells(path: Path, lines: Iterable[Piece], separator: str, spaced: bool) -> Iterator[tuple[str, list[str], bool]]:
+def _cells(
+    path: Path, lines: Iterable[Fragment], separator: str, spaced: bool
+) -> Iterator[tuple[str, list[str], bool]]:
     """Each row that is not blank: where it starts, its cells, and whether a line break ends it."""
     where, size, line = "", 0, ""
 

@@ -48,8 +48,8 @@ def _has_known_suffix(path: Path) -> bool:
 
 
 def _text_records(path: Path) -> Iterator[Record]:
-    with path.open("rb") as raw, open_text(path, raw) as pieces:
+    with path.open("rb") as raw, open_text(path, raw) as fragments:
         end = 0
-        for where, fields in _TEXT_READERS[file_kind(path)](path, pieces):
+        for where, fields in _TEXT_READERS[file_kind(path)](path, fragments):
             start, end = end, raw.tell()
             yield Record(where, fields, end - start)

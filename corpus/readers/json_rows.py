@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import UserError
 from .record import MAX_DEPTH, MAX_ROW_SIZE, Row, check_row_size
-from .text_lines import Piece, whole_lines
+from .text_lines import Fragment, whole_lines
 
 READ_AHEAD = 2**16  # characters of an array
 
@@ -18,15 +18,15 @@ _NOT_SPACE = re.compile(r"\S")
 _LONGEST_WORD = len("-Infinity")
 
 
-def json_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
-    if first := next((piece for piece in pieces if piece[1].strip()), None):
+def json_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+    if first := next((fragment for fragment in fragments if fragment[1].strip()), None):
         start = first[1].strip()
         read = _array_rows if start.startswith("[") else _indented_rows if start == "{" else _line_rows
-        yield from read(path, itertools.chain([first], pieces))
+        yield from read(path, itertools.chain([first], fragments))
 
 
-def _line_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
-    for number, line in whole_lines(path, pieces):
+def _line_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+    for number, line in whole_lines(path, fragments):
         if line.strip():
             where = f"{path}, line {number}"
             try:
@@ -36,9 +36,9 @@ def _line_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
             yield where, _checked(value, line, where)
 
 
-def _indented_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
+def _indented_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
     """Objects of several lines each, one after another, as `jq` writes them."""
-    window = _Window(pieces)
+    window = _Window(fragments)
     for number in itertools.count(1):
         if not window.peek():
             return
@@ -46,8 +46,8 @@ def _indented_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
         yield where, _checked(*window.value(where), where)
 
 
-def _array_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
-    window = _Window(pieces)
+def _array_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+    window = _Window(fragments)
     window.take("[")
     number = 0
     while not window.take("]"):
@@ -64,8 +64,8 @@ def _array_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
 class _Window:
     """Moves over a text, and hands `json` one value at a time. ijson would refuse the NaN that Python writes."""
 
-    def __init__(self, pieces: Iterator[Piece]) -> None:
-        self._pieces = pieces
+    def __init__(self, fragments: Iterator[Fragment]) -> None:
+        self._fragments = fragments
         self._text = ""
         self._position = 0
         self._last_line = 1  # the line in which `_text` ends
@@ -110,7 +110,7 @@ class _Window:
         """Doubles what is unread, so that all tries at a long value together take linear time."""
         parts = [self._text[self._position :]]
         wanted = max(READ_AHEAD, min(len(parts[0]), MAX_ROW_SIZE - len(parts[0])))
-        for number, text in self._pieces:
+        for number, text in self._fragments:
             ends_line = text.endswith("\n")
             parts.append("\n" if ends_line and text.isspace() else text)  # JSON knows fewer kinds of space
             self._last_line = number + ends_line

@@ -1,38 +1,29 @@
 """From the bytes of a text file, compressed or not, to its lines."""
 
-import codecs
 import gzip
 import io
-import re
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ...decoding import decoded, refuse_undecoded
 from ...errors import UserError
 from .record import Row, check_row_size
 
 COMPRESSIONS = (".gz", ".zst")
-PIECE_LENGTH = 2**20
+BLOCK_BYTES = 2**15
 
-# A line's number and text. A long line comes in several pieces, so that nothing has to hold it whole.
-Piece = tuple[int, str]
-
-# Bytes that do not decode arrive as lone surrogates, so that the error can name their line.
-_UNDECODABLE = re.compile("[\ud800-\udfff]")
-_CONVERT = "Convert it to UTF-8, for example with `iconv -f GB18030 -t UTF-8`."
+# A line's number and text. A long line comes in several fragments, so that nothing has to hold it whole.
+Fragment = tuple[int, str]
 
 
 @contextmanager
-def open_text(path: Path, raw: io.BufferedReader) -> Iterator[Iterator[Piece]]:
-    """Every kind of line break arrives as \\n."""
+def open_text(path: Path, raw: io.BufferedReader) -> Iterator[Iterator[Fragment]]:
     try:
-        stream = _decompressed(path, raw)
-        utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8", errors="surrogateescape") as file:
-            yield _pieces(path, file)
-    except UnicodeError:
-        raise UserError(f"{path} is damaged UTF-16. {_CONVERT}") from None
+        with _decompressed(path, raw) as stream:
+            yield _fragments(path, decoded(path, iter(lambda: stream.read(BLOCK_BYTES), b"")))
     except (OSError, EOFError, zlib.error) as error:
         if getattr(error, "errno", None):  # the disk's fault, not the archive's
             raise
@@ -42,10 +33,10 @@ def open_text(path: Path, raw: io.BufferedReader) -> Iterator[Iterator[Piece]]:
         ) from None
 
 
-def whole_lines(path: Path, pieces: Iterable[Piece]) -> Iterator[Piece]:
+def whole_lines(path: Path, fragments: Iterable[Fragment]) -> Iterator[Fragment]:
     parts: list[str] = []
     length = 0
-    for number, text in pieces:
+    for number, text in fragments:
         if not parts and text.endswith("\n"):
             yield number, text
             continue
@@ -59,33 +50,35 @@ def whole_lines(path: Path, pieces: Iterable[Piece]) -> Iterator[Piece]:
         yield number, "".join(parts)
 
 
-def plain_rows(path: Path, pieces: Iterator[Piece]) -> Iterator[Row]:
-    for number, line in whole_lines(path, pieces):
+def plain_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+    for number, line in whole_lines(path, fragments):
         if line.strip():
             yield f"{path}, line {number}", {"text": line.rstrip("\n")}
 
 
-def _decompressed(path: Path, raw: io.BufferedReader) -> io.BufferedReader:
+def _decompressed(path: Path, raw: io.BufferedReader) -> io.BufferedIOBase:
     suffix = path.suffix.lower()
     if suffix not in COMPRESSIONS:
         return raw
     if not raw.peek(1):
         raise EOFError("it is empty")
     if suffix == ".gz":
-        return io.BufferedReader(gzip.GzipFile(fileobj=raw))
+        return gzip.GzipFile(fileobj=raw)
     import pyarrow  # unlike the `zstandard` package's reader, it notices an archive that is cut off
 
     return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
 
 
-def _pieces(path: Path, file: io.TextIOWrapper) -> Iterator[Piece]:
-    number, starts_line = 1, True
-    while text := file.readline(PIECE_LENGTH):
-        if "\x00" in text:
-            raise UserError(f"{path}, line {number} has a NUL byte. Remove it; UTF-16 needs a BOM.")
-        if not text.isascii() and _UNDECODABLE.search(text):
-            raise UserError(f"{path}, line {number} is not UTF-8 text. {_CONVERT}")
-        # Files joined with `cat` have a BOM on later lines too.
-        yield number, text.removeprefix("\ufeff") if starts_line else text
-        starts_line = text.endswith("\n")
-        number += starts_line
+def _fragments(path: Path, blocks: Iterable[str]) -> Iterator[Fragment]:
+    number, starts_line, held = 1, True, ""
+    for block in itertools.chain(blocks, [""]):
+        lines = io.StringIO(held + block).readlines()
+        held = lines.pop() if len(lines) > 1 else ""  # the next block may go on with it
+        for text in lines:
+            if "\x00" in text:
+                raise UserError(f"{path}, line {number} has a NUL byte. Remove it; UTF-16 needs a BOM.")
+            refuse_undecoded(path, text, number)
+            # Files joined with `cat` have a BOM on later lines too.
+            yield number, text.removeprefix("\ufeff") if starts_line else text
+            starts_line = text.endswith("\n")
+            number += starts_line

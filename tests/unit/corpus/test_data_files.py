@@ -109,7 +109,7 @@ def test_joined_archives_are_read_to_the_end(tmp_path, compression):
 
 def test_a_c_locale_changes_nothing_and_plain_files_need_no_library(tmp_path):
     code = (
-        "import json, pathlib, sys; from shardline.corpus.files import read_records;"
+        "import json, pathlib, sys; from shardline.corpus.readers.files import read_records;"
         "print(json.dumps([each.fields for each in read_records(pathlib.Path(sys.argv[1]))]));"
         "assert not {'pyarrow', 'datasets'} & set(sys.modules)"
     )
@@ -118,7 +118,7 @@ def test_a_c_locale_changes_nothing_and_plain_files_need_no_library(tmp_path):
     assert json.loads(subprocess.check_output(command, env=environment)) == ROWS
 
 
-def test_an_array_is_read_as_python_reads_it_wherever_a_piece_ends(tmp_path, monkeypatch):
+def test_an_array_is_read_as_python_reads_it_wherever_a_block_ends(tmp_path, monkeypatch):
     text = (
         '[ {"a": [-Infinity, NaN, true, null, -1.5e-10, 123456789012345678901234567890]}\n\n,'
         '{"b": "\\ud83d\\ude00 \\ud83d \\"\\\\ \u3000\ufeff", "c": {}},\n{}]\n'
@@ -126,8 +126,17 @@ def test_an_array_is_read_as_python_reads_it_wherever_a_piece_ends(tmp_path, mon
     (tmp_path / "a.json").write_text(text, encoding="utf-8")
     monkeypatch.setattr(json_rows, "READ_AHEAD", 0)
     for length in range(1, len(text)):
-        monkeypatch.setattr(text_lines, "PIECE_LENGTH", length)
+        monkeypatch.setattr(text_lines, "BLOCK_BYTES", length)
         assert repr(fields_of(tmp_path / "a.json")) == repr(json.loads(text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_block_may_end_within_a_bom_a_character_or_a_line_break(tmp_path, monkeypatch, encoding):
+    (path := tmp_path / "a.txt").write_bytes("\ufeff河😀\r\n\r\n\ufeffb\rc\r\r".encode(encoding))
+    expected = [(f"{path}, line {number}", {"text": text}) for number, text in [(1, "河😀"), (3, "b"), (4, "c")]]
+    for length in range(1, 30):
+        monkeypatch.setattr(text_lines, "BLOCK_BYTES", length)
+        assert [(each.where, each.fields) for each in read_records(path)] == expected
 
 
 @pytest.mark.parametrize(
@@ -166,6 +175,9 @@ def test_forms_of_csv(tmp_path, content, rows):
         ("a.csv", "a,b\n1,河水很宽\n".encode("gbk"), "line 2 is not UTF-8.*iconv"),
         ("a.json.gz", gzip.compress('[\n{"a": "河水很宽"}]'.encode("gbk")), "line 2 is not UTF-8.*iconv"),
         ("a.txt", "河水".encode("utf-16")[:-1], "damaged UTF-16"),
+        ("a.txt", "\ufeff河水".encode("utf-32-le"), "line 1 has a NUL byte"),
+        ("a.txt", "\ufeff河水".encode("utf-32-be"), "line 1 has a NUL byte"),
+        ("a.txt", "a\n河水".encode()[:-1], "line 2 is not UTF-8"),
         ("a.txt.gz", b"plain text", "not a .gz archive"),
         ("a.txt.zst", b"plain text", "not a .zst archive"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),

@@ -9,13 +9,8 @@ from ...errors import UserError
 
 def hub_files(name: str, subset: str | None, split: str, folder: str | None, cache_dir: str | None) -> tuple[Path, ...]:
     """Files in the cache of `datasets` that hold just the rows of `split`, in order."""
-    try:
-        import datasets
-    except ImportError:
-        raise UserError(f"The hub dataset `{name}` needs the package `datasets`. Run `pip install datasets`.") from None
-    # Earlier versions can run a dataset's own script.
-    if int(datasets.__version__.split(".")[0]) < 4:
-        raise UserError(f"The hub dataset `{name}` needs `datasets` 4 or later. Run `pip install -U datasets`.")
+    import datasets
+
     try:
         rows = datasets.load_dataset(name, subset, folder, split=split, cache_dir=cache_dir, keep_in_memory=False)
         if "[" in split and rows.cache_files:

@@ -176,6 +176,7 @@ def template_list(templates: Mapping[str, str]) -> list[dict[str, str]]:
 
 
 def _read_text(path: Path) -> str:
+    """Just as transformers reads a template, which keeps a BOM."""
     try:
         return path.read_text(encoding="utf-8")
     except (OSError, UnicodeError) as error:

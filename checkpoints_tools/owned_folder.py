@@ -30,7 +30,7 @@ class OwnedFolder:
         self._aside: Path | None = None
         self.work.mkdir(parents=True, exist_ok=True)
         self._lock = (self.work / "lock").open("ab")
-        try:
+        try:  # without flock, filelock would fall back on a lock file that outlives a kill
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:  # some network file systems have no locks, and are used without
             if error.errno in (errno.EAGAIN, errno.EACCES):

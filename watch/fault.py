@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,11 +43,9 @@ class Fault(NamedTuple):
 
 
 def show(fault: Fault) -> None:
-    try:
+    with suppress(OSError):  # the terminal may be gone
         sys.stderr.write(f"{(_SHOW_CURSOR + chr(10)) * os.isatty(1) * os.isatty(2)}{fault.with_traceback}\n")
         sys.stderr.flush()
-    except OSError:  # the terminal may be gone
-        pass
 
 
 def tell_torchrun(fault: Fault) -> None:
@@ -54,9 +53,7 @@ def tell_torchrun(fault: Fault) -> None:
     if not (name := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return
     details = {"py_callstack": fault.with_traceback, "timestamp": str(int(time.time()))}
-    try:
+    with suppress(OSError):  # a full disk
         draft = Path(f"{name}.{os.getpid()}")
         draft.write_text(json.dumps({"message": {"message": str(fault), "extraInfo": details}}), encoding="utf-8")
         draft.replace(name)
-    except OSError:  # a full disk
-        pass

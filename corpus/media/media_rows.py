@@ -123,17 +123,10 @@ class MediaRows:
 
     def _medium(self, named: Named, where: str) -> Medium:
         assert self.files is not None
-        vision_processor = self.vision_processor
+        processor, is_video = self.vision_processor, named.is_video
         files, probes = zip(*(self.files.look_up(each, not named.of_pictures) for each in named.locations), strict=True)
         source = MediaSource(where, files, zlib.crc32(repr([probe.checksum for probe in probes]).encode()))
-        return medium_of(
-            source,
-            probes[0],
-            named.is_video,
-            vision_processor.vision,
-            vision_processor.keys,
-            vision_processor.resizings[named.is_video],
-        )
+        return medium_of(source, probes[0], is_video, processor.vision, processor.keys, processor.resizings[is_video])
 
 
 def _runs(example: Example, token: int) -> list[range]:

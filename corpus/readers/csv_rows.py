@@ -1,4 +1,7 @@
-"""The rows of a CSV or TSV file. Cells stay text, and an empty one is None."""
+"""The rows of a CSV or TSV file. Cells stay text, and an empty one is None.
+
+pyarrow's reader would let an open quote swallow the rest of the file, and pandas' would take a surplus cell in silence.
+"""
 
 import csv
 import itertools
@@ -9,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...errors import UserError
-from .record import MAX_ROW_SIZE, Row, check_row_size
+from .record import MAX_ROW_SIZE, UnsizedRecord, check_row_size
 from .text_lines import Fragment, whole_lines
 
 _EXCEL_HINT = re.compile(r"sep=.\s*")
@@ -17,16 +20,9 @@ _QUOTED = re.compile('"[^"]*"')
 _QUOTING = 'Put quotes around a cell that holds a separator, a line break or a quote, and write its quotes as "".'
 
 
-def csv_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
-    return _rows(path, whole_lines(path, fragments), ",;\t")
-
-
-def tsv_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
-    return _rows(path, whole_lines(path, fragments), "\t,;")
-
-
-def _rows(path: Path, lines: Iterator[Fragment], separators: str) -> Iterator[Row]:
+def csv_rows(path: Path, fragments: Iterator[Fragment], separators: str = ",;\t") -> Iterator[UnsizedRecord]:
     """The header's most frequent separator counts, and in a tie the first of `separators`."""
+    lines = whole_lines(path, fragments)
     filled = (line for line in lines if line[1].strip(f"{separators} \n") and not _EXCEL_HINT.fullmatch(line[1]))
     if (header := next(filled, None)) is None:
         return
@@ -47,6 +43,10 @@ def _rows(path: Path, lines: Iterator[Fragment], separators: str) -> Iterator[Ro
             raise UserError(f"{where} ends after {len(cells)} of {named} cells. The file is cut off: copy it again.")
         elif cells != names or named == 1:  # files joined with `cat` repeat their header
             yield where, {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
+
+
+def tsv_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[UnsizedRecord]:
+    return csv_rows(path, fragments, "\t,;")
 
 
 def _cells(

@@ -8,15 +8,15 @@ from ...errors import UserError
 from .csv_rows import csv_rows, tsv_rows
 from .json_rows import json_rows
 from .record import Record
-from .tables import arrow_records, parquet_records
+from .tables import table_records
 from .text_lines import COMPRESSIONS, open_text, plain_rows
 
 __all__ = ["SUFFIXES", "Record", "file_kind", "is_data_file", "read_records"]
 
 _TEXT_READERS = {".jsonl": json_rows, ".json": json_rows, ".csv": csv_rows, ".tsv": tsv_rows, ".txt": plain_rows}
-_TABLE_READERS = {".parquet": parquet_records, ".arrow": arrow_records}
+_TABLES = (".parquet", ".arrow")
 
-SUFFIXES = (*_TEXT_READERS, *_TABLE_READERS)
+SUFFIXES = (*_TEXT_READERS, *_TABLES)
 
 
 def file_kind(path: Path) -> str:
@@ -35,16 +35,15 @@ def read_records(path: Path) -> Iterator[Record]:
             f"{path} is not a {', '.join(SUFFIXES)} file, or one of the text kinds as {' or '.join(COMPRESSIONS)}. "
             "Convert or rename it."
         )
-    kind = file_kind(path)
     try:
         refuse_lfs_pointer(path)
-        yield from _TABLE_READERS[kind](path) if kind in _TABLE_READERS else _text_records(path)
+        yield from table_records(path) if file_kind(path) in _TABLES else _text_records(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _has_known_suffix(path: Path) -> bool:
-    return file_kind(path) in _TEXT_READERS or path.suffix.lower() in _TABLE_READERS
+    return file_kind(path) in _TEXT_READERS or path.suffix.lower() in _TABLES
 
 
 def _text_records(path: Path) -> Iterator[Record]:

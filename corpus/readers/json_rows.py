@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from .record import MAX_DEPTH, MAX_ROW_SIZE, Row, check_row_size
+from .record import MAX_DEPTH, MAX_ROW_SIZE, UnsizedRecord, check_row_size
 from .text_lines import Fragment, whole_lines
 
 READ_AHEAD = 2**16  # characters of an array
@@ -18,14 +18,14 @@ _NOT_SPACE = re.compile(r"\S")
 _LONGEST_WORD = len("-Infinity")
 
 
-def json_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+def json_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[UnsizedRecord]:
     if first := next((fragment for fragment in fragments if fragment[1].strip()), None):
         start = first[1].strip()
         read = _array_rows if start.startswith("[") else _indented_rows if start == "{" else _line_rows
         yield from read(path, itertools.chain([first], fragments))
 
 
-def _line_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+def _line_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[UnsizedRecord]:
     for number, line in whole_lines(path, fragments):
         if line.strip():
             where = f"{path}, line {number}"
@@ -36,17 +36,16 @@ def _line_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
             yield where, _checked(value, line, where)
 
 
-def _indented_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+def _indented_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[UnsizedRecord]:
     """Objects of several lines each, one after another, as `jq` writes them."""
     window = _Window(fragments)
     for number in itertools.count(1):
         if not window.peek():
             return
-        where = f"{path}, row {number}"
-        yield where, _checked(*window.value(where), where)
+        yield window.record(f"{path}, row {number}")
 
 
-def _array_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+def _array_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[UnsizedRecord]:
     window = _Window(fragments)
     window.take("[")
     number = 0
@@ -55,14 +54,13 @@ def _array_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
             cause = f"line {window.line()} needs `,` or `]`" if window.peek() else "the file is cut off before its `]`"
             raise _invalid(f"{path}, after row {number},", cause)
         number += 1
-        where = f"{path}, row {number}"
-        yield where, _checked(*window.value(where), where)
+        yield window.record(f"{path}, row {number}")
     if window.peek():
         raise _invalid(f"{path}, line {window.line()}", "more follows the end of the array")
 
 
 class _Window:
-    """Moves over a text, and hands `json` one value at a time. ijson would refuse the NaN that Python writes."""
+    """Moves over a text, and hands `json` one value at a time. ijson names no line, and refuses Python's NaN."""
 
     def __init__(self, fragments: Iterator[Fragment]) -> None:
         self._fragments = fragments
@@ -87,8 +85,7 @@ class _Window:
     def line(self) -> int:
         return self._last_line - self._text.count("\n", self._position)
 
-    def value(self, where: str) -> tuple[Any, str]:
-        """The next value, and its text."""
+    def record(self, where: str) -> UnsizedRecord:
         self.peek()
         while True:
             try:
@@ -104,7 +101,7 @@ class _Window:
                 raise _invalid(where, error) from None
             check_row_size(end - self._position, where)
             text, self._position = self._text[self._position : end], end
-            return value, text
+            return where, _checked(value, text, where)
 
     def _extend(self) -> bool:
         """Doubles what is unread, so that all tries at a long value together take linear time."""

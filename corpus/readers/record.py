@@ -1,13 +1,15 @@
-"""What the readers of all file types give, and their limits."""
+"""What the readers of all file types give, their limits, and batches of rows."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from ...errors import UserError
 
 MAX_ROW_SIZE = 256_000_000  # characters of a text file, or bytes of a table
 MAX_DEPTH = 500  # of lists and objects: half of Python's recursion limit, so that later code can walk a row
 
-Row = tuple[str, dict[str, Any]]  # a record without its size
+UnsizedRecord = tuple[str, dict[str, Any]]
+Item = TypeVar("Item")
 
 
 class Record(NamedTuple):
@@ -22,3 +24,16 @@ def check_row_size(size: int, where: str) -> None:
             f"{where} is larger than the limit for one row, {MAX_ROW_SIZE // 1_000_000} MB. "
             "Split it into several rows, or look for a missing quote or line break."
         )
+
+
+def batched(items: Iterable[Item], size_of: Callable[[Item], int], enough: int, most: int = 0) -> Iterator[list[Item]]:
+    """A batch ends once its size is `enough` or, if that is given, with `most` items."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= enough or len(batch) == most:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

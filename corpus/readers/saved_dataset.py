@@ -1,4 +1,7 @@
-"""The folders of `tokenized_path`, in the format of `datasets`' `save_to_disk`."""
+"""The folders of `tokenized_path`, in the format of `datasets`' `save_to_disk`.
+
+`datasets` itself would cost every rank a second to import, and cannot load an empty split that it has saved.
+"""
 
 import itertools
 import json
@@ -13,6 +16,7 @@ from filelock import FileLock
 
 from ...checkpoints_tools.hf_folder import read_json_object
 from ...errors import UserError
+from .record import batched
 
 if TYPE_CHECKING:
     import pyarrow
@@ -119,17 +123,9 @@ def _write_rows(path: Path, rows: Iterator[Columns], types: Mapping[str, "pyarro
         [(column, types.get(column, pyarrow.list_(pyarrow.int32()))) for row in first for column in row]
     )
     with path.open("wb") as file, pyarrow.ipc.new_stream(file, schema) as writer:
-        for batch in _batches(itertools.chain(first, rows)):
+        for batch in batched(itertools.chain(first, rows), _count_values, VALUES_PER_BATCH):
             writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
 
 
-def _batches(rows: Iterable[Columns]) -> Iterator[list[Columns]]:
-    batch, values = [], 0
-    for row in rows:
-        batch.append(row)
-        values += sum(len(cell or ()) for cell in row.values())
-        if values >= VALUES_PER_BATCH:
-            yield batch
-            batch, values = [], 0
-    if batch:
-        yield batch
+def _count_values(row: Columns) -> int:
+    return sum(len(cell or ()) for cell in row.values())

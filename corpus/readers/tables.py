@@ -19,17 +19,10 @@ _Batches = Iterator[tuple["pyarrow.RecordBatch", int]]
 _Decoder = Callable[[Any], Any]
 
 
-def parquet_records(path: Path) -> Iterator[Record]:
-    return _records(path, "Parquet", _parquet_batches)
-
-
-def arrow_records(path: Path) -> Iterator[Record]:
-    return _records(path, "Arrow", _arrow_batches)
-
-
-def _records(path: Path, kind: str, read: Callable[[Path, "pyarrow.NativeFile"], _Batches]) -> Iterator[Record]:
+def table_records(path: Path) -> Iterator[Record]:
     import pyarrow
 
+    kind, read = ("Parquet", _parquet_batches) if path.suffix.lower() == ".parquet" else ("Arrow", _arrow_batches)
     number = 0
     try:
         with pyarrow.OSFile(bytes(path)) as file:

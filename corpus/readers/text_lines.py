@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...decoding import decoded, refuse_undecoded
 from ...errors import UserError
-from .record import Row, check_row_size
+from .record import UnsizedRecord, check_row_size
 
 COMPRESSIONS = (".gz", ".zst")
 BLOCK_BYTES = 2**15
@@ -50,7 +50,7 @@ def whole_lines(path: Path, fragments: Iterable[Fragment]) -> Iterator[Fragment]
         yield number, "".join(parts)
 
 
-def plain_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[Row]:
+def plain_rows(path: Path, fragments: Iterator[Fragment]) -> Iterator[UnsizedRecord]:
     for number, line in whole_lines(path, fragments):
         if line.strip():
             yield f"{path}, line {number}", {"text": line.rstrip("\n")}

@@ -1,14 +1,14 @@
 """Turns texts into ids with the model's own tokenizer, many in one call."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import UserError
+from ..readers.record import Item, batched
 from ..rows.example import Ids
 from .templates import TEMPLATES
 from .tokenizer_kinds import open_tokenizer
@@ -22,8 +22,6 @@ CONTEXT_CHARACTERS = 256
 LONGEST_SECTION = 2**24
 
 _WORD_END = re.compile(r"\w(?=[ \n,.\u3002\uff0c])")
-
-Item = TypeVar("Item")
 
 
 class _Section(NamedTuple):
@@ -91,14 +89,4 @@ def require_embedding(largest_id: int, vocabulary_size: int, model_folder: Path)
 
 
 def batches(items: Iterable[Item], characters_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while True:
-        batch, characters = [], 0
-        for item in itertools.islice(remaining, TEXTS_PER_CALL):
-            batch.append(item)
-            characters += characters_of(item)
-            if characters >= CHARACTERS_PER_CALL:
-                break
-        if not batch:
-            return
-        yield batch
+    return batched(items, characters_of, CHARACTERS_PER_CALL, TEXTS_PER_CALL)

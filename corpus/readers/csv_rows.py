@@ -1,7 +1,4 @@
-"""The rows of a CSV or TSV file. Cells stay text, and an empty one is None.
-
-pyarrow's reader would let an open quote swallow the rest of the file, and pandas' would take a surplus cell in silence.
-"""
+"""The rows of a CSV or TSV file. Cells stay text, and an empty one is None."""
 
 import csv
 import itertools
@@ -66,7 +63,7 @@ def _cells(
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     try:
-        # Unless it is strict, a quote that is never closed swallows the rest of the file.
+        # Unless it is strict, as pyarrow's cannot be, a quote that is never closed swallows the rest of the file.
         for cells in csv.reader(measured_lines(), delimiter=separator, skipinitialspace=spaced, strict=True):
             size = 0
             if any(map(str.strip, cells)):

@@ -1,7 +1,4 @@
-"""The folders of `tokenized_path`, in the format of `datasets`' `save_to_disk`.
-
-`datasets` itself would cost every rank a second to import, and cannot load an empty split that it has saved.
-"""
+"""The folders of `tokenized_path`, in the format of `datasets`' `save_to_disk`."""
 
 import itertools
 import json
@@ -78,6 +75,7 @@ def save_splits(folder: Path, splits: Mapping[str, Iterable[Columns]], types: Ty
 
 
 def _arrow_files(folder: Path) -> tuple[Path, ...]:
+    """`load_from_disk` would cost every rank a second to import, and fails on an empty split that `datasets` saved."""
     if not (folder / _STATE_FILE).is_file():
         raise _damaged(folder, f"{_STATE_FILE} is missing")
     state = read_json_object(folder / _STATE_FILE)
@@ -122,10 +120,8 @@ def _write_rows(path: Path, rows: Iterator[Columns], types: Mapping[str, "pyarro
     schema = pyarrow.schema(
         [(column, types.get(column, pyarrow.list_(pyarrow.int32()))) for row in first for column in row]
     )
+    rows = itertools.chain(first, rows)
+    batches = batched(rows, lambda row: sum(len(cell or ()) for cell in row.values()), VALUES_PER_BATCH)
     with path.open("wb") as file, pyarrow.ipc.new_stream(file, schema) as writer:
-        for batch in batched(itertools.chain(first, rows), _count_values, VALUES_PER_BATCH):
+        for batch in batches:
             writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
-
-
-def _count_values(row: Columns) -> int:
-    return sum(len(cell or ()) for cell in row.values())

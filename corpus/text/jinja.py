@@ -15,8 +15,6 @@ from typing import Any
 from ...errors import UserError
 from . import jinja_process
 
-TODAY = jinja_process.TODAY
-
 _ONE_AT_A_TIME = threading.Lock()
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..rows.cells import Json
-from .jinja import TODAY, literal, render
+from .jinja import literal, render
+from .jinja_process import TODAY
 
 # A caller may pass a call without its wrapping, and its arguments as JSON text.
 _EACH_CALL = (

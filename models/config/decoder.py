@@ -15,7 +15,7 @@ from .vision import Vision, read_vision
 class DecoderKeys(RopeKeys):
     """The keys that bear on training. A `Literal` marks a feature that the decoder does not have."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")  # a kind of layer may have keys of its own
 
     num_hidden_layers: Layers
     hidden_size: Width

@@ -120,7 +120,7 @@ def test_the_export_keeps_the_raw_head_and_the_fused_projection(with_z_loss, tmp
         disable_shuffling=True,
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
-        adam_beta2=ADAM.beta2,
+        adam_beta2=ADAM.adam_beta2,
         weight_decay=ADAM.weight_decay,
         max_grad_norm=MAX_GRAD_NORM,
     )

@@ -66,7 +66,9 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_mode
         {"params": [value for name, value in named.items() if name not in undecayed]},
         {"params": [named[name] for name in undecayed], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, LEARNING_RATE, (ADAM.beta1, ADAM.beta2), ADAM.epsilon, ADAM.weight_decay)
+    optimizer = torch.optim.AdamW(
+        groups, LEARNING_RATE, (ADAM.adam_beta1, ADAM.adam_beta2), ADAM.adam_epsilon, ADAM.weight_decay
+    )
     trace = Trace()
     for examples in steps:
         labels_in_step = sum(int((labels != -100).sum()) for _, labels, _ in examples)

@@ -35,7 +35,7 @@ def job(tiny_model, tmp_path):
         "disable_shuffling": True,
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
-        "adam_beta2": ADAM.beta2,
+        "adam_beta2": ADAM.adam_beta2,
         "weight_decay": ADAM.weight_decay,
         "max_grad_norm": MAX_GRAD_NORM,
     }

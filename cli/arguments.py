@@ -4,10 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..decoding import read_small_file
 from ..errors import UserError
 from ..training.config.yaml_text import read_yaml
-
-LARGEST_FILE = 2**20
 
 
 def read_job(arguments: Sequence[str]) -> dict[str, object]:
@@ -36,22 +35,7 @@ def _is_value(argument: str) -> bool:
 
 
 def _read_file(path: Path) -> dict[str, object]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the job file {path}: {error.strerror}. Settings are written key=value.") from None
-    if len(content) > LARGEST_FILE:
-        raise UserError(
-            f"{path} is over {LARGEST_FILE >> 20} MiB, so it is no job file. Data is given as dataset=PATH."
-        )
-    try:
-        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UserError(
-            f"{path}, line {line} is not UTF-8 text. Convert it, for example with `iconv -f GB18030 -t UTF-8`."
-        ) from None
+    text = read_small_file(path, "job file", "Settings are written key=value.", "Data is given as dataset=PATH.")
     job = read_yaml(text, str(path))
     if not isinstance(job, dict):
         raise UserError(f"{path} must hold `key: value` lines, with a space after each colon.")

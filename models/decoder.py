@@ -1,6 +1,7 @@
 """The decoder: one micro-batch through one stage, forward and backward."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -32,41 +33,38 @@ class Recomputed(NamedTuple):
     offloaded: int = 0  # of the first kind, keep that input in host memory
 
 
+@dataclass
 class DecoderPass:
     """Under `torch.no_grad` it only goes forward, and keeps nothing."""
 
-    def __init__(
-        self,
-        shard: StageShard,
-        batch: MicroBatch,
-        group: Group,
-        criterion: Criterion,
-        recomputed: Recomputed,
-        mlp_chunk_tokens: int,
-        offload: ActivationOffload,
-        tower: Tower | None = None,
-    ) -> None:
-        """With `mlp_chunk_tokens` 0, the MLP takes all tokens at once."""
-        self._mlp_chunk_tokens, self._offload, self._tower = mlp_chunk_tokens, offload, tower
-        self._shard, self._batch, self._recomputed, self._criterion = shard, batch, recomputed, criterion
-        self._split = TokenSplit(group, len(batch.ids), batch.dropout_keys)
-        self.boundary_shape = (share_length(len(batch.ids), group.size), shard.architecture.hidden_size)
+    shard: StageShard
+    batch: MicroBatch
+    group: Group
+    criterion: Criterion
+    recomputed: Recomputed
+    mlp_chunk_tokens: int  # with 0, the MLP takes all tokens at once
+    offload: ActivationOffload
+    tower: Tower | None = None
+
+    def __post_init__(self) -> None:
+        self._split = TokenSplit(self.group, len(self.batch.ids), self.batch.dropout_keys)
+        self.boundary_shape = (share_length(len(self.batch.ids), self.group.size), self.shard.architecture.hidden_size)
         # The backward pass takes these out again, which frees the memory.
         self._backwards: list[Backward] = []
         self._output_grad: Tensor | None = None
         self._encoded: list[Encoded] = []
 
     def forward(self, activation: Tensor | None) -> Tensor:
-        shard, split, epsilon = self._shard, self._split, self._shard.architecture.norm_epsilon
+        shard, split, epsilon = self.shard, self._split, self.shard.architecture.norm_epsilon
         stream = self._embed(shard.embedding) if shard.embedding else activation
         assert stream is not None
-        training, context, update = torch.is_grad_enabled(), Context(self._batch, split, self._mlp_chunk_tokens), None
-        (whole, cheap, offloaded), parked = self._recomputed, None
+        training, context, update = torch.is_grad_enabled(), Context(self.batch, split, self.mlp_chunk_tokens), None
+        (whole, cheap, offloaded), parked = self.recomputed, None
         for number, layer in enumerate(shard.layers, start=-shard.frozen_layers):
             keeps = training and number >= whole
             if training and 0 <= number < whole:
                 stream, update = stream if update is None else stream + update, None
-                parked = OffloadedActivation(self._offload, stream, earlier=parked) if number < offloaded else None
+                parked = OffloadedActivation(self.offload, stream, earlier=parked) if number < offloaded else None
                 self._backwards.append(partial(_run_again, layer, parked or stream, context))
             with torch.set_grad_enabled(keeps):
                 for block in layer:
@@ -79,7 +77,7 @@ class DecoderPass:
             return stream if update is None else stream + update
         stream, normed = add_and_norm(stream, update, shard.output.norm.data, epsilon)
         del update
-        self._output_grad = self._criterion(shard.output.head, normed, split)
+        self._output_grad = self.criterion(shard.output.head, normed, split)
         if training:
             self._backwards.append(partial(back_through_norm, stream, shard.output.norm, epsilon, stream_grad=None))
         else:
@@ -92,12 +90,12 @@ class DecoderPass:
         assert gradient is not None
         while self._backwards:
             gradient = self._backwards.pop()(gradient)
-        embedding = self._shard.embedding if self._shard.embedding and self._shard.embedding.weight.trains else None
-        tower = self._tower if self._shard.tower and self._shard.tower.trains else None
+        embedding = self.shard.embedding if self.shard.embedding and self.shard.embedding.weight.trains else None
+        tower = self.tower if self.shard.tower and self.shard.tower.trains else None
         if embedding or tower:
             gathered = self._split.overlap(self._split.gather(gradient))
             if embedding:
-                embedding.backward(self._batch.ids, gathered)
+                embedding.backward(self.batch.ids, gathered)
             if tower:
                 tower.backward(self._encoded, gathered)
         return gradient
@@ -106,10 +104,10 @@ class DecoderPass:
         self._split.compute_weight_gradients()
 
     def _embed(self, embedding: VocabularyEmbedding) -> Tensor:
-        group, tower = self._split.group, self._tower
-        encoded = tower.encode(share_of(self._batch.media, group.size, group.index), self._split) if tower else []
+        group, tower = self._split.group, self.tower
+        encoded = tower.encode(share_of(self.batch.media, group.size, group.index), self._split) if tower else []
         self._encoded = [part for part in encoded if part.features.requires_grad]
-        return embedding.forward(self._batch.ids, self._split, encoded)
+        return embedding.forward(self.batch.ids, self._split, encoded)
 
 
 def _run_again(layer: LayerShard, kept: Tensor | OffloadedActivation, context: Context, gradient: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from .layers.costs import Conditions
 from .media import Medium
 from .shards import fullest_shard
 from .tuning import Tuning
-from .vision.costs import TowerCosts
+from .vision.shard import TowerCosts
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def stream_logits(
     """In fp32. The embedding, each layer and the head are a stage of their own, and one is in memory at a time."""
     stages = shard_model(replace(architecture, vision=None), [0, *[1] * architecture.layers, 0], tp=1).values()
     cpu = torch.device("cpu")
-    tokens, alone = MicroBatch.of([ids], len(ids), cpu), Group((0,), 0, None)
+    batch, alone = MicroBatch.of([ids], len(ids), cpu), Group((0,), 0, None)
     done, total = 0, 4 * sum(parameter.size for stage in stages for parameter in stage.parameters())
     logits: list[Tensor] = []
 
@@ -39,9 +39,8 @@ def stream_logits(
             parameter.data = torch.empty(parameter.shape)
             for piece, rows in parameter.placed_pieces():
                 parameter.data[rows] = read(piece)
-        activation = DecoderPass(stage, tokens, alone, keep_logits, Recomputed(), 0, ActivationOffload(cpu)).forward(
-            activation
-        )
+        decoder = DecoderPass(stage, batch, alone, keep_logits, Recomputed(), 0, ActivationOffload(cpu))
+        activation = decoder.forward(activation)
         for parameter in stage.parameters():
             done += parameter.data.nbytes
             del parameter.data

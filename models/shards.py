@@ -1,12 +1,13 @@
 """Which pieces of the decoder each rank holds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..parallel.partition import partition_aligned
-from ..parallel.shards import Coordinate, Holders, Parameter, Piece, find_holders
+from ..parallel.shards import Coordinate, Holders, Parameter, Piece
 from ..parallel.tensor.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
 from .architecture import Architecture
 from .layers.block import Block, BlockKind
@@ -29,8 +30,7 @@ class LayerShard(NamedTuple):
         return costs if has_backward else Costs(costs.forward, size=size_of(self.parameters()))
 
 
-@dataclass(frozen=True)
-class OutputShard:
+class OutputShard(NamedTuple):
     norm: Parameter
     head: VocabularyHead
 
@@ -64,28 +64,30 @@ def shard_model(
     architecture: Architecture, layers_per_stage: Sequence[int], tp: int, tuning: Tuning = FULL
 ) -> dict[Coordinate, StageShard]:
     """Describes every rank's shard. Nothing is allocated."""
-    shards = {}
-    trained_before = False
-    for stage in range(len(layers_per_stage)):
-        for coordinate in (Coordinate(stage, index) for index in range(tp)):
-            shard = _tuned_shard(architecture, layers_per_stage, tp, coordinate, tuning)
-            shards[coordinate] = replace(shard, frozen_layers=0) if trained_before else shard
+    shards, trained_before = {}, False
+    for stage, ends in enumerate(pairwise([0, *accumulate(layers_per_stage)])):
+        for index in range(tp):
+            rank = _TensorRank(architecture, tuning, tp, index)
+            shard = rank.stage(range(*ends), is_first=stage == 0, is_last=stage == len(layers_per_stage) - 1)
+            shards[Coordinate(stage, index)] = replace(shard, frozen_layers=0) if trained_before else shard
         trained_before |= shard.trains
     return shards
 
 
 def fullest_shard(architecture: Architecture, tp: int, tuning: Tuning) -> StageShard:
     """The whole model as one stage, on the TP rank with the most heads."""
-
-    def mixer_size(index: int) -> int:
-        mixer = _block(architecture, architecture.layer_kinds[0].mixer, 0, tp, index, FULL)
-        return sum(parameter.size for parameter in mixer.tensors.parameters)
-
-    return _tuned_shard(architecture, [architecture.layers], tp, Coordinate(0, max(range(tp), key=mixer_size)), tuning)
+    ranks, mixer = (_TensorRank(architecture, tuning, tp, index) for index in range(tp)), architecture.block_kinds[0]
+    fullest = max(ranks, key=lambda rank: sum(each.size for each in rank.block(mixer, 0).tensors.parameters))
+    return fullest.stage(range(architecture.layers), is_first=True, is_last=True)
 
 
-def piece_holders(shards: dict[Coordinate, StageShard]) -> Holders:
-    return find_holders({coordinate: shard.parameters() for coordinate, shard in shards.items()})
+def piece_holders(shards: Mapping[Coordinate, StageShard]) -> Holders:
+    """Two pieces of one tensor are either equal or disjoint."""
+    holders: dict[Piece, tuple[Coordinate, ...]] = {}
+    for coordinate, shard in shards.items():
+        for piece in (piece for parameter in shard.parameters() for piece in parameter.pieces):
+            holders[piece] = (*holders.get(piece, ()), coordinate)
+    return holders
 
 
 def tensor_shapes(architecture: Architecture, tuning: Tuning = FULL) -> dict[str, tuple[int, ...]]:
@@ -103,57 +105,41 @@ def parameter_count(architecture: Architecture, tuning: Tuning = FULL) -> int:
     return sum(map(math.prod, trained_shapes(architecture, tuning).values()))
 
 
-def _tuned_shard(
-    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, coordinate: Coordinate, tuning: Tuning
-) -> StageShard:
-    """As if nothing trained before its stage."""
-    architecture = replace(architecture, tied=False) if tuning.unties else architecture
-    shard = _stage_shard(architecture, layers_per_stage, tp, coordinate, tuning)
-    for parameter in shard.parameters():
-        parameter.frozen = frozenset(piece for piece in parameter.pieces if not tuning.trains(piece.name))
-    return replace(shard, frozen_layers=_frozen_layers(shard))
+class _TensorRank(NamedTuple):
+    architecture: Architecture
+    tuning: Tuning
+    tp: int
+    tensor_index: int
 
+    def stage(self, layers: range, is_first: bool, is_last: bool) -> StageShard:
+        """As if nothing trained before it."""
+        architecture = replace(self.architecture, tied=False) if self.tuning.unties else self.architecture
+        names, embedding, output, tower = architecture.names, None, None, None
+        if is_first:
+            embedding = VocabularyEmbedding(self._vocabulary_matrix(names.embedding), architecture.padding_id)
+            tower = shard_tower(architecture.vision, self.tuning) if architecture.vision else None
+        if is_last:
+            head = self._vocabulary_matrix(names.embedding if architecture.tied else names.head)
+            if architecture.tied and embedding:
+                head = embedding.weight
+                head.gradients_per_micro_batch = 2
+            norm = Parameter((Piece.of(f"{names.final_norm}.weight", (architecture.hidden_size,)),))
+            output = OutputShard(norm, (NormalisedHead if architecture.normalised_head else VocabularyHead)(head))
+        own = (LayerShard(*(self.block(kind, layer) for kind in architecture.layer_kinds[layer])) for layer in layers)
+        shard = StageShard(architecture, embedding, tuple(own), output, tower)
+        for parameter in shard.parameters():
+            parameter.frozen = frozenset(piece for piece in parameter.pieces if not self.tuning.trains(piece.name))
+        if (embedding and embedding.weight.trains) or (tower and tower.trains):
+            return shard
+        training = [any(parameter.trains for parameter in layer.parameters()) for layer in shard.layers]
+        return replace(shard, frozen_layers=[*training, True].index(True))
 
-def _frozen_layers(shard: StageShard) -> int:
-    if (shard.embedding and shard.embedding.weight.trains) or (shard.tower and shard.tower.trains):
-        return 0
-    training = [any(parameter.trains for parameter in layer.parameters()) for layer in shard.layers]
-    return [*training, True].index(True)
+    def block(self, kind: BlockKind, layer: int) -> Block:
+        names, hidden, epsilon = self.architecture.names, self.architecture.hidden_size, self.architecture.norm_epsilon
+        return kind.shard(BlockTensors(names, layer, hidden, epsilon, self.tp, self.tensor_index, self.tuning))
 
-
-def _stage_shard(
-    architecture: Architecture, layers_per_stage: Sequence[int], tp: int, coordinate: Coordinate, tuning: Tuning
-) -> StageShard:
-    names, hidden = architecture.names, architecture.hidden_size
-    rows = partition_aligned(architecture.vocabulary_size, tp, coordinate.tensor_index)
-
-    def vocabulary_matrix(module: str) -> Parameter:
-        return Parameter((Piece.of(f"{module}.weight", (architecture.vocabulary_size, hidden), rows),))
-
-    embedding = output = None
-    if coordinate.stage == 0:
-        embedding = VocabularyEmbedding(vocabulary_matrix(names.embedding), architecture.padding_id)
-    if coordinate.stage == len(layers_per_stage) - 1:
-        if architecture.tied and embedding:
-            head = embedding.weight
-            head.gradients_per_micro_batch = 2
-        else:
-            head = vocabulary_matrix(names.embedding if architecture.tied else names.head)
-        head_class = NormalisedHead if architecture.normalised_head else VocabularyHead
-        output = OutputShard(Parameter((Piece.of(f"{names.final_norm}.weight", (hidden,)),)), head_class(head))
-    first = sum(layers_per_stage[: coordinate.stage])
-    layers = tuple(
-        LayerShard(*(_block(architecture, kind, index, tp, coordinate.tensor_index, tuning) for kind in kinds))
-        for index, kinds in enumerate(
-            architecture.layer_kinds[first : first + layers_per_stage[coordinate.stage]], first
+    def _vocabulary_matrix(self, module: str) -> Parameter:
+        shape = self.architecture.vocabulary_size, self.architecture.hidden_size
+        return Parameter(
+            (Piece.of(f"{module}.weight", shape, partition_aligned(shape[0], self.tp, self.tensor_index)),)
         )
-    )
-    tower = shard_tower(architecture.vision, tuning) if architecture.vision and coordinate.stage == 0 else None
-    return StageShard(architecture, embedding, layers, output, tower)
-
-
-def _block(
-    architecture: Architecture, kind: BlockKind, layer: int, tp: int, tensor_index: int, tuning: Tuning
-) -> Block:
-    hidden, epsilon = architecture.hidden_size, architecture.norm_epsilon
-    return kind.shard(BlockTensors(architecture.names, layer, hidden, epsilon, tp, tensor_index, tuning))

@@ -16,7 +16,7 @@ from ..parallel.offload.copy_stream import Copying, CopyStream
 from ..parallel.partition import fill_in_order
 from .optimizer import Operands, Optimizer, Update, by_dimensions, round_masters
 
-BUCKET_ELEMENTS = 2**25
+STAGED_ELEMENTS = 2**25
 BUCKETS_UNDER_WAY = 3
 
 
@@ -32,7 +32,7 @@ class HostUpdate:
         self._stream = CopyStream(
             sample.device
         )  # just one: when a buffer's gradients are down, its last weights are up
-        size = min(BUCKET_ELEMENTS, sum(each.master.numel() for each in operands))
+        size = min(STAGED_ELEMENTS, sum(each.master.numel() for each in operands))
         buffers = [
             [self._stream.host_buffer(size, dtype) for dtype in (torch.float32, sample.dtype)]
             for _ in range(BUCKETS_UNDER_WAY)

@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 
 from .comm.channels import Inbox, Outbox, Receiver, Sender
-from .comm.group import Group
+from .comm.group import Group, Traffic
 from .comm.tiered_group import TieredGroup, replicas_per_block
-from .comm.traffic import Traffic
 from .shards import Coordinate
 
 

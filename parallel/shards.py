@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -130,20 +129,10 @@ class Parameter:
 
 
 class Coordinate(NamedTuple):
-    """A place in one replica of the model."""
+    """A rank's model-parallel coordinate: its place in one replica."""
 
     stage: int
     tensor_index: int
 
 
-Holders = Mapping[Piece, tuple[Coordinate, ...]]
-
-
-def find_holders(parameters: Mapping[Coordinate, Sequence[Parameter]]) -> Holders:
-    """Who holds each piece. Two pieces of one tensor are either equal or disjoint."""
-    holders: defaultdict[Piece, tuple[Coordinate, ...]] = defaultdict(tuple)
-    for coordinate in sorted(parameters):
-        for parameter in parameters[coordinate]:
-            for piece in parameter.pieces:
-                holders[piece] += (coordinate,)
-    return dict(holders)
+Holders = Mapping[Piece, tuple[Coordinate, ...]]  # who holds each piece, in order

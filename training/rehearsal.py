@@ -94,12 +94,8 @@ class Rehearser:
         try:
             engine = self._engine(rank)
             media = self._workload.media
-            self._step(
-                engine,
-                self._heaviest_rows(stage),
-                ids,
-                media and media._replace(share=1, mean_frame=media.largest_frame),
-            )
+            heaviest_media = media and media._replace(share=1, mean_frame=media.largest_frame)
+            self._step(engine, self._heaviest_rows(stage), ids, heaviest_media)
             rows = self._typical_rows()
             *_, spans = (self._step(engine, rows, ids, media) for _ in range(2))  # the first warms up
         except torch.OutOfMemoryError:
@@ -130,10 +126,9 @@ class Rehearser:
     def _engine(self, rank: int) -> Engine:
         plan, workload, architecture = self._plan, self._workload, self._workload.architecture
         mesh = FakeMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
-        longest = workload.longest // self._settings.examples_together
-        dtype, optimizer = self._settings.dtype, workload.optimizer
-        optimizer = ready_for_offload(self._world, optimizer)[0] if plan.offload_optimizer else optimizer
-        engine = Engine(architecture, workload.tuning, plan, mesh, dtype, optimizer, longest, workload.compressed)
+        if plan.offload_optimizer:
+            workload = replace(workload, optimizer=ready_for_offload(self._world, workload.optimizer)[0])
+        engine = Engine(workload, plan, mesh, self._settings.dtype)
         engine.loss_scale.value = 1.0  # fp16's first steps would overflow, and skip the update
         for _, piece, value in engine.weights():
             if value.ndim == 1 and not piece.name.endswith(".bias"):

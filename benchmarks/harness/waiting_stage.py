@@ -15,8 +15,6 @@ from torch import Tensor
 
 from shardline.corpus.rows.example import Example
 from shardline.models.architecture import read_architecture
-from shardline.models.tuning import FULL
-from shardline.optim.adamw import AdamW
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.pipeline.executor import StagePass
 from shardline.parallel.pipeline.simulator import StageTimes
@@ -119,7 +117,7 @@ def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, fl
     predicted = Estimate.of(workload, cluster, plan).step_seconds_with(times, [0] * pp)
 
     mesh = Mesh(plan.layout, world.device, world.timeout, plan.node_of_rank)
-    engine = WaitingEngine(architecture, FULL, plan, mesh, torch.float32, AdamW(), row_tokens)
+    engine = WaitingEngine(workload, plan, mesh, torch.float32)
     engine.times = times[mesh.coordinate.stage]
     for held in engine.weights():
         held.value.normal_(std=0.02)

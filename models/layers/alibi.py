@@ -42,24 +42,20 @@ def has_kernel(generation: int, value_bytes: int, head_size: int) -> bool:
 def alibi_attention(
     slopes: list[float], head_size: int, positions: Tensor, examples: Boundaries, dtype: torch.dtype
 ) -> Callable[[Tensor], Inner]:
-    if fusing() and has_kernel(gpu_generation(positions.device), dtype.itemsize, head_size):
-        return KernelAlibi(slopes, examples, positions.device)
-    return WidenedAlibi(slopes, head_size, positions, examples, dtype)
+    device = positions.device
+    if not (fusing() and has_kernel(gpu_generation(device), dtype.itemsize, head_size)):
+        return WidenedAlibi(slopes, head_size, positions, examples, dtype)
+    from ...gpu_kernels import alibi
 
+    tiles, on_device = to_device(alibi.tile_table(examples.lengths), device), to_device(torch.tensor(slopes), device)
+    blocks = alibi.HOPPER if gpu_generation(device) == 9 else alibi.OTHERS
 
-class KernelAlibi:
-    def __init__(self, slopes: list[float], examples: Boundaries, device: torch.device) -> None:
-        from ...gpu_kernels import alibi
+    def by_kernel(features: Tensor) -> Inner:
+        shared = (features.view(len(features), 3 * len(slopes), -1), tiles, on_device, blocks)
+        output, normalisers = alibi.forward(*shared)
+        return Inner(output.flatten(1), lambda grad: alibi.backward(*shared, output, normalisers, grad).flatten(1))
 
-        self._kernels, self._slopes = alibi, to_device(torch.tensor(slopes), device)
-        self._tiles = to_device(alibi.tile_table(examples.lengths), device)
-        self._blocks = alibi.HOPPER if gpu_generation(device) == 9 else alibi.OTHERS
-
-    def __call__(self, features: Tensor) -> Inner:
-        kernels = self._kernels
-        shared = (features.view(len(features), 3 * len(self._slopes), -1), self._tiles, self._slopes, self._blocks)
-        output, normalisers = kernels.forward(*shared)
-        return Inner(output.flatten(1), lambda grad: kernels.backward(*shared, output, normalisers, grad).flatten(1))
+    return by_kernel
 
 
 class WidenedAlibi:

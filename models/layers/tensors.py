@@ -8,8 +8,7 @@ from ...parallel.shards import Parameter, Piece
 from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
 from ...parallel.tensor.quantised import QuantisedParameter
 from ..config.families import TensorNames
-from ..lora import adapter_for
-from ..tuning import Tuning
+from ..tuning import Tuning, adapter_for
 
 Projection = tuple[str, int, range]  # a module, its number of rows, and those that this rank holds
 

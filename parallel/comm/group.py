@@ -1,17 +1,30 @@
 """Collectives over an ordered set of ranks. A group of one rank costs nothing."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .traffic import Traffic
-
 # torch 2.13 renamed these two, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Traffic:
+    """Counts the bytes that one rank sends to other nodes. Any thread may count."""
+
+    def __init__(self, rank: int, node_of_rank: Sequence[int]) -> None:
+        self._node, self._node_of_rank = node_of_rank[rank], node_of_rank
+        self._lock = threading.Lock()
+        self.sent_bytes = 0  # so far
+
+    def count(self, destination: int, size: int) -> None:
+        if self._node_of_rank[destination] != self._node:
+            with self._lock:
+                self.sent_bytes += size
 
 
 @dataclass(frozen=True)

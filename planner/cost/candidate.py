@@ -8,7 +8,7 @@ from ...models.layers.costs import Conditions
 from ...parallel.mesh import Layout
 from ..spec.choices import Choices
 from ..spec.cluster import Cluster, Device
-from ..spec.workload import TokenCounts, Workload
+from ..spec.workload import TokenCounts, Workload, micro_batches_of
 from .rank_model import RankModel, rank_model
 from .routes import Routes, routes_of
 
@@ -38,7 +38,7 @@ class Candidate(Choices):
 
     @functools.cached_property
     def micro_batches(self) -> list[TokenCounts]:
-        return self.workload.micro_batches(self.layout.dp, self.micro_batch_tokens)
+        return micro_batches_of(self.workload, self.layout.dp, self.micro_batch_tokens)
 
     @functools.cached_property
     def mean(self) -> TokenCounts:

@@ -11,9 +11,9 @@ from ...parallel.pipeline.simulator import Load, Simulation, StageTimes, simulat
 from ..spec.cluster import Cluster
 from ..spec.plan import Plan
 from ..spec.workload import Workload
-from . import host_memory, memory, timing
+from . import memory, timing
 from .candidate import Candidate
-from .host_memory import HostBytes
+from .memory import HostBytes
 from .rank_model import Stage, stages_of
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, NodeTraffic, step_traffic
@@ -101,16 +101,16 @@ class Estimate:
     def host_bytes(self) -> list[HostBytes]:
         """Of one rank, by stage."""
         choices = zip(self.stages, micro_batches_in_flight(self.plan.warmup_by_link), self.plan.recomputed, strict=True)
-        return [host_memory.of_rank(self.candidate, *choice) for choice in choices]
+        return [memory.host_bytes(self.candidate, *choice) for choice in choices]
 
     @functools.cached_property
     def host_bytes_by_node(self) -> dict[int, HostBytes]:
-        return host_memory.by_node(self.candidate, self.host_bytes)
+        return memory.host_bytes_by_node(self.candidate, self.host_bytes)
 
     @property
     def host_bytes_to_fit(self) -> float:
         """What should be free on the fullest node."""
-        return max(node.needed for node in self.host_bytes_by_node.values()) / host_memory.USABLE_SHARE
+        return max(node.needed for node in self.host_bytes_by_node.values()) / memory.USABLE_HOST_SHARE
 
     @property
     def host_shortage(self) -> tuple[float, float] | None:
@@ -119,7 +119,7 @@ class Estimate:
             return None
         cluster = self.candidate.cluster
         for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
-            if (needed := self.host_bytes_by_node[node].needed / host_memory.USABLE_SHARE) > device.host_memory:
+            if (needed := self.host_bytes_by_node[node].needed / memory.USABLE_HOST_SHARE) > device.host_memory:
                 return needed, device.host_memory
         return None
 

@@ -1,8 +1,14 @@
-"""A rank's peak memory on its device, on the heaviest step that the data can give."""
+"""A rank's peak memory, on its device and on its host, in the heaviest step that the data can give."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...models.decoder import Recomputed
 from ...models.vision.tower import CHUNK_PATCHES
+from ...optim.offloaded import BUCKETS_UNDER_WAY, STAGED_ELEMENTS
+from ...parallel.comm.channels import RECEIVES_AHEAD
 from ...parallel.data.buckets import BUCKET_ELEMENTS
+from ...parallel.offload.activations import PAGE_BYTES
 from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
 from ..spec.cluster import Device
 from .candidate import Candidate
@@ -11,6 +17,9 @@ from .traffic import GRADIENT_BYTES
 
 USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
 CONTEXT_BYTES = 1.25 * 2**30  # CUDA's and NCCL's own
+PROCESS_BYTES = 4 * 2**30  # Python, torch, CUDA's libraries, and the tensors being loaded
+DECODING_BYTES = 2 * 2**30  # the processes that decode media, and the frames that wait
+USABLE_HOST_SHARE = 0.95  # of what is free. Running out ends in the kernel's silent kill
 
 
 def usable_bytes(device: Device) -> float:
@@ -81,3 +90,32 @@ def _tower_bytes(candidate: Candidate, stage: Stage) -> float:
     at_once = min(tokens, max(workload.media.largest_frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
     values = at_once * tower.working + own * (tower.pixels + workload.architecture.hidden_size)
     return (values + candidate.model.tower.trained) * workload.value_bytes
+
+
+class HostBytes(NamedTuple):
+    needed: float
+    snapshot: float  # how much more it takes to save in the background
+
+
+def host_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: Recomputed) -> HostBytes:
+    workload, layout, size = candidate.workload, candidate.layout, candidate.model.size(stage)
+    tokens, micro_batches = candidate.heaviest_step
+    share = tokens * workload.architecture.hidden_size * workload.value_bytes / layout.tp
+    needed = PROCESS_BYTES + (layout.pp > 1) * 4 * RECEIVES_AHEAD * share  # two channels each way
+    needed += DECODING_BYTES * (workload.media is not None and stage.number == 0)
+    inputs = len(candidate.model.offloading(stage, recomputed)) * min(in_flight, micro_batches)
+    needed += inputs * -(-share // PAGE_BYTES) * PAGE_BYTES
+    owned = size.trained / layout.dp
+    state = owned * workload.optimizer.bytes_per_weight
+    if candidate.offload_optimizer:
+        staged = BUCKETS_UNDER_WAY * min(owned, STAGED_ELEMENTS)
+        needed += state + staged * (GRADIENT_BYTES + workload.value_bytes)
+    frozen = 0 if workload.tuning.lora else (size.weights - size.trained) * workload.value_bytes
+    return HostBytes(needed, state + frozen / layout.dp)
+
+
+def host_bytes_by_node(candidate: Candidate, by_stage: Sequence[HostBytes]) -> dict[int, HostBytes]:
+    layout, ranks = candidate.layout, dict[int, list[HostBytes]]()
+    for place, rank in enumerate(layout.rank_order):
+        ranks.setdefault(candidate.cluster.node_of_rank[rank], []).append(by_stage[place // (layout.tp * layout.dp)])
+    return {node: HostBytes(*map(sum, zip(*own, strict=True))) for node, own in ranks.items()}

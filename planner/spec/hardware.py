@@ -87,12 +87,8 @@ def nominal_device(name: str, memory: int, generation: int, value_bytes: int) ->
 def nominal_cluster(node_of_rank: Sequence[int], devices: Sequence[Device], why_eager: str | None = None) -> Cluster:
     """It is the same at every start, as no measurement would be."""
     known = [gpu.link if (gpu := find_gpu(device.name)) else PCIE for device in devices if device.is_gpu]
-    inside = inside_links(min(known, default=TCP_STREAM))
+    inside = Links(min(known, default=TCP_STREAM), TCP_STREAM)
     return Cluster(tuple(node_of_rank), tuple(devices), inside, network_links(UNMEASURED_NETWORK_RATE), why_eager)
-
-
-def inside_links(collectives: Link) -> Links:
-    return Links(collectives, TCP_STREAM)
 
 
 def network_links(rate: float) -> Links:
@@ -108,5 +104,5 @@ def described_cluster(
 ) -> Cluster:
     nodes = [node for node in range(len(gpu_of_node)) for _ in range(gpus_per_node)]
     cluster = nominal_cluster(nodes, [gpu_of_node[node].device(value_bytes) for node in nodes])
-    inside = inside_links(PCIE._replace(rate=gpu_rate)) if gpu_rate else cluster.inside
+    inside = Links(PCIE._replace(rate=gpu_rate), TCP_STREAM) if gpu_rate else cluster.inside
     return replace(cluster, inside=inside, between=network_links(network_rate or UNMEASURED_NETWORK_RATE))

@@ -48,6 +48,10 @@ class Workload:
     together: int = 1  # sequences in each of the step's rows
     head_forwards: int = 1
 
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest // self.together
+
     @functools.cached_property
     def uniform(self) -> bool:
         return all(row.length == self.longest for row in self.step)
@@ -64,13 +68,10 @@ class Workload:
         (mean,) = typical_step(self.step, 1)
         return replace(self, step=[mean] * len(self.step), longest=round(mean.length))
 
-    def micro_batches(self, replicas: int, limit: int) -> list[TokenCounts]:
-        """Those of the replica with the most to do, as the engine groups them."""
-        return _micro_batches(self, replicas, limit)
-
 
 @functools.lru_cache(maxsize=512)
-def _micro_batches(workload: Workload, replicas: int, limit: int) -> list[TokenCounts]:
+def micro_batches_of(workload: Workload, replicas: int, limit: int) -> list[TokenCounts]:
+    """Those of the replica with the most to do, as the engine groups them."""
     rows = _dearest_share(workload, replicas)
     (groups,) = regroup([round(row.length) for row in rows], workload.flops.of_length, 1, limit)
     return [TokenCounts(*map(sum, zip(*(rows[index] for index in group), strict=True))) for group in groups]

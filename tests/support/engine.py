@@ -28,6 +28,7 @@ from shardline.parallel.tensor.quantised import Quantisation
 from shardline.planner.search.stages import split_layers
 from shardline.planner.spec.choices import CHOICES
 from shardline.planner.spec.plan import Plan
+from shardline.planner.spec.workload import Workload
 from shardline.runtime.host_cpus import ready_for_offload
 from shardline.runtime.world import join_world
 from shardline.training import loop
@@ -115,7 +116,7 @@ def _each(value, count):
 def build_engine(folder, setup, longest):
     if setup.buffer_size:
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
-        offloaded.BUCKET_ELEMENTS = activations.PAGE_BYTES = setup.buffer_size
+        offloaded.STAGED_ELEMENTS = activations.PAGE_BYTES = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
     architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json", setup.family)
     adapter = setup.adapter and Adapter(setup.adapter, architecture)
@@ -125,7 +126,7 @@ def build_engine(folder, setup, longest):
     adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else ADAM
     adam = ApexAdamW(**vars(adam)) if setup.apex else adam
     pixels = setup.vision_processor and PixelFeed(architecture.vision, world.device, setup.vision_processor)
-    engine = Engine(architecture, tuning, plan, mesh, setup.dtype, adam, longest, pixels=pixels)
+    engine = Engine(Workload(architecture, [], longest, tuning=tuning, optimizer=adam), plan, mesh, setup.dtype, pixels)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
     if adapter:
         load_adapter(engine, adapter, world.control)

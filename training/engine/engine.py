@@ -11,16 +11,12 @@ from torch import Tensor
 from ...checkpoints_tools.weights import Kind
 from ...corpus.batches.regroup import regroup
 from ...corpus.rows.example import Example
-from ...models.architecture import Architecture
 from ...models.decoder import DecoderPass
-from ...models.flops import TrainingFlops
 from ...models.media import Clip, end_to_end, share_of
 from ...models.micro_batch import MicroBatch
 from ...models.shards import piece_holders, shard_model
-from ...models.tuning import Tuning
 from ...models.vision.tower import Tower
 from ...optim.loss_scale import LossScale
-from ...optim.optimizer import Optimizer
 from ...optim.sharded import ShardedOptimizer
 from ...parallel.assembly import assemble_on_rank_zero
 from ...parallel.comm.control import Control, sum_over_world
@@ -34,6 +30,7 @@ from ...parallel.shards import Piece
 from ...parallel.tensor.quantised import QuantisedParameter
 from ...parallel.timeline import Activity, Timeline
 from ...planner.spec.plan import Plan
+from ...planner.spec.workload import Workload
 from .loss import Loss
 from .pixel_feed import PixelFeed
 
@@ -70,20 +67,10 @@ class Engine:
     """
 
     def __init__(
-        self,
-        architecture: Architecture,
-        tuning: Tuning,
-        plan: Plan,
-        mesh: Mesh,
-        dtype: torch.dtype,
-        optimizer: Optimizer,
-        longest_example: int,
-        compress_pipeline: bool = False,
-        pixels: PixelFeed | None = None,
+        self, workload: Workload, plan: Plan, mesh: Mesh, dtype: torch.dtype, pixels: PixelFeed | None = None
     ) -> None:
-        self._plan, self._mesh, self._longest_example = plan, mesh, longest_example
-        self.dtype = dtype
-        self._cost = TrainingFlops.of(architecture, tuning).of_length
+        architecture, tuning, optimizer = workload.architecture, workload.tuning, workload.optimizer
+        self._workload, self._plan, self._mesh, self.dtype = workload, plan, mesh, dtype
         shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp, tuning)
         self._shard, self._holders = shards[mesh.coordinate], piece_holders(shards)
         self._frozen_stages = min(coordinate.stage for coordinate, shard in shards.items() if shard.trains)
@@ -107,7 +94,7 @@ class Engine:
         self.optimizer = ShardedOptimizer(owned, buckets, mesh.data, optimizer, self.timeline, plan.offload_optimizer)
         self.kinds: list[Kind] = ["weights", *optimizer.state]
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
-        self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, compress_pipeline)
+        self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, workload.compressed)
 
     def compute_gradients(
         self, loss: Loss, dropout_seed: Sequence[int] = (), micro_batches: Sequence[Sequence[int]] = ()
@@ -194,7 +181,7 @@ class Engine:
         """For each replica, as indices into `examples`."""
         units = [range(start, start + together) for start in range(0, len(examples), together)]
         lengths = [sum(len(examples[index].ids) for index in unit) for unit in units]
-        shares = regroup(lengths, self._cost, self._plan.layout.dp, self._plan.micro_batch_tokens)
+        shares = regroup(lengths, self._workload.flops.of_length, self._plan.layout.dp, self._plan.micro_batch_tokens)
         return [[[index for unit in group for index in units[unit]] for group in share] for share in shares]
 
     def _own_micro_batches(self, loss: Loss) -> list[list[int]]:
@@ -202,10 +189,8 @@ class Engine:
 
     def _own_clips(self, examples: Sequence[Example], micro_batches: Sequence[Sequence[int]]) -> Iterator[Clip]:
         for indices in micro_batches:
-            media = end_to_end(
-                [len(examples[index].ids) for index in indices], [examples[index].media for index in indices]
-            )
-            yield from share_of(media, self._mesh.tensor.size, self._mesh.tensor.index)
+            ids, _, media = zip(*(examples[index] for index in indices), strict=True)
+            yield from share_of(end_to_end(list(map(len, ids)), media), self._mesh.tensor.size, self._mesh.tensor.index)
 
     def _pixels_of(self, clip: Clip) -> Tensor:
         assert self.pixels is not None
@@ -223,13 +208,12 @@ class Engine:
         passes = []
         for indices in micro_batches:
             seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
-            tokens = MicroBatch.of(
-                [examples[index].ids for index in indices], self._longest_example, mesh.device, seeds
-            )
-            if self._vision and any(media := [examples[index].media for index in indices]):
-                tokens = tokens.with_media(self._vision, media)
+            ids, _, media = zip(*(examples[index] for index in indices), strict=True)
+            batch = MicroBatch.of(ids, self._workload.longest_sequence, mesh.device, seeds)
+            if self._vision and any(media):
+                batch = batch.with_media(self._vision, media)
             criterion = loss.criterion(indices, self.loss_scale.value, sums)
-            passes.append(DecoderPass(self._shard, tokens, mesh.tensor, criterion, *keeping))
+            passes.append(DecoderPass(self._shard, batch, mesh.tensor, criterion, *keeping))
         return passes, sums
 
     @torch.no_grad()

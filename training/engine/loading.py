@@ -14,9 +14,8 @@ from ...checkpoints_tools.shards.exchange import check_ranks_have_all, load_piec
 from ...checkpoints_tools.shards.reader import ShardReader
 from ...checkpoints_tools.weights import Item, Weights, as_stored, in_bands
 from ...models.architecture import Architecture
-from ...models.lora import initial_piece
 from ...models.random_weights import random_piece
-from ...models.tuning import is_lora
+from ...models.tuning import initial_piece, is_lora
 from ...parallel.comm.control import Control
 from ...parallel.shards import Piece
 from ...parallel.tensor.quantised import Quantisation, QuantisedParameter

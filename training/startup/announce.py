@@ -37,7 +37,7 @@ def describe_launch(settings: Settings, world: World) -> list[str]:
     return lines
 
 
-def describe_job(settings: Settings, sources: Sources, data: Data, ranks: int, warnings: list[str]) -> list[str]:
+def describe_job(settings: Settings, sources: Sources, data: Data, ranks: int) -> list[str]:
     (model, _, resumed), corpus, order, steps = sources, data.corpus, data.order, data.steps.stop
     origin = ", random weights" if settings.train_from_scratch and not resumed else ""
     lines = [
@@ -71,7 +71,7 @@ def describe_job(settings: Settings, sources: Sources, data: Data, ranks: int, w
         lines.append(
             "Warning: the adapter will fit no model, as the random weights are not saved. Set `finetuning_type: full`."
         )
-    return [*lines, *warn_of_config(model), *warnings]
+    return [*lines, *warn_of_config(model)]
 
 
 def warn_of_config(model: Model) -> list[str]:

@@ -64,9 +64,8 @@ def choose_plan(
     decided = None
     with control.together():
         if control.rank == 0:
-            chosen = (
-                settled if settled and cluster is nominal else _as_measured(workload, cluster, constraints, settled)
-            )
+            chosen = _as_measured(workload, cluster, constraints, settled) if cluster is not nominal else settled
+            assert chosen is not None
             lines += [describe_plan(chosen.plan), *_about_memory(chosen, constraints, layout_is_given=bool(settled))]
             if cluster is not nominal:
                 fewer = on_fewer_nodes(workload, cluster, constraints)
@@ -77,9 +76,8 @@ def choose_plan(
 
 
 def _best(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:
-    return next(iter(fastest_plans(workload, cluster, constraints, 1)), None) or _smallest(
-        workload, cluster, constraints
-    )
+    fitting = fastest_plans(workload, cluster, constraints, 1)
+    return fitting[0] if fitting else _smallest(workload, cluster, constraints)
 
 
 def _smallest(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:

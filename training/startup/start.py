@@ -1,7 +1,7 @@
 """Takes all ranks together from a job's settings to a loaded engine, or to the same error on each."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -63,22 +63,21 @@ class Run:
 
 
 def start(settings: Settings, world: World, display: Display) -> Run:
+    control = world.control
     # The job: all that is quick to check.
     check_ranks_have_one_job(settings, world)
     choice = _choose_checkpoint(settings, world, display)
     model = check_on_all_ranks(settings, choice.resumed, world, display)
-    name = world.control.share(uuid.uuid4().hex)  # of this start
-    output = _claim_output(settings, choice, name, world.control)
+    name = control.share(uuid.uuid4().hex)  # of this start
+    output = _claim_output(settings, choice, name, control)
     with output.earlier.noted_in(output.kept):
         # Its inputs.
         settings, model, resumed = open_resumed(settings, model, choice.resumed, world, display)
-        base = open_weights(settings, model, resumed, bool(settings.resume_from_checkpoint), world.control, display)
+        base = open_weights(settings, model, resumed, bool(settings.resume_from_checkpoint), control, display)
         data = prepare_data(settings, model, resumed, world, live=not settings.disable_tqdm)
-        rates = share_learning_rates(settings, data.steps.stop, world.control)
+        rates = share_learning_rates(settings, data.steps.stop, control)
         sources, warnings = vet_sources(settings, Sources(model, base, resumed), data.corpus, world, display)
-        display.say(
-            *describe_job(settings, sources, data, world.control.size, warnings + warn_of_rates(settings, rates))
-        )
+        display.say(*describe_job(settings, sources, data, control.size), *warnings, *warn_of_rates(settings, rates))
         display.say(*(describe_resume(resumed, data.steps.stop) if resumed else ()))
         # The plan, and an engine that is shown to fit.
         workload = job_workload(settings, model, data.order.global_batch, data.corpus.train)
@@ -91,9 +90,9 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         # The weights.
         reference = Reference(data.sets if settings.has_reference(vars(settings)) else [], settings.examples_together)
         FirstWeights(engine, sources, settings.seed, world).load(reference, settings, data, display)
-        history, lines = resumed_history(resumed, settings, data.corpus.validation, world.control)
+        history, lines = resumed_history(resumed, settings, data.corpus.validation, control)
         display.say(*lines)
-    lineage = _lineage(settings, sources, choice, name, history, finished=not data.steps)
+        lineage = _lineage(settings, sources, choice, name, history, finished=not data.steps)
     return Run(settings, sources.model, data, rates, plan, engine, reference, output, lineage)
 
 
@@ -125,14 +124,12 @@ def _build_engine(
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
     world.supervision.take_stage(mesh.coordinate.stage)
     world.supervision.begin("while making room for the weights")
-    optimizer, longest = workload.optimizer, workload.longest // workload.together
     if plan.offload_optimizer:
-        optimizer, warnings = ready_for_offload(world, optimizer)
+        optimizer, warnings = ready_for_offload(world, workload.optimizer)
+        workload = replace(workload, optimizer=optimizer)
         display.say(*warnings)
-    engine = Engine(
-        workload.architecture, workload.tuning, plan, mesh, dtype, optimizer, longest, workload.compressed, pixels
-    )
-    world.supervision.memory_remedy = remedy_in_a_step(plan, mesh.coordinate.stage, longest)
+    engine = Engine(workload, plan, mesh, dtype, pixels)
+    world.supervision.memory_remedy = remedy_in_a_step(plan, mesh.coordinate.stage, workload.longest_sequence)
     return engine
 
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardline.checkpoints_tools.hf_folder import read_json_object
 from shardline.models.architecture import read_architecture
-from shardline.models.tuning import FULL
 from shardline.parallel.fake_mesh import FakeMesh
 from shardline.parallel.mesh import Layout, Mesh
+from shardline.planner.spec.workload import Workload
 from shardline.runtime.world import join_world
 from shardline.training.engine.engine import Engine
 from shardline.training.objectives.next_token import NextTokenLoss
@@ -44,7 +44,7 @@ class Buffers(TorchDispatchMode):
 def _two_steps(folder, mesh, compress):
     architecture = read_architecture(read_json_object(folder / "config.json"), "config.json", None)
     plan = plan_of(Setup(astuple(mesh.layout)[:3], rank_order=mesh.layout.rank_order), architecture, 40)
-    engine = Engine(architecture, FULL, plan, mesh, torch.bfloat16, ADAM, 40, compress)
+    engine = Engine(Workload(architecture, [], 40, compressed=compress, optimizer=ADAM), plan, mesh, torch.bfloat16)
     for held in engine.weights():
         held.value.normal_(std=0.05)
     engine.optimizer.publish_masters()

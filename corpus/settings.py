@@ -149,7 +149,7 @@ class CorpusSettings(HubKeys):
     preprocessing_batch_size: PositiveInt = 1000
     """How many rows are packed together"""
     preprocessing_num_workers: NonNegativeInt | None = None
-    """Into how many shares packing deals the rows. Tokenising uses all cores anyway"""
+    """Into how many shares packing splits the rows. Tokenising uses all cores anyway"""
     seed: Seed = 42
     """For the validation split, mixing, the order of examples and random weights"""
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from ..checkpoints_tools.hf_folder import describing_files
 from ..errors import UserError
-from .batches.cache import Row, TokenStore, cached_folder, cached_tokens
+from .batches.cache import NO_LABELS, TokenStore, cached_folder, cached_tokens
 from .chat_encoder import ChatEncoder, as_in_json
 from .datasets.row_counts import Facts, RowCounts
 from .datasets.sources import Source, records_of
@@ -19,7 +19,7 @@ from .media.media_rows import MediaRows, VisionProcessor
 from .readers.files import Record, file_kind, read_records
 from .readers.megatron import open_megatron
 from .rows.cells import is_filled
-from .rows.example import has_label, sequences_of, text_of
+from .rows.example import Example, has_label, sequences_of, text_of
 from .settings import CorpusSettings, MediaKeys
 from .text.tokenizer import TextEncoder
 from .text.tokenizer_kinds import LIBRARIES
@@ -59,11 +59,7 @@ class StoreMaker:
             options += [rows.files.identity for rows in media if rows and rows.files]
         build = {"text": self._texts, "token ids": self._ids}.get(kind, self._conversations)
         files = [*(file for source in sources for file in source.files), *describing_files(self.model_folder)]
-        return [
-            cached_tokens(
-                files, options, lambda facts, dropped: build(self._read(sources, media, facts), facts, dropped)
-            )
-        ]
+        return [cached_tokens(files, options, lambda facts, log: build(self._read(sources, media, facts), facts, log))]
 
     def _media_of(self, source: Source) -> MediaRows | None:
         if self.vision_processor is None:
@@ -79,14 +75,14 @@ class StoreMaker:
         files = MediaFiles(source, records, limit, folders, self.on_bytes) if source.schema.media else None
         return MediaRows(self.vision_processor, source.schema, files)
 
-    def _texts(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
+    def _texts(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Sequence[Example]]:
         encoder = TextEncoder(self.model_folder, self.settings.template, self.vocabulary_size)
         facts.bos_id = encoder.bos_id
         for source, _media, _counts, records in datasets:
             for ids in encoder.encode(text_of(record, source.schema) for record in records):
-                yield [(ids, None, ())]
+                yield [Example(ids, NO_LABELS)]
 
-    def _ids(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Row]:
+    def _ids(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Sequence[Example]]:
         paired = self.settings.wanted.paired
         for source, media, counts, records in datasets:
             for record in records:
@@ -101,7 +97,9 @@ class StoreMaker:
                 counts.without_labels += not any(map(has_label, sequences))
                 yield sequences
 
-    def _conversations(self, datasets: Iterable[_Reading], facts: Facts, dropped: TextIO) -> Iterator[Row]:
+    def _conversations(
+        self, datasets: Iterable[_Reading], facts: Facts, dropped: TextIO
+    ) -> Iterator[Sequence[Example]]:
         encoder = ChatEncoder(self.settings, self.model_folder, self.vocabulary_size, self.vision_processor)
         for source, media, counts, records in datasets:
             yield from encoder.encode(records, source.schema, media, counts, dropped)
@@ -161,6 +159,5 @@ class StoreMaker:
                 f"{source.files[0]} holds id {outside[0]}, but the model's ids are 0 to {self.vocabulary_size - 1}. "
                 "Tokenise it with this model's tokenizer."
             )
-        return TokenStore(
-            ids, None, offsets, None, summary["digest"], Facts(row_counts=[RowCounts(rows=len(offsets) - 1)])
-        )
+        facts = Facts(row_counts=[RowCounts(rows=len(offsets) - 1)])
+        return TokenStore(ids, NO_LABELS, offsets, None, summary["digest"], facts)

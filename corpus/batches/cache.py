@@ -13,28 +13,30 @@ from typing import Any, TextIO
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from ...errors import UserError
-from ...models.media import MediaSource, Medium
+from ...models.media import Medium
 from ..datasets.row_counts import Facts
-from ..rows.example import Ids
+from ..rows.example import Example, Ids
 
 CACHE_VERSION = 8  # raise it whenever the same input would give other files
 
 _ARRAYS = ("ids", "labels", "offsets", "row_starts", "media", "media_offsets")
 _DROPPED = "dropped-rows.txt"
+_MEDIA = TypeAdapter(tuple[Medium, ...])
+
+NO_LABELS = np.empty(0, np.int32)  # those of texts, which are their own
 
 Indices = NDArray[np.int64]
-# Each sequence's ids, its labels (in all or in none) and its media. A dropped row has no sequence.
-Row = Sequence[tuple[Ids, Ids | None, Sequence[Medium]]]
-# Yields the rows. On the way it fills in the facts, and writes a line for each dropped row.
-Build = Callable[[Facts, TextIO], Iterable[Row]]
+# Yields each row's sequences. On the way it fills in the facts, and writes a line for each dropped row, which has none.
+Build = Callable[[Facts, TextIO], Iterable[Sequence[Example]]]
 
 
 @dataclass(frozen=True)
 class TokenStore:
     ids: NDArray[np.integer[Any]]  # all sequences, end to end
-    labels: Ids | None
+    labels: Ids
     offsets: Indices  # where each sequence starts, and then the end
     row_starts: Indices | None  # each row's first sequence, and then the end; None if every row is one sequence
     digest: str  # of the contents, for comparing nodes
@@ -45,14 +47,17 @@ class TokenStore:
     def __len__(self) -> int:
         return len(self.offsets if self.row_starts is None else self.row_starts) - 1
 
-    def sequences_of(self, row: int) -> range:
-        return range(row, row + 1) if self.row_starts is None else range(*self.row_starts[row : row + 2])
+    def __getitem__(self, row: int) -> tuple[Example, ...]:
+        """The sequences of a row that has labels."""
+        sequences = [row] if self.row_starts is None else range(*self.row_starts[row : row + 2])
+        spans = ((slice(*self.offsets[each : each + 2]), self._media_of(each)) for each in sequences)
+        return tuple(Example(np.asarray(self.ids[span], np.int32), self.labels[span], media) for span, media in spans)
 
-    def media_of(self, sequence: int) -> tuple[Medium, ...]:
+    def _media_of(self, sequence: int) -> tuple[Medium, ...]:
         if self.media is None:
             return ()
         text, offsets = self.media
-        return tuple(map(_medium, json.loads(text[offsets[sequence] : offsets[sequence + 1]].tobytes() or b"[]")))
+        return _MEDIA.validate_python(json.loads(text[offsets[sequence] : offsets[sequence + 1]].tobytes() or b"[]"))
 
     def row_offsets(self) -> Indices:
         return self.offsets if self.row_starts is None else self.offsets[self.row_starts]
@@ -73,7 +78,7 @@ def cached_tokens(files: Sequence[Path], options: object, build: Build) -> Token
 
     return TokenStore(
         ids=mapped("ids", np.int32),
-        labels=mapped("labels", np.int32) if sizes["labels"] else None,
+        labels=mapped("labels", np.int32),
         offsets=mapped("offsets", np.int64),
         row_starts=None if summary["one_sequence_a_row"] else mapped("row_starts", np.int64),
         digest=summary["digest"],
@@ -138,8 +143,7 @@ def _write(folder: Path, build: Build) -> dict[str, Any]:
                 tokens += len(ids)
                 append("ids", ids.tobytes())
                 append("offsets", _int64(tokens))
-                if labels is not None:
-                    append("labels", labels.tobytes())
+                append("labels", labels.tobytes())
                 if media:
                     media_bytes += files["media"].write(json.dumps(media).encode())
                     digest.update(json.dumps(list(map(_without_paths, media))).encode())
@@ -159,12 +163,6 @@ def _write(folder: Path, build: Build) -> dict[str, Any]:
 def _without_paths(medium: Medium) -> Medium:
     """Each node may keep its files in another place."""
     return medium._replace(source=medium.source and medium.source._replace(where="", files=()))
-
-
-def _medium(values: list[Any]) -> Medium:
-    medium, source = Medium(*values), MediaSource(*values[-1])
-    sizes = tuple((width, height) for width, height in source.sizes)
-    return medium._replace(source=source._replace(files=tuple(source.files), sizes=sizes))
 
 
 def _int64(value: int) -> bytes:

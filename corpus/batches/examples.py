@@ -24,8 +24,8 @@ class Examples(ABC):
         whole = rows.are_one_store and rows.stores[0].dropped_rows is not None
         self.digest = rows.stores[0].digest if whole else rows.digest(type(self).__name__, *grouping)
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return self.rows
 
     @abstractmethod
     def __getitem__(self, index: int) -> tuple[Example, ...]:
@@ -53,11 +53,8 @@ class WholeRows(Examples):
         super().__init__(rows.without_empty())
         self.longest = self._rows.longest_sequence()
 
-    def __len__(self) -> int:
-        return self.rows
-
     def __getitem__(self, index: int) -> tuple[Example, ...]:
-        return tuple(self._rows[index])
+        return self._rows[index]
 
     def longest_rows(self) -> Indices:
         return np.diff(self._rows.offsets)
@@ -102,9 +99,6 @@ class SeparateTexts(Examples):
         self.longest = min(limit, int(lengths.max(initial=0)))
         self._cut = int((lengths > limit).sum())
 
-    def __len__(self) -> int:
-        return self.rows
-
     def __getitem__(self, index: int) -> tuple[Example, ...]:
         ids = np.concatenate([self._prefix, self._rows.text(index)[: self._limit - len(self._prefix)]], dtype=np.int32)
         return (Example(ids, ids),)
@@ -145,7 +139,7 @@ class PackedTexts(Examples):
 
 
 def _batch_bounds(rows: int, rows_per_batch: int, workers: int) -> Indices:
-    """LLaMA-Factory deals the rows out to its workers, which take `rows_per_batch` at a time."""
+    """LLaMA-Factory partitions the rows among its workers, which take `rows_per_batch` at a time."""
     workers = min(workers, rows)
     starts = (partition(rows, workers, worker)[::rows_per_batch] for worker in range(workers))
     return np.fromiter(itertools.chain(*starts, [rows]), np.int64)

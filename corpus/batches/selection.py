@@ -29,12 +29,9 @@ class Rows:
     def __len__(self) -> int:
         return self._firsts[-1] if self.order is None else len(self.order)
 
-    def __getitem__(self, index: int) -> list[Example]:
-        """The sequences of a row that has labels."""
+    def __getitem__(self, index: int) -> tuple[Example, ...]:
         store, row = self._place(index)
-        assert store.labels is not None
-        spans = ((slice(*store.offsets[each : each + 2]), store.media_of(each)) for each in store.sequences_of(row))
-        return [Example(np.asarray(store.ids[span], np.int32), store.labels[span], media) for span, media in spans]
+        return store[row]
 
     def text(self, index: int) -> NDArray[np.integer[Any]]:
         """The ids of a row that has no labels, in the type that they are stored in."""

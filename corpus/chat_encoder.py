@@ -1,10 +1,8 @@
 """Turns the records of conversations into labelled sequences, and accounts for those that it drops."""
 
-import contextlib
-import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
@@ -168,23 +166,6 @@ class ChatEncoder:
         if sequences[1:] and np.array_equal(sequences[0].ids, sequences[1].ids):
             counts.same_answers += 1
         return sequences
-
-
-def as_in_json(record: Record, file_kind: str, schema: Schema) -> Record:
-    """Undoes what a kind of file does to nested values."""
-    if file_kind in (".csv", ".tsv") and schema.kind == "preference pairs":  # a cell may be a message or just text
-        cells = {column: _messages_in(cell, schema) for column, cell in record.fields.items()}
-        return record._replace(fields=cells)
-    return record
-
-
-def _messages_in(cell: Any, schema: Schema) -> Any:
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        parsed = json.loads(cell)
-        first = parsed[0] if parsed and isinstance(parsed, list) else parsed
-        if isinstance(first, dict) and schema.tags.role_in(first) is not None:
-            return parsed
-    return cell
 
 
 def _joined(part: Segments, encoded: dict[str, list[int]]) -> list[int]:

@@ -1,7 +1,9 @@
 """Streams datasets into stores of tokens, row for row: a dropped row keeps its place, as it does in LLaMA-Factory."""
 
+import contextlib
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -11,15 +13,16 @@ from typing import Any, TextIO
 from ..checkpoints_tools.hf_folder import describing_files
 from ..errors import UserError
 from .batches.cache import NO_LABELS, TokenStore, cached_folder, cached_tokens
-from .chat_encoder import ChatEncoder, as_in_json
+from .chat_encoder import ChatEncoder
 from .datasets.row_counts import Facts, RowCounts
-from .datasets.sources import Source, records_of
+from .datasets.sources import Source
 from .media.media_files import MediaFiles
 from .media.media_rows import MediaRows, VisionProcessor
 from .readers.files import Record, file_kind, read_records
 from .readers.megatron import open_megatron
 from .rows.cells import is_filled
 from .rows.example import Example, has_label, sequences_of, text_of
+from .rows.schema import Schema
 from .settings import CorpusSettings, MediaKeys
 from .text.tokenizer import TextEncoder
 from .text.tokenizer_kinds import LIBRARIES
@@ -64,15 +67,14 @@ class StoreMaker:
     def _media_of(self, source: Source) -> MediaRows | None:
         if self.vision_processor is None:
             return None
-        limit, given = self._limit(source), self.vision_processor.keys.media_dir
+        given = self.vision_processor.keys.media_dir
         own, usual = str(source.files[0].parent), given or self.settings.dataset_dir
         # An entry's paths are as LLaMA-Factory finds them, and saved ones have their folder in them already.
         order = (
             [given, own, usual, "."] if source.recognised else [given, ".", usual] if self.saved else [usual, ".", own]
         )
         folders = [Path(folder).expanduser() for folder in order if folder]
-        records = itertools.islice(records_of(source.files), limit)
-        files = MediaFiles(source, records, limit, folders, self.on_bytes) if source.schema.media else None
+        files = MediaFiles(source, self._limit(source), folders, self.on_bytes) if source.schema.media else None
         return MediaRows(self.vision_processor, source.schema, files)
 
     def _texts(self, datasets: Iterable[_Reading], facts: Facts, _: TextIO) -> Iterator[Sequence[Example]]:
@@ -127,17 +129,15 @@ class StoreMaker:
         return None if source.num_samples else self.settings.max_samples
 
     def _records(self, source: Source, counts: RowCounts) -> Iterator[Record]:
-        chat = source.schema.kind in ("conversations", "preference pairs")
-        records = ((file_kind(file), read_records(file)) for file in source.files)
-        with_kinds = ((kind, record) for kind, of_file in records for record in of_file)
+        records = (record for file in source.files for record in _as_in_json(file, source.schema))
         rows, columns = 0, counts.columns
-        for kind, record in itertools.islice(with_kinds, self._limit(source)):
+        for record in itertools.islice(records, self._limit(source)):
             self.on_bytes(record.size, 0)
             rows += 1
             for column, value in record.fields.items():
                 if not columns.get(column) and len(columns) < MOST_COLUMNS:
                     columns[column] = is_filled(value)
-            yield as_in_json(record, kind, source.schema) if chat else record
+            yield record
         counts.rows = rows
 
     def _megatron_store(self, source: Source) -> TokenStore:
@@ -161,3 +161,22 @@ class StoreMaker:
             )
         facts = Facts(row_counts=[RowCounts(rows=len(offsets) - 1)])
         return TokenStore(ids, NO_LABELS, offsets, None, summary["digest"], facts)
+
+
+def _as_in_json(file: Path, schema: Schema) -> Iterator[Record]:
+    """Its records. In a CSV file of pairs, a cell may be a message or just text."""
+    if file_kind(file) not in (".csv", ".tsv") or schema.kind != "preference pairs":
+        return read_records(file)
+    return (
+        record._replace(fields={column: _messages_in(cell, schema) for column, cell in record.fields.items()})
+        for record in read_records(file)
+    )
+
+
+def _messages_in(cell: Any, schema: Schema) -> Any:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        parsed = json.loads(cell)
+        first = parsed[0] if parsed and isinstance(parsed, list) else parsed
+        if isinstance(first, dict) and schema.tags.role_in(first) is not None:
+            return parsed
+    return cell

@@ -1,18 +1,26 @@
 """`tokenized_path`: prepared examples as a folder that LLaMA-Factory reads and writes too."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import UserError
+from ..models.media import MediaSource
 from .batches.examples import Examples
 from .datasets.sources import Source, id_schema, records_of
-from .media.saved_media import SavedMedia
+from .media.media_files import is_embedded
 from .readers.saved_dataset import Columns, save_splits, saved_splits
-from .rows.schema import holds_token_ids
+from .rows.example import Example
+from .rows.schema import SEEN, holds_token_ids
 from .settings import CorpusSettings
+
+if TYPE_CHECKING:
+    import pyarrow
 
 _ORIGIN_FILE = "prepared-from.txt"
 # Saved examples are taken as they are. The keys of the markup still decide the saved tokenizer.
@@ -47,7 +55,7 @@ def saved_sources(settings: CorpusSettings, sees: bool = False) -> tuple[list[So
 
 
 def save(folder: Path, splits: Mapping[str, Examples], paired: bool, notices: Sequence[str]) -> None:
-    media = SavedMedia(splits.values())
+    media = _SavedMedia(splits.values())
     save_splits(folder, {name: _rows(examples, paired, media) for name, examples in splits.items()}, media.types)
     # The rank that prints may come later, and never see the rows that were dropped.
     with contextlib.suppress(OSError), (folder / _ORIGIN_FILE).open("x", encoding="utf-8", errors="replace") as file:
@@ -72,7 +80,51 @@ def about_saved(settings: CorpusSettings, template_notices: Sequence[str]) -> It
                 yield f"Warning: they were made with another {key}. Set that one, or a new `tokenized_path`."
 
 
-def _rows(examples: Examples, paired: bool, media: SavedMedia) -> Iterator[Columns]:
+class _SavedMedia:
+    """The columns `images` and `videos`, which refer to media as LLaMA-Factory's do.
+
+    All cells of a column have one type, which depends on all rows. Only the process that saves reads them.
+    """
+
+    def __init__(self, splits: Collection[Examples]) -> None:
+        self._splits = [examples for examples in splits if examples.have_media]
+
+    def types(self) -> dict[str, "pyarrow.DataType"]:
+        import pyarrow
+
+        with_content = pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.string()})
+        types = {}
+        for column, (embedded, as_frames) in self._forms.items():
+            one = with_content if True in embedded else pyarrow.string()
+            medium = pyarrow.list_(one) if True in as_frames else one
+            types[column] = pyarrow.string() if len(as_frames) > 1 else pyarrow.list_(medium)
+        return types
+
+    def cells(self, sequences: Sequence[Example]) -> dict[str, Any]:
+        cells: dict[str, Any] = {}
+        for column, (embedded, as_frames) in self._forms.items():
+            media = []
+            for source in _media_sources(sequences, column):
+                files = [_with_content(file) if True in embedded else file for file in source.files]
+                media.append(files if _is_frames(source, column) else files[0])
+            cells[column] = (json.dumps(media) if len(as_frames) > 1 else media) if media else None
+        return cells
+
+    @functools.cached_property
+    def _forms(self) -> dict[str, tuple[set[bool], set[bool]]]:
+        """By column: whether its files came from the rows themselves, and whether its media are lists of frames."""
+        forms: dict[str, tuple[set[bool], set[bool]]] = {column: (set(), set()) for column in SEEN if self._splits}
+        for item in (item for examples in self._splits for item in examples):
+            for column, (embedded, as_frames) in forms.items():
+                for source in _media_sources(item, column):
+                    embedded.update(is_embedded(file) for file in source.files)
+                    as_frames.add(_is_frames(source, column))
+        if any(True in embedded and len(as_frames) > 1 for embedded, as_frames in forms.values()):
+            raise UserError("`tokenized_path` cannot hold embedded videos beside lists of frames. Remove that key.")
+        return forms
+
+
+def _rows(examples: Examples, paired: bool, media: _SavedMedia) -> Iterator[Columns]:
     for item in examples:
         groups = {"chosen_": item[:1], "rejected_": item[1:]} if paired else {"": item}
         row: Columns = {}
@@ -82,3 +134,17 @@ def _rows(examples: Examples, paired: bool, media: SavedMedia) -> Iterator[Colum
             row[f"{prefix}attention_mask"] = numbers.tolist()
             row[f"{prefix}labels"] = np.concatenate([example.labels for example in sequences]).tolist()
         yield row | media.cells(item[:1] if paired else item)
+
+
+def _media_sources(sequences: Sequence[Example], column: str) -> list[MediaSource]:
+    media = (medium for example in sequences for medium in example.media)
+    return [medium.source for medium in media if medium.source and SEEN[medium.is_video] == column]
+
+
+def _is_frames(source: MediaSource, column: str) -> bool:
+    return column == "videos" and not source.stored_frames
+
+
+def _with_content(file: str) -> dict[str, Any]:
+    """The cache may be deleted, so what lies there is copied."""
+    return {"bytes": Path(file).read_bytes(), "path": None} if is_embedded(file) else {"path": file}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import json
 import signal
 import subprocess
@@ -27,11 +26,6 @@ class Probe(NamedTuple):
     size: Sequence[int]  # width and height
     frames: int = 0  # 0 for a picture
     seconds: float = 0.0
-
-
-def require_pyav() -> None:
-    if importlib.util.find_spec("av") is None:
-        raise UserError("Videos need PyAV. Run `pip install av`, or install Shardline with its extra `vision`.")
 
 
 class Decoders:

@@ -4,19 +4,21 @@ import ast
 import contextlib
 import functools
 import hashlib
+import importlib.util
+import itertools
 import json
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..batches.cache import cached_folder
-from ..datasets.sources import Source
-from ..readers.files import Record
+from ...errors import UserError
+from ..batches.cache import cache_root, cached_folder
+from ..datasets.sources import Source, records_of
 from ..rows.cells import BadRowError, is_null
-from .decoders import MOST_DECODERS, BrokenMediumError, Decoders, Probe, require_pyav
+from .decoders import MOST_DECODERS, BrokenMediumError, Decoders, Probe
 
 PROBES_AT_ONCE = 1024
 EMBEDDED = "embedded"  # the folder of media that lay in the rows themselves
@@ -60,17 +62,12 @@ class MediaFiles:
     """Those of one dataset. Building it looks only at their sizes and times, which give its `identity`."""
 
     def __init__(
-        self,
-        source: Source,
-        records: Iterable[Record],
-        limit: int | None,
-        folders: Sequence[Path],
-        on_bytes: Callable[[int, int], None],
+        self, source: Source, limit: int | None, folders: Sequence[Path], on_bytes: Callable[[int, int], None]
     ) -> None:
-        """`records` are the first `limit`. `on_bytes` gets the bytes just read, and those of more files to come."""
+        """Of its first `limit` rows. `on_bytes` gets the bytes just read, and those of more files to come."""
         self._folders, self._on_bytes = folders, on_bytes
         options = ["media", dict(source.schema.media), limit]
-        self._listed, summary = cached_folder(source.files, options, lambda to: _list(to, records, source))
+        self._listed, summary = cached_folder(source.files, options, lambda to: _list(to, source, limit))
         self._wanted: list[tuple[str, bool, int]] = []  # a file, whether it is a video, and its size
         digest = hashlib.sha256(self._listed.name.encode())
         for name, embedded, is_video in summary["locations"]:
@@ -78,8 +75,9 @@ class MediaFiles:
                 stat = Path(file).stat()
                 digest.update(repr([name, file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]).encode())
                 self._wanted.append((file, is_video, stat.st_size))
-        if has_videos := any(is_video for _, is_video, _ in self._wanted):
-            require_pyav()
+        has_videos = any(is_video for _, is_video, _ in self._wanted)
+        if has_videos and importlib.util.find_spec("av") is None:
+            raise UserError("Videos need PyAV. Run `pip install av`, or install Shardline with its extra `vision`.")
         digest.update(repr(list(map(version, ["pillow", *["av"] * has_videos]))).encode())
         self.identity = digest.hexdigest()
 
@@ -128,14 +126,14 @@ class MediaFiles:
                     yield result
 
 
-def is_embedded(file: str, cache: Path) -> bool:
-    return Path(file).is_relative_to(cache) and Path(file).parent.name == EMBEDDED
+def is_embedded(file: str) -> bool:
+    return Path(file).is_relative_to(cache_root()) and Path(file).parent.name == EMBEDDED
 
 
-def _list(folder: Path, records: Iterable[Record], source: Source) -> dict[str, Sequence[object]]:
+def _list(folder: Path, source: Source, limit: int | None) -> dict[str, Sequence[object]]:
     (folder / EMBEDDED).mkdir(exist_ok=True)
     locations: dict[tuple[str, bool, bool], None] = {}
-    for record in records:
+    for record in itertools.islice(records_of(source.files), limit):
         with contextlib.suppress(BadRowError):  # it is reported when the row is tokenised
             for named in named_in(record.fields, source.schema.media):
                 for location in named.locations:

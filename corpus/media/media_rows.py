@@ -1,6 +1,7 @@
 """Matches a row's images and videos with its markers or, if it is tokenised already, with its runs of their tokens."""
 
 import functools
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,8 +20,9 @@ from ..settings import MediaKeys
 from ..text.chat_format import Exchange
 from ..text.labels import medium_token
 from ..text.tokenizer_kinds import Tokenizer
+from .decoders import Probe
 from .media_files import MediaFiles, Named, named_in
-from .resizing import Resizing, medium_of, read_resizing
+from .resizing import Resizing, read_resizing, sizes_within
 
 _KINDS = ("image", "video")  # by `is_video`
 
@@ -51,6 +53,19 @@ class VisionProcessor:
             )
         image, video, start, end = map(spellings.__getitem__, self.vision.token_ids)
         return {"<image>": start + image + end, "<video>": start + video + end}
+
+    def medium_of(self, source: MediaSource, first: Probe, is_video: bool) -> Medium:
+        """`first` is of its first file. It fills in the source's frames and sizes."""
+        keys, together = self.keys, self.vision.temporal_patch_size
+        limits = (keys.image_min_pixels, keys.image_max_pixels), (keys.video_min_pixels, keys.video_max_pixels)
+        sizes = sizes_within(first.size[0], first.size[1], *limits[is_video])
+        frames, rate = len(source.files), keys.video_fps
+        if first.frames:
+            frames = min(first.frames, keys.video_maxlen, max(1, math.floor(first.seconds * keys.video_fps)))
+            rate = frames / first.seconds
+        source = source._replace(stored_frames=first.frames, sampled_frames=frames, sizes=sizes)
+        columns, rows = self.resizings[is_video].tokens_along(sizes[-1], self.vision.token_side)
+        return Medium(is_video, -(-frames // together), rows, columns, together / rate, source=source)
 
 
 @dataclass(frozen=True)
@@ -123,10 +138,9 @@ class MediaRows:
 
     def _medium(self, named: Named, where: str) -> Medium:
         assert self.files is not None
-        processor, is_video = self.vision_processor, named.is_video
         files, probes = zip(*(self.files.look_up(each, not named.of_pictures) for each in named.locations), strict=True)
         source = MediaSource(where, files, zlib.crc32(repr([probe.checksum for probe in probes]).encode()))
-        return medium_of(source, probes[0], is_video, processor.vision, processor.keys, processor.resizings[is_video])
+        return self.vision_processor.medium_of(source, probes[0], named.is_video)
 
 
 def _runs(example: Example, token: int) -> list[range]:

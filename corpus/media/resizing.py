@@ -8,16 +8,11 @@ import numpy as np
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from ...errors import UserError, describe_invalid
-from ...models.config.vision import Vision
-from ...models.media import MediaSource, Medium
-from ..settings import MediaKeys
+from ...models.media import MediaSource
 from ..text.tokenizer_kinds import optional_json
-from .decoders import Probe
 
 SHORTEST_SIDE = 28
 MOST_ELONGATED, SQUEEZED_TO = 200, 180
-
-Size = tuple[int, int]  # width and height
 
 
 class Resizing(BaseModel):
@@ -33,7 +28,7 @@ class Resizing(BaseModel):
     do_normalize: Literal[True] = True
     resample: Literal[3] = 3  # bicubic
 
-    def tokens_along(self, size: Size, side: int) -> Size:
+    def tokens_along(self, size: tuple[int, int], side: int) -> tuple[int, int]:
         """Its width and its height: the nearest whole numbers of a token's `side` that keep within the limits."""
         counts = [round(length / side) for length in size]
         if math.prod(counts) * side**2 > self.max_pixels:
@@ -65,32 +60,14 @@ def read_resizing(model_folder: Path, is_video: bool) -> Resizing:
     raise UserError(f"{model_folder} has no preprocessor_config.json, which media need. Copy it from the base model.")
 
 
-def medium_of(
-    source: MediaSource, first: Probe, is_video: bool, vision: Vision, keys: MediaKeys, processor: Resizing
-) -> Medium:
-    """`first` is of its first file. It fills in the source's frames and sizes."""
-    limits = (
-        (keys.video_min_pixels, keys.video_max_pixels) if is_video else (keys.image_min_pixels, keys.image_max_pixels)
-    )
-    sizes = _within(first.size[0], first.size[1], *limits)
-    frames, rate = len(source.files), keys.video_fps
-    if first.frames:
-        frames = min(first.frames, keys.video_maxlen, max(1, math.floor(first.seconds * keys.video_fps)))
-        rate = frames / first.seconds
-    source = source._replace(stored_frames=first.frames, sampled_frames=frames, sizes=tuple(sizes))
-    columns, rows = processor.tokens_along(sizes[-1], vision.token_side)
-    together = vision.temporal_patch_size
-    return Medium(is_video, -(-frames // together), rows, columns, together / rate, source=source)
-
-
 def sampled_frames(source: MediaSource) -> list[int]:
     """Evenly from the first frame to the last."""
     frames: list[int] = np.linspace(0, source.stored_frames - 1, source.sampled_frames).astype(np.int64).tolist()
     return frames
 
 
-def _within(width: int, height: int, fewest: int, most: int) -> list[Size]:
-    """LLaMA-Factory's own resizing, which comes before the processor's."""
+def sizes_within(width: int, height: int, fewest: int, most: int) -> tuple[tuple[int, int], ...]:
+    """The widths and heights of LLaMA-Factory's own resizing, which comes before the processor's."""
     for bound, choose in ((most, min), (fewest, max)):
         scale = math.sqrt(choose(bound, width * height) / (width * height))
         width, height = max(1, int(width * scale)), max(1, int(height * scale))
@@ -99,4 +76,4 @@ def _within(width: int, height: int, fewest: int, most: int) -> list[Size]:
     sizes.append((width, height))
     if max(width, height) > MOST_ELONGATED * min(width, height):
         sizes.append((min(width, SQUEEZED_TO * height), min(height, SQUEEZED_TO * width)))
-    return list(dict.fromkeys(sizes))
+    return tuple(dict.fromkeys(sizes))

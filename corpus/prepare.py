@@ -1,8 +1,7 @@
 """From a job's datasets to its examples."""
 
-import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ from .batches.cache import cached_folder
 from .batches.examples import Examples, PackedRows, PackedTexts, SeparateTexts, WholeRows
 from .batches.selection import Rows, mixed, split
 from .chat_encoder import ChatEncoder
-from .datasets.refusals import refuse_guess, refuse_loss, require_response_column
-from .datasets.row_counts import Facts
+from .datasets.row_counts import Facts, RowCounts
 from .datasets.sources import Source, find_sources
 from .media.media_rows import VisionProcessor
 from .rows.example import has_label
-from .rows.schema import RowKind
+from .rows.schema import RowKind, rivals_of
 from .settings import CorpusSettings
 from .stores import StoreMaker
 from .text.jinja_format import own_templates
@@ -55,7 +53,7 @@ def prepare_corpus(
     A run that is `resuming` has settled on its data, and is not stopped for dropped rows or a guessed column.
     """
 
-    def prepared(keys: CorpusSettings, train: list[Source], validation: list[Source], saved: bool) -> Corpus:
+    def prepared(keys: CorpusSettings, train: list[Source], validation: list[Source], saved: Facts | None) -> Corpus:
         total, done = sum(file.stat().st_size for source in train + validation for file in source.files), 0
 
         def on_bytes(count: int, more: int) -> None:
@@ -63,13 +61,13 @@ def prepare_corpus(
             done, total = done + count, total + more
             on_progress(min(done, total), total)
 
-        maker = StoreMaker(keys, model_folder, vocabulary_size, on_bytes, vision_processor, saved)
-        return _corpus(maker, train, validation, resuming)
+        maker = StoreMaker(keys, model_folder, vocabulary_size, on_bytes, vision_processor, saved is not None)
+        return _corpus(maker, train, validation, resuming, saved)
 
     if (sources := tokenized_path.saved_sources(settings, bool(vision_processor))) is None:
         sources = _sources(settings, download=True, sees=bool(vision_processor))
-        require_response_column([*sources[0], *sources[1]], settings)
-        corpus = prepared(settings, *sources, saved=False)
+        _require_response_column([*sources[0], *sources[1]], settings)
+        corpus = prepared(settings, *sources, saved=None)
         if (folder := tokenized_path.saved_folder(settings)) is None:
             return corpus
         splits = {"train": corpus.train} | ({"validation": corpus.validation} if corpus.validation else {})
@@ -80,9 +78,9 @@ def prepare_corpus(
     remaining = type(settings).model_construct(
         **settings.model_dump(include={"stage", "tokenized_path", "dataset_dir"})
     )
-    corpus = prepared(remaining, *sources, saved=True)
     facts = _template_of_saved(settings, model_folder, vocabulary_size)
-    return _with_template(corpus, facts, [*tokenized_path.about_saved(settings, facts.notices), *corpus.notices])
+    corpus = prepared(remaining, *sources, saved=facts)
+    return replace(corpus, notices=[*tokenized_path.about_saved(settings, facts.notices), *corpus.notices])
 
 
 def _sources(settings: CorpusSettings, download: bool, sees: bool) -> tuple[list[Source], list[Source]]:
@@ -96,10 +94,13 @@ def _sources(settings: CorpusSettings, download: bool, sees: bool) -> tuple[list
     return train, validation
 
 
-def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source], resuming: bool) -> Corpus:
+def _corpus(
+    maker: StoreMaker, train: list[Source], validation: list[Source], resuming: bool, saved: Facts | None
+) -> Corpus:
+    """`saved` describes the template of examples that come from `tokenized_path`."""
     settings = maker.settings
     for source in [] if resuming else train + validation:  # the first rows may tell, before minutes of tokenising
-        refuse_guess(source, source.filled, settings)
+        _refuse_guess(source, source.filled, settings)
     notices: list[str] = []
     random = np.random.RandomState(settings.seed % 2**32)  # LLaMA-Factory samples from numpy's global generator
 
@@ -109,8 +110,8 @@ def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source], re
         for source, (counts, dropped_rows) in zip(sources, row_counts, strict=True):
             notices.extend(counts.lines(source, dropped_rows))
             if not resuming:
-                refuse_guess(source, [column for column, filled in counts.columns.items() if filled], settings)
-                refuse_loss(source, counts, dropped_rows, settings)
+                _refuse_guess(source, [column for column, filled in counts.columns.items() if filled], settings)
+                _refuse_loss(source, counts, dropped_rows, settings)
         rows = mixed(stores, [source.num_samples for source in sources], settings, random)
         if settings.mix_strategy != "concat" and sources[1:]:
             assert rows.order is not None
@@ -133,14 +134,9 @@ def _corpus(maker: StoreMaker, train: list[Source], validation: list[Source], re
             notices.append("The validation rows fill no block, so each is an example by itself.")
             evaluated = _examples(held_out, kind, settings.model_copy(update={"packing": False}))
         _require_labels(evaluated, "evaluate", "Raise `val_size`, or check `eval_dataset`.")
-    return _with_template(Corpus(examples, evaluated, [], None, {}), rows.stores[0].facts, notices)
-
-
-def _with_template(corpus: Corpus, facts: Facts, notices: list[str]) -> Corpus:
+    facts = saved or rows.stores[0].facts
     changes = {name: text.encode() for name, text in facts.tokenizer_changes.items()}
-    return dataclasses.replace(
-        corpus, notices=notices + facts.notices, stop_token=facts.stop_token, tokenizer_changes=changes
-    )
+    return Corpus(examples, evaluated, notices + facts.notices, facts.stop_token, changes)
 
 
 def _examples(rows: Rows, kind: RowKind, settings: CorpusSettings) -> Examples:
@@ -185,3 +181,38 @@ def _template_of_saved(settings: CorpusSettings, model_folder: Path, vocabulary_
     options = ["template", settings.template, settings.default_system, vocabulary_size]
     options += [settings.enable_thinking, settings.forgets_thoughts]
     return Facts.model_validate(cached_folder(describing_files(model_folder), options, describe)[1])
+
+
+def _require_response_column(sources: Sequence[Source], settings: CorpusSettings) -> None:
+    read = {source.schema.columns.get("response") for source in sources}
+    if settings.response_column and read.isdisjoint(settings.response_column):
+        raise UserError(
+            f"`response_column` is {', '.join(settings.response_column)}, but no dataset that is given by its path has "
+            "such a column beside its prompts. Correct the key, or remove it."
+        )
+
+
+def _refuse_guess(source: Source, filled: Iterable[str], settings: CorpusSettings) -> None:
+    """`filled` are the columns that some row fills."""
+    column = source.schema.columns.get("response")
+    if not source.recognised or column is None or column in settings.response_column:
+        return
+    if rivals := rivals_of(source.schema, "response", filled):
+        names = [column, *rivals]
+        raise UserError(
+            f"The answers of dataset `{source.name}` may be those in {' or in '.join(f'`{name}`' for name in names)}. "
+            f"Choose with {' or '.join(f'`response_column: {name}`' for name in names)}."
+        )
+
+
+def _refuse_loss(source: Source, counts: RowCounts, all_dropped: Path | None, settings: CorpusSettings) -> None:
+    """Rows beyond `max_samples` are not read, and so count on neither side."""
+    if counts.dropped and counts.dropped / counts.rows > settings.max_dropped_ratio:
+        commonest = max(counts.causes.values(), key=lambda cause: cause.rows)
+        raise UserError(
+            f"{next(counts.lines(source, all_dropped))}\n"
+            f"The commonest cause, in {commonest.rows:,} of them, is that of {commonest.first}\n"
+            f"All are listed in {all_dropped}\n"
+            f"Correct the rows or their columns. To train on what is left, raise `max_dropped_ratio` from "
+            f"{settings.max_dropped_ratio:g}: 1 allows any loss."
+        )

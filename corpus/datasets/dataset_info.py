@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from ...errors import UserError, describe_invalid
 from ..rows.schema import (
@@ -48,11 +48,6 @@ class Entry(BaseModel):
     columns: dict[str, str | None] | None = None
     tags: dict[str, str | None] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in fields.items() if value is not None}
-
     @property
     def mapped(self) -> dict[str, str]:
         return {meaning: column for meaning, column in (self.columns or {}).items() if column}
@@ -63,7 +58,7 @@ def read_entry(name: str, where: str, fields: Any, wanted: Wanted, sees: bool) -
     if not isinstance(fields, dict):
         raise UserError(f'{where} must look like {{"file_name": "corpus.jsonl", "columns": {{"prompt": "text"}}}}.')
     try:
-        entry = Entry.model_validate(fields)
+        entry = Entry.model_validate({key: value for key, value in fields.items() if value is not None})
     except ValidationError as error:
         raise UserError(f"{where} cannot be used:\n{describe_invalid(error)}") from None
     if not entry.file_name and not entry.hf_hub_url:
@@ -82,9 +77,8 @@ def read_entry(name: str, where: str, fields: Any, wanted: Wanted, sees: bool) -
 
 def remarks_on(entry: Entry) -> Iterator[str]:
     """The fields that have no effect."""
-    extra = dict(entry.model_extra or {})
     known = [*Entry.model_fields, *_OTHER_SOURCES, "file_sha1"]
-    yield from _unknown(extra, known, "field")
+    yield from _unknown(entry.model_extra or {}, known, "field")
     yield from _unknown(entry.mapped, [*USUAL_COLUMNS, *SEEN], "key of `columns`")
     yield from _unknown(entry.tags or {}, ["role_tag", "content_tag", *_ROLE_TAGS], "key of `tags`")
     if not entry.hf_hub_url:

@@ -17,7 +17,7 @@ from .rows.messages import MessageReader
 from .rows.schema import Schema
 from .rows.thoughts import never_closes
 from .settings import CorpusSettings
-from .text.chat_format import ChatOptions, Segments, thoughts_left_out
+from .text.chat_format import ChatOptions, Segments
 from .text.jinja import RenderError
 from .text.jinja_format import choose_format, own_templates
 from .text.labels import Labeller
@@ -57,7 +57,7 @@ class ChatEncoder:
         require_embedding(self._format.stop_token[1], vocabulary_size, model_folder)
         self._labeller = Labeller(
             limit=settings.cutoff_len - settings.packs_conversations,
-            final_eos=self._format.stop_token[1] if self._format.efficient_eos else None,
+            ending=[self._format.stop_token[1]] if self._format.efficient_eos else [],
             train_on_prompt=settings.train_on_prompt,
             mask_history=settings.mask_history,
         )
@@ -131,10 +131,15 @@ class ChatEncoder:
         return conversation
 
     def _unused_thoughts(self, conversation: Conversation, parts: list[Segments]) -> Iterator[str]:
+        """The fields of thinking that the format has not written into these `parts`."""
         off = self._format.options.enable_thinking is False
         cause = "`enable_thinking` is false" if off else "the template leaves it out"
-        for thought in thoughts_left_out(conversation, parts):
-            yield f"`{thought.field}` in a message, which is not used: {cause}"
+        for turn, *exchange in zip(conversation.turns, parts[::2], parts[1::2], strict=True):
+            if turn.thought:
+                source, target = ("".join(each for each in part if isinstance(each, str)) for part in exchange)
+                text = turn.thought.text.strip()
+                if target.removeprefix(source).count(text) <= turn.answer.count(text):
+                    yield f"`{turn.thought.field}` in a message, which is not used: {cause}"
 
     def _with_markers_spelled(self, segment: str | int) -> str | int:
         for marker, spelled in self._markers.items():
@@ -159,10 +164,8 @@ class ChatEncoder:
             require_embedding(int(example.ids.max()), self._vocabulary_size, self._folder)
         counts.count_unused(draft.where, draft.unused)
         counts.tool_uses += {use for each in draft.conversations if (use := each.tool_use)} - set(counts.tool_uses)
-        if was_cut:
-            counts.cut += 1
-        if not has_label(sequences[0]):
-            counts.without_labels += 1
+        counts.cut += was_cut
+        counts.without_labels += not has_label(sequences[0])
         if sequences[1:] and np.array_equal(sequences[0].ids, sequences[1].ids):
             counts.same_answers += 1
         return sequences

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...errors import UserError
 from ..rows.conversations import Conversation, Turn
-from ..rows.thoughts import EMPTY_BLOCK, Thought, has_tags, with_block
+from ..rows.thoughts import EMPTY_BLOCK, has_tags, with_block
 from .templates import BOS, EOS, TEMPLATES, Part, Token, X
 from .tokenizer_kinds import Tokenizer
 
@@ -39,16 +39,6 @@ class ChatFormat(ABC):
     def exchanges(self, parts: list[list[int]]) -> list[Exchange]:
         """From the ids of `parts`."""
         return list(zip(parts[::2], parts[1::2], strict=True))
-
-
-def thoughts_left_out(conversation: Conversation, parts: list[Segments]) -> Iterator[Thought]:
-    """The fields of thinking that a format has not written into these `parts`."""
-    for turn, *exchange in zip(conversation.turns, parts[::2], parts[1::2], strict=True):
-        if turn.thought:
-            source, target = ("".join(segment for segment in part if isinstance(segment, str)) for part in exchange)
-            text = turn.thought.text.strip()
-            if target.removeprefix(source).count(text) <= turn.answer.count(text):
-                yield turn.thought
 
 
 class NamedFormat(ChatFormat):

@@ -42,9 +42,9 @@ def _too_long(prompt: list[int]) -> BadRowError:
 @dataclass(frozen=True)
 class Labeller:
     limit: int
-    final_eos: int | None = None  # for a template with efficient EOS
-    train_on_prompt: bool = False
-    mask_history: bool = False
+    ending: list[int]  # EOS, for a template with efficient EOS, or nothing
+    train_on_prompt: bool
+    mask_history: bool
 
     def label(
         self, versions: Sequence[list[Exchange]], trained: Sequence[list[bool]]
@@ -53,16 +53,12 @@ class Labeller:
 
         `trained` says of each answer whether it gets labels.
         """
-        ending = [] if self.final_eos is None else [self.final_eos]
-        if versions[1:]:
-            sequences = self._pair(versions, trained, ending)
-        else:
-            sequences = (self._single(versions[0], trained[0], ending),)
+        sequences = self._pair(versions, trained) if versions[1:] else (self._single(versions[0], trained[0]),)
         whole = sum(len(ids) for exchanges in versions for exchange in exchanges for ids in exchange)
-        return sequences, sum(len(example.ids) - len(ending) for example in sequences) < whole
+        return sequences, sum(len(example.ids) - len(self.ending) for example in sequences) < whole
 
-    def _single(self, exchanges: list[Exchange], trained: list[bool], ending: list[int]) -> Example:
-        room, kept = self.limit - len(ending), list[Exchange]()
+    def _single(self, exchanges: list[Exchange], trained: list[bool]) -> Example:
+        room, kept = self.limit - len(self.ending), list[Exchange]()
         for source, target in reversed(exchanges) if self.mask_history else exchanges:
             if room <= 0:
                 break
@@ -80,18 +76,16 @@ class Labeller:
         kept, trained = (kept[::-1], trained[-len(kept) :]) if self.mask_history else (kept, trained)
         ids: list[int] = []
         labels: list[int] = []
-        last_end = _ignored(ending)  # the label that ends the answer before
+        last_end = _ignored(self.ending)  # the label that ends the answer before
         for (source, target), learned in zip(kept, trained, strict=False):
             source_labels = source if self.train_on_prompt else _ignored(source)
             ids += source + target
-            labels += (last_end + source_labels[len(ending) :] if source else []) + _labels(target, learned)
-            last_end = _labels(ending, learned)
-        return _example(ids + ending, labels + last_end)
+            labels += (last_end + source_labels[len(self.ending) :] if source else []) + _labels(target, learned)
+            last_end = _labels(self.ending, learned)
+        return _example(ids + self.ending, labels + last_end)
 
-    def _pair(
-        self, versions: Sequence[list[Exchange]], trained: Sequence[list[bool]], ending: list[int]
-    ) -> tuple[Example, ...]:
-        prompts, answers, labels = zip(*map(_continuation, versions, trained, [ending] * 2), strict=True)
+    def _pair(self, versions: Sequence[list[Exchange]], trained: Sequence[list[bool]]) -> tuple[Example, ...]:
+        prompts, answers, labels = zip(*map(_continuation, versions, trained, [self.ending] * 2), strict=True)
         prompt_length, answer_length = shares(max(map(len, prompts)), max(map(len, answers)), self.limit)
         if any(_loses_a_medium(prompt, prompt_length) for prompt in prompts):
             prompt_length = max(map(len, prompts))

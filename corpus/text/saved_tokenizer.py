@@ -1,7 +1,9 @@
 """The files that make a saved model chat and stop as it was trained."""
 
+import itertools
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,44 @@ from ...checkpoints_tools.hf_folder import (
     template_list,
 )
 from ...errors import UserError
-from ..rows.conversations import ToolUse
+from ..rows.cells import Json
+from ..rows.conversations import Conversation, ToolUse, Turn
+from ..rows.thoughts import Thought
 from .chat_format import ChatFormat, ChatOptions
-from .jinja_format import choose_format, own_templates
+from .jinja import RenderError, render
+from .jinja_format import choose_format, name_for, own_templates
+from .jinja_markup import messages_of
 from .saved_template import trained_templates
-from .template_probes import loops_over_parts, probes, rendered
 from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, token_text, tokenizer_files
 
 GENERATION_CONFIG = "generation_config.json"
+
+# Only with one does vLLM leave it to the template where media go.
+_LOOP_OVER_PARTS = re.compile(r"for \w+ in \w+(\.content|\[.content.\])")
+
+# A model's chat templates stay as they are if they render these as the trained ones do.
+_TURNS = [
+    Turn(("One",), False, "Two"),
+    Turn((" Three \n",), False, "\n Four \n"),
+    Turn(("Five",), False, "<think>\nSix\n</think>\n\nSeven"),
+    Turn(("Eight",), False, "<think>Nine</think>Ten"),
+    Turn(("Eleven",), False, "Twelve", thought=Thought("Thirteen")),
+    Turn(("Fourteen",), False, "Fifteen"),
+]
+_SCHEMA = {
+    "type": "object",
+    "properties": {"port": {"type": "string", "description": "A <port>."}},
+    "required": ["port"],
+}
+_TOOLS = [{"type": "function", "function": {"name": name, "description": "É.", "parameters": _SCHEMA}} for name in "fg"]
+_CALL = {"type": "function", "function": {"name": "f", "arguments": {"port": "Sète"}}}
+_TOOL_TURNS = [
+    Turn(("One",), False, "", (_CALL,)),
+    Turn((" Two ",), True, "Three\n", (_CALL, _CALL), Thought("Four")),
+    Turn(("Five", '{"six": 6}'), True, "Seven"),
+    Turn(("Eight",), False, "Nine"),
+]
+_PARTS = [{"type": "text", "text": "One"}, {"type": "image"}, {"type": "video"}, {"type": "text", "text": "Two"}]
 
 
 def template_files(
@@ -66,12 +98,34 @@ def new_templates(
         served.append({"default": processors})
 
     def will_do(own: dict[str, str]) -> bool:
-        return (not sees or loops_over_parts(own)) and all(
-            rendered(own, probe, tokenizer) == rendered(trained, probe, tokenizer)
-            for probe in probes(tool_uses, sees, chat.thinks)
+        return (not sees or all(map(_LOOP_OVER_PARTS.search, own.values()))) and all(
+            _rendered(own, probe, tokenizer) == _rendered(trained, probe, tokenizer)
+            for probe in _probes(tool_uses, sees, chat.thinks)
         )
 
     return {} if all(own == trained or will_do(own) for own in served) else trained
+
+
+def _probes(tool_uses: Collection[ToolUse], sees: bool, thinks: bool) -> Iterator[Json]:
+    """Arguments of `apply_chat_template`: conversations, cut after each prompt and each answer."""
+    kinds = [(None, _TURNS), *((_TOOLS if use == "listed" else None, _TOOL_TURNS) for use in tool_uses)]
+    switches = [{}, {"enable_thinking": False}] if thinks else [{}]
+    for system, (tools, turns), switch in itertools.product(("", " System\n"), kinds, switches):
+        for count in range(1, len(turns) + 1):
+            messages = messages_of(Conversation(system, tools, turns[:count]))
+            yield {"messages": messages[:-1], "tools": tools, "add_generation_prompt": True, **switch}
+            yield {"messages": messages, "tools": tools, "add_generation_prompt": False, **switch}
+    if sees:
+        yield {"messages": [{"role": "user", "content": _PARTS}], "tools": None, "add_generation_prompt": True}
+
+
+def _rendered(templates: Mapping[str, str], probe: Json, tokenizer: Tokenizer) -> str | None:
+    """None if the template refuses."""
+    try:
+        source = templates[name_for(templates, bool(probe["tools"]))]
+        return render(source, **probe, documents=None, **tokenizer.named_tokens)
+    except (KeyError, RenderError):
+        return None
 
 
 def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat, templates: dict[str, str]) -> dict[str, str]:

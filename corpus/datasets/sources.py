@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from ...checkpoints_tools.hf_folder import read_json_object
 from ...errors import UserError
 from ..readers.files import SUFFIXES, Record, file_kind, is_data_file, read_records
-from ..readers.hub import hub_files
 from ..readers.megatron import megatron_files, megatron_prefix
 from ..readers.saved_dataset import saved_splits
 from ..rows.cells import is_filled
@@ -166,3 +167,23 @@ def _local_files(path: Path, wanted: Sequence[str]) -> tuple[Path, ...]:
         if not is_data_file(file):
             raise UserError(f"{file} is not a {', '.join(SUFFIXES)} file. Convert it, or move it out of the dataset.")
     return tuple(files)
+
+
+def hub_files(name: str, subset: str | None, split: str, folder: str | None, cache_dir: str | None) -> tuple[Path, ...]:
+    """Files in the cache of `datasets` that hold just the rows of a hub dataset's `split`, in order."""
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(name, subset, folder, split=split, cache_dir=cache_dir, keep_in_memory=False)
+        if "[" in split and rows.cache_files:
+            # A slice is only a view of its split's files. This writes its rows once, to a file beside them.
+            with FileLock(Path(rows.cache_files[0]["filename"]).with_name("slices.lock")):
+                rows = rows.flatten_indices()
+    except Exception as error:  # the network, the hub and each file format have their own kinds
+        cause = " ".join(f"{error} {error.__cause__ or ''}".split())
+        raise UserError(
+            f"Cannot load split `{split}` of the hub dataset `{name}` ({cause}). Check `hf_hub_url`, `subset`, `split` "
+            "and `folder`. A private or gated dataset needs HF_TOKEN, and a mirror HF_ENDPOINT. "
+            "Or download its files and give their `file_name`."
+        ) from None
+    return tuple(Path(file["filename"]) for file in rows.cache_files) if len(rows) else ()

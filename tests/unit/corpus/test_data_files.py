@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardline.corpus.datasets.sources import hub_files
 from shardline.corpus.readers import json_rows, megatron, record, saved_dataset, tables, text_lines
 from shardline.corpus.readers.files import file_kind, is_data_file, read_records
-from shardline.corpus.readers.hub import hub_files
 from shardline.corpus.readers.megatron import megatron_prefix, open_megatron
 from shardline.corpus.readers.saved_dataset import save_splits, saved_splits
 from shardline.errors import UserError

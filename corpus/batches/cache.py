@@ -26,7 +26,7 @@ _ARRAYS = ("ids", "labels", "offsets", "row_starts", "media", "media_offsets")
 _DROPPED = "dropped-rows.txt"
 _MEDIA = TypeAdapter(tuple[Medium, ...])
 
-NO_LABELS = np.empty(0, np.int32)  # those of texts, which are their own
+NO_LABELS = np.empty(0, np.int32)  # for a text, whose ids are its labels too
 
 Indices = NDArray[np.int64]
 # Yields each row's sequences. On the way it fills in the facts, and writes a line for each dropped row, which has none.

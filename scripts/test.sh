@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Sets up whatever is missing and runs the tests. Arguments go to pytest.
+# Sets up whatever is missing and runs the quick tier of the tests, or with --all every one.
+# Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 

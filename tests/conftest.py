@@ -18,6 +18,7 @@ from support.vision import save_vision_model, write_dataset
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow, as naming a path does")
     parser.addoption("--kills", type=int, default=6, help="how often test_saving.py kills a run at a random moment")
     parser.addoption("--faults", type=int, default=20, help="how many faults the drill of test_restarts.py has")
     parser.addoption("--drill-seed", type=int, default=0, help="which faults those are")
@@ -31,8 +32,11 @@ def pytest_configure():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def pytest_collection_modifyitems(items):
-    """The longest first, so that no worker ends alone."""
+def pytest_collection_modifyitems(config, items):
+    """The quick tier, unless more is asked for. The longest go first, so that no worker ends alone."""
+    if not (config.option.all or config.option.file_or_dir):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     longest = ("test_restarts.py", "test_launchers.py", "test_two_nodes.py", "test_scripts.py", "test_smollm2.py")
     items.sort(key=lambda item: item.path.name not in longest)
 

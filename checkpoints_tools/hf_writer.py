@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..parallel.shards import Piece
 from .hf_folder import CONFIG, SINGLE_WEIGHTS, WEIGHTS_INDEX
-from .tensor_files import FileLayout, TensorFileWriter, fill_files
+from .tensor_files import TensorFileWriter, fill_files
 from .weights import SourceTensor, dtype_name, dtype_named
 
 # What transformers would load from an earlier model, beside or in place of the new one's files.
@@ -29,9 +29,8 @@ def holds_weights(folder: Path) -> bool:
 
 def earlier_model_files(folder: Path) -> list[str]:
     """What must go when another model is written into the folder."""
-    return (
-        [path.name for path in folder.iterdir() if _LOADED_FILE.fullmatch(path.name)] if holds_weights(folder) else []
-    )
+    paths = folder.iterdir() if holds_weights(folder) else ()
+    return [path.name for path in paths if _LOADED_FILE.fullmatch(path.name)]
 
 
 def with_dtype(companions: Mapping[str, bytes], dtype: torch.dtype) -> dict[str, bytes]:
@@ -69,25 +68,19 @@ class HFWriter:
         self._file_of: dict[str, TensorFileWriter] = {}
         for name, content in companions.items():
             (folder / name).write_bytes(content)
-        layouts = _in_files(tensors, file_bytes)
-        weight_map, total_size = {}, 0
-        for number, layout in enumerate(layouts, 1):
-            name = f"model-{number:05}-of-{len(layouts):05}.safetensors" if layouts[1:] else SINGLE_WEIGHTS
-            file = TensorFileWriter(layout)
+        specs = {key: (tensor.shape, dtype_named(tensor.dtype)) for tensor in tensors.values() for key in tensor.names}
+        sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in specs.items()}
+        groups = fill_files(sizes, file_bytes)
+        for number, keys in enumerate(groups, 1):
+            name = f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else SINGLE_WEIGHTS
+            file = TensorFileWriter({key: specs[key] for key in keys})
             file.create(folder / name)
-            self._file_of.update(dict.fromkeys(layout, file))
-            weight_map.update(dict.fromkeys(layout, name))
-            total_size += file.size - len(file.header)
-        if layouts[1:]:
-            index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+            self._file_of |= dict.fromkeys(keys, file)
+        if groups[1:]:
+            weight_map = {key: file.path.name for key, file in self._file_of.items()}
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
             (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
     def write(self, rows: Piece, value: Tensor) -> None:
         for name in self._tensors[rows.name].names:
             self._file_of[name].write(name, value, rows.rows.start if rows.box else 0)
-
-
-def _in_files(tensors: Mapping[str, SourceTensor], file_bytes: int | None) -> list[FileLayout]:
-    layout = {name: (tensor.shape, dtype_named(tensor.dtype)) for tensor in tensors.values() for name in tensor.names}
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in layout.items()}
-    return [{name: layout[name] for name in names} for names in fill_files(sizes, file_bytes)]

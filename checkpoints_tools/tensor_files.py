@@ -38,7 +38,7 @@ TYPE_CODES = {
 }
 _TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 
-FileLayout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # by key
+TensorSpecs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type, by key
 
 
 def list_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -84,13 +84,13 @@ class MappedFiles:
 class TensorFileWriter:
     """A safetensors file whose values come later, in any order. The library's writer needs them all in memory."""
 
-    def __init__(self, layout: FileLayout, metadata: Mapping[str, str] | None = None) -> None:
-        self._layout = layout
+    def __init__(self, specs: TensorSpecs, metadata: Mapping[str, str] | None = None) -> None:
+        self._specs = specs
         self._offsets: dict[str, int] = {}
         entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         end = 0
         # Wide types first, so that every tensor is aligned.
-        for key, (shape, dtype) in sorted(layout.items(), key=lambda entry: -entry[1][1].itemsize):
+        for key, (shape, dtype) in sorted(specs.items(), key=lambda entry: -entry[1][1].itemsize):
             self._offsets[key], end = end, end + math.prod(shape) * dtype.itemsize
             code = TYPE_CODES[dtype_name(dtype)]
             entries[key] = {"dtype": code, "shape": shape, "data_offsets": [self._offsets[key], end]}
@@ -100,14 +100,14 @@ class TensorFileWriter:
         self.size = len(self.header) + end
 
     def create(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         with path.open("xb") as file:
             file.write(self.header)
 
     def write(self, key: str, value: Tensor, first_row: int = 0) -> None:
-        """Whole rows, which are rounded to the layout's type. Threads may write at once."""
-        shape, dtype = self._layout[key]
-        with self._path.open("r+b") as file:
+        """Whole rows, which are rounded to their type in the file. Threads may write at once."""
+        shape, dtype = self._specs[key]
+        with self.path.open("r+b") as file:
             file.seek(len(self.header) + self._offsets[key] + first_row * math.prod(shape[1:]) * dtype.itemsize)
             file.write(_bytes_of(value.to(dtype)))
 

@@ -15,7 +15,7 @@ from ..models.architecture import Architecture
 from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece
 
-BAND_ELEMENTS = 2**23  # what is read, checked or written at once. Larger blocks would each get fresh pages from malloc
+BAND_ELEMENTS = 2**23  # what is read, checked or written at once. Larger bands would each get fresh pages from malloc
 THREADS = 4  # reading, checksums and writing all let go of the GIL
 
 Kind = str  # of a stored value: "weights", or one of an optimizer's `state`

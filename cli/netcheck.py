@@ -44,7 +44,7 @@ def run_netcheck(arguments: Sequence[str]) -> None:
     cluster = found.applied_to(world.cluster)
     transports = {node: by_rank[cluster.node_of_rank.index(node)] for node in cluster.node_sizes}
     display = Display(visible=world.local_rank == 0)
-    display.say(*_figures(found, cluster, transports), *_warnings(found, transports))
+    display.say(*_measured(found, cluster, transports), *_warnings(found, transports))
     if len(cluster.node_of_rank) == 1:
         display.say("One rank has no links. Start netcheck on every node, with NNODES, NODE_RANK and MASTER_ADDR set.")
     else:
@@ -53,7 +53,7 @@ def run_netcheck(arguments: Sequence[str]) -> None:
         display.say("`shardline plan` predicts this for your own job.")
 
 
-def _figures(found: Measurements, cluster: Cluster, transports: Mapping[int, Transports]) -> Iterator[str]:
+def _measured(found: Measurements, cluster: Cluster, transports: Mapping[int, Transports]) -> Iterator[str]:
     def link(link: Link) -> str:
         return f"{units.rate(link.rate)}, latency {units.seconds(link.latency)}"
 

@@ -4,8 +4,6 @@ import json
 import socket
 from typing import Any
 
-Message = dict[str, Any]
-
 LONGEST_MESSAGE = 2**24
 
 
@@ -31,7 +29,7 @@ class Line:
         except OSError:  # `receive` finds that out, after the other end's last words
             self._unsent = b""
 
-    def receive(self) -> Message:
+    def receive(self) -> dict[str, Any]:
         """Reads once. Empty unless that completes a message."""
         try:
             waiting = self.socket.recv(2**16, socket.MSG_PEEK)

@@ -11,11 +11,11 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .fault import Fault, Member, show, tell_torchrun
 from .judge import SECONDS_FOR_A_FIRST_CAUSE, Judge, Status
-from .line import Line, Message
+from .line import Line
 from .pings import Pings
 from .process import death_of, is_dying, is_stopped
 from .stuck_agent import end_if_stuck
@@ -88,7 +88,7 @@ class Watcher:
         elif rank in self._heard:
             self._from_peer(rank, message)
 
-    def _from_own_rank(self, message: Message) -> None:
+    def _from_own_rank(self, message: dict[str, Any]) -> None:
         if "status" in message:
             previous, self._status = self._status, Status(*message["status"])
             if self._status.doing != previous.doing:
@@ -101,7 +101,7 @@ class Watcher:
         if self._own.closed:
             self._report(death_of(self._pid, self._rank))
 
-    def _from_peer(self, rank: int, message: Message) -> None:
+    def _from_peer(self, rank: int, message: dict[str, Any]) -> None:
         self._heard[rank] = self._now
         if "fault" in message:
             self._judge.hear(rank, Fault(*message["fault"]), self._now, message["certain"])

@@ -18,7 +18,7 @@ from .manifest import Manifest, read_manifest
 
 
 @dataclass(eq=False)
-class Block:
+class Chunk:
     """A piece as it is stored."""
 
     number: int
@@ -40,12 +40,12 @@ class ShardReader:
             for name, file in manifest.files.items()
             if (folder / name).is_file() and (folder / name).stat().st_size == file.bytes
         }
-        self.blocks: list[Block] = []
-        self._blocks_of: defaultdict[tuple[Kind, str], list[Block]] = defaultdict(list)
-        for name, file in sorted(manifest.files.items()):  # ranks name blocks to each other by number
+        self.chunks: list[Chunk] = []
+        self._chunks_of: defaultdict[tuple[Kind, str], list[Chunk]] = defaultdict(list)
+        for name, file in sorted(manifest.files.items()):  # ranks name chunks to each other by number
             for stored in file.pieces:
-                self.blocks.append(Block(len(self.blocks), name, manifest.piece(stored), stored.crc32))
-                self._blocks_of[file.kind, stored.tensor].append(self.blocks[-1])
+                self.chunks.append(Chunk(len(self.chunks), name, manifest.piece(stored), stored.crc32))
+                self._chunks_of[file.kind, stored.tensor].append(self.chunks[-1])
         self._mapped = MappedFiles()
         self._sound_headers: set[str] = set()
 
@@ -87,44 +87,44 @@ class ShardReader:
                 changes[name] = "changed" if path else "missing"
         return changes
 
-    def parts(self, piece: Piece, kind: Kind) -> list[tuple[Block, Piece]]:
-        """The blocks that hold `piece`, each with its part of it."""
-        overlaps = ((block, block.piece.overlap(piece)) for block in self._blocks_of[kind, piece.name])
-        return [(block, part) for block, part in overlaps if part.size]
+    def parts(self, piece: Piece, kind: Kind) -> list[tuple[Chunk, Piece]]:
+        """The chunks that hold `piece`, each with its part of it."""
+        overlaps = ((chunk, chunk.piece.overlap(piece)) for chunk in self._chunks_of[kind, piece.name])
+        return [(chunk, part) for chunk, part in overlaps if part.size]
 
     def read(self, piece: Piece, kind: Kind = "weights") -> Tensor:
         parts = self.parts(piece, kind)
         if len(parts) == 1:
             return self.read_part(*parts[0])
         value = torch.empty(piece.shape, dtype=self.dtype_of(piece.name))
-        for block, part in parts:
-            value[part.slices_in(piece)] = self.read_part(block, part)
+        for chunk, part in parts:
+            value[part.slices_in(piece)] = self.read_part(chunk, part)
         return value
 
-    def read_part(self, block: Block, part: Piece) -> Tensor:
-        self._check(block)
-        return self._mapped.view(self.paths[block.file], str(block.piece), part.slices_in(block.piece))
+    def read_part(self, chunk: Chunk, part: Piece) -> Tensor:
+        self._check(chunk)
+        return self._mapped.view(self.paths[chunk.file], str(chunk.piece), part.slices_in(chunk.piece))
 
     def check_all(self, on_progress: Progress) -> None:
         """Every byte of the files that are here."""
-        here = (block for block in self.blocks if block.file in self.paths)
-        sizes = {block: block.piece.size * self.dtype_of(block.piece.name).itemsize for block in here}
+        here = (chunk for chunk in self.chunks if chunk.file in self.paths)
+        sizes = {chunk: chunk.piece.size * self.dtype_of(chunk.piece.name).itemsize for chunk in here}
         in_threads(self._check, sizes, on_progress)
 
-    def _check(self, block: Block) -> None:
-        path = self.paths[block.file]
-        with block.checking:
-            if block.checked:
+    def _check(self, chunk: Chunk) -> None:
+        path = self.paths[chunk.file]
+        with chunk.checking:
+            if chunk.checked:
                 return
-            if block.file not in self._sound_headers:
-                if header_checksum(path) != self.manifest.files[block.file].header_crc32:
+            if chunk.file not in self._sound_headers:
+                if header_checksum(path) != self.manifest.files[chunk.file].header_crc32:
                     raise _damaged(path, "its header")
-                self._sound_headers.add(block.file)
-            value = self._mapped.view(path, str(block.piece))
-            expected = (block.piece.shape, self.dtype_of(block.piece.name), block.crc32)
+                self._sound_headers.add(chunk.file)
+            value = self._mapped.view(path, str(chunk.piece))
+            expected = (chunk.piece.shape, self.dtype_of(chunk.piece.name), chunk.crc32)
             if (value.shape, value.dtype, checksum(value)) != expected:
-                raise _damaged(path, str(block.piece))
-            block.checked = True
+                raise _damaged(path, str(chunk.piece))
+            chunk.checked = True
 
 
 def describe_lacking(lacking: Mapping[str, str]) -> str:

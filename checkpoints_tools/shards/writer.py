@@ -24,13 +24,6 @@ class Share:
     wanted: bool = True  # or it is only described, as another node's
 
 
-@dataclass(frozen=True, eq=False)
-class _File:
-    share: Share
-    bands: Sequence[Piece]
-    writer: TensorFileWriter
-
-
 def write_shard_files(
     folder: Path,
     shares: Sequence[Share],
@@ -44,37 +37,39 @@ def write_shard_files(
         return band.size * dtype_of(band.name).itemsize
 
     files = {}
+    writer_of: dict[tuple[Kind, Piece], TensorFileWriter] = {}  # only of the bands that are wanted
     for share in shares:
         for number, bands in enumerate(fill_files({band: size_of(band) for band in in_bands(share.pieces)}), 1):
             name = f"{share.kind}-{share.owner}{f'-part{number}' if number > 1 else ''}.safetensors"
-            layout = {str(band): (band.shape, dtype_of(band.name)) for band in bands}
-            files[name] = _File(share, bands, TensorFileWriter(layout))
+            writer = TensorFileWriter({str(band): (band.shape, dtype_of(band.name)) for band in bands})
+            files[name] = share.kind, bands, writer
             if share.wanted:
-                files[name].writer.create(folder / name)
+                writer.create(folder / name)
+                writer_of |= {(share.kind, band): writer for band in bands}
 
-    def copy(place: tuple[_File, Piece]) -> int:
-        file, band = place
-        value = read(band, file.share.kind).cpu().contiguous()
-        if file.share.wanted:
-            file.writer.write(str(band), value)
+    def copy(item: tuple[Kind, Piece]) -> int:
+        kind, band = item
+        value = read(band, kind).cpu().contiguous()
+        if item in writer_of:
+            writer_of[item].write(str(band), value)
         return checksum(value)
 
+    items = [(kind, band) for kind, bands, _ in files.values() for band in bands]
     # Tensor by tensor, so that the source is read once and from front to back.
-    places = sorted(
-        ((file, band) for file in files.values() for band in file.bands),
-        key=lambda place: (place[0].share.kind, place[1].name, _start(place[1])),
-    )
-    checksums = in_threads(copy, {(file, band): size_of(band) for file, band in places}, on_progress)
-    return {name: _described(file, checksums) for name, file in files.items()}
+    items.sort(key=lambda item: (item[0], item[1].name, _start(item[1])))
+    checksums = in_threads(copy, {(kind, band): size_of(band) for kind, band in items}, on_progress)
+    return {
+        name: _described(kind, {band: checksums[kind, band] for band in bands}, writer)
+        for name, (kind, bands, writer) in files.items()
+    }
 
 
-def _described(file: _File, checksums: Mapping[tuple[_File, Piece], int]) -> ShardFile:
+def _described(kind: Kind, checksums: Mapping[Piece, int], writer: TensorFileWriter) -> ShardFile:
     pieces = tuple(
-        StoredPiece(tensor=band.name, start=_start(band), shape=band.shape, crc32=checksums[file, band])
-        for band in file.bands
+        StoredPiece(tensor=band.name, start=_start(band), shape=band.shape, crc32=crc32)
+        for band, crc32 in checksums.items()
     )
-    header_crc32 = zlib.crc32(file.writer.header)
-    return ShardFile(kind=file.share.kind, bytes=file.writer.size, header_crc32=header_crc32, pieces=pieces)
+    return ShardFile(kind=kind, bytes=writer.size, header_crc32=zlib.crc32(writer.header), pieces=pieces)
 
 
 def _start(piece: Piece) -> tuple[int, ...]:

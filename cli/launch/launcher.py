@@ -32,14 +32,14 @@ def configure_torch() -> None:
 def tell_other_nodes(placement: Placement, problem: UserError) -> None:
     """That this one cannot start, and then ends it. They would otherwise wait for it, and not learn why."""
     if placement.nodes > 1 and not placement.rendezvous_id:
-        _meet_or_leave(_place_of(placement), read_timeouts().start, str(problem))
+        _meet_or_leave(_environment_of(placement), read_timeouts().start, str(problem))
 
 
 def launch(placement: Placement, command: Sequence[str], arguments: Sequence[str] = ()) -> NoReturn:
     """This process becomes torchrun's agent. `command` is what Python runs for each rank."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // placement.ranks_per_node)))
-    env, seconds = _place_of(placement), read_timeouts().start
+    env, seconds = _environment_of(placement), read_timeouts().start
     options: dict[str, object] = {"nproc-per-node": placement.ranks_per_node, "max-restarts": placement.max_restarts}
     meeting = None
     if placement.rendezvous_id:
@@ -85,7 +85,7 @@ def _meet_or_leave(env: LaunchEnvironment, seconds: int, problem: str | None = N
         leave(128 + signal.SIGINT)
 
 
-def _place_of(placement: Placement) -> LaunchEnvironment:
+def _environment_of(placement: Placement) -> LaunchEnvironment:
     node, nodes = placement.node_rank, placement.nodes
     return LaunchEnvironment(node, nodes, 0, node, nodes == 1, placement.master_address, placement.master_port or 0)
 

@@ -72,11 +72,8 @@ def merge(
     file_bytes: int | None = None,
 ) -> None:
     """Without a `dtype`, each tensor gets the source's. The adapters are added in their order, and rounded once."""
-    architecture, tensors, companions = (
-        model.architecture,
-        dict(model.weights.tensors),
-        companions or model.companions(),
-    )
+    architecture, tensors = model.architecture, dict(model.weights.tensors)
+    companions = companions or model.companions()
     if any(adapter.tuning.unties for adapter in adapters):
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         tensors |= {name: replace(tensors[embedding], names=(name,)) for name in (embedding, head)}

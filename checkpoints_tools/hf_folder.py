@@ -135,24 +135,16 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return values
 
 
-def companion_files(folder: Path) -> list[Path]:
-    """The config, tokenizer and code files."""
-    return [
-        path
-        for path in sorted(folder.iterdir())
-        if path.is_file() and path.name != ADAPTER_CONFIG
-        if any(fnmatch(path.name, pattern) for pattern in COMPANION_PATTERNS)
-    ]
-
-
 def describing_files(folder: Path) -> list[Path]:
-    """All that `read_companions` reads."""
-    return [*companion_files(folder), *sorted(folder.glob(NAMED_TEMPLATES))]
+    """All that `read_companions` reads: the config, tokenizer and code files, and the named chat templates."""
+    files = [path for path in sorted(folder.iterdir()) if path.is_file() and path.name != ADAPTER_CONFIG]
+    companions = [path for path in files if any(fnmatch(path.name, pattern) for pattern in COMPANION_PATTERNS)]
+    return [*companions, *sorted(folder.glob(NAMED_TEMPLATES))]
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
     """By file name. What is saved has no subfolders, so named chat templates move into the tokenizer's config."""
-    files = {path.name: path.read_bytes() for path in companion_files(folder)}
+    files = {path.name: path.read_bytes() for path in describing_files(folder) if path.parent == folder}
     if any(folder.glob(NAMED_TEMPLATES)):
         templates = jinja_templates(folder)
         config = read_json_object(folder / TOKENIZER_CONFIG) if TOKENIZER_CONFIG in files else {}

@@ -20,10 +20,10 @@ class HFWeights:
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._folder, self._architecture = folder, architecture
-        self._files = MappedFiles()
+        self.paths, self._files = _weight_files(folder), MappedFiles()
         self._file_of: dict[str, Path] = {}
         self.tensors: dict[str, SourceTensor] = {}
-        for path in _weight_files(folder):
+        for path in self.paths:
             self._add_file(path)
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         if architecture.tied and (as_head := self.tensors.pop(head, None)):
@@ -32,10 +32,6 @@ class HFWeights:
                 raise self._not_tied(head)
             self.tensors[embedding] = SourceTensor(tied.shape, tied.dtype, tuple(dict.fromkeys([*tied.names, head])))
         check_holds_model(folder, self.tensors, architecture)
-
-    @property
-    def paths(self) -> list[Path]:
-        return sorted(set(self._file_of.values()))
 
     def dtype_of(self, name: str) -> torch.dtype:
         return dtype_named(self.tensors[name].dtype)

@@ -14,7 +14,7 @@ from ..parallel.shards import Piece
 from .adapters.adapter import Adapter
 from .adapters.merging import merged
 from .adapters.rounding import is_as_fine
-from .hf_folder import CONFIG, MODEL_CARD, locate_model, read_companions, read_json_object, refuse_adapter
+from .hf_folder import CONFIG, MODEL_CARD, read_companions, read_json_object, refuse_adapter
 from .hf_reader import HFWeights
 from .shards.manifest import holds_shards, read_manifest
 from .shards.reader import ShardReader, describe_lacking
@@ -63,10 +63,6 @@ class StoredModel:
                 f"The shards in {', '.join(map(str, self.folders))} are not whole: {describe_lacking(lacking)} is "
                 "missing or cut off. Nodes that share no disk each hold a part: bring the folders of all of them."
             )
-
-
-def locate_models(names: Sequence[str]) -> list[Path]:
-    return [locate_model(name, weights=True, called="The model") for name in names]
 
 
 def open_stored_model(

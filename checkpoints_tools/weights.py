@@ -1,6 +1,5 @@
 """What Hugging Face files and shards have in common: named whole tensors that are read piece by piece."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -93,13 +92,12 @@ def unused_tensors(weights: Weights, architecture: Architecture) -> list[str]:
 
 def in_threads(work: Callable[[Item], Result], sizes: Mapping[Item, int], on_progress: Progress) -> dict[Item, Result]:
     """Does `work` on every item of `sizes`, about in order. The first error cancels the rest."""
-    total, results = sum(sizes.values()), {}
+    done, total, results = 0, sum(sizes.values()), {}
     threads = ThreadPoolExecutor(THREADS)
     try:
-        for item, result, done in zip(
-            sizes, threads.map(work, sizes), itertools.accumulate(sizes.values()), strict=True
-        ):
+        for item, result in zip(sizes, threads.map(work, sizes), strict=True):
             results[item] = result
+            done += sizes[item]
             on_progress(done, total)
     finally:
         threads.shutdown(cancel_futures=True)

@@ -6,13 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ..checkpoints_tools.convert import convert, merge
-from ..checkpoints_tools.stored_model import (
-    StoredModel,
-    locate_models,
-    open_stored_model,
-    recorded_family,
-    warnings_about,
-)
+from ..checkpoints_tools.hf_folder import locate_model
+from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, recorded_family, warnings_about
 from ..checkpoints_tools.verify import Comparison, compare
 from ..checkpoints_tools.weights import Progress, dtype_name, dtype_named
 from ..errors import UserError
@@ -29,7 +24,7 @@ _say = Display(visible=True).say
 def run_convert(options: argparse.Namespace) -> None:
     if (options.nodes is None) != (options.node_rank is None) or (options.node_rank or 0) >= (options.nodes or 1):
         raise UserError("For one node's share, give both --nodes N and a --node-rank from 0 to N - 1.")
-    model = _open(locate_models(options.source), options.model_family)
+    model = _open(_locate(options.source), options.model_family)
     architecture, out = model.architecture, Path(options.out).expanduser()
     if options.tp > architecture.max_tensor_ranks or options.pp > architecture.layers:
         raise UserError(
@@ -44,7 +39,7 @@ def run_convert(options: argparse.Namespace) -> None:
 
 
 def run_merge(options: argparse.Namespace) -> None:
-    model = _open(locate_models(options.shards), options.model_family)
+    model = _open(_locate(options.shards), options.model_family)
     out, weights = Path(options.out).expanduser(), model.weights
     with phases() as phase:
         merge(model, out, options.dtype and dtype_named(options.dtype), phase("Merging"))
@@ -56,7 +51,7 @@ def run_merge(options: argparse.Namespace) -> None:
 
 
 def run_verify(options: argparse.Namespace) -> None:
-    folders = locate_models([options.a, options.b])
+    folders = _locate([options.a, options.b])
     likely = next(filter(None, map(recorded_family, folders)), None)
     a, b = (_open([folder], options.model_family, likely) for folder in folders)
     with phases() as phase:
@@ -65,6 +60,10 @@ def run_verify(options: argparse.Namespace) -> None:
     if not comparison.within(options.tolerance):
         raise SystemExit("The models differ" + (f" by more than {options.tolerance:g}." if options.tolerance else "."))
     _say("The models are the same" + (f" within {options.tolerance:g}." if options.tolerance else "."))
+
+
+def _locate(names: Sequence[str]) -> list[Path]:
+    return [locate_model(name, weights=True, called="The model") for name in names]
 
 
 def _open(folders: Sequence[Path], model_family: str | None, likely_family: str | None = None) -> StoredModel:

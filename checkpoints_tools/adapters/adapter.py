@@ -59,6 +59,8 @@ class Adapter:
         modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]
         config, own = _read_config(self.config, folder), {name for name in self._keys if not is_lora(name)}
         self.lora, self.provenance = config.lora(modules), read_provenance(self._path)
+        # That it was trained in, as far as is known.
+        self.precision = dtype_named(self.provenance.precision) if self.provenance else torch.float32
         self.tuning = lora_tuning(architecture, self.lora, own)
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         # The trained embedding is then the head too, and PEFT stores it as both.
@@ -77,11 +79,6 @@ class Adapter:
                 )
         if not modules:
             raise UserError(f"{self._path} holds no LoRA matrices. Give the folder of a trained adapter.")
-
-    @property
-    def precision(self) -> torch.dtype:
-        """That it was trained in, as far as is known."""
-        return dtype_named(self.provenance.precision) if self.provenance else torch.float32
 
     def holds(self, name: str) -> bool:
         return name in self._keys or name in self.copies
@@ -109,9 +106,8 @@ class Adapter:
 
 def lora_tuning(architecture: Architecture, lora: Lora, own_tensors: Iterable[str]) -> Tuning:
     own, names = frozenset(own_tensors), architecture.names
-    return Tuning(
-        own, lora, unties=architecture.tied and bool({f"{names.embedding}.weight", f"{names.head}.weight"} & own)
-    )
+    unties = architecture.tied and bool({f"{names.embedding}.weight", f"{names.head}.weight"} & own)
+    return Tuning(own, lora, unties=unties)
 
 
 def new_config(config: AdapterConfig, targets: Iterable[str], modules_to_save: Iterable[str]) -> dict[str, Any]:
@@ -132,9 +128,8 @@ def config_file(config: Mapping[str, Any]) -> dict[str, bytes]:
 
 def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture, provenance: Provenance) -> dict[str, bytes]:
     stored = {_PREFIX + architecture.names.in_transformers(name): value for name, value in tensors.items()}
-    return {
-        ADAPTER_WEIGHTS[0]: file_content(dict(sorted(stored.items())), {METADATA_KEY: provenance.model_dump_json()})
-    }
+    metadata = {METADATA_KEY: provenance.model_dump_json()}
+    return {ADAPTER_WEIGHTS[0]: file_content(dict(sorted(stored.items())), metadata)}
 
 
 def _read_config(values: Mapping[str, Any], folder: Path) -> AdapterConfig:

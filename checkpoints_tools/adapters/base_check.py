@@ -61,10 +61,11 @@ def check_bases(model: ModelSample, adapters: Sequence[Adapter], key: str, insis
                 )
         elif not _is_its_base(known, model, before):
             parents = [parent.name for parent in known.parents]
+            fingerprints = {parent.fingerprint for parent in known.parents}
             given = " + ".join([model.name, *(str(each.folder) for each in before)])
             trained_on = " + ".join([known.model, *parents])
             difference = f"{adapter.folder} was trained on {trained_on}, and is applied to other weights: {given}."
-            if _is_its_base(known, model, [each for each in before if known.has_parent(each.fingerprint())]):
+            if _is_its_base(known, model, [each for each in before if each.fingerprint() in fingerprints]):
                 notices.append(f"Warning: {difference}")  # a sum of adapters, each on its own base
             else:
                 listed = ",".join([*parents, str(adapter.folder)])

@@ -37,9 +37,6 @@ class Provenance(BaseModel):
     precision: Literal["float32", "bfloat16", "float16"]
     markup: dict[str, Any] | None  # the job's keys; None if it never saw a conversation
 
-    def has_parent(self, fingerprint: str) -> bool:
-        return any(parent.fingerprint == fingerprint for parent in self.parents)
-
 
 def read_provenance(path: Path) -> Provenance | None:
     text = read_metadata(path).get(METADATA_KEY)

@@ -41,9 +41,8 @@ def load_pieces(shards: ShardReader, wanted: Sequence[tuple[Kind, Piece, Tensor]
 
 def _exchange(shards: ShardReader, remote: Sequence[tuple[Chunk, Piece, Tensor]], control: Control) -> None:
     """All ranks go through one list of transfers in one order, so the earliest that is left can always happen."""
-    requests = control.gather(
-        [[chunk.number, [[axis.start, axis.stop] for axis in part.box]] for chunk, part, _ in remote]
-    )
+    own = [[chunk.number, [[axis.start, axis.stop] for axis in part.box]] for chunk, part, _ in remote]
+    requests = control.gather(own)
     files_by_rank = [set(files) for files in control.gather(list(shards.paths))]
     owners = {name: [rank for rank, has in enumerate(files_by_rank) if name in has] for name in shards.manifest.files}
     failure = None

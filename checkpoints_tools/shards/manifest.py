@@ -127,9 +127,8 @@ def _first_problem(manifest: Manifest) -> str | None:
     for kind, (name, tensor) in itertools.product(manifest.kinds, manifest.tensors.items()):
         if tensor.dtype not in TYPE_CODES:
             return f"{name} has the unknown type {tensor.dtype}"
-        if (kind == "weights" or name in trained) and not _covers_once(
-            pieces[kind, name], Piece.of(name, tensor.shape)
-        ):
+        is_stored = kind == "weights" or name in trained
+        if is_stored and not _covers_once(pieces[kind, name], Piece.of(name, tensor.shape)):
             return f"its pieces do not cover every element of {name} ({kind}) once"
     return None
 

@@ -1,5 +1,6 @@
 """Reads any piece from shards in any layout. No value is given out before its checksum is checked."""
 
+import functools
 import threading
 import zlib
 from collections import defaultdict
@@ -13,7 +14,7 @@ from torch import Tensor
 from ...errors import UserError
 from ...parallel.shards import Piece
 from ..tensor_files import MappedFiles, checksum, header_checksum
-from ..weights import Kind, Progress, SourceTensor, dtype_named, in_threads
+from ..weights import Kind, Progress, dtype_named, in_threads
 from .manifest import Manifest, read_manifest
 
 
@@ -33,7 +34,7 @@ class ShardReader:
     """`folders` have some of the manifest's files, or all, or none."""
 
     def __init__(self, manifest: Manifest, folders: Sequence[Path]) -> None:
-        self.manifest, self._folders = manifest, folders
+        self.manifest, self.tensors, self._folders = manifest, manifest.tensors, folders
         self.paths = {
             name: folder / name
             for folder in reversed(folders)
@@ -47,7 +48,7 @@ class ShardReader:
                 self.chunks.append(Chunk(len(self.chunks), name, manifest.piece(stored), stored.crc32))
                 self._chunks_of[file.kind, stored.tensor].append(self.chunks[-1])
         self._mapped = MappedFiles()
-        self._sound_headers: set[str] = set()
+        self._header_checksum = functools.cache(header_checksum)
 
     @classmethod
     def open(cls, folders: Sequence[Path]) -> "ShardReader":
@@ -59,10 +60,6 @@ class ShardReader:
                     "conversions. Give the same checkpoint's folder from each node."
                 )
         return cls(manifest, folders)
-
-    @property
-    def tensors(self) -> Mapping[str, SourceTensor]:
-        return self.manifest.tensors
 
     def dtype_of(self, name: str) -> torch.dtype:
         return dtype_named(self.manifest.piece_dtype or self.tensors[name].dtype)
@@ -116,10 +113,8 @@ class ShardReader:
         with chunk.checking:
             if chunk.checked:
                 return
-            if chunk.file not in self._sound_headers:
-                if header_checksum(path) != self.manifest.files[chunk.file].header_crc32:
-                    raise _damaged(path, "its header")
-                self._sound_headers.add(chunk.file)
+            if self._header_checksum(path) != self.manifest.files[chunk.file].header_crc32:
+                raise _damaged(path, "its header")
             value = self._mapped.view(path, str(chunk.piece))
             expected = (chunk.piece.shape, self.dtype_of(chunk.piece.name), chunk.crc32)
             if (value.shape, value.dtype, checksum(value)) != expected:

@@ -1,18 +1,21 @@
 """The `shardline` command."""
 
 import gc
+import io
+import logging
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
 from ..watch.terminal import printable
-from .checkpoint_arguments import COMMANDS, read_arguments
 from .launch.hostfile import names_hosts
-from .plan_arguments import read_plan_arguments
-from .terminal import make_output_printable
+from .options import CHECKPOINT_COMMANDS, read_checkpoint_options, read_plan_options
 
 JOB_COMMANDS = ("train", "preview", "export")
+_format_warning = warnings.formatwarning
 
 USAGE = """\
 usage: shardline train [JOB.yaml] [key=value | --key value | --flag]...
@@ -40,7 +43,7 @@ The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTE
 def main(arguments: Sequence[str] | None = None, worker_command: Sequence[str] = ("-m", "shardline", "train")) -> None:
     """`worker_command` is what torchrun runs for each rank, before the job's arguments."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
-    make_output_printable()
+    _make_output_printable()
     try:
         _run(command, rest, worker_command)
     except UserError as error:
@@ -54,13 +57,13 @@ def main(arguments: Sequence[str] | None = None, worker_command: Sequence[str] =
 
 def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) -> None:
     """The imports are late, as torch takes seconds."""
-    if command in COMMANDS:
-        options = read_arguments(command, arguments)
+    if command in CHECKPOINT_COMMANDS:
+        options = read_checkpoint_options(command, arguments)
         from .checkpoints import run_convert, run_merge, run_verify
 
         {"convert": run_convert, "merge": run_merge, "verify": run_verify}[command](options)
     elif command == "plan":
-        options, job = read_plan_arguments(arguments)
+        options, job = read_plan_options(arguments)
         from .plan import run_plan
 
         run_plan(options, job)
@@ -95,3 +98,20 @@ def _run(command: str, arguments: Sequence[str], worker_command: Sequence[str]) 
         gc.freeze()
         gc.enable()
         run_train(arguments, worker_command)
+
+
+def _make_output_printable() -> None:
+    """Keeps users' text plain in what Python and libraries print: logs, warnings and tracebacks.
+
+    Not by wrapping the streams, as the libraries' progress bars need their own escape codes.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.setLogRecordFactory(_LogRecord)
+    warnings.formatwarning = lambda *arguments, **options: printable(_format_warning(*arguments, **options))
+    sys.excepthook = lambda *failure: sys.stderr.write(printable("".join(traceback.format_exception(*failure))))
+
+
+class _LogRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return printable(super().getMessage())

@@ -5,12 +5,19 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
 
 from ..corpus.datasets.sources import find_sources
 from ..corpus.prepare import prepare_corpus
 from ..corpus.tokenized_path import saved_sources
 from ..errors import UserError
-from ..planner.cost.zero3 import zero3
+from ..planner import units
+from ..planner.cost.estimate import Estimate
+from ..planner.cost.zero3 import Zero3, zero3
 from ..planner.report.advice import on_fewer_nodes, ranked, remarks, what_is_short
 from ..planner.report.wording import describe_plan, describe_prediction
 from ..planner.search.fastest import fastest_plans, smallest_plan
@@ -18,21 +25,24 @@ from ..planner.search.layouts import check_constraints
 from ..planner.spec.cluster import Cluster
 from ..planner.spec.hardware import described_cluster, named_gpu
 from ..planner.spec.workload import Workload
-from ..planner.units import read_rate, read_size
 from ..runtime.display import Display
 from ..training.config.settings import Settings
 from ..training.inputs.job_plan import job_constraints, job_workload
 from ..training.inputs.model import Model, follow_adapters, open_model
 from ..training.job_keys import read_settings
-from ..training.rehearsal import Rehearser
+from ..training.rehearsal import Rehearsal, Rehearser
 from ..watch.terminal import printable
 from .arguments import read_job
 from .launch.launcher import configure_torch
-from .plan_output import describe_rehearsal, layout_entry, print_table
 
 LAYOUTS_SHOWN = 5
 ROWS_READ = 2000  # of each dataset
 NO_DATASET = "\0"
+TABLE_WIDTH = 132
+HEADINGS = (
+    *("", "Nodes", "Between\nnodes", "Step", "Tokens/s", "Link bytes\na step"),
+    *("GPU\nmemory", "Host\nmemory", "With a save in\nthe background"),
+)
 
 
 def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
@@ -58,15 +68,15 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     rival = zero3(workload, cluster, settings.per_device_train_batch_size)
     chosen = (on_all or ranking)[0]
     if not options.json:
-        print_table(ranking, rival, cluster)
+        _print_table(ranking, rival, cluster)
     say(describe_plan(chosen.plan), describe_prediction(chosen), *remarks(chosen, fewer if on_all else [], constraints))
-    result = {"layouts": list(map(layout_entry, ranking)), "zero3": rival._asdict()}
+    result = {"layouts": list(map(_layout_entry, ranking)), "zero3": rival._asdict()}
     if options.rehearse:
         configure_torch()
         rehearser, rehearsals = Rehearser(settings, chosen), []
         for rank in rehearser.ranks(options.rank):
             rehearsals.append(rehearser.run(rank))
-            say(describe_rehearsal(rehearsals[-1]))
+            say(_describe_rehearsal(rehearsals[-1]))
         result["rehearsals"] = [rehearsal._asdict() for rehearsal in rehearsals]
     if options.json:
         print(json.dumps(result, indent=2))
@@ -83,10 +93,10 @@ def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
     gpus = [named_gpu(name.strip()) for name in options.gpu.split(",")]
     if len(gpus) not in (1, options.nodes):
         raise UserError(f"--gpu has {len(gpus)} names for --nodes {options.nodes}. Give one, or one for each node.")
-    network, inside = (read_rate(text) if text else None for text in (options.link, options.gpu_link))
+    network, inside = (units.read_rate(text) if text else None for text in (options.link, options.gpu_link))
     gpus *= options.nodes // len(gpus)
     cluster = described_cluster(gpus, options.gpus_per_node, settings.dtype.itemsize, network, inside)
-    return cluster if options.host_memory is None else cluster.with_host_memory(read_size(options.host_memory))
+    return cluster if options.host_memory is None else cluster.with_host_memory(units.read_size(options.host_memory))
 
 
 def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Workload, str]:
@@ -122,3 +132,60 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
     if has_more and not workload.uniform and longest > workload.longest:
         return replace(workload, longest=longest), f"{found} Memory is for later rows of up to `cutoff_len`."
     return workload, found
+
+
+def _layout_entry(estimate: Estimate) -> dict[str, Any]:
+    """These fields of the JSON are documented, and stay."""
+    layout, hosts = estimate.plan.layout, estimate.host_bytes_by_node.values()
+    return {
+        "tp": layout.tp,
+        "pp": layout.pp,
+        "dp": layout.dp,
+        "nodes": estimate.nodes,
+        "step_seconds": estimate.step_seconds,
+        "peak_gpu_bytes": round(max(estimate.peak_bytes)),
+        "link_bytes": round(estimate.link_bytes),
+        "sent_bytes": round(estimate.sent_bytes),
+        "host_bytes": round(max(host.needed for host in hosts)),
+        "host_bytes_saving": round(max(map(sum, hosts))),
+        "plan": estimate.plan.to_json(),
+    }
+
+
+def _print_table(ranking: Sequence[Estimate], rival: Zero3, cluster: Cluster) -> None:
+    tokens = ranking[0].candidate.workload.tokens
+    table = Table(*(Column(name, justify="right" if name else "left") for name in HEADINGS), box=box.SIMPLE_HEAD)
+
+    def speed(seconds: float, link_bytes: float) -> list[str]:
+        return [units.seconds(seconds), f"{tokens / seconds:,.0f}", units.size(link_bytes) if link_bytes else ""]
+
+    def cells(estimate: Estimate) -> tuple[str, ...]:
+        entry = _layout_entry(estimate)
+        return (
+            f"{estimate.plan.layout}{', offloading' * estimate.plan.offloads}",
+            str(estimate.nodes),
+            ", ".join(estimate.candidate.routes.crossing),
+            *speed(estimate.step_seconds, estimate.link_bytes),
+            *(units.gibibytes(entry[key]) for key in ("peak_gpu_bytes", "host_bytes", "host_bytes_saving")),
+        )
+
+    for row in dict.fromkeys(map(cells, ranking)):  # two orders of the ranks can come to the same
+        table.add_row(*row)
+    nodes = len(cluster.node_sizes)
+    table.add_row("ZeRO-3, at best", str(nodes), "weights" * (nodes > 1), *speed(*rival))
+    Console(width=TABLE_WIDTH, highlight=False).print(table)
+
+
+def _describe_rehearsal(rehearsal: Rehearsal) -> str:
+    memory = ""
+    if rehearsal.peak_gpu_bytes is not None:
+        predicted = units.gibibytes(rehearsal.predicted_peak_gpu_bytes)
+        host, predicted_host = map(units.gibibytes, (rehearsal.host_bytes, rehearsal.predicted_host_bytes))
+        memory = f"{units.gibibytes(rehearsal.peak_gpu_bytes)} at the peak (predicted: {predicted}), "
+        memory += f"{host} of host memory (predicted: {predicted_host}), and "
+    return (
+        f"Rehearsed rank {rehearsal.rank}, of stage {rehearsal.stage}, on this {rehearsal.device}: {memory}"
+        f"{units.seconds(rehearsal.compute_seconds)} of compute a step "
+        f"(predicted for it: {units.seconds(rehearsal.predicted_compute_seconds)}). The links and the other stages "
+        f"are predicted to add {units.seconds(rehearsal.predicted_link_seconds)}."
+    )

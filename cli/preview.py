@@ -1,18 +1,19 @@
 """`shardline preview`: what a job's rows become, without loading a weight."""
 
+import functools
 import itertools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from contextlib import suppress
 
 import numpy as np
 
 from ..corpus.batches.examples import Examples
 from ..corpus.prepare import check_datasets
 from ..corpus.rows.example import IGNORED_LABEL, Example
-from ..corpus.text.tokenizer_kinds import open_tokenizer, tokenizer_files
+from ..corpus.text.tokenizer_kinds import Tokenizer, open_tokenizer, tokenizer_files
 from ..corpus.tokenized_path import saved_sources
 from ..runtime.display import Display
 from ..training.inputs.model import follow_adapters, open_corpus, open_model
@@ -50,7 +51,7 @@ def run_preview(arguments: Sequence[str]) -> None:
     splits += [("Validation", corpus.validation, VALIDATION_SHOWN)] if corpus.validation else []
     _say(*notices, *corpus.notices, *(f"{name}: {examples.account()}." for name, examples, _ in splits))
     _say("", f"Trained tokens stand between {OPEN} and {CLOSE}. The order is that before shuffling.")
-    decode = _decoder(model.folder)
+    decode = functools.partial(_decode, open_tokenizer(model.folder) if tokenizer_files(model.folder) else None)
     for name, examples, count in splits:
         _say(*_shown(name, examples, count, settings.wanted.paired, decode))
 
@@ -91,21 +92,11 @@ def _shortened(text: str) -> str:
     return f"{text[: LONGEST_RUN // 2]} (... {len(text) - LONGEST_RUN:,} characters ...) {text[-LONGEST_RUN // 2 :]}"
 
 
-def _decoder(folder: Path) -> Decode:
-    def numbers(ids: list[int]) -> str:
-        return "".join(f"{token} " for token in ids)
-
-    if not tokenizer_files(folder):
-        return numbers
-    tokenizer = open_tokenizer(folder)
-
-    def decode(ids: list[int]) -> str:
-        try:
+def _decode(tokenizer: Tokenizer | None, ids: list[int]) -> str:
+    if tokenizer is not None:
+        with suppress(KeyError, IndexError):  # the embedding has more rows than the tokenizer has tokens
             return tokenizer.decode(ids)
-        except (KeyError, IndexError):  # the embedding has more rows than the tokenizer has tokens
-            return numbers(ids)
-
-    return decode
+    return "".join(f"{token} " for token in ids)
 
 
 def _say(*lines: str) -> None:

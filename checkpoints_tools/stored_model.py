@@ -108,6 +108,12 @@ def open_weights(folders: Sequence[Path], architecture: Architecture) -> Weights
     if not holds_shards(folders[0]):
         return HFWeights(folders[0], architecture)
     refuse_adapter(folders[0])
-    shards = ShardReader.open(folders)
-    check_holds_model(folders[0], shards.tensors, architecture)
-    return shards
+    manifest = read_manifest(folders[0])
+    for folder in folders[1:]:
+        if read_manifest(folder).sha256 != manifest.sha256:
+            raise UserError(
+                f"{folders[0]} and {folder} are not parts of one whole: they come from different saves or "
+                "conversions. Give the same checkpoint's folder from each node."
+            )
+    check_holds_model(folders[0], manifest.tensors, architecture)
+    return ShardReader(manifest, folders)

@@ -1,4 +1,4 @@
-"""The options of `convert`, `merge`, `verify` and `plan`. Reading them needs no torch, so help and mistakes show at once."""
+"""The options of `convert`, `merge`, `verify` and `plan`. They need no torch, so help and mistakes show at once."""
 
 import argparse
 import functools

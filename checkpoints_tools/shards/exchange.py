@@ -11,7 +11,7 @@ from ...errors import UserError
 from ...parallel.comm.control import Control
 from ...parallel.shards import Piece
 from ..weights import Kind
-from .reader import Chunk, ShardReader, describe_lacking
+from .reader import ShardReader, StoredBand, describe_lacking
 
 
 def check_ranks_have_all(shards: ShardReader, kinds: Collection[Kind], control: Control, name: str) -> None:
@@ -26,22 +26,22 @@ def check_ranks_have_all(shards: ShardReader, kinds: Collection[Kind], control: 
 
 def load_pieces(shards: ShardReader, wanted: Sequence[tuple[Kind, Piece, Tensor]], control: Control) -> None:
     """Fills each tensor with its piece. Some rank must have every file."""
-    remote: list[tuple[Chunk, Piece, Tensor]] = []
+    remote: list[tuple[StoredBand, Piece, Tensor]] = []
     with control.together():
         for kind, piece, destination in wanted:
-            for chunk, part in shards.parts(piece, kind):
+            for band, part in shards.parts(piece, kind):
                 target = destination[part.slices_in(piece)]
-                if chunk.file in shards.paths:
-                    target.copy_(shards.read_part(chunk, part))
+                if band.file in shards.paths:
+                    target.copy_(shards.read_part(band, part))
                 else:
-                    remote.append((chunk, part, target))
+                    remote.append((band, part, target))
     with control.together():
         _exchange(shards, remote, control)
 
 
-def _exchange(shards: ShardReader, remote: Sequence[tuple[Chunk, Piece, Tensor]], control: Control) -> None:
+def _exchange(shards: ShardReader, remote: Sequence[tuple[StoredBand, Piece, Tensor]], control: Control) -> None:
     """All ranks go through one list of transfers in one order, so the earliest that is left can always happen."""
-    own = [[chunk.number, [[axis.start, axis.stop] for axis in part.box]] for chunk, part, _ in remote]
+    own = [[band.number, [[axis.start, axis.stop] for axis in part.box]] for band, part, _ in remote]
     requests = control.gather(own)
     files_by_rank = [set(files) for files in control.gather(list(shards.paths))]
     owners = {name: [rank for rank, has in enumerate(files_by_rank) if name in has] for name in shards.manifest.files}
@@ -50,17 +50,17 @@ def _exchange(shards: ShardReader, remote: Sequence[tuple[Chunk, Piece, Tensor]]
         for receiver, request in enumerate(by_receiver):
             if request is None:
                 continue
-            chunk = shards.chunks[request[0]]
-            sender = owners[chunk.file][receiver % len(owners[chunk.file])]
+            band = shards.bands[request[0]]
+            sender = owners[band.file][receiver % len(owners[band.file])]
             if control.rank not in (sender, receiver):
                 continue
-            part = replace(chunk.piece, box=tuple(range(*ends) for ends in request[1]))
+            part = replace(band.piece, box=tuple(range(*ends) for ends in request[1]))
             dtype = shards.dtype_of(part.name)
             if control.rank == receiver:
                 remote[turn][2].copy_(control.receive(part.shape, dtype, sender))
                 continue
             try:
-                value = shards.read_part(chunk, part)
+                value = shards.read_part(band, part)
             except UserError as error:  # the receiver is waiting, and learns of it when the list is done
                 failure, value = failure or error, torch.zeros(part.shape, dtype=dtype)
             control.send(value, receiver)

@@ -29,25 +29,25 @@ def _in_own_folder(name: str) -> str:
 FileName = Annotated[str, AfterValidator(_in_own_folder)]
 
 
-class Schema(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
 
-class StoredPiece(Schema):
+class StoredPiece(StrictModel):
     tensor: str
     start: tuple[NonNegativeInt, ...]
     shape: tuple[PositiveInt, ...]
     crc32: int
 
 
-class ShardFile(Schema):
+class ShardFile(StrictModel):
     kind: Annotated[Kind, Field(pattern="^[a-z][a-z-]*$")]  # it starts the names of files
     bytes: int
     header_crc32: int
     pieces: tuple[StoredPiece, ...]
 
 
-class Manifest(Schema):
+class Manifest(StrictModel):
     format: Literal["shardline"] = "shardline"
     version: int = FORMAT_VERSION
     model_family: str

@@ -15,11 +15,11 @@ from ...errors import UserError
 from ...parallel.shards import Piece
 from ..tensor_files import MappedFiles, checksum, header_checksum
 from ..weights import Kind, Progress, dtype_named, in_threads
-from .manifest import Manifest, read_manifest
+from .manifest import Manifest
 
 
 @dataclass(eq=False)
-class Chunk:
+class StoredBand:
     """A piece as it is stored."""
 
     number: int
@@ -41,25 +41,14 @@ class ShardReader:
             for name, file in manifest.files.items()
             if (folder / name).is_file() and (folder / name).stat().st_size == file.bytes
         }
-        self.chunks: list[Chunk] = []
-        self._chunks_of: defaultdict[tuple[Kind, str], list[Chunk]] = defaultdict(list)
-        for name, file in sorted(manifest.files.items()):  # ranks name chunks to each other by number
+        self.bands: list[StoredBand] = []
+        self._bands_of: defaultdict[tuple[Kind, str], list[StoredBand]] = defaultdict(list)
+        for name, file in sorted(manifest.files.items()):  # ranks name bands to each other by number
             for stored in file.pieces:
-                self.chunks.append(Chunk(len(self.chunks), name, manifest.piece(stored), stored.crc32))
-                self._chunks_of[file.kind, stored.tensor].append(self.chunks[-1])
+                self.bands.append(StoredBand(len(self.bands), name, manifest.piece(stored), stored.crc32))
+                self._bands_of[file.kind, stored.tensor].append(self.bands[-1])
         self._mapped = MappedFiles()
         self._header_checksum = functools.cache(header_checksum)
-
-    @classmethod
-    def open(cls, folders: Sequence[Path]) -> "ShardReader":
-        manifest = read_manifest(folders[0])
-        for folder in folders[1:]:
-            if read_manifest(folder).sha256 != manifest.sha256:
-                raise UserError(
-                    f"{folders[0]} and {folder} are not parts of one whole: they come from different saves or "
-                    "conversions. Give the same checkpoint's folder from each node."
-                )
-        return cls(manifest, folders)
 
     def dtype_of(self, name: str) -> torch.dtype:
         return dtype_named(self.manifest.piece_dtype or self.tensors[name].dtype)
@@ -84,42 +73,42 @@ class ShardReader:
                 changes[name] = "changed" if path else "missing"
         return changes
 
-    def parts(self, piece: Piece, kind: Kind) -> list[tuple[Chunk, Piece]]:
-        """The chunks that hold `piece`, each with its part of it."""
-        overlaps = ((chunk, chunk.piece.overlap(piece)) for chunk in self._chunks_of[kind, piece.name])
-        return [(chunk, part) for chunk, part in overlaps if part.size]
+    def parts(self, piece: Piece, kind: Kind) -> list[tuple[StoredBand, Piece]]:
+        """The bands that hold `piece`, each with its part of it."""
+        overlaps = ((band, band.piece.overlap(piece)) for band in self._bands_of[kind, piece.name])
+        return [(band, part) for band, part in overlaps if part.size]
 
     def read(self, piece: Piece, kind: Kind = "weights") -> Tensor:
         parts = self.parts(piece, kind)
         if len(parts) == 1:
             return self.read_part(*parts[0])
         value = torch.empty(piece.shape, dtype=self.dtype_of(piece.name))
-        for chunk, part in parts:
-            value[part.slices_in(piece)] = self.read_part(chunk, part)
+        for band, part in parts:
+            value[part.slices_in(piece)] = self.read_part(band, part)
         return value
 
-    def read_part(self, chunk: Chunk, part: Piece) -> Tensor:
-        self._check(chunk)
-        return self._mapped.view(self.paths[chunk.file], str(chunk.piece), part.slices_in(chunk.piece))
+    def read_part(self, band: StoredBand, part: Piece) -> Tensor:
+        self._check(band)
+        return self._mapped.view(self.paths[band.file], str(band.piece), part.slices_in(band.piece))
 
     def check_all(self, on_progress: Progress) -> None:
         """Every byte of the files that are here."""
-        here = (chunk for chunk in self.chunks if chunk.file in self.paths)
-        sizes = {chunk: chunk.piece.size * self.dtype_of(chunk.piece.name).itemsize for chunk in here}
+        here = (band for band in self.bands if band.file in self.paths)
+        sizes = {band: band.piece.size * self.dtype_of(band.piece.name).itemsize for band in here}
         in_threads(self._check, sizes, on_progress)
 
-    def _check(self, chunk: Chunk) -> None:
-        path = self.paths[chunk.file]
-        with chunk.checking:
-            if chunk.checked:
+    def _check(self, band: StoredBand) -> None:
+        path = self.paths[band.file]
+        with band.checking:
+            if band.checked:
                 return
-            if self._header_checksum(path) != self.manifest.files[chunk.file].header_crc32:
+            if self._header_checksum(path) != self.manifest.files[band.file].header_crc32:
                 raise _damaged(path, "its header")
-            value = self._mapped.view(path, str(chunk.piece))
-            expected = (chunk.piece.shape, self.dtype_of(chunk.piece.name), chunk.crc32)
+            value = self._mapped.view(path, str(band.piece))
+            expected = (band.piece.shape, self.dtype_of(band.piece.name), band.crc32)
             if (value.shape, value.dtype, checksum(value)) != expected:
-                raise _damaged(path, str(chunk.piece))
-            chunk.checked = True
+                raise _damaged(path, str(band.piece))
+            band.checked = True
 
 
 def describe_lacking(lacking: Mapping[str, str]) -> str:

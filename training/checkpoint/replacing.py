@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
-from ...checkpoints_tools.shards.manifest import Schema
+from ...checkpoints_tools.shards.manifest import StrictModel
 from ...errors import UserError
 from .saved_state import STATE_FILE, Origin
 
@@ -51,7 +51,7 @@ class Result:
 UNKNOWN_MODEL = Result(Origin(run="", attempt=0, source=None), 0, Worth.FINISHED)
 
 
-class Overwrite(Schema):
+class Overwrite(StrictModel):
     """That a run was given `overwrite_output_dir`. It holds when the run resumes without the key."""
 
     run: str

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from ...checkpoints_tools.adapters.rounding import Rounding
-from ...checkpoints_tools.shards.manifest import Schema
+from ...checkpoints_tools.shards.manifest import StrictModel
 from ...corpus.batches.examples import Examples
 from ...corpus.batches.order import BatchOrder
 from ...optim.loss_scale import LossScale
@@ -48,7 +48,7 @@ class History(BaseModel):
         return self
 
 
-class DataIdentity(Schema):
+class DataIdentity(StrictModel):
     """The tokens are hashed whole. A sample is enough to tell whether they were cut into the same examples."""
 
     tokens_sha256: str
@@ -74,7 +74,7 @@ class DataIdentity(Schema):
         )
 
 
-class Origin(Schema):
+class Origin(StrictModel):
     run: str  # random; made at step 0, and kept on resuming
     attempt: int  # counts starts and resumptions: one more than any in output_dir, or in the checkpoint resumed from
     source: str | None  # the fingerprint of the weights at step 0; None for random ones
@@ -82,7 +82,7 @@ class Origin(Schema):
     ancestors: dict[str, int] = Field(default_factory=dict)  # the starts that led here, each with its step then
 
 
-class SavedState(Schema):
+class SavedState(StrictModel):
     origin: Origin
     step: NonNegativeInt
     updates: NonNegativeInt  # the steps that were not skipped

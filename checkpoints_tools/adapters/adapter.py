@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError
 from torch import Tensor
 
 from ...errors import UserError, describe_invalid
@@ -18,11 +18,11 @@ from ...models.shards import tensor_shapes
 from ...models.tuning import DOWN, UP, Lora, Tuning, is_lora
 from ...parallel.shards import Piece
 from ..hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
-from ..tensor_files import MappedFiles, file_content, list_tensors
+from ..tensor_files import MappedFiles, file_content, list_tensors, read_metadata
 from ..weights import dtype_named
-from .provenance import METADATA_KEY, Provenance, read_provenance
 
 _PREFIX = "base_model.model."
+METADATA_KEY = "shardline"  # in the file of weights, so it goes where they go, and is gone if PEFT writes them anew
 
 # Each makes the adapter compute something else than B x A, or changes the base model as it loads.
 _VARIANTS = """use_dora lora_bias fan_in_fan_out rank_pattern alpha_pattern layer_replication alora_invocation_tokens
@@ -46,6 +46,35 @@ class AdapterConfig(BaseModel):
         return Lora(frozenset(modules), self.r, scale, self.lora_dropout)
 
 
+class Relative(BaseModel):
+    """Another adapter."""
+
+    name: str
+    fingerprint: str
+
+
+class Signature(BaseModel):
+    """Of a model's weights. In one type two models are told apart exactly, and otherwise as far as rounding lets."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    dtype: str
+    sha256: str
+    values: bytes  # float32
+
+
+class Provenance(BaseModel):
+    """What an adapter records of how it was trained. docs/checkpoint-format.md describes it."""
+
+    model: str
+    weights: Signature | None  # the model's; None for random ones
+    parents: list[Relative]  # that were merged into it
+    base: Signature | None  # of the model with those
+    continues: list[Relative]  # its own earlier states
+    precision: Literal["float32", "bfloat16", "float16"]
+    markup: dict[str, Any] | None  # the job's keys; None if it never saw a conversation
+
+
 class Adapter:
     """Opening reads only the config and the header. The tensors that are stored decide which modules it adapts."""
 
@@ -58,7 +87,7 @@ class Adapter:
         self._keys = {architecture.names.published(key.removeprefix(_PREFIX)): key for key in stored}
         modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]
         config, own = _read_config(self.config, folder), {name for name in self._keys if not is_lora(name)}
-        self.lora, self.provenance = config.lora(modules), read_provenance(self._path)
+        self.lora, self.provenance = config.lora(modules), _read_provenance(self._path)
         # That it was trained in, as far as is known.
         self.precision = dtype_named(self.provenance.precision) if self.provenance else torch.float32
         self.tuning = lora_tuning(architecture, self.lora, own)
@@ -143,6 +172,14 @@ def _read_config(values: Mapping[str, Any], folder: Path) -> AdapterConfig:
             f"{folder / ADAPTER_CONFIG} is not plain LoRA:\n{problems}\nMerge it with PEFT, and give the merged model."
         )
     return config
+
+
+def _read_provenance(path: Path) -> Provenance | None:
+    text = read_metadata(path).get(METADATA_KEY)
+    try:
+        return Provenance.model_validate_json(text) if text else None
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged. Copy it again from its origin.\n{describe_invalid(error)}") from None
 
 
 def _size(shape: tuple[int, ...] | None) -> str:

@@ -15,9 +15,8 @@ from ...models.architecture import Architecture
 from ...models.shards import tensor_shapes
 from ...parallel.shards import Piece
 from ..weights import Weights, dtype_name, middle_row
-from .adapter import Adapter
+from .adapter import Adapter, Provenance, Signature
 from .merging import merged
-from .provenance import Provenance, Signature
 from .rounding import whole_rows
 
 VALUES_OF_A_TENSOR = 8

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ...checkpoints_tools import stored_model
-from ...checkpoints_tools.adapters.provenance import Provenance
+from ...checkpoints_tools.adapters.adapter import Provenance
 from ...checkpoints_tools.hf_folder import CONFIG, locate_model, read_companions
 from ...checkpoints_tools.weights import SourceTensor, Weights, dtype_name, unused_tensors
 from ...corpus.media.media_rows import VisionProcessor

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ...checkpoints_tools.adapters.adapter import Adapter
+from ...checkpoints_tools.adapters.adapter import Adapter, Provenance, Relative
 from ...checkpoints_tools.adapters.base_check import ModelSample, check_bases, sampled_pieces
-from ...checkpoints_tools.adapters.provenance import Provenance, Relative
 from ...checkpoints_tools.weights import dtype_name
 from ...models.architecture import Architecture
 from ...parallel.comm.control import Control

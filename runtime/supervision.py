@@ -19,7 +19,7 @@ from ..errors import UserError
 from ..watch.fault import Fault, show, tell_torchrun
 from ..watch.judge import Status
 from ..watch.line import Line
-from ..watch.stuck_agent import agent_without_restarts
+from ..watch.process import agent_without_restarts
 from ..watch.watcher import BEAT_SECONDS, SECONDS_FOR_A_VERDICT, SECONDS_TO_END, Setup
 from . import out_of_memory
 from .launch_environment import LaunchEnvironment, read_launch_environment

@@ -1,10 +1,15 @@
-"""What Linux tells of a rank's process."""
+"""A rank's process and its torchrun, as Linux shows them from outside."""
 
+import os
 import signal
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from .fault import Fault
 
+SECONDS_TO_COLLECT = 10
 _STATE, _PARENT, _FLAGS, _THREADS, _EXIT_CODE = 0, 1, 6, 17, 49  # fields of /proc/PID/stat, counted after the name
 _EXITING = 4  # a flag
 _HINTS = {
@@ -24,14 +29,6 @@ def is_dying(pid: int) -> bool:
     return bool(int(_field(pid, _FLAGS) or 0) & _EXITING)
 
 
-def is_uncollected(pid: int) -> bool:
-    return _field(pid, _STATE) == "Z" and _field(pid, _THREADS) == "1"
-
-
-def parent_of(pid: int) -> int | None:
-    return int(_field(pid, _PARENT) or 0) or None
-
-
 def death_of(pid: int, rank: int) -> Fault:
     """Linux keeps the status only until the launcher collects it."""
     status = int(_field(pid, _EXIT_CODE) or 0)
@@ -47,6 +44,39 @@ def ending(rank: int, status: int) -> Fault:
     if number in _REQUESTS:
         return Fault(rank, _REQUESTS[number], 128 + number)
     return Fault(rank, f"Its process was killed by {number.name}. {_HINTS.get(number, 'Its output may say why.')}")
+
+
+def agent_without_restarts() -> int | None:
+    """In a rank, its torchrun, unless that has a restart left, for which it may as well wait for the link."""
+    used, allowed = (os.environ.get(f"TORCHELASTIC_{name}") for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+    return os.getppid() if used is not None and used == allowed else None
+
+
+def end_if_stuck(agent: int, rank_pid: int) -> None:
+    """Ends a torchrun that can no longer end itself. Returns at once, as the rank exits only after its watcher.
+
+    With the c10d rendezvous it asks node 0 for news all the time. Across a dead link that call takes no signal and
+    lasts until TCP gives up, some 15 minutes later. The sign of it is that it does not collect its dead ranks.
+    """
+    if os.fork():
+        return
+    try:
+        deadline = time.monotonic() + SECONDS_TO_COLLECT
+        while _field(rank_pid, _PARENT) == str(agent):
+            if not _is_uncollected(rank_pid):
+                deadline = time.monotonic() + SECONDS_TO_COLLECT
+            elif time.monotonic() > deadline:
+                with suppress(OSError):
+                    print("Killing torchrun, which still waits for node 0.", file=sys.stderr, flush=True)
+                os.kill(agent, signal.SIGKILL)
+                break
+            time.sleep(0.05)
+    finally:
+        os._exit(0)
+
+
+def _is_uncollected(pid: int) -> bool:
+    return _field(pid, _STATE) == "Z" and _field(pid, _THREADS) == "1"
 
 
 def _field(pid: int, index: int) -> str:

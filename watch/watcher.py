@@ -16,9 +16,7 @@ from typing import Any, NamedTuple
 from .fault import Fault, Member, show, tell_torchrun
 from .judge import SECONDS_FOR_A_FIRST_CAUSE, Judge, Status
 from .line import Line
-from .pings import Pings
-from .process import death_of, is_dying, is_stopped
-from .stuck_agent import end_if_stuck
+from .process import death_of, end_if_stuck, is_dying, is_stopped
 
 BEAT_SECONDS = 0.5
 SECONDS_TO_END = 2  # for a rank, once it is told
@@ -34,6 +32,34 @@ class Setup(NamedTuple):
     token: str
     timeout: float
     agent: int | None  # torchrun, if it is to end with the rank
+
+
+class Pings:
+    """Datagrams between every two nodes, on the job's interface. Heartbeats only cover the route to node 0."""
+
+    def __init__(self, descriptor: int, token: str, rank: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(False)
+        self._token, self._rank = token, rank
+        self.addresses: dict[str, tuple[str, int]] = {}  # of one rank on each other node
+        self.heard: dict[int, float] = {}  # a rank that was never heard does not count: a firewall may drop UDP
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self) -> None:
+        for address in self.addresses.values():
+            with suppress(OSError):
+                self._socket.sendto(f"{self._token} {self._rank}".encode(), tuple(address))
+
+    def receive(self, now: float) -> None:
+        with suppress(OSError):
+            token, _, rank = self._socket.recv(256).decode(errors="replace").partition(" ")
+            if token == self._token and rank in self.addresses:
+                self.heard[int(rank)] = now
+
+    def stop(self) -> None:
+        self.addresses, self.heard = {}, {}
 
 
 class Watcher:

@@ -8,11 +8,10 @@ import os
 import socket
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from ..checkpoints_tools.owned_folder import WORK_FOLDER
 from .launch_environment import number
 
 LAUNCH_NOTE = "launch.json"  # in the work folder
@@ -39,13 +38,6 @@ def own_launchers() -> Launchers:
     if slurm_job := os.environ.get("SLURM_JOB_ID"):
         slurm = [f"slurm {slurm_job}"]
     return Launchers([*agents, *slurm], [*agents, *slurm * bool(number("SLURM_RESTART_COUNT"))])
-
-
-def read_launch_note(output: Path) -> dict[str, Any] | None:
-    try:
-        return Launch.model_validate_json((output / WORK_FOLDER / LAUNCH_NOTE).read_bytes()).model_dump()
-    except (FileNotFoundError, NotADirectoryError, ValidationError):
-        return None
 
 
 def continued_launch(notes: Iterable[Launch], launchers: Sequence[Launchers]) -> Launch | None:

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from ..errors import UserError
+from ..optim.optimizer import Optimizer
 from ..parallel.comm.control import Control
 from ..parallel.device import start_fusing, why_fusing_fails
 from ..planner.spec.cluster import Cluster, Device
 from ..planner.spec.hardware import nominal_cluster, nominal_device
-from .host_memory import spare_bytes, total_bytes
+from .host import spare_bytes, take_share_of_cores, total_bytes
 from .rendezvous.network import choose_interface, interface_in_use
 from .rendezvous.store import Server
 from .supervision import Supervision, unwatched
@@ -104,6 +105,13 @@ def _survey(control: Control, node: int, own: Device) -> Cluster:
         )
     obstacles = (f"on node {node}, {reason}" for node, reason in zip(nodes, reasons, strict=True) if reason)
     return nominal_cluster(nodes, devices, next(obstacles, None))
+
+
+def ready_for_offload(world: World, optimizer: Optimizer) -> tuple[Optimizer, list[str]]:
+    """All ranks call it together. Readies the CPUs to update offloaded state, and gives what to say."""
+    if world.cluster.on_gpu:
+        take_share_of_cores(world.control, world.node, world.local_size)
+    return optimizer.for_offload(world.control)
 
 
 def check_ranks_agree(world: World, items: Mapping[str, object]) -> None:

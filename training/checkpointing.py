@@ -1,10 +1,11 @@
 """A run's side of checkpoints: when one is due, what goes into it, and what a failure means."""
 
-import functools
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from rich.filesize import decimal
 
 from .. import __version__
 from ..checkpoints_tools.adapters.adapter import config_file
@@ -15,10 +16,10 @@ from ..runtime.world import World
 from .checkpoint.log_file import shortened
 from .checkpoint.output import export_bytes, trained_adapter
 from .checkpoint.replacing import Result, Worth
-from .checkpoint.save_points import save_steps, why_no_room
 from .checkpoint.saved_state import NEXT_EXAMPLES, STATE_FILE, DataIdentity, SavedState
 from .checkpoint.saver import Contents, Saver
-from .config.settings import Settings
+from .config.learning_rate import count_of
+from .config.settings import CheckpointKeys
 from .reporting.report import Report
 from .startup.start import Run
 
@@ -33,16 +34,13 @@ class Checkpointing:
     def __init__(self, world: World, run: Run, display: Display) -> None:
         settings = run.settings
         self._settings, self._run, self._display, self._control = settings, run, display, world.control
-        contents = _contents(settings, run)
+        contents = _contents(run)
         whole = [save.age for save in run.lineage.earlier_saves if not save.lacking]
         self._saver = Saver(world, run.output, contents, whole, settings.checkpoints_kept)
-        own_bytes, result_bytes = (
-            sum(held.piece.size for held in contents.held) * contents.dtype.itemsize,
-            export_bytes(settings, run.model),
-        )
+        self._export_bytes = export_bytes(settings, run.model)
+        self._own_bytes = sum(held.piece.size for held in contents.held) * contents.dtype.itemsize
         if run.model.method.tuning.lora and world.control.rank == 0:
-            own_bytes += result_bytes
-        self._why_no_room = functools.partial(why_no_room, run.output, world.control, own_bytes, result_bytes)
+            self._own_bytes += self._export_bytes
 
         steps = save_steps(settings, len(run.learning_rates), run.data.order.steps_per_epoch)
         self._due = {step for step in steps if step > run.lineage.history.whole_run.steps}
@@ -107,6 +105,20 @@ class Checkpointing:
                 raise UserError(f"No checkpoint can be saved: {reason}. Put that right, or set `save_strategy: no`.")
         return reason is None
 
+    def _why_no_room(self, checkpoints: int) -> str | None:
+        """Why some folder cannot take so many more, and node 0's the model too. The same on all ranks."""
+        output, control = self._run.output, self._control
+        sizes, reason = control.gather(self._own_bytes), output.obstacle
+        if output.kept:
+            one = sum(size for size, keeper in zip(sizes, output.keepers, strict=True) if keeper == control.rank)
+            spare = shutil.disk_usage(output.path).free - (self._export_bytes if control.rank == 0 else 0)
+            if one * checkpoints > spare:
+                reason = (
+                    f"a checkpoint takes {decimal(one)} of {output.path} on the node of rank {control.rank}, which "
+                    f"has {decimal(max(0, spare))} to spare"
+                )
+        return next(filter(None, control.gather(reason)), None)
+
     @contextmanager
     def _fatal_if_demanded(self) -> Iterator[None]:
         try:
@@ -117,8 +129,17 @@ class Checkpointing:
             self._display.say(f"Warning: training goes on WITHOUT A CHECKPOINT. {error}")
 
 
-def _contents(settings: Settings, run: Run) -> Contents:
-    model, engine = run.model, run.engine
+def save_steps(settings: CheckpointKeys, steps: int, steps_per_epoch: int) -> list[int]:
+    """Counted from 1. The last step is always one, unless nothing is saved."""
+    if settings.save_strategy == "no":
+        return []
+    intervals = {"steps": count_of(settings.save_steps, steps), "epoch": steps_per_epoch, "best": 0}
+    interval = intervals[settings.save_strategy]
+    return [*range(interval, steps, interval), steps] if interval > 0 else [steps]
+
+
+def _contents(run: Run) -> Contents:
+    settings, model, engine = run.settings, run.model, run.engine
     # The config of a model that is trained from scratch describes no weights yet.
     files = with_dtype(model.companions, settings.dtype) if settings.train_from_scratch else model.companions
     held = engine.state(["weights"] if settings.save_only_model else engine.kinds, each_once=True)
@@ -130,6 +151,5 @@ def _contents(settings: Settings, run: Run) -> Contents:
             held, dtype = engine.rounded_weights(), settings.dtype
         held += engine.frozen_weights(each_once=True)
     worth = Worth.WEIGHTS if settings.save_only_model else Worth.RESUMABLE
-    return Contents(
-        model.architecture.family, run.lineage.saved_tensors, files | run.reference.files(), dtype, held, worth
-    )
+    files = files | run.reference.files()
+    return Contents(model.architecture.family, run.lineage.saved_tensors, files, dtype, held, worth)

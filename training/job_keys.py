@@ -106,9 +106,8 @@ def _sort(group: type[KeyGroup], given: Mapping[str, object], wanted: Collection
             hint = "".join(f" Did you mean `{near}`?" for near in nearest)
             problems.append(f"  `{key}` is not a known key.{hint or ' Remove it.'}")
         elif str(value).lower() not in UNSUPPORTED[key]:
-            feature = (
-                f"{FEATURE_NAMES[key]} (`{written}: {value}`)" if key in FEATURE_NAMES else f"`{written}: {value}`"
-            )
+            line = f"`{written}: {value}`"
+            feature = f"{FEATURE_NAMES[key]} ({line})" if key in FEATURE_NAMES else line
             problems.append(f"  {feature} is not supported in this version. Remove the key.")
     try:
         settings = group.model_validate(honoured, context=REGISTRIES)

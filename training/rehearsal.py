@@ -24,9 +24,8 @@ from ..planner.cost import timing
 from ..planner.cost.estimate import Estimate
 from ..planner.spec.cluster import Link, Links
 from ..planner.spec.workload import MediaLoad, TokenCounts
-from ..runtime.host_cpus import ready_for_offload
 from ..runtime.launch_environment import read_launch_environment
-from ..runtime.world import join_world
+from ..runtime.world import join_world, ready_for_offload
 from .config.settings import Settings
 from .engine.engine import Engine
 from .objectives.registry import objective_of

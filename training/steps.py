@@ -22,7 +22,7 @@ from .objectives.registry import objective_of
 from .reporting.guards import SlowDecoding, ZeroGradients
 from .reporting.report import Report, StepRecord
 from .reporting.step_split import StepSplit
-from .reporting.timeline_files import PICTURE, TRACE, gather_rows, write_timeline
+from .reporting.timeline_files import PICTURE, TRACE, aligned_tracks, gather_spans, write_timeline
 from .startup.start import Run
 
 
@@ -102,9 +102,8 @@ class Steps:
         run, items = self._run, self._run.data.corpus.train
         if run.engine.pixels and items.have_media:
             indices = run.data.order.step_examples(step) if step < self._steps else []
-            run.engine.foresee(
-                [example for index in indices for example in items[index]], self._settings.examples_together
-            )
+            examples = [example for index in indices for example in items[index]]
+            run.engine.foresee(examples, self._settings.examples_together)
 
     def _learn(self, step: int, loss: Loss, learning_rate: float) -> StepResult:
         settings, engine, lora = self._settings, self._run.engine, self._run.model.method.tuning.lora
@@ -149,8 +148,8 @@ class Steps:
     def _write_timeline(self, spans: Sequence[Span]) -> None:
         world, output, layout, step = self._world, self._run.output, self._run.plan.layout, self._report.step
         self._saves.finish()  # a save under way works in the same folder
-        rows = gather_rows(spans, layout, world.cluster.node_of_rank, world.control)
+        tracks = aligned_tracks(gather_spans(spans, world.control), layout, world.cluster.node_of_rank)
         with world.control.together(), writing(f"the timeline in {output.path}"):
             if world.control.rank == 0 and output.kept:
-                write_timeline(output.kept, rows, f"Step {step:,}, {layout}")
+                write_timeline(output.kept, tracks, f"Step {step:,}, {layout}")
                 self._display.say(f"Wrote the timeline of step {step:,} to {output.path / PICTURE} and {TRACE}")

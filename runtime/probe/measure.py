@@ -2,10 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TypeVar
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -25,9 +25,7 @@ NCCL_TIMEOUT = timedelta(minutes=3)  # many jobs set `ddp_timeout` to years
 SAME_SPEED = 1.25  # devices of one kind within this factor differ only by noise
 
 Rings = Sequence[Sequence[int]]
-# Given the bytes that each rank is to send, makes the buffers and gives what starts the exchange and waits for it.
-Exchange = Callable[[int], Callable[[], object]]
-Key = TypeVar("Key")
+Transfer = Callable[[], object]  # has its buffers; a call starts it and waits for it
 
 
 class NcclFailed(UserError):
@@ -42,7 +40,8 @@ class Measurements:
 
     def applied_to(self, cluster: Cluster) -> Cluster:
         """The slowest link of each kind stands for all."""
-        inside, between = _slowest(self.inside, cluster.inside), _slowest(self.between, cluster.between)
+        inside = _slowest(self.inside.values()) if self.inside else cluster.inside
+        between = _slowest(self.between.values()) if self.between else cluster.between
         stream_rate = inside.stages.rate if self.inside else between.stages.stream_rate
         between = between._replace(stages=between.stages._replace(stream_rate=stream_rate))
         return replace(cluster, devices=_evened(self.devices), inside=inside, between=between)
@@ -62,14 +61,14 @@ def measure(world: World, dtype: torch.dtype, collectives_between: bool = True) 
     ranks = {node: [rank for rank, its in enumerate(cluster.node_of_rank) if its == node] for node in nodes}
     rings = {node: members for node, members in ranks.items() if members[1:]}
     by_rank = _links(world, list(rings.values()), cluster.on_gpu)
-    inside = {node: _together([by_rank[rank] for rank in members], 1) for node, members in rings.items()}
+    inside = {node: _slowest(by_rank[rank] for rank in members) for node, members in rings.items()}
 
-    lanes = list(zip(*ranks.values(), strict=False)) if nodes[1:] else []
-    by_rank = _links(world, lanes, cluster.on_gpu and collectives_between)
+    rails = list(zip(*ranks.values(), strict=False)) if nodes[1:] else []  # each has one rank of every node
+    by_rank = _links(world, rails, cluster.on_gpu and collectives_between)
     between = {
-        (nodes[place - 1], nodes[place]): _together([by_rank[lane[place]] for lane in lanes], len(lanes))
+        (nodes[place - 1], nodes[place]): _slowest((by_rank[rail[place]] for rail in rails), len(rails))
         for place in [*range(1, len(nodes)), 0]
-        if lanes
+        if rails
     }
     if cluster.on_gpu:
         torch.cuda.empty_cache()
@@ -82,7 +81,7 @@ def _links(world: World, rings: Rings, with_nccl: bool) -> list[Links]:
         return []
     control = world.control
     own = next((tuple(ring) for ring in rings if control.rank in ring), None)
-    stages = _time(control, _passing_on(own, control.rank) if own else _idle)
+    stages = _time(control, partial(_passing_on, own, control.rank) if own else _idle)
     try:
         collectives = _time_nccl(world, rings, own) if with_nccl else stages
     except dist.DistError as error:
@@ -95,28 +94,27 @@ def _links(world: World, rings: Rings, with_nccl: bool) -> list[Links]:
 
 
 def _time_nccl(world: World, rings: Rings, own: tuple[int, ...] | None) -> list[Link]:
-    exchange: Exchange = _idle
-    own_handle = None
+    group = None
     for ring in rings:
         handle = dist.new_group(list(ring), timeout=min(world.timeout, NCCL_TIMEOUT), backend="nccl")
         if own and tuple(ring) == own:
-            own_handle, exchange = handle, _gathering(Group(own, own.index(world.control.rank), handle), world.device)
-    links = _time(world.control, exchange)
-    if own_handle:  # not after a failure, when it would wait for its peers
-        dist.destroy_process_group(own_handle)
+            group = Group(own, own.index(world.control.rank), handle)
+    links = _time(world.control, partial(_gathering, group, world.device) if group else _idle)
+    if group:  # not after a failure, when it would wait for its peers
+        dist.destroy_process_group(group.handle)
     return links
 
 
-def _time(control: Control, exchange: Exchange) -> list[Link]:
+def _time(control: Control, prepare: Callable[[int], Transfer]) -> list[Link]:
     def seconds(size: int, rounds: int = 1) -> list[float]:
         """Every rank's median."""
         times = []
         for turn in range(rounds):
-            run = exchange(size)
+            transfer = prepare(size)
             if not turn:
                 control.gather(None)
             started = time.perf_counter()
-            run()
+            transfer()
             times.append(time.perf_counter() - started)
         return control.gather(statistics.median(times))
 
@@ -128,63 +126,47 @@ def _time(control: Control, exchange: Exchange) -> list[Link]:
     return [Link(size / max(took - lag, took / 2), lag) for took, lag in zip(best, latencies, strict=True)]
 
 
-def _passing_on(ring: Sequence[int], rank: int) -> Exchange:
+def _passing_on(ring: Sequence[int], rank: int, size: int) -> Transfer:
     place = ring.index(rank)
+    sent, received = torch.zeros(2, size, dtype=torch.uint8)
+    receiving = dist.irecv(received, ring[place - 1])  # first, or gloo's two directions would take turns
 
-    def prepare(size: int) -> Callable[[], object]:
-        sent, received = torch.zeros(2, size, dtype=torch.uint8)
-        receiving = dist.irecv(received, ring[place - 1])  # first, or gloo's two directions would take turns
+    def transfer() -> None:
+        sending = dist.isend(sent, ring[(place + 1) % len(ring)])
+        for work in filter(None, (receiving, sending)):
+            work.wait()
 
-        def run() -> None:
-            sending = dist.isend(sent, ring[(place + 1) % len(ring)])
-            for transfer in filter(None, (receiving, sending)):
-                transfer.wait()
-
-        return run
-
-    return prepare
+    return transfer
 
 
-def _gathering(group: Group, device: torch.device) -> Exchange:
-    def prepare(size: int) -> Callable[[], object]:
-        share = torch.zeros(-(-size // (16 * (group.size - 1))), 16, dtype=torch.uint8, device=device)
+def _gathering(group: Group, device: torch.device, size: int) -> Transfer:
+    """Each rank sends `size` bytes in all."""
+    share = torch.zeros(-(-size // (16 * (group.size - 1))), 16, dtype=torch.uint8, device=device)
+    finish(device)
+
+    def transfer() -> None:
+        group.all_gather(share).wait()
         finish(device)
 
-        def run() -> None:
-            group.all_gather(share).wait()
-            finish(device)
-
-        return run
-
-    return prepare
+    return transfer
 
 
-def _idle(size: int) -> Callable[[], object]:
+def _idle(size: int) -> Transfer:
     return lambda: None
 
 
-def _together(lanes: Sequence[Links], count: int) -> Links:
-    """`count` lanes at the rate of the slowest."""
-    kinds = zip(*lanes, strict=True)
-    return Links(*(Link(count * min(kind).rate, max(link.latency for link in kind)) for kind in kinds))
-
-
-def _slowest(measured: dict[Key, Links], nominal: Links) -> Links:
-    return _together(list(measured.values()), 1) if measured else nominal
+def _slowest(measured: Iterable[Links], side_by_side: int = 1) -> Links:
+    """So many links at the rate of the slowest."""
+    kinds = zip(*measured, strict=True)
+    return Links(*(Link(side_by_side * min(kind).rate, max(link.latency for link in kind)) for kind in kinds))
 
 
 def _evened(devices: Sequence[Device]) -> tuple[Device, ...]:
     """So that noise does not move layers between equal nodes."""
 
-    def evened(own: float, alike: list[float]) -> float:
-        usual = statistics.median(alike)
+    def evened(device: Device, speed: str) -> float:
+        own: float = getattr(device, speed)
+        usual: float = statistics.median(getattr(other, speed) for other in devices if other.name == device.name)
         return usual if max(own, usual) < SAME_SPEED * min(own, usual) else own
 
-    kinds = {name: [device for device in devices if device.name == name] for name in {each.name for each in devices}}
-    return tuple(
-        device._replace(
-            flops=evened(device.flops, [other.flops for other in kinds[device.name]]),
-            bandwidth=evened(device.bandwidth, [other.bandwidth for other in kinds[device.name]]),
-        )
-        for device in devices
-    )
+    return tuple(each._replace(flops=evened(each, "flops"), bandwidth=evened(each, "bandwidth")) for each in devices)

@@ -60,16 +60,13 @@ class _Handshake:
 
     def run(self) -> Meeting:
         env = self._env
-        if env.rank or env.launcher_has_store:
-            store = connect(env, self._deadline, self._waiting_for)
-            return self._visit(store) if env.rank else self._host(store)
         try:
-            server = Server(env.master_port, env.one_node)
+            server = None if env.rank or env.launcher_has_store else Server(env.master_port, env.one_node)
         except OSError as error:
             raise self._why_the_port_is_taken(error) from None
         store = connect(env, self._deadline, self._waiting_for)
         # MASTER_ADDR may lead to another that also claims to be rank 0, which will then say so to both.
-        is_master = ask(lambda: server.is_behind(store), env, self._deadline)
+        is_master = ask(lambda: server.is_behind(store), env, self._deadline) if server else env.rank == 0
         return replace(self._host(store) if is_master else self._visit(store), server=server)
 
     def _why_the_port_is_taken(self, error: OSError) -> UserError:
@@ -148,9 +145,8 @@ class _Handshake:
         address = LOOPBACK if env.one_node else env.master_address
         obstacle = f"{address}:{env.master_port} answers, but {self._unit} 0 of this job has not come there."
         while time.monotonic() < self._deadline:
-            note = json.loads(
-                ask(lambda: store.check([self._key]) and store.get(self._key), env, self._deadline) or "{}"
-            )
+            text = ask(lambda: store.check([self._key]) and store.get(self._key), env, self._deadline)
+            note = json.loads(text or "{}")
             if "over" in note and self._unit == "node" and env.rank and not self._problem:
                 return Meeting(env, [], store)  # it is back after pre-emption, and its ranks meet the others
             if "port" in note:

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 
 import psutil
 
@@ -45,12 +46,9 @@ def interface_in_use() -> tuple[str, str]:
 def own_address_towards(host: str) -> str:
     """Empty where there is no route."""
     for family in (socket.AF_INET, socket.AF_INET6):
-        try:
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((host, 1))  # sends nothing; only looks up the route
-                return str(probe.getsockname()[0])
-        except (OSError, UnicodeError):
-            continue
+        with suppress(OSError, UnicodeError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))  # sends nothing; only looks up the route
+            return str(probe.getsockname()[0])
     return ""
 
 

@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 from shardline.cli.main import main
 from shardline.optim import adamw, cpu_adamw
 from shardline.optim.optimizer import Operands
-from shardline.runtime import cgroups
-from shardline.runtime.host_cpus import take_share_of_cores
+from shardline.runtime import host
 from shardline.runtime.world import join_world
 from shardline.training.job_keys import read_settings
 
@@ -124,10 +123,11 @@ def test_a_deepspeed_file_permits_it_and_the_job_has_the_last_word(tmp_path, zer
 
 
 def _threads(cores_by_rank, at_first, cgroup):
-    cgroups._folders = lambda controller: [(cgroup, False), (cgroup, True)]
+    host._folders = lambda controller: [(cgroup, False), (cgroup, True)]
     os.sched_getaffinity = lambda _: cores_by_rank[int(os.environ["RANK"])]
     torch.set_num_threads(at_first)
-    take_share_of_cores(join_world(use_cpu=True, timeout_seconds=60))
+    world = join_world(use_cpu=True, timeout_seconds=60)
+    host.take_share_of_cores(world.control, world.node, world.local_size)
     return torch.get_num_threads()
 
 

@@ -29,8 +29,7 @@ from shardline.planner.search.stages import split_layers
 from shardline.planner.spec.choices import CHOICES
 from shardline.planner.spec.plan import Plan
 from shardline.planner.spec.workload import Workload
-from shardline.runtime.host_cpus import ready_for_offload
-from shardline.runtime.world import join_world
+from shardline.runtime.world import join_world, ready_for_offload
 from shardline.training import loop
 from shardline.training.engine.engine import Engine
 from shardline.training.engine.loading import Base, load_adapter, load_base

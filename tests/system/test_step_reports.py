@@ -16,7 +16,7 @@ from shardline.runtime.probe import speed
 from shardline.training import loop, steps
 from shardline.training.checkpoint import saver
 from shardline.training.reporting.step_split import PARTS
-from shardline.training.reporting.timeline_files import COLOURS, aligned_rows
+from shardline.training.reporting.timeline_files import COLOURS, aligned_tracks
 
 from support.jobs import job_arguments, logged, read_state, run_job, run_on_nodes
 from support.ranks import run_ranks
@@ -58,7 +58,7 @@ def test_two_nodes_log_a_split_that_adds_up_and_write_a_timeline(long_job, tmp_p
 
 def test_rows_end_together_and_are_in_the_order_of_the_stages():
     spans = [[Span(Activity.FORWARD, 0, 0.0, 1.0)], [Span(Activity.FORWARD, 0, 0.0, 3.0)]]
-    rows = aligned_rows(spans, Layout(1, 2, 1, (1, 0)), (0, 1))
+    rows = aligned_tracks(spans, Layout(1, 2, 1, (1, 0)), (0, 1))
     assert [(row.rank, row.node, row.place, row.spans[0][2:]) for row in rows] == [
         (1, 1, "stage 0", (0.0, 3.0)),
         (0, 0, "stage 1", (2.0, 3.0)),

@@ -9,7 +9,7 @@ import pytest
 from shardline.cli.arguments import read_job
 from shardline.errors import UserError
 from shardline.optim.loss_scale import LossScale
-from shardline.training.checkpoint.save_points import save_steps
+from shardline.training.checkpointing import save_steps
 from shardline.training.config.key_tables import IGNORED, OLD_NAMES, UNSUPPORTED
 from shardline.training.config.learning_rate import learning_rates, warn_of_rates
 from shardline.training.job_keys import known_settings, read_export_settings, read_settings

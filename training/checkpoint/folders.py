@@ -14,6 +14,7 @@ from ...checkpoints_tools.owned_folder import READY_FOLDER, WORK_FOLDER, OwnedFo
 from ...checkpoints_tools.shards.manifest import MANIFEST, Manifest, read_manifest
 from ...checkpoints_tools.shards.reader import ShardReader
 from ...errors import UserError, describe_invalid
+from .replacing import UNKNOWN_RESULT, Result, Worth
 from .saved_state import SavedState
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
@@ -32,11 +33,10 @@ class FoundCheckpoint:
     staged: bool = False  # written in full, and not yet renamed to `path`
     problem: str | None = None  # why it cannot be read. The fields below then mean nothing
     sha256: str = ""
-    origin: dict[str, Any] = field(default_factory=dict)
+    result: Result = UNKNOWN_RESULT
     job: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None  # with `save_strategy: best`
     family: str = ""
-    has_optimizer: bool = False
     lacking: dict[str, str] = field(default_factory=dict)
 
 
@@ -72,11 +72,10 @@ def inspect_checkpoint(folder: Path, node: int, step: int = 0, staged_for: Path 
         state.step,
         staged,
         sha256=manifest.sha256,
-        origin=state.origin.model_dump(),
+        result=Result(state.origin, state.step, Worth.RESUMABLE if len(manifest.kinds) > 1 else Worth.WEIGHTS),
         job=state.job,
         best_step=state.history.best[0] if state.history.best and state.job.get("save_strategy") == "best" else None,
         family=manifest.model_family,
-        has_optimizer=len(manifest.kinds) > 1,
         lacking=ShardReader(manifest, [folder]).lacking(manifest.kinds),
     )
 

@@ -4,18 +4,15 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ...checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
 from ...parallel.comm.control import Control
-from .saved_state import History
+from .saved_state import History, LogLine
 
 LOG_FILE = "trainer_log.jsonl"
 SAVED_LINES = 50
 
 _EARLIER_LOGS = "earlier-log-{}.jsonl"  # in the work folder
-
-Line = dict[str, Any]
 
 
 def shortened(history: History) -> History:
@@ -39,7 +36,7 @@ def with_whole_log(history: History, outputs: Iterable[Path], control: Control) 
     return history.model_copy(update={"log_lines": lines, "earlier_log_lines": 0}), [] if any(found) else [notice]
 
 
-def begin_log(folder: OwnedFolder, lines: Sequence[Line], attempt: int, others_may_resume: bool) -> None:
+def begin_log(folder: OwnedFolder, lines: Sequence[LogLine], attempt: int, others_may_resume: bool) -> None:
     """If the folder has checkpoints that this run does not continue, their log is kept for them."""
     log, new = folder.path / LOG_FILE, folder.work / LOG_FILE
     new.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
@@ -53,12 +50,12 @@ def begin_log(folder: OwnedFolder, lines: Sequence[Line], attempt: int, others_m
     new.replace(log)
 
 
-def append_line(folder: OwnedFolder, line: Line) -> None:
+def append_line(folder: OwnedFolder, line: LogLine) -> None:
     with (folder.path / LOG_FILE).open("a", encoding="utf-8") as file:
         file.write(json.dumps(line) + "\n")
 
 
-def _lines_before(history: History, outputs: Iterable[Path]) -> Iterator[list[Line]]:
+def _lines_before(history: History, outputs: Iterable[Path]) -> Iterator[list[LogLine]]:
     """The lines have their timings, so only the checkpoint's own log has its last ones."""
     count, last = history.earlier_log_lines, history.log_lines
     for output in outputs:

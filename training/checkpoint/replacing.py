@@ -10,7 +10,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from ...checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
 from ...checkpoints_tools.shards.manifest import StrictModel
@@ -20,6 +22,8 @@ from .saved_state import STATE_FILE, Origin
 # In the work folder.
 MODEL_NOTE = "exported.json"  # the `Origin` and the step of the model in the output folder
 OVERWRITE_NOTE = "overwrite.json"
+
+Note = TypeVar("Note", bound=BaseModel)
 
 
 class Worth(IntEnum):
@@ -48,7 +52,7 @@ class Result:
         return self.worth == Worth.FINISHED or (self.worth >= other.worth and self.step >= other.step)
 
 
-UNKNOWN_MODEL = Result(Origin(run="", attempt=0, source=None), 0, Worth.FINISHED)
+UNKNOWN_RESULT = Result(Origin(run="", attempt=0, source=None), 0, Worth.FINISHED)
 
 
 class Overwrite(StrictModel):
@@ -79,7 +83,7 @@ class EarlierResults:
         if folder is None:
             yield
             return
-        before, own = read_overwrite_note(folder.path) or None, self.overwrite and self.overwrite.model_dump()
+        before, own = _read_json(folder.work / OVERWRITE_NOTE) or None, self.overwrite and self.overwrite.model_dump()
         folder.note(OVERWRITE_NOTE, own or before)
         try:
             yield
@@ -95,20 +99,17 @@ def note_model(folder: OwnedFolder, model: Result | None) -> None:
     folder.note(MODEL_NOTE, model.origin.model_dump() | {"step": model.step} if model and finished else None)
 
 
-def read_model_note(output: Path) -> dict[str, Any]:
-    """As JSON for `noted_model`. Release 0.8.0 left the step to the state file."""
-    note = _read_json(output / WORK_FOLDER / MODEL_NOTE)
-    return {"step": _read_json(output / STATE_FILE).get("global_step")} | note if "step" not in note else note
+def noted_model(output: Path) -> Result:
+    """Release 0.8.0 left the step to the state file."""
+    origin = _read_json(output / WORK_FOLDER / MODEL_NOTE)
+    step = origin.pop("step") if "step" in origin else _read_json(output / STATE_FILE).get("global_step")
+    return Result(Origin(**origin), step, Worth.FINISHED) if origin and step is not None else UNKNOWN_RESULT
 
 
-def noted_model(note: dict[str, Any]) -> Result:
-    origin = dict(note)
-    step = origin.pop("step")
-    return Result(Origin(**origin), step, Worth.FINISHED) if origin and step is not None else UNKNOWN_MODEL
-
-
-def read_overwrite_note(output: Path) -> dict[str, Any]:
-    return _read_json(output / WORK_FOLDER / OVERWRITE_NOTE)
+def read_note(output: Path, name: str, kind: type[Note]) -> Note | None:
+    with suppress(ValueError):  # absent, or damaged
+        return kind.model_validate(_read_json(output / WORK_FOLDER / name))
+    return None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,23 +1,25 @@
 """Decides, from what all nodes see in their folders, which checkpoint a run resumes from."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from pydantic import BaseModel
 
 from ...checkpoints_tools.hf_writer import holds_weights
 from ...checkpoints_tools.shards.reader import describe_lacking
 from ...errors import UserError
-from ...runtime.restarts import Launch, Launchers, continued_launch, own_launchers, read_launch_note
+from ...runtime.restarts import LAUNCH_NOTE, Launch, Launchers, continued_launch, own_launchers
 from ..config.settings import OutputSettings, Settings
 from ..inputs.markup import MARKUP_KEYS
 from .folders import AS_MODEL, FoundCheckpoint, inspect_checkpoint, survey
-from .replacing import EarlierResults, Overwrite, Result, Worth, noted_model, read_model_note, read_overwrite_note
+from .replacing import OVERWRITE_NOTE, EarlierResults, Overwrite, Result, Worth, noted_model, read_note
 from .saved_state import Origin
 
 _START_OVER = "choose another output_dir, or set `overwrite_output_dir: true` to start at step 0"
+_NOT_A_FOLDER = "resume_from_checkpoint {path} is not a folder on {which} node. Check the path."
+_NO_CHECKPOINT = "resume_from_checkpoint is true, but {output_dir} has no checkpoint. Remove it."
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,9 @@ class Checkpoint:
     def folders_on(self, node: int) -> list[Path]:
         return [Path(found.path) for found in self.found_on_nodes if found.node == node and Path(found.path).is_dir()]
 
-    @functools.cached_property
+    @property
     def result(self) -> Result:
-        worth = Worth.RESUMABLE if self.first.has_optimizer else Worth.WEIGHTS
-        return Result(Origin(**self.first.origin), self.first.step, worth)
+        return self.first.result
 
     @property
     def run(self) -> str:
@@ -70,7 +71,7 @@ class Checkpoint:
                 f"{self.first.path}, seen on node {nodes}, is not whole: {describe_lacking(self.lacking)} is missing "
                 "or cut off there. Copy it, from the node that wrote it, into that folder."
             )
-        if not self.first.has_optimizer:
+        if self.result.worth < Worth.RESUMABLE:
             return f"{self.first.path} was saved with `save_only_model`, and has no optimizer state. {AS_MODEL}"
         return None
 
@@ -97,49 +98,63 @@ class Choice:
         if overwrites and (saves or self.model):
             overwrite = Overwrite(run=run, attempt=self.attempt)
         newest = [save for save in saves if not any(other.supersedes(save) for other in saves)]
-        best = [
-            save
-            for save in saves
-            for last in newest
-            if save.first.step == last.first.best_step and last.supersedes(save)
-        ]
+        best = [old for old in saves for new in newest if old.first.step == new.first.best_step and new.supersedes(old)]
         return EarlierResults(self.model, [save.result for save in newest + best], overwrite)
 
 
-def look_around(settings: OutputSettings, node: int) -> dict[str, Any]:
-    """What one node sees, as JSON."""
-    named = settings.resume_path
+class NodeView(BaseModel):
+    """What one node sees."""
+
+    in_output: list[FoundCheckpoint]
+    named: list[FoundCheckpoint]  # by `resume_from_checkpoint`
+    launchers: Launchers
+    launch: Launch | None
+    model: Result | None
+    overwrite: Overwrite | None
+
+
+def look_around(settings: OutputSettings, node: int) -> NodeView:
+    output, named = settings.output_path, settings.resume_path
     try:
-        return {
-            "in_output": [asdict(found) for found in survey(settings.output_path, node)],
-            "named": [asdict(inspect_checkpoint(named, node))] if named and named.exists() else [],
-            "launchers": own_launchers(),
-            "launch": read_launch_note(settings.output_path),
-            "model": read_model_note(settings.output_path) if holds_weights(settings.output_path) else None,
-            "overwrite": read_overwrite_note(settings.output_path),
-        }
+        return NodeView(
+            in_output=survey(output, node),
+            named=[inspect_checkpoint(named, node)] if named and named.exists() else [],
+            launchers=own_launchers(),
+            launch=read_note(output, LAUNCH_NOTE, Launch),
+            model=noted_model(output) if holds_weights(output) else None,
+            overwrite=read_note(output, OVERWRITE_NOTE, Overwrite),
+        )
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Put that right, or choose another.") from None
 
 
-def choose_checkpoint(settings: Settings, views: Sequence[dict[str, Any]]) -> Choice:
-    """`views` are the nodes' `look_around`, that of the node which exports first."""
-    seen, named = (
-        [FoundCheckpoint(**found) for view in views for found in view[key]] for key in ("in_output", "named")
-    )
+def check_on_this_node(settings: OutputSettings) -> None:
+    """That there is the checkpoint which the job asks for. Whether it is whole depends on the other nodes."""
+    if named := settings.resume_path:
+        if not named.exists():
+            raise UserError(_NOT_A_FOLDER.format(path=named, which="this"))
+        if problem := inspect_checkpoint(named, 0).problem:
+            raise UserError(problem)
+    elif settings.resume_from_checkpoint and not survey(settings.output_path, 0):
+        raise UserError(_NO_CHECKPOINT.format(output_dir=settings.output_dir))
+
+
+def choose_checkpoint(settings: Settings, views: Sequence[NodeView]) -> Choice:
+    """The first view is that of the node which exports."""
+    seen = [found for view in views for found in view.in_output]
+    named = [found for view in views for found in view.named]
     by_save: defaultdict[str, list[FoundCheckpoint]] = defaultdict(list)
     for found in seen:
         if not found.problem:
             by_save[found.sha256].append(found)
     saves = sorted(map(Checkpoint, by_save.values()), key=lambda save: save.age, reverse=True)
     in_output = [save for save in saves if save.counts]
-    models = [noted_model(view["model"]) for view in views if view["model"]]
-    overwrites = [Overwrite(**view["overwrite"]) for view in views if view["overwrite"]]
+    models = [view.model for view in views if view.model]
+    overwrites = [view.overwrite for view in views if view.overwrite]
     starts: list[Origin | Overwrite] = [*(model.origin for model in models), *overwrites]
-    attempts = [*(found.origin.get("attempt", 0) for found in [*seen, *named]), *(each.attempt for each in starts)]
-    model = models[0] if views[0]["model"] else None
-    launchers = [Launchers(*view["launchers"]) for view in views]
-    continued = continued_launch((Launch(**view["launch"]) for view in views if view["launch"]), launchers)
+    attempts = [*(found.result.origin.attempt for found in [*seen, *named]), *(each.attempt for each in starts)]
+    model, launchers = views[0].model, [view.launchers for view in views]
+    continued = continued_launch((view.launch for view in views if view.launch), launchers)
     attempt = max(1 + max(attempts, default=0), continued.first_attempt if continued else 0)
     first_attempt = continued.first_attempt if continued else attempt
     launch = Launch(launchers=[name for each in launchers for name in each.present], first_attempt=first_attempt)
@@ -177,7 +192,7 @@ def _check_nothing_is_lost(
     folder = settings.output_path
     if resumed is None:
         if settings.resume_from_checkpoint:
-            raise UserError(f"resume_from_checkpoint is true, but {settings.output_dir} has no checkpoint. Remove it.")
+            raise UserError(_NO_CHECKPOINT.format(output_dir=settings.output_dir))
         if model:
             raise UserError(f"{folder} already holds a model, and no checkpoint: {_START_OVER}.")
         return
@@ -208,8 +223,7 @@ def _check_is_its_folder(settings: OutputSettings, resumed: Checkpoint, results:
 def _named(path: Path, named: Sequence[FoundCheckpoint], in_output: Sequence[FoundCheckpoint]) -> Checkpoint:
     readable = [found for found in named if not found.problem]
     if not readable:
-        absent = f"resume_from_checkpoint {path} is not a folder on any node. Check the path."
-        raise UserError(str(named[0].problem) if named else absent)
+        raise UserError(str(named[0].problem) if named else _NOT_A_FOLDER.format(path=path, which="any"))
     for other in readable:
         if other.sha256 != readable[0].sha256:
             raise UserError(

@@ -16,6 +16,8 @@ STATE_FILE = "trainer_state.json"
 SAMPLED_EXAMPLES = 64
 NEXT_EXAMPLES = 8
 
+LogLine = dict[str, Any]  # of trainer_log.jsonl
+
 
 class Sums(BaseModel):
     """Over some steps."""
@@ -35,7 +37,7 @@ class Sums(BaseModel):
 class History(BaseModel):
     whole_run: Sums = Sums()
     unlogged: Sums = Sums()
-    log_lines: list[dict[str, Any]] = []
+    log_lines: list[LogLine] = []
     earlier_log_lines: NonNegativeInt = 0  # how many came before those
     best: tuple[int, float] | None = None  # the first step that had the lowest evaluation loss, and that loss
 

@@ -22,7 +22,7 @@ from ...checkpoints_tools.weights import Kind, SourceTensor, dtype_name, in_band
 from ...errors import UserError
 from ...parallel.comm.control import Control
 from ...parallel.shards import Piece
-from ...runtime.host_memory import spare_bytes
+from ...runtime.host import spare_bytes
 from ...runtime.world import World
 from ..engine.engine import Held
 from .folders import checkpoint_name, commit, discard_staged, remove_older, staging_folder
@@ -70,15 +70,13 @@ class Saver:
         assert self._pending is None
         self._best_step = best_step
         folder, held = staging_folder(self._output.path, state.origin.attempt, state.step), self._contents.held
-        in_background = sum(value.nbytes for _, _, value in held) <= SNAPSHOT_SHARE * spare_bytes(
-            self._world.local_size
-        )
+        snapshot_bytes = sum(value.nbytes for _, _, value in held)
+        in_background = snapshot_bytes <= SNAPSHOT_SHARE * spare_bytes(self._world.local_size)
         if in_background:
             held = [Held(kind, piece, value.to("cpu", copy=True)) for kind, piece, value in held]
         written = self._thread.submit(self._write_pieces, folder, held)
-        self._pending = self._thread.submit(
-            self._commit, folder, written.result, state.model_dump(mode="json"), reports
-        )
+        values = state.model_dump(mode="json")  # now, as the history goes on changing
+        self._pending = self._thread.submit(self._commit, folder, written.result, values, reports)
         if not in_background:
             written.exception()
         self._world.control.gather(None)  # or the others would wait for a slow disk within the next step's timeout
@@ -142,9 +140,8 @@ class Saver:
                     discard_staged(kept, but=folder)
                     # Before the manifest, with which a later start would finish the commit.
                     if target.is_dir() and any(old.step == step for old in protected):
-                        kept.set_aside(
-                            target, "it is a run's newest or best checkpoint, which this one may not replace"
-                        )
+                        reason = "it is a run's newest or best checkpoint, which this one may not replace"
+                        kept.set_aside(target, reason)
                     write_manifest(folder, manifest)
                     for path in (folder / MANIFEST, folder, folder.parent):
                         sync(path)

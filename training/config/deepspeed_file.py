@@ -1,4 +1,4 @@
-"""Takes from a DeepSpeed file what decides the result, and leave to offload. The layout replaces the rest."""
+"""Takes from a DeepSpeed file what decides the result, and permission to offload. The layout replaces the rest."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch

@@ -54,7 +54,7 @@ class MethodKeys(Keys):
     fp16: bool = False
     """With dynamic loss scaling"""
     deepspeed: Text | None = None
-    """A [DeepSpeed file](migrating.md#deepspeed-files), for its batch, precision, clipping and leave to offload"""
+    """A [DeepSpeed file](migrating.md#deepspeed-files), for its batch, precision, clipping and permission to offload"""
 
     @property
     def dtype(self) -> torch.dtype:

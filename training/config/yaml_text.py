@@ -1,5 +1,6 @@
 """Reads YAML that people wrote or pasted, within limits."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -7,12 +8,27 @@ from typing import NamedTuple
 import yaml
 
 from ...errors import UserError, character_name
-from .look_alikes import in_broken_text, in_key, in_value
 
 DEEPEST_NESTING = 50
 MOST_VALUES = 10_000
 MOST_CHARACTERS = 2**20
 LONGEST_NUMBER = 100  # characters; YAML's base-60 numbers take quadratic time
+
+# Look-alikes: what web pages, word processors and input methods put in place of YAML's own characters.
+_SPACE = "\u00a0\u1680\u2000-\u200a\u202f\u205f\u2800\u3000\u3164"
+_INVISIBLE = "\u00ad\u034f\u061c\u180e\u200b-\u200f\u2028-\u202e\u2060-\u206f\ufeff"
+_BLANK = f"[{_SPACE}{_INVISIBLE}]"
+_QUOTE = "[\u2018-\u201f]"
+_COLON = "[\u02d0\u2236\ua789\ufe13\ufe55\uff1a]"
+_DASH_OR_COMMA = "[\u2010-\u2015\u2212\ufe63\uff0d\u3001\uff0c]"
+
+_AT_AN_END = re.compile(rf"^{_BLANK}|{_BLANK}(?=$|#)|^{_QUOTE}(?=[^\u2018-\u201f]*{_QUOTE}$)")
+_PROSE = re.compile(r"[^\W\x00-\x7f]|(?<!,) ")  # a letter beyond ASCII, or a space between words
+_IN_A_NAME = re.compile(f"{_BLANK}|{_QUOTE}|{_COLON}|{_DASH_OR_COMMA}")
+# In a line's indentation, or around its key, its colon or its quotes.
+_IN_MARKUP = re.compile(
+    rf"""^[\s-]*(?:\w+ *)?(?:: *(?:["'\[{{][^#]*["'\]}}] *)?)?({_BLANK}|{_COLON}|{_QUOTE}(?=.*: )|\uff03)""", re.ASCII
+)
 
 
 def read_yaml(text: str, source: str) -> object:
@@ -27,8 +43,8 @@ def read_yaml(text: str, source: str) -> object:
         raise _look_alike(source, text.count("\n", 0, error.position), text[error.position]) from None
     except yaml.YAMLError as error:
         for line, words in enumerate(text.split("\n")):
-            if character := in_broken_text(words):  # the parser stumbles only later, and blames another line
-                raise _look_alike(source, line, character) from None
+            if found := _IN_MARKUP.match(words):  # the parser stumbles only later, and blames another line
+                raise _look_alike(source, line, found[1]) from None
         raise UserError(f"{source} is not valid YAML. Correct it:\n{error}") from None
     except (ValueError, LookupError, AttributeError) as error:  # what PyYAML makes of `2024-13-01` or `!!bool x`
         raise UserError(f"{source} has a value that is not of its YAML type ({error}). Put it in quotes.") from None
@@ -94,8 +110,15 @@ def _check_scalar(node: yaml.ScalarNode, is_key: bool, source: str) -> None:
     line = node.start_mark.line
     if node.tag.endswith((":int", ":float")) and len(node.value) > LONGEST_NUMBER:
         raise UserError(f"{source}, line {line + 1} has a number of over {LONGEST_NUMBER} digits. Correct it.")
-    if node.style is None and (character := (in_key if is_key else in_value)(node.value)):
-        raise _look_alike(source, line, character)
+    if node.style is None and (found := _find_look_alike(node.value, is_key)):
+        raise _look_alike(source, line, found[0])
+
+
+def _find_look_alike(unquoted: str, is_key: bool) -> re.Match[str] | None:
+    """In a value, prose and names in other scripts keep their characters."""
+    if is_key:
+        return re.search(r"[^\x00-\x7f]", unquoted)
+    return _AT_AN_END.search(unquoted) or (None if _PROSE.search(unquoted) else _IN_A_NAME.search(unquoted))
 
 
 def _look_alike(source: str, line: int, character: str) -> UserError:

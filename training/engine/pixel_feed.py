@@ -17,8 +17,8 @@ from ...errors import UserError
 from ...models.config.vision import COLOURS, Vision
 from ...models.media import Clip
 from ...parallel.device import to_device
-from ...runtime.cgroups import cpu_limits
 from ...runtime.display import Display
+from ...runtime.host import cpu_limits
 
 BYTES_AHEAD = 2**29  # or a clip for each decoder, if that is more
 

@@ -75,18 +75,12 @@ def job_constraints(settings: PlanKeys) -> PlanConstraints:
 def batch_order(settings: DataSettings, examples: int, ranks: int) -> BatchOrder:
     """With `global_batch_size`, the order does not depend on the number of ranks. Without, it is LLaMA-Factory's."""
     one_round = settings.per_device_train_batch_size * ranks
-    if settings.dataloader_drop_last:
+    shuffle, drop_last = not settings.disable_shuffling, settings.dataloader_drop_last
+    if drop_last:
         multiple = settings.global_batch_size or one_round
     else:
         multiple = one_round if settings.global_batch_size is None and ranks > 1 else 1
-    order = BatchOrder(
-        examples,
-        settings.global_batch(ranks),
-        settings.order_seed,
-        not settings.disable_shuffling,
-        multiple,
-        settings.dataloader_drop_last,
-    )
+    order = BatchOrder(examples, settings.global_batch(ranks), settings.order_seed, shuffle, multiple, drop_last)
     if not order.steps_per_epoch:
         raise UserError(
             f"`dataloader_drop_last` drops all {examples} examples, as a batch has {multiple}. Turn it off."

@@ -20,7 +20,7 @@ from ...models.module_names import (
 )
 from ...models.shards import tensor_shapes
 from ...models.tuning import FULL, Tuning
-from ..config.method_keys import ModelSettings
+from ..config.method_keys import ModelSettings, TowerKeys
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[T
     return tuning, new_config(config, targets, unambiguous_names(architecture, settings.additional_target))
 
 
-def _full(settings: ModelSettings, architecture: Architecture) -> Tuning:
+def _full(settings: TowerKeys, architecture: Architecture) -> Tuning:
     tensors = tensor_shapes(architecture)
     return Tuning(frozenset(filterfalse(settings.freezes, tensors))) if any(map(settings.freezes, tensors)) else FULL
 

@@ -18,7 +18,7 @@ from ...errors import UserError
 from ...models.architecture import Architecture, differences
 from ...models.shards import tensor_shapes, trained_shapes
 from ...runtime.display import Display
-from ..config.method_keys import ModelKeys, ModelSettings
+from ..config.method_keys import MethodKeys, ModelKeys, ModelSettings
 from ..config.settings import DataSettings, Settings
 from ..engine.loading import Base
 from .markup import Markup, trained_markup, with_adapters_markup, with_markup
@@ -50,14 +50,8 @@ def open_model(
         folder = stand_in
         display.say(f"{settings.model_name_or_path} was not found, so the config and tokenizer are {folder}'s.")
     architecture = stored_model.open_architecture(folder, settings.model_family, saved_family)
-    companions = read_companions(folder)
-    return Model(
-        folder,
-        architecture,
-        companions,
-        choose_method(settings, architecture),
-        _vision_processor(settings, architecture, folder),
-    )
+    companions, method = read_companions(folder), choose_method(settings, architecture)
+    return Model(folder, architecture, companions, method, _vision_processor(settings, architecture, folder))
 
 
 def follow_adapters(
@@ -74,11 +68,8 @@ def follow_adapters(
         settings, notices = with_adapters_markup(settings, adapter, model.folder)
     else:
         settings, notices = with_markup(settings, begun_as, "the checkpoint")
-    return (
-        settings,
-        replace(model, vision_processor=_vision_processor(settings, model.architecture, model.folder)),
-        notices,
-    )
+    processor = _vision_processor(settings, model.architecture, model.folder)
+    return settings, replace(model, vision_processor=processor), notices
 
 
 def _vision_processor(settings: DataSettings, architecture: Architecture, folder: Path) -> VisionProcessor | None:
@@ -126,7 +117,7 @@ def plain_tensors(model: Model, dtype: torch.dtype) -> dict[str, SourceTensor]:
     return {name: SourceTensor(shape, dtype_name(dtype), (name,)) for name, shape in shapes.items()}
 
 
-def saved_tensors(settings: ModelSettings, model: Model, source: Weights | None) -> dict[str, SourceTensor]:
+def saved_tensors(settings: MethodKeys, model: Model, source: Weights | None) -> dict[str, SourceTensor]:
     """Those of a checkpoint: LoRA's adapter, or the whole model in the types of its source."""
     if model.method.tuning.lora:
         shapes = trained_shapes(model.architecture, model.method.tuning)

@@ -13,8 +13,7 @@ SOLVED_LOSS = 1e-3  # below it a gradient may be 0 with good reason: no label, a
 
 
 class SlowDecoding:
-    def __init__(self) -> None:
-        self._streak = 0
+    _streak = 0
 
     def check(self, spans: Sequence[Span]) -> list[str]:
         """They are this rank's, of one step. It warns once."""
@@ -29,8 +28,7 @@ class SlowDecoding:
 
 
 class ZeroGradients:
-    def __init__(self) -> None:
-        self._streak = 0
+    _streak = 0
 
     def check(self, result: StepResult) -> None:
         if result.grad_norm != 0:

@@ -12,13 +12,13 @@ from typing import Any
 from ...checkpoints_tools.owned_folder import OwnedFolder
 from ...planner.spec.plan import Plan
 from ..checkpoint.folders import checkpoint_name
-from ..checkpoint.log_file import Line, append_line
-from ..checkpoint.saved_state import STATE_FILE, History, Sums
+from ..checkpoint.log_file import append_line
+from ..checkpoint.saved_state import STATE_FILE, History, LogLine, Sums
 from ..config.learning_rate import count_of
 from ..config.settings import Settings
 from ..engine.engine import StepResult
 from ..objectives.objective import ACCURACY
-from .results import write_results
+from .results import HistoryEntry, write_results
 from .step_split import StepSplit
 from .trackers import Trackers
 
@@ -40,24 +40,21 @@ class StepRecord:
     peak_gpu_bytes: int | None
 
 
+@dataclass
 class Report:
     """Every rank may keep one. Only the one given a `folder` writes. It carries `history` on."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        plan: Plan,
-        steps: int,
-        steps_per_epoch: int,
-        peak_flops: float,
-        folder: OwnedFolder | None,
-        trackers: Trackers | None,
-        history: History,
-    ) -> None:
-        self._settings, self._plan, self._folder, self.history = settings, plan, folder, history
-        self._total_steps, self._steps_per_epoch, self._peak_flops = steps, steps_per_epoch, peak_flops
-        self._interval = count_of(settings.logging_steps, steps)
-        self._trackers = trackers
+    settings: Settings
+    plan: Plan
+    total_steps: int
+    steps_per_epoch: int
+    peak_flops: float
+    folder: OwnedFolder | None
+    trackers: Trackers | None
+    history: History
+
+    def __post_init__(self) -> None:
+        self._interval = count_of(self.settings.logging_steps, self.total_steps)
         self.evaluation_of_this_step: Mapping[str, float] | None = None
         self._recent: deque[StepRecord] = deque(maxlen=21)
         self._unlogged_split = StepSplit()
@@ -74,7 +71,7 @@ class Report:
         self._unlogged_split.add(record.split)
         self._recent.append(record)
         self.evaluation_of_this_step = None
-        due = self.step % self._interval == 0 or (self.step == 1 and self._settings.logging_first_step)
+        due = self.step % self._interval == 0 or (self.step == 1 and self.settings.logging_first_step)
         if due:
             self._log(self._metrics(self.history.unlogged, record))
             self.history.unlogged, self._unlogged_split = Sums(), StepSplit()
@@ -94,14 +91,14 @@ class Report:
     @property
     def best(self) -> tuple[int, float] | tuple[None, None]:
         """With `save_strategy: best`: the first step that had the lowest evaluation loss so far, and that loss."""
-        return self.history.best if self.history.best and self._settings.save_strategy == "best" else (None, None)
+        return self.history.best if self.history.best and self.settings.save_strategy == "best" else (None, None)
 
     def status(self) -> str:
         """The latest step, in one line."""
         record = self._recent[-1]
         result, mfu = record.result, self._mfu(record)
         return (
-            f"{self.step}/{self._total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
+            f"{self.step}/{self.total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
             f"{record.tokens / record.seconds:,.0f} tokens/s"
             + ("" if mfu is None else f"  MFU {mfu:.1%}")
             + f"  {self._time_left()} left"
@@ -111,21 +108,21 @@ class Report:
 
     def finish(self) -> None:
         self._append_line({})
-        if self._folder:
-            with self._folder.staging() as staging:
+        if self.folder:
+            with self.folder.staging() as staging:
                 (staging / STATE_FILE).write_bytes(self.state_file(self.history.log_lines, self._totals()))
 
     def close(self, evaluation: Mapping[str, float] | None) -> None:
         """`evaluation` is the one after training."""
         entry = {"step": self.step, "epoch": self._epoch, **_finite(evaluation)} if evaluation else None
-        if self._folder:
-            plotted = list(map(_as_entry, self.history.log_lines)) if self._settings.plot_loss else []
-            write_results(self._folder, self._totals(), entry, plotted)
-        if self._trackers:
-            self._trackers.log({**self._totals(), **(entry if entry and not self.evaluation_of_this_step else {})})
-            self._trackers.close()
+        if self.folder:
+            plotted = list(map(_as_entry, self.history.log_lines)) if self.settings.plot_loss else []
+            write_results(self.folder, self._totals(), entry, plotted)
+        if self.trackers:
+            self.trackers.log({**self._totals(), **(entry if entry and not self.evaluation_of_this_step else {})})
+            self.trackers.close()
 
-    def _totals(self) -> dict[str, Any]:
+    def _totals(self) -> HistoryEntry:
         run = self.history.whole_run
         return {
             "step": self.step,
@@ -137,29 +134,29 @@ class Report:
             "train_steps_per_second": run.steps / run.seconds,
         }
 
-    def state_file(self, lines: Sequence[Line], *last_entries: dict[str, Any]) -> bytes:
+    def state_file(self, lines: Sequence[LogLine], *last_entries: HistoryEntry) -> bytes:
         best_step, best_loss = self.best
         state = {
             "global_step": self.step,
-            "max_steps": self._total_steps,
+            "max_steps": self.total_steps,
             "epoch": self._epoch,
-            "num_train_epochs": math.ceil(self._total_steps / self._steps_per_epoch),
+            "num_train_epochs": math.ceil(self.total_steps / self.steps_per_epoch),
             "logging_steps": self._interval,
-            "eval_steps": count_of(self._settings.eval_steps or self._settings.logging_steps, self._total_steps),
-            "save_steps": count_of(self._settings.save_steps, self._total_steps),
-            "train_batch_size": self._settings.per_device_train_batch_size,
+            "eval_steps": count_of(self.settings.eval_steps or self.settings.logging_steps, self.total_steps),
+            "save_steps": count_of(self.settings.save_steps, self.total_steps),
+            "train_batch_size": self.settings.per_device_train_batch_size,
             "total_flos": self.history.whole_run.flops,
             "num_input_tokens_seen": self.history.whole_run.tokens,
             "best_metric": best_loss,
-            "best_model_checkpoint": best_step and str(self._settings.output_path / checkpoint_name(best_step)),
+            "best_model_checkpoint": best_step and str(self.settings.output_path / checkpoint_name(best_step)),
             "log_history": [*map(_as_entry, lines), *last_entries],
-            "plan": self._plan.to_json(),
+            "plan": self.plan.to_json(),
         }
         return (json.dumps(state, indent=2) + "\n").encode()
 
     @property
     def _epoch(self) -> float:
-        return self.step / self._steps_per_epoch
+        return self.step / self.steps_per_epoch
 
     def _metrics(self, steps: Sums, last: StepRecord) -> dict[str, Any]:
         metrics: dict[str, Any] = {
@@ -176,7 +173,7 @@ class Report:
             metrics["accuracy"] = metrics[ACCURACY]
         if steps.skipped_steps:
             metrics["skipped_steps"] = steps.skipped_steps
-        if self._settings.fp16:
+        if self.settings.fp16:
             metrics["loss_scale"] = last.result.loss_scale
         if last.peak_gpu_bytes is not None:
             metrics["peak_gpu_bytes"] = last.peak_gpu_bytes
@@ -184,34 +181,34 @@ class Report:
 
     def _log(self, metrics: dict[str, Any]) -> None:
         self.history.log_lines.append(self._append_line(metrics))
-        if self._trackers:
-            self._trackers.log(_as_entry(self.history.log_lines[-1]))
+        if self.trackers:
+            self.trackers.log(_as_entry(self.history.log_lines[-1]))
 
-    def _append_line(self, metrics: dict[str, Any]) -> dict[str, Any]:
+    def _append_line(self, metrics: dict[str, Any]) -> LogLine:
         line = {
             "current_steps": self.step,
-            "total_steps": self._total_steps,
+            "total_steps": self.total_steps,
             **metrics,
             "epoch": self._epoch,
-            "percentage": round(100 * self.step / self._total_steps, 2),
+            "percentage": round(100 * self.step / self.total_steps, 2),
             "elapsed_time": _clock(self.history.whole_run.seconds),
             "remaining_time": self._time_left(),
             "total_tokens": self.history.whole_run.tokens,
         }
-        if self._folder:
-            append_line(self._folder, line)
+        if self.folder:
+            append_line(self.folder, line)
         return line
 
     def _mfu(self, steps: Sums | StepRecord) -> float | None:
-        return None if math.isnan(self._peak_flops) else steps.flops / steps.seconds / self._peak_flops
+        return None if math.isnan(self.peak_flops) else steps.flops / steps.seconds / self.peak_flops
 
     def _time_left(self) -> str:
         """By the median, which a step that compiles does not move."""
         seconds = statistics.median_low([step.seconds for step in self._recent] or [0.0])
-        return _clock((self._total_steps - self.step) * seconds)
+        return _clock((self.total_steps - self.step) * seconds)
 
 
-def _as_entry(line: Mapping[str, Any]) -> dict[str, Any]:
+def _as_entry(line: LogLine) -> HistoryEntry:
     return {_NAMES_IN_HISTORY.get(key, key): value for key, value in line.items() if key not in _ONLY_IN_LINES}
 
 

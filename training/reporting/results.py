@@ -11,16 +11,15 @@ from ..objectives.objective import ACCURACY
 PLOTS = {key: f"training_{key.replace('/', '_')}.png" for key in ("loss", "eval_loss", ACCURACY)}
 EVAL_RESULTS = "eval_results.json"
 
-Entry = Mapping[str, Any]  # of `log_history`
+HistoryEntry = Mapping[str, Any]  # of `log_history`
 
 
-def write_results(folder: OwnedFolder, train: Entry, evaluation: Entry | None, plotted: Sequence[Entry]) -> None:
+def write_results(
+    folder: OwnedFolder, train: HistoryEntry, evaluation: HistoryEntry | None, plotted: Sequence[HistoryEntry]
+) -> None:
     """An earlier run's results that this one has no match for go too."""
-    results = {
-        "train_results.json": train,
-        EVAL_RESULTS: evaluation,
-        "all_results.json": {**train, **(evaluation or {})},
-    }
+    both = {**train, **(evaluation or {})}
+    results = {"train_results.json": train, EVAL_RESULTS: evaluation, "all_results.json": both}
     with folder.staging(replacing=folder.own_files([EVAL_RESULTS, *PLOTS.values()])) as staging:
         for name, entry in results.items():
             if entry:

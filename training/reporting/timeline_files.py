@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...checkpoints_tools.owned_folder import OwnedFolder
 from ...parallel.comm.control import Control
@@ -28,40 +27,37 @@ NUMBERED_SHARE = 0.014  # of the step: a narrower span has no room for its micro
 OUTLINED_SHARE = 0.004  # and a narrower one than this would vanish under its outline
 
 
-@dataclass(frozen=True)
-class Row:
+class Track(NamedTuple):
     rank: int
     node: int
     place: str
-    spans: list[Span]  # on a clock that all rows share
+    spans: list[Span]  # on a clock that all tracks share
 
 
-def gather_rows(spans: Sequence[Span], layout: Layout, node_of_rank: Sequence[int], control: Control) -> list[Row]:
-    """Each rank's `spans` must end as it leaves one collective of all ranks."""
+def gather_spans(spans: Sequence[Span], control: Control) -> list[list[Span]]:
+    """By rank. Each rank's must end as it leaves one collective of all ranks."""
     everyone = control.gather([[span.kind.value, *span[1:]] for span in spans])
-    return aligned_rows(
-        [[Span(Activity(kind), *rest) for kind, *rest in own] for own in everyone], layout, node_of_rank
-    )
+    return [[Span(Activity(kind), *rest) for kind, *rest in own] for own in everyone]
 
 
-def aligned_rows(spans_by_rank: Sequence[Sequence[Span]], layout: Layout, node_of_rank: Sequence[int]) -> list[Row]:
-    """In the order of the stages. Hosts' clocks differ, so the rows are moved to end together."""
-    longest = max(spans[-1].end for spans in spans_by_rank)
-    rows = []
+def aligned_tracks(by_rank: Sequence[Sequence[Span]], layout: Layout, node_of_rank: Sequence[int]) -> list[Track]:
+    """In the order of the stages. Hosts' clocks differ, so the tracks are moved to end together."""
+    longest = max(spans[-1].end for spans in by_rank)
+    tracks = []
     for rank in layout.rank_order:
-        shift = longest - spans_by_rank[rank][-1].end
-        spans = [span._replace(start=span.start + shift, end=span.end + shift) for span in spans_by_rank[rank]]
+        shift = longest - by_rank[rank][-1].end
+        spans = [span._replace(start=span.start + shift, end=span.end + shift) for span in by_rank[rank]]
         coordinate, replica = layout.place_of(rank)
         place = f"stage {coordinate.stage}"
         place += f", replica {replica}" * (layout.dp > 1) + f", TP {coordinate.tensor_index}" * (layout.tp > 1)
-        rows.append(Row(rank, node_of_rank[rank], place, spans))
-    return rows
+        tracks.append(Track(rank, node_of_rank[rank], place, spans))
+    return tracks
 
 
-def write_timeline(folder: OwnedFolder, rows: Sequence[Row], title: str) -> None:
+def write_timeline(folder: OwnedFolder, tracks: Sequence[Track], title: str) -> None:
     with folder.staging() as staging:
-        (staging / TRACE).write_text(json.dumps(_trace(rows, title)) + "\n", encoding="utf-8")
-        _draw(staging / PICTURE, rows, title)
+        (staging / TRACE).write_text(json.dumps(_trace(tracks, title)) + "\n", encoding="utf-8")
+        _draw(staging / PICTURE, tracks, title)
 
 
 def remove_timeline(folder: OwnedFolder) -> None:
@@ -70,47 +66,48 @@ def remove_timeline(folder: OwnedFolder) -> None:
         (folder.path / name).unlink()
 
 
-def _trace(rows: Sequence[Row], title: str) -> dict[str, Any]:
+def _trace(tracks: Sequence[Track], title: str) -> dict[str, Any]:
     """A node is a process and a rank a thread. Perfetto takes id 0 for the kernel's idle task, so ids start at 1."""
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": node + 1, "args": {"name": f"node {node}"}}
-        for node in sorted({row.node for row in rows})
+        for node in sorted({track.node for track in tracks})
     ]
-    for row in rows:
-        track = {"pid": row.node + 1, "tid": row.rank + 1}
-        events.append({"ph": "M", "name": "thread_name", **track, "args": {"name": f"rank {row.rank}: {row.place}"}})
-        for kind, micro_batch, start, end in row.spans:
+    for rank, node, place, spans in tracks:
+        ids = {"pid": node + 1, "tid": rank + 1}
+        events.append({"ph": "M", "name": "thread_name", **ids, "args": {"name": f"rank {rank}: {place}"}})
+        for kind, micro_batch, start, end in spans:
             # Whole microseconds, or rounding could make neighbours overlap, and viewers drop those.
             first, last = round(start * 1e6), round(end * 1e6)
             details = {} if micro_batch is None else {"micro_batch": micro_batch}
-            events.append({"ph": "X", "name": kind.value, **track, "ts": first, "dur": last - first, "args": details})
+            events.append({"ph": "X", "name": kind.value, **ids, "ts": first, "dur": last - first, "args": details})
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"title": title}}
 
 
-def _draw(path: Path, rows: Sequence[Row], title: str) -> None:
+def _draw(path: Path, tracks: Sequence[Track], title: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    seconds = rows[0].spans[-1].end
-    row_inches = min(0.5, max(0.22, 4 / len(rows)), 300 / len(rows))  # matplotlib draws at most 2**16 pixels
-    figure = Figure(figsize=(14, 1.5 + row_inches * len(rows)), dpi=110, layout="constrained")
+    seconds = tracks[0].spans[-1].end
+    track_inches = min(0.5, max(0.22, 4 / len(tracks)), 300 / len(tracks))  # matplotlib draws at most 2**16 pixels
+    figure = Figure(figsize=(14, 1.5 + track_inches * len(tracks)), dpi=110, layout="constrained")
     axes = figure.subplots()
-    for height, row in enumerate(rows):
+    for height, track in enumerate(tracks):
         axes.broken_barh(
-            [(span.start, span.seconds) for span in row.spans],
+            [(span.start, span.seconds) for span in track.spans],
             (height - 0.42, 0.84),
-            facecolors=[COLOURS[span.kind] for span in row.spans],
+            facecolors=[COLOURS[span.kind] for span in track.spans],
             edgecolors="white",
-            linewidths=[0.5 * (span.seconds > OUTLINED_SHARE * seconds) for span in row.spans],
+            linewidths=[0.5 * (span.seconds > OUTLINED_SHARE * seconds) for span in track.spans],
         )
-        for span in row.spans:
+        for span in track.spans:
             if span.kind.is_compute and span.micro_batch is not None and span.seconds > NUMBERED_SHARE * seconds:
                 colour = "white" if span.kind in (Activity.BACKWARD, Activity.INPUT_GRADIENT) else "black"
                 middle = (span.start + span.end) / 2
                 axes.text(middle, height, str(span.micro_batch), ha="center", va="center", size=7, color=colour)
-    axes.set_yticks(range(len(rows)), [f"rank {row.rank}: node {row.node}, {row.place}" for row in rows], size=8)
-    axes.set(xlim=(0, seconds), ylim=(len(rows) - 0.5, -0.5), xlabel="seconds", title=title)
-    shown = {span.kind for row in rows for span in row.spans}
+    labels = [f"rank {track.rank}: node {track.node}, {track.place}" for track in tracks]
+    axes.set_yticks(range(len(tracks)), labels, size=8)
+    axes.set(xlim=(0, seconds), ylim=(len(tracks) - 0.5, -0.5), xlabel="seconds", title=title)
+    shown = {span.kind for track in tracks for span in track.spans}
     legend = [Patch(color=colour, label=kind.value) for kind, colour in COLOURS.items() if kind in shown]
     figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
     figure.savefig(path)

@@ -5,57 +5,50 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple
 
 from ...runtime.display import Display
-from ..config.settings import Settings
+from ..config.settings import OutputKeys
+from .results import HistoryEntry
 
 
-class Tracker(Protocol):
-    def log(self, step: int, values: Mapping[str, float]) -> None: ...
+class Tracker(NamedTuple):
+    log: Callable[[int, Mapping[str, float]], None]  # a step's values
+    close: Callable[[], None]
 
-    def close(self) -> None: ...
 
+def _tensorboard(settings: OutputKeys) -> Tracker:
+    from torch.utils.tensorboard import SummaryWriter
 
-class _Tensorboard:
-    def __init__(self, settings: Settings) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    folder = settings.logging_dir or settings.output_path / "runs" / f"{datetime.now():%b%d_%H-%M-%S}"
+    writer = SummaryWriter(Path(folder).expanduser())
 
-        folder = settings.logging_dir or settings.output_path / "runs" / f"{datetime.now():%b%d_%H-%M-%S}"
-        self._writer = SummaryWriter(Path(folder).expanduser())
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log(step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
-        self._writer.flush()
+            writer.add_scalar(name, value, step)
+        writer.flush()
 
-    def close(self) -> None:
-        self._writer.close()
-
-
-class _Wandb:
-    def __init__(self, settings: Settings) -> None:
-        if os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes", "on"):
-            raise ValueError("WANDB_DISABLED is set")
-        import wandb
-
-        project, name = os.environ.get("WANDB_PROJECT", "shardline"), settings.run_name or settings.output_dir
-        patience = wandb.Settings(login_timeout=60)  # all ranks wait while it asks for a key
-        self._run = wandb.init(project=project, name=name, config=settings.model_dump(mode="json"), settings=patience)
-        self._run.define_metric("*", step_metric="train/global_step")
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._run.log({**values, "train/global_step": step})
-
-    def close(self) -> None:
-        self._run.finish()
+    return Tracker(log, writer.close)
 
 
-TRACKERS: dict[str, Callable[[Settings], Tracker]] = {"tensorboard": _Tensorboard, "wandb": _Wandb}
+def _wandb(settings: OutputKeys) -> Tracker:
+    """It records all of the job's keys."""
+    if os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes", "on"):
+        raise ValueError("WANDB_DISABLED is set")
+    import wandb
+
+    project, name = os.environ.get("WANDB_PROJECT", "shardline"), settings.run_name or settings.output_dir
+    patience = wandb.Settings(login_timeout=60)  # all ranks wait while it asks for a key
+    run = wandb.init(project=project, name=name, config=settings.model_dump(mode="json"), settings=patience)
+    run.define_metric("*", step_metric="train/global_step")
+    return Tracker(lambda step, values: run.log({**values, "train/global_step": step}), run.finish)
+
+
+TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
 
 
 class Trackers:
-    def __init__(self, settings: Settings, display: Display) -> None:
+    def __init__(self, settings: OutputKeys, display: Display) -> None:
         self._display = display
         self._open: dict[str, Tracker] = {}
         for name in TRACKERS if "all" in settings.report_to else settings.report_to:
@@ -65,8 +58,8 @@ class Trackers:
             elif name.lower() not in ("none", "false"):
                 display.say(f"Warning: nothing is reported to {name}. `report_to` can be {' or '.join(TRACKERS)}.")
 
-    def log(self, entry: Mapping[str, Any]) -> None:
-        """An entry of `log_history`, under the names that transformers gives its metrics."""
+    def log(self, entry: HistoryEntry) -> None:
+        """Under the names that transformers gives its metrics."""
         values = {
             key.replace("eval_", "eval/", 1) if key.startswith("eval_") else f"train/{key}": value
             for key, value in entry.items()

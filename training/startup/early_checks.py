@@ -10,11 +10,10 @@ from ...parallel.tensor.quantised import check_bitsandbytes
 from ...planner.search.layouts import check_constraints
 from ...runtime.display import Display
 from ...runtime.world import World, check_ranks_agree
-from ..checkpoint.folders import inspect_checkpoint, survey
 from ..checkpoint.output import check_output_folder
-from ..checkpoint.resume_choice import Checkpoint, choose_checkpoint, look_around
+from ..checkpoint.resume_choice import Checkpoint, check_on_this_node, choose_checkpoint, look_around
 from ..config.learning_rate import learning_rates, warn_of_rates
-from ..config.settings import OutputSettings, PlanKeys, Settings
+from ..config.settings import PlanKeys, Settings
 from ..inputs.job_plan import batch_order, job_constraints, job_workload
 from ..inputs.model import Model, locate_reference_model, open_base, open_model
 from .plan_choice import check_weights_fit
@@ -81,7 +80,7 @@ def check_keys(settings: Settings, model: Model) -> None:
     check_constraints(model.architecture, _fewest_ranks(settings), job_constraints(settings))
     if settings.ref_model:
         locate_reference_model(settings.ref_model, settings, model, weights=False)
-    _check_resumed(settings)
+    check_on_this_node(settings)
     output = settings.output_path
     if output.exists() or any(parent.is_file() for parent in output.parents):  # or the check would make the folder
         check_output_folder(output, settings, model)
@@ -95,14 +94,3 @@ def check_steps(settings: Settings, examples: int) -> list[str]:
 
 def _fewest_ranks(settings: PlanKeys) -> int:
     return (settings.tensor_model_parallel_size or 1) * (settings.stages or 1)
-
-
-def _check_resumed(settings: OutputSettings) -> None:
-    """Whether it is whole depends on the other nodes."""
-    if named := settings.resume_path:
-        if not named.exists():
-            raise UserError(f"resume_from_checkpoint {named} is not a folder on this node. Check the path.")
-        if problem := inspect_checkpoint(named, 0).problem:
-            raise UserError(problem)
-    elif settings.resume_from_checkpoint and not survey(settings.output_path, 0):
-        raise UserError(f"resume_from_checkpoint is true, but {settings.output_dir} has no checkpoint. Remove it.")

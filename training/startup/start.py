@@ -12,13 +12,12 @@ from ...parallel.mesh import Mesh
 from ...planner.spec.plan import Plan
 from ...planner.spec.workload import Workload
 from ...runtime.display import Display
-from ...runtime.host_cpus import ready_for_offload
 from ...runtime.out_of_memory import remedy_in_a_step
 from ...runtime.restarts import LAUNCH_NOTE
-from ...runtime.world import World
+from ...runtime.world import World, ready_for_offload
 from ..checkpoint.output import Output, open_output, writing
 from ..checkpoint.resume import describe_resume, merge_rounding, resumed_history
-from ..checkpoint.resume_choice import Checkpoint, Choice, choose_checkpoint, look_around
+from ..checkpoint.resume_choice import Checkpoint, Choice, NodeView, choose_checkpoint, look_around
 from ..checkpoint.saved_state import History, Origin
 from ..config.learning_rate import warn_of_rates
 from ..config.method_keys import ModelSettings, TowerKeys
@@ -98,8 +97,8 @@ def start(settings: Settings, world: World, display: Display) -> Run:
 
 def _choose_checkpoint(settings: Settings, world: World, display: Display) -> Choice:
     with world.control.together():
-        view = look_around(settings, world.node) if world.local_rank == 0 else None
-    choice = choose_checkpoint(settings, [view for view in world.control.gather(view) if view])
+        view = look_around(settings, world.node).model_dump() if world.local_rank == 0 else None
+    choice = choose_checkpoint(settings, [NodeView(**view) for view in world.control.gather(view) if view])
     display.say(*choice.notices)
     return choice
 

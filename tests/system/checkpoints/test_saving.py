@@ -13,7 +13,7 @@ import torch
 
 from shardline.checkpoints_tools.owned_folder import OwnedFolder
 from shardline.cli.main import main
-from shardline.runtime import cgroups, host_memory
+from shardline.runtime import host
 
 from support import faults
 from support.baichuan import stored_tensors
@@ -95,12 +95,12 @@ def test_an_export_may_outlast_the_timeout_of_a_step(job, nodes):
 
 
 def test_a_snapshot_must_fit_under_the_limit_of_a_container(tmp_path, monkeypatch):
-    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
-    assert host_memory.spare_bytes(2) > 0
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    assert host.spare_bytes(2) > 0
     (tmp_path / "memory").mkdir()
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         (tmp_path / name).write_text("1000000\n")
-    assert host_memory.spare_bytes(2) < 0
+    assert host.spare_bytes(2) < 0
 
 
 PHASES = {

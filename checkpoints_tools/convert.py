@@ -43,9 +43,8 @@ def convert(
     def read(piece: Piece, kind: Kind) -> Tensor:
         return shards.read(piece, kind) if shards else weights.read(piece)
 
-    size = sum(
-        piece.size * weights.dtype_of(piece.name).itemsize for share in shares if share.wanted for piece in share.pieces
-    )
+    wanted = (piece for share in shares if share.wanted for piece in share.pieces)
+    size = sum(piece.size * weights.dtype_of(piece.name).itemsize for piece in wanted)
     with new_folder(out, size) as staging:
         for name, content in companions.items():
             (staging / name).write_bytes(content)

@@ -12,7 +12,7 @@ from ..checkpoints_tools.verify import Comparison, compare
 from ..checkpoints_tools.weights import Progress, dtype_name, dtype_named
 from ..errors import UserError
 from ..models.shards import parameter_count
-from ..planner.search.stages import split_layers, stages_of_node
+from ..planner.search.layouts import split_layers, stages_of_node
 from ..runtime.display import Display
 
 TYPICAL_EXAMPLE_TOKENS = 2048  # for partitioning layers as a job would

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ..errors import UserError
 from ..planner import units
-from ..planner.report.link_advice import what_links_mean
+from ..planner.report.advice import what_links_mean
 from ..planner.spec.cluster import Cluster, Link, Links
 from ..runtime.display import Display
 from ..runtime.launch_environment import read_launch_environment

@@ -101,28 +101,24 @@ def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
 
 def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Workload, str]:
     """From the first rows of the data, if it is on this machine. Nothing is downloaded."""
-    items = "pairs" if settings.wanted.paired else "examples"
+    items, processor = "pairs" if settings.wanted.paired else "examples", model.vision_processor
     step = f"A step has {global_batch:,} {items}"
     try:
         if settings.dataset == (NO_DATASET,):
             raise UserError("The job names no dataset.")
         sampling = settings
         if saved_sources(settings) is None:
-            here = find_sources(
-                settings.dataset, settings, ["train"], download=False, sees=bool(model.vision_processor)
-            )
+            here = find_sources(settings.dataset, settings, ["train"], download=False, sees=bool(processor))
             if len(here) < max(1, len(settings.dataset)):
                 raise UserError("The data is not on this machine.")
             most = min(ROWS_READ, settings.max_samples or ROWS_READ)
             only_training = {"tokenized_path": None, "eval_dataset": (), "val_size": 0}
             sampling = settings.model_copy(update={"max_samples": most, **only_training})
         vocabulary_size = model.architecture.vocabulary_size
-        examples = prepare_corpus(
-            sampling, model.folder, vocabulary_size, lambda *_: None, model.vision_processor
-        ).train
+        examples = prepare_corpus(sampling, model.folder, vocabulary_size, lambda *_: None, processor).train
     except UserError as error:
         assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
-        assumed += " All tokens are taken to be a video's." * bool(model.vision_processor)
+        assumed += " All tokens are taken to be a video's." * bool(processor)
         return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
     workload = job_workload(settings, model, global_batch, examples)
     found = f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."

@@ -75,9 +75,8 @@ def prepare_corpus(
         # Read back, so that the ranks that saved, those that came later and a resumed run all have the same identity.
         sources = tokenized_path.saved_sources(settings, bool(vision_processor))
         assert sources is not None
-    remaining = type(settings).model_construct(
-        **settings.model_dump(include={"stage", "tokenized_path", "dataset_dir"})
-    )
+    kept = settings.model_dump(include={"stage", "tokenized_path", "dataset_dir"})
+    remaining = type(settings).model_construct(**kept)
     facts = _template_of_saved(settings, model_folder, vocabulary_size)
     corpus = prepared(remaining, *sources, saved=facts)
     return replace(corpus, notices=[*tokenized_path.about_saved(settings, facts.notices), *corpus.notices])

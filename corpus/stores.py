@@ -91,9 +91,8 @@ class StoreMaker:
                 sequences = sequences_of(record, source.schema, self.vocabulary_size, self.saved)
                 if media:
                     sequences = media.with_saved_media(record, sequences, paired)
-                    counts.count_media(
-                        [each for example in sequences[: 1 if paired else None] for each in example.media]
-                    )
+                    counted = sequences[:1] if paired else sequences
+                    counts.count_media([each for example in counted for each in example.media])
                 if paired and not all(map(has_label, sequences)):
                     raise UserError(f"{record.where} has an answer with no label to predict. Remove that row.")
                 counts.without_labels += not any(map(has_label, sequences))

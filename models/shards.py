@@ -140,6 +140,5 @@ class _TensorRank(NamedTuple):
 
     def _vocabulary_matrix(self, module: str) -> Parameter:
         shape = self.architecture.vocabulary_size, self.architecture.hidden_size
-        return Parameter(
-            (Piece.of(f"{module}.weight", shape, partition_aligned(shape[0], self.tp, self.tensor_index)),)
-        )
+        rows = partition_aligned(shape[0], self.tp, self.tensor_index)
+        return Parameter((Piece.of(f"{module}.weight", shape, rows),))

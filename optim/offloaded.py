@@ -29,9 +29,8 @@ class _Bucket(NamedTuple):
 class HostUpdate:
     def __init__(self, operands: Sequence[Operands], optimizer: Optimizer) -> None:
         sample = operands[0].weights
-        self._stream = CopyStream(
-            sample.device
-        )  # just one: when a buffer's gradients are down, its last weights are up
+        # Just one, so that when a buffer's gradients are down, its last weights are up.
+        self._stream = CopyStream(sample.device)
         size = min(STAGED_ELEMENTS, sum(each.master.numel() for each in operands))
         buffers = [
             [self._stream.host_buffer(size, dtype) for dtype in (torch.float32, sample.dtype)]

@@ -55,10 +55,8 @@ class Optimizer(ABC):
 
 def by_dimensions(operands: Sequence[Operands]) -> list[tuple[list[Operands], bool]]:
     """The matrices and the vectors, if there are any, and which they are."""
-    groups = (
-        ([each for each in operands if (each.master.ndim > 1) == matrices], matrices) for matrices in (True, False)
-    )
-    return [group for group in groups if group[0]]
+    groups = {matrices: [each for each in operands if (each.master.ndim > 1) == matrices] for matrices in (True, False)}
+    return [(group, matrices) for matrices, group in groups.items() if group]
 
 
 def round_masters(operands: Sequence[Operands]) -> None:

@@ -1,7 +1,6 @@
 """The optimizers, by the job's `optim`."""
 
-from .adamw import AdamW
-from .apex import ApexAdamW
+from .adamw import AdamW, ApexAdamW
 from .optimizer import Optimizer
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {

@@ -1,29 +1,17 @@
 """An optimizer with fp32 master weights, each DP rank keeping the state of its own rows (ZeRO-1)."""
 
-from collections.abc import Sequence
-
 import torch
 
-from ..parallel.comm.group import Group
-from ..parallel.data.buckets import Bucket, Slab, gather_weights
-from ..parallel.timeline import Activity, Timeline
+from ..parallel.data.buckets import Slab
+from ..parallel.data.gradients import GradientSync
 from .offloaded import HostUpdate
 from .optimizer import Operands, Optimizer, Update, by_dimensions, round_masters
 
 
 class ShardedOptimizer:
-    def __init__(
-        self,
-        owned: Sequence[Slab],
-        buckets: Sequence[Bucket],
-        replicas: Group,
-        optimizer: Optimizer,
-        timeline: Timeline,
-        offloaded: bool,
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, gradients: GradientSync, offloaded: bool) -> None:
         """If `offloaded`, the state is in host memory, and the CPU updates it."""
-        self._timeline = timeline
-        self._buckets, self._replicas = buckets, replicas
+        self._gradients, owned = gradients, gradients.owned
         self.updates = 0
         self.operands = {slab: _initial_operands(slab, optimizer, offloaded) for slab in owned}
         operands = list(self.operands.values())
@@ -40,19 +28,14 @@ class ShardedOptimizer:
             self._on_host.publish_masters()
         else:
             round_masters(list(self.operands.values()))
-        self._share_weights()
+        self._gradients.gather_weights()
 
     def step(self, learning_rate: float, gradient_divisor: float) -> None:
         """The divisor undoes the loss scale and clips, inside the update's own pass."""
         self.updates += 1
         for update in self._updaters:
             update(self.updates, learning_rate, gradient_divisor)
-        self._share_weights()
-
-    def _share_weights(self) -> None:
-        for bucket in self._buckets:
-            self._timeline.switch_to(Activity.GRADIENT_SYNC)
-            gather_weights(bucket, self._replicas)
+        self._gradients.gather_weights()
 
 
 def _initial_operands(slab: Slab, optimizer: Optimizer, offloaded: bool) -> Operands:

@@ -5,14 +5,13 @@ The metrics that such a rank computes are finite, and mean nothing.
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 
 import torch
 from torch import Tensor
 
 from .comm.channels import Inbox, Outbox
 from .comm.group import Group
-from .mesh import Layout, Mesh
+from .mesh import Mesh
 
 RECEIVED_DEVIATION = 0.01  # far from both ends of fp16's range
 COMPRESSED_BYTES = (0x3A, 0x3E)  # any two from this range make a scale between 0.0007 and 0.05
@@ -21,21 +20,11 @@ COMPRESSED_BYTES = (0x3A, 0x3E)  # any two from this range make a scale between 
 class FakeMesh(Mesh):
     """The engine still sums a step's metrics over torch's world, which must be this process alone."""
 
-    def __init__(
-        self, layout: Layout, device: torch.device, rank: int, node_of_rank: Sequence[int] | None = None
-    ) -> None:
-        """Without `node_of_rank`, all ranks are on one node."""
-        self._rank = rank
-        super().__init__(layout, device, timedelta(), node_of_rank or [0] * len(layout.rank_order))
-
     def sender(self, stage: int) -> Outbox:
         return _DroppedSends()
 
     def receiver(self, stage: int, dtype: torch.dtype) -> Inbox:
         return _RandomReceives(dtype, self.device)
-
-    def _own_rank(self) -> int:
-        return self._rank
 
     def _join(self, rank_sets: Iterable[Sequence[int]], backend: str, purpose: str = "collectives") -> list[Group]:
         mine = (tuple(ranks) for ranks in rank_sets if self.rank in ranks)

@@ -1,15 +1,14 @@
 """Where each rank sits in the TP x PP x DP grid, and the groups that it talks in."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from .comm.channels import Inbox, Outbox, Receiver, Sender
-from .comm.group import Group, Traffic
-from .comm.tiered_group import TieredGroup, replicas_per_block
+from .comm.group import Group, TieredGroup, Traffic, replicas_per_block
 from .shards import Coordinate
 
 
@@ -40,18 +39,21 @@ class Layout:
         return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
 
 
+@dataclass
 class Mesh:
     """One rank's view of a layout. Every rank must build it, and call its methods, in the same order."""
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta, node_of_rank: Sequence[int]) -> None:
-        self.layout = layout
-        self.device = device
-        self.node_of_rank = tuple(node_of_rank)
-        self.rank = self._own_rank()
+    layout: Layout
+    device: torch.device
+    timeout: timedelta
+    node_of_rank: Sequence[int]
+    rank: int = field(default_factory=dist.get_rank)
+
+    def __post_init__(self) -> None:
+        layout = self.layout
         self.traffic = Traffic(self.rank, self.node_of_rank)
         self.coordinate, self.replica = layout.place_of(self.rank)
-        self._timeout = timeout
-        self._backend = "nccl" if device.type == "cuda" else "gloo"
+        self._backend = "nccl" if self.device.type == "cuda" else "gloo"
         self._handles: dict[tuple[object, ...], dist.ProcessGroup] = {}
         stages = [layout.stage_coordinates(stage) for stage in range(layout.pp)]
         (self.tensor,) = self.groups_among(stages).values()
@@ -68,17 +70,13 @@ class Mesh:
 
     def receiver(self, stage: int, dtype: torch.dtype) -> Inbox:
         """From this rank's counterpart in a neighbouring stage."""
-        return Receiver(
-            self._downstream if stage < self.coordinate.stage else self._upstream, stage, dtype, self.device
-        )
+        group = self._downstream if stage < self.coordinate.stage else self._upstream
+        return Receiver(group, stage, dtype, self.device)
 
     def groups_among(self, coordinate_sets: Sequence[Sequence[Coordinate]]) -> dict[tuple[Coordinate, ...], Group]:
         """A group within this replica for each set that this rank belongs to."""
         mine = [tuple(holders) for holders in coordinate_sets if self.coordinate in holders]
         return dict(zip(mine, self._join(self._in_every_replica(coordinate_sets), self._backend), strict=True))
-
-    def _own_rank(self) -> int:
-        return dist.get_rank()
 
     def _join_replicas(self, coordinate: Coordinate) -> list[Group]:
         ranks = tuple(self.layout.rank_at(coordinate, replica) for replica in range(self.layout.dp))
@@ -104,7 +102,7 @@ class Mesh:
         for ranks in map(tuple, rank_sets):
             key = (ranks, purpose)
             if len(ranks) > 1 and key not in self._handles:
-                self._handles[key] = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+                self._handles[key] = dist.new_group(list(ranks), timeout=self.timeout, backend=backend)
             if self.rank in ranks:
                 groups.append(Group(ranks, ranks.index(self.rank), self._handles.get(key), self.traffic))
         return groups

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,63 +38,40 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
-class _HostClock:
-    def __init__(self) -> None:
-        self._times: list[float] = []
+class _HostEvent:
+    """The CPU's stand-in for a CUDA event."""
 
-    def restart(self) -> None:
-        self._times.clear()
+    def record(self) -> None:
+        self._time = time.perf_counter()
 
-    def tick(self) -> None:
-        self._times.append(time.perf_counter())
+    def synchronize(self) -> None:
+        """The CPU never runs ahead."""
 
-    def read(self) -> list[float]:
-        return [moment - self._times[0] for moment in self._times]
-
-
-class _StreamClock:
-    """The host runs ahead of a GPU, so only the compute stream can tell when something happened."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._events: list[torch.cuda.Event] = []  # every step uses them again
-        self._used = 0
-
-    def restart(self) -> None:
-        self._used = 0
-
-    def tick(self) -> None:
-        if self._used == len(self._events):
-            self._events.append(torch.cuda.Event(enable_timing=True))
-        self._events[self._used].record(torch.cuda.current_stream(self._device))
-        self._used += 1
-
-    def read(self) -> list[float]:
-        events = self._events[: self._used]
-        events[-1].synchronize()
-        return [events[0].elapsed_time(event) / 1000 for event in events]
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later._time - self._time)
 
 
 class Timeline:
     """Holds the latest step. Only the thread that runs the step may use it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._clock = _StreamClock(device) if device.type == "cuda" else _HostClock()
+        # The host runs ahead of a GPU, so only the compute stream can tell when something happened.
+        self._new_event = partial(torch.cuda.Event, enable_timing=True) if device.type == "cuda" else _HostEvent
+        self._events: list[Any] = []  # one before each span and one after the last. Every step uses them again
         self._labels: list[tuple[Activity, int | None]] = []
         self._recording = False
 
     def begin_step(self) -> None:
         """A step begins with its data. One that has got no further than that simply goes on."""
         if not (self._recording and self._labels == [(Activity.DATA, None)]):
-            self._clock.restart()
             self._labels, self._recording = [], True
             self.switch_to(Activity.DATA)
 
     def switch_to(self, kind: Activity, micro_batch: int | None = None) -> None:
         """Between steps, as in evaluation, it does nothing."""
         if self._recording and self._labels[-1:] != [(kind, micro_batch)]:
+            self._tick()
             self._labels.append((kind, micro_batch))
-            self._clock.tick()
 
     @contextmanager
     def interrupted_by(self, kind: Activity) -> Iterator[None]:
@@ -106,7 +84,7 @@ class Timeline:
     def end_step(self) -> None:
         if self._recording:
             self._recording = False
-            self._clock.tick()
+            self._tick()
 
     def take(self) -> list[Span]:
         """The latest step's spans, once. It ends the step if need be, and waits for the device to finish it."""
@@ -114,4 +92,12 @@ class Timeline:
         labels, self._labels = self._labels, []
         if not labels:
             return []
-        return [Span(*label, *ends) for label, ends in zip(labels, pairwise(self._clock.read()), strict=True)]
+        events = self._events[: len(labels) + 1]
+        events[-1].synchronize()
+        times = [events[0].elapsed_time(event) / 1000 for event in events]
+        return [Span(*label, *ends) for label, ends in zip(labels, pairwise(times), strict=True)]
+
+    def _tick(self) -> None:
+        if len(self._labels) == len(self._events):
+            self._events.append(self._new_event())
+        self._events[len(self._labels)].record()

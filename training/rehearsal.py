@@ -124,7 +124,7 @@ class Rehearser:
 
     def _engine(self, rank: int) -> Engine:
         plan, workload, architecture = self._plan, self._workload, self._workload.architecture
-        mesh = FakeMesh(plan.layout, self._world.device, rank, plan.node_of_rank)
+        mesh = FakeMesh(plan.layout, self._world.device, self._world.timeout, plan.node_of_rank, rank)
         if plan.offload_optimizer:
             workload = replace(workload, optimizer=ready_for_offload(self._world, workload.optimizer)[0])
         engine = Engine(workload, plan, mesh, self._settings.dtype)

@@ -17,7 +17,7 @@ from .checkpoint.output import writing
 from .checkpointing import Checkpointing
 from .engine.engine import StepResult, waiting_for_all
 from .engine.loss import Loss
-from .objectives.evaluation import evaluate, evaluation_interval
+from .objectives.forward_only import evaluate, evaluation_interval
 from .objectives.registry import objective_of
 from .reporting.guards import SlowDecoding, ZeroGradients
 from .reporting.report import Report, StepRecord

@@ -30,9 +30,8 @@ def split_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[
     """The launcher's flags, and the job's arguments."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     for name in _FLAGS:
-        parser.add_argument(
-            *{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, type=_port if "port" in name else str
-        )
+        spellings = {f"--{name}", f"--{name.replace('_', '-')}"}
+        parser.add_argument(*spellings, dest=name, type=_port if "port" in name else str)
     flags, job = parser.parse_known_args(arguments)
     if flags.hostfile is None:
         raise UserError("--include and --exclude need a --hostfile. On one node, set CUDA_VISIBLE_DEVICES instead.")

@@ -21,9 +21,8 @@ def main() -> None:
     job = json.loads(sys.stdin.buffer.readline())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # if it were ignored, it would be so in the job too
     try:
-        node = subprocess.Popen(
-            job["command"], cwd=job["folder"], env=os.environ | job["variables"], stdin=subprocess.DEVNULL
-        )
+        variables = os.environ | job["variables"]
+        node = subprocess.Popen(job["command"], cwd=job["folder"], env=variables, stdin=subprocess.DEVNULL)
     except OSError as error:
         sys.exit(f"shardline: error: {error.filename}: {error.strerror}. Every node needs the same working directory.")
     threading.Thread(target=_obey, args=[node], daemon=True).start()

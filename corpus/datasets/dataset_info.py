@@ -62,9 +62,8 @@ def read_entry(name: str, where: str, fields: Any, wanted: Wanted, sees: bool) -
     except ValidationError as error:
         raise UserError(f"{where} cannot be used:\n{describe_invalid(error)}") from None
     if not entry.file_name and not entry.hf_hub_url:
-        other = next(
-            (f"only `{key}`, which is not supported" for key in _OTHER_SOURCES if fields.get(key)), "no source"
-        )
+        unsupported = (f"only `{key}`, which is not supported" for key in _OTHER_SOURCES if fields.get(key))
+        other = next(unsupported, "no source")
         raise UserError(f"{where} has {other}. Download the data and give its `file_name`, or give `hf_hub_url`.")
     if "kto_tag" in entry.mapped:
         raise UserError(f"{where} maps `kto_tag`, but KTO is not supported. Use a dataset without it.")

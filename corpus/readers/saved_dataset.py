@@ -117,9 +117,8 @@ def _write_rows(path: Path, rows: Iterator[Columns], types: Mapping[str, "pyarro
     import pyarrow
 
     first = list(itertools.islice(rows, 1))
-    schema = pyarrow.schema(
-        [(column, types.get(column, pyarrow.list_(pyarrow.int32()))) for row in first for column in row]
-    )
+    ids = pyarrow.list_(pyarrow.int32())
+    schema = pyarrow.schema([(column, types.get(column, ids)) for row in first for column in row])
     rows = itertools.chain(first, rows)
     batches = batched(rows, lambda row: sum(len(cell or ()) for cell in row.values()), VALUES_PER_BATCH)
     with path.open("wb") as file, pyarrow.ipc.new_stream(file, schema) as writer:

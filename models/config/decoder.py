@@ -59,14 +59,12 @@ class DecoderConfig:
     def read(cls, values: Mapping[str, Any], family_name: str) -> "DecoderConfig":
         """Raises `ValidationError`."""
         family = FAMILIES[family_name]
-        keys = DecoderKeys.model_validate(
-            _in_llamas_spelling(text_part(values) if family.has_tower else values, family)
-        )
+        text = text_part(values) if family.has_tower else values
+        keys = DecoderKeys.model_validate(_in_llamas_spelling(text, family))
         alibi = family.alibi_without is not None and family.alibi_without not in keys.model_fields_set
         rope = None if alibi else _read_rope(keys, family.has_tower)
-        return cls(
-            family, keys, rope, read_vision(family_name, values, keys.rope_in_force) if family.has_tower else None
-        )
+        vision = read_vision(family_name, values, keys.rope_in_force) if family.has_tower else None
+        return cls(family, keys, rope, vision)
 
     def is_on(self, switch: Switch) -> bool:
         if isinstance(switch, bool):

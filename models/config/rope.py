@@ -30,9 +30,8 @@ class RopeKeys(BaseModel):
         """As transformers 5 reads them: `rope_scaling` replaces all of `rope_parameters`, even its theta."""
         given = self.rope_scaling or self.rope_parameters or {}
         flags = {"truncate": bool(given["truncate"])} if "truncate" in given else {}  # only here null is not absent
-        return (
-            {"rope_theta": self.rope_theta} | {key: value for key, value in given.items() if value is not None} | flags
-        )
+        stated = {key: value for key, value in given.items() if value is not None}
+        return {"rope_theta": self.rope_theta} | stated | flags
 
 
 class Rope(BaseModel):

@@ -92,10 +92,8 @@ class AttentionBlock(LinearBlock):
         return Inner(output.flatten(1), backward)
 
     def inner_costs(self, conditions: Conditions) -> Costs:
-        kind, heads, generation = self.kind, self.heads, conditions.generation
-        has_own = generation is None or (
-            conditions.fused and has_kernel(generation, conditions.value_bytes, kind.head_size)
-        )
+        kind, heads, (value_bytes, fused, generation, _) = self.kind, self.heads, conditions
+        has_own = generation is None or (fused and has_kernel(generation, value_bytes, kind.head_size))
         widened = not (kind.rope or has_own)
         size = widened_head_size(kind.head_size) if widened else kind.head_size
         flops, moved = 2 * len(heads.query) * size, 2 * self.first.weight.shape[0]  # by the rotation

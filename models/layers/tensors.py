@@ -37,10 +37,8 @@ class BlockTensors:
 
     def column(self, projections: Sequence[Projection], bias: bool) -> ColumnLinear:
         """Projections of the hidden state, fused into one matmul."""
-        parts = _as_stored(projections)
-        weight = self._matrix(
-            *(self._piece(f"{name}.weight", (size, self.hidden_size), own) for name, size, own in parts)
-        )
+        parts, hidden = _as_stored(projections), self.hidden_size
+        weight = self._matrix(*(self._piece(f"{name}.weight", (size, hidden), own) for name, size, own in parts))
         biases = Parameter(tuple(self._piece(f"{name}.bias", (size,), own) for name, size, own in parts))
         self._add(linear := ColumnLinear(weight, biases if bias else None, adapter_for(weight, self.tuning.lora)))
         return linear

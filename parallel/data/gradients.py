@@ -12,7 +12,7 @@ from ..comm.group import Group
 from ..mesh import Mesh
 from ..shards import Holders, Parameter
 from ..timeline import Activity, Timeline
-from .buckets import Bucket, cut_into_slabs, fill_buckets, reduce_gradients, unpack
+from .buckets import Bucket, cut_into_slabs, fill_buckets, gather_weights, reduce_gradients, unpack
 
 
 class _Copies(NamedTuple):
@@ -81,6 +81,12 @@ class GradientSync:
             torch.cuda.current_stream().wait_stream(self._stream)
         for copies in self._copies:
             self._sum(copies)
+
+    def gather_weights(self) -> None:
+        """After the update, gives every replica the rows that the others own."""
+        for bucket in self.buckets:
+            self._timeline.switch_to(Activity.GRADIENT_SYNC)
+            gather_weights(bucket, self._mesh.data)
 
     def squared_norm(self) -> Tensor:
         """This rank's term of the squared gradient norm. Over all ranks, each element counts once."""

@@ -32,10 +32,8 @@ def compressed_links(layout: Layout, node_of_rank: Sequence[int]) -> tuple[bool,
     """For each boundary between stages: those that cross nodes anywhere are compressed, or all if none does."""
 
     def nodes(stage: int) -> list[int]:
-        holders = layout.stage_coordinates(stage)
-        return [
-            node_of_rank[layout.rank_at(coordinate, replica)] for replica in range(layout.dp) for coordinate in holders
-        ]
+        size = layout.tp * layout.dp
+        return [node_of_rank[rank] for rank in layout.rank_order[stage * size : (stage + 1) * size]]
 
     crossing = tuple(nodes(stage) != nodes(stage + 1) for stage in range(layout.pp - 1))
     return crossing if any(crossing) else (True,) * len(crossing)
@@ -54,9 +52,8 @@ def compress(tensor: Tensor) -> Tensor:
 def decompress(message: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     scales, values = message.split([len(message) - math.prod(shape), math.prod(shape)])
     levels = _in_blocks(values.view(torch.int8).view(*shape))
-    blocks = (
-        levels.float().div_(LEVELS).mul_(_within_range(scales.view(SCALE_DTYPE), dtype).view(*levels.shape[:-1], 1))
-    )
+    peaks = _within_range(scales.view(SCALE_DTYPE), dtype).view(*levels.shape[:-1], 1)
+    blocks = levels.float().div_(LEVELS).mul_(peaks)
     return blocks.flatten(-2)[..., : shape[-1]].to(dtype).contiguous()
 
 

@@ -12,13 +12,6 @@ from ..timeline import Activity, Timeline
 from .compression import CompressingSender, DecompressingReceiver, compressed_links
 from .schedule import Action, Pass
 
-_ACTIVITIES = {
-    Pass.FORWARD: Activity.FORWARD,
-    Pass.BACKWARD: Activity.BACKWARD,
-    Pass.INPUT_GRADIENT: Activity.INPUT_GRADIENT,
-    Pass.WEIGHT_GRADIENT: Activity.WEIGHT_GRADIENT,
-}
-
 
 class StagePass(Protocol):
     """One micro-batch's way through one stage."""
@@ -87,7 +80,7 @@ class Executor:
         if receiver:
             self._timeline.switch_to(Activity.PIPELINE_WAIT, action.micro_batch)
             received = receiver.receive()
-        self._timeline.switch_to(_ACTIVITIES[action.kind], action.micro_batch)
+        self._timeline.switch_to(Activity[action.kind.name], action.micro_batch)
         return received
 
     def _flush(self, sender: Outbox | None, but: int = 0) -> None:

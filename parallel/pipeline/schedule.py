@@ -50,6 +50,5 @@ def _stage_actions(micro_batches: int, in_flight: int, lag: int) -> list[Action]
             actions.append(Action(Pass.WEIGHT_GRADIENT, index - lag))
         if index + in_flight < micro_batches:
             actions.append(Action(Pass.FORWARD, index + in_flight))
-    return actions + [
-        Action(Pass.WEIGHT_GRADIENT, index) for index in range(max(0, micro_batches - lag), micro_batches)
-    ]
+    left = range(max(0, micro_batches - lag), micro_batches)
+    return actions + [Action(Pass.WEIGHT_GRADIENT, index) for index in left]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from ...parallel.comm.tiered_group import replicas_per_block
+from ...parallel.comm.group import replicas_per_block
 from ...parallel.mesh import Layout
 
 Lanes = Counter[tuple[int, int]]  # connections, by the nodes at their two ends

@@ -100,10 +100,8 @@ def update_seconds(candidate: Candidate, stage: Stage) -> float:
 
 
 def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_weight: int) -> float:
-    tokens = candidate.mean
-    uneven_on_hopper = device.generation >= 9 and not (
-        candidate.workload.uniform and candidate.workload.architecture.rope
-    )
+    tokens, workload = candidate.mean, candidate.workload
+    uneven_on_hopper = device.generation >= 9 and not (workload.uniform and workload.architecture.rope)
     attention_flops = device.flops * (UNEVEN_HOPPER_ATTENTION_SHARE if uneven_on_hopper else ATTENTION_SHARE)
     busy = (
         _matmul_seconds(device, work.weights, tokens.length, bytes_per_weight)

@@ -51,9 +51,8 @@ def step_traffic(candidate: Candidate, stages: Sequence[Stage], recomputed: Sequ
     for stage, count in zip(stages, recomputed, strict=True):
         collectives = sum(work.collectives for work in model.costs(stage.layers)[:3])
         collectives += model.costs(model.with_backward(stage)[:count]).again.collectives
-        collectives += (stage.number == 0) * (1 + bool(model.embedding.trained)) + stage.is_last * (
-            1 + workload.head_forwards
-        )
+        collectives += (stage.number == 0) * (1 + bool(model.embedding.trained))
+        collectives += stage.is_last * (1 + workload.head_forwards)
         _add(traffic, routes.tensor[stage.number], collectives * one_collective)
     return traffic
 

@@ -32,7 +32,6 @@ def zero3(workload: Workload, cluster: Cluster, rows_per_device: int) -> Zero3:
     sent = -(-rows // rows_per_device) * one_round * (ranks - 1) / ranks
     one_node = len(cluster.node_sizes) == 1
     transfers = sent / (cluster.inside if one_node else cluster.between).collectives.rate
-    passes = len(candidate.micro_batches) * sum(
-        timing.stage_times(candidate, stage, Recomputed(layers), deferring=False)
-    )
+    times = timing.stage_times(candidate, stage, Recomputed(layers), deferring=False)
+    passes = len(candidate.micro_batches) * sum(times)
     return Zero3(max(transfers, passes) + timing.update_seconds(candidate, stage), 0 if one_node else round(sent))

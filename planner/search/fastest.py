@@ -24,16 +24,13 @@ WORTH_OFFLOADING = 0.95  # likewise for the optimizer, whose speed on the host i
 
 def fastest_plans(workload: Workload, cluster: Cluster, constraints: PlanConstraints, count: int) -> list[Estimate]:
     """On all of the cluster's ranks: the best plan of up to `count` layouts that fit, the fastest first."""
-    for may_offload_inputs in _input_choices(cluster, constraints):  # only if nothing else fits
+    for last_resort in _input_choices(cluster, constraints):
         candidates = list(_candidates(workload, cluster, constraints))
-        if may_offload_inputs and "micro_batch_tokens" not in constraints.choices:
+        if last_resort and "micro_batch_tokens" not in constraints.choices:
             smaller = (each for each in candidates if each.micro_batch_tokens < workload.longest)
             candidates = [*_with_one_row(workload, cluster, constraints), *smaller]
-        candidates = list(filter(_has_room_for_state, candidates))
         plain, offloaded = (
-            _fastest(
-                [each for each in candidates if each.offload_optimizer == kind], constraints, may_offload_inputs, count
-            )
+            _fastest([each for each in candidates if each.offload_optimizer == kind], constraints, last_resort, count)
             for kind in (False, True)
         )
         limit = WORTH_OFFLOADING * plain[0].step_seconds if plain else math.inf
@@ -61,9 +58,8 @@ def _with_one_row(workload: Workload, cluster: Cluster, constraints: PlanConstra
 
 def _shallowest(candidates: Iterable[Candidate], cluster: Cluster, constraints: PlanConstraints) -> Iterator[Estimate]:
     for candidate in candidates:
-        yield from (
-            Scheduler(candidate, constraints, choice).shallowest() for choice in _input_choices(cluster, constraints)
-        )
+        for choice in _input_choices(cluster, constraints):
+            yield Scheduler(candidate, constraints, choice).shallowest()
 
 
 def _has_room_for_state(candidate: Candidate) -> bool:
@@ -73,7 +69,7 @@ def _has_room_for_state(candidate: Candidate) -> bool:
 
 
 def _input_choices(cluster: Cluster, constraints: PlanConstraints) -> list[bool]:
-    """Whether the scheduler may offload layers' inputs."""
+    """Whether the scheduler may offload layers' inputs, which it does only if nothing else fits."""
     return [False, True] if cluster.on_gpu and constraints.offload_layers is None else [False]
 
 
@@ -93,7 +89,8 @@ def _fastest(
 ) -> list[Estimate]:
     best: dict[Layout, Estimate] = {}
     ranking: list[Estimate] = []
-    for least, candidate in sorted(zip(map(_least_seconds, candidates), candidates, strict=True), key=lambda c: c[0]):
+    bounded = ((_least_seconds(each), each) for each in candidates if _has_room_for_state(each))
+    for least, candidate in sorted(bounded, key=lambda pair: pair[0]):
         rivals = filter(None, [best.get(candidate.layout), *ranking[count - 1 :]])
         to_beat = min((rival.step_seconds for rival in rivals), default=math.inf)
         scheduler = Scheduler(candidate, constraints, may_offload_inputs)

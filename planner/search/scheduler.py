@@ -13,7 +13,7 @@ from ..cost.candidate import Candidate
 from ..cost.estimate import Estimate
 from ..cost.rank_model import Stage, stages_of
 from ..spec.plan import Plan, PlanConstraints
-from .stages import balance
+from .layouts import balance
 
 # A link's round trip, in micro-batches of work, is rounded up after taking off each of these in turn.
 WARMUP_ALLOWANCES = (0.5, 0.02, -1, -3)

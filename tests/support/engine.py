@@ -17,15 +17,14 @@ from shardline.models.architecture import read_architecture
 from shardline.models.layers import alibi, sdpa
 from shardline.models.tuning import Tuning, is_lora
 from shardline.optim import offloaded
-from shardline.optim.adamw import AdamW
-from shardline.optim.apex import ApexAdamW
+from shardline.optim.adamw import AdamW, ApexAdamW
 from shardline.parallel.data import buckets
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.offload import activations
 from shardline.parallel.shards import Piece
 from shardline.parallel.tensor import vocabulary
 from shardline.parallel.tensor.quantised import Quantisation
-from shardline.planner.search.stages import split_layers
+from shardline.planner.search.layouts import split_layers
 from shardline.planner.spec.choices import CHOICES
 from shardline.planner.spec.plan import Plan
 from shardline.planner.spec.workload import Workload

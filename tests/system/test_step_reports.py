@@ -13,8 +13,9 @@ from shardline.cli.main import main
 from shardline.parallel.mesh import Layout
 from shardline.parallel.timeline import Activity, Span
 from shardline.runtime.probe import speed
-from shardline.training import loop, steps
+from shardline.training import loop
 from shardline.training.checkpoint import saver
+from shardline.training.objectives import next_token
 from shardline.training.reporting.step_split import PARTS
 from shardline.training.reporting.timeline_files import COLOURS, aligned_tracks
 
@@ -78,7 +79,7 @@ def _train_with_slow_saves_and_batches(arguments):
 
     time.perf_counter = lambda: clock() + skipped[0]
     saver.Saver.save = taking(100 * HOUR, saver.Saver.save)
-    steps.Steps._objective = taking(HOUR, steps.Steps._objective)
+    next_token.FineTuning.loss = taking(HOUR, next_token.FineTuning.loss)
     main(["train", *arguments])
 
 

@@ -24,8 +24,7 @@ from shardline.parallel.tensor.quantised import Quantisation
 from shardline.planner.cost.estimate import Estimate
 from shardline.planner.report.advice import on_fewer_nodes, ranked, remarks, what_is_short
 from shardline.planner.search.fastest import fastest_plans, smallest_plan
-from shardline.planner.search.layouts import check_constraints
-from shardline.planner.search.stages import split_layers
+from shardline.planner.search.layouts import check_constraints, split_layers
 from shardline.planner.spec.choices import CHOICES
 from shardline.planner.spec.hardware import described_cluster, find_gpu, named_gpu
 from shardline.planner.spec.plan import Plan, PlanConstraints

@@ -90,8 +90,7 @@ class Engine:
         trained = {piece: holders for piece, holders in self._holders.items() if tuning.trains(piece.name)}
         self.timeline, self.traffic = Timeline(mesh.device), mesh.traffic
         self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
-        owned, buckets = self.gradients.owned, self.gradients.buckets
-        self.optimizer = ShardedOptimizer(owned, buckets, mesh.data, optimizer, self.timeline, plan.offload_optimizer)
+        self.optimizer = ShardedOptimizer(optimizer, self.gradients, plan.offload_optimizer)
         self.kinds: list[Kind] = ["weights", *optimizer.state]
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
         self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, workload.compressed)

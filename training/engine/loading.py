@@ -85,10 +85,7 @@ def load_base(
 
 
 def _load_quantised(
-    parameters: Sequence[QuantisedParameter],
-    quantisation: Quantisation,
-    fill: Fill,
-    control: Control,
+    parameters: Sequence[QuantisedParameter], quantisation: Quantisation, fill: Fill, control: Control
 ) -> None:
     """One whole tensor at a time."""
     wanted = {Piece.of(piece.name, piece.whole_shape): each for each in parameters for piece in each.pieces}

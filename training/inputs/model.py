@@ -146,6 +146,5 @@ def open_corpus(settings: DataSettings, model: Model, display: Display, resuming
 
 
 def _locate(settings: ModelKeys, weights: bool) -> Path:
-    return locate_model(
-        settings.model_name_or_path, weights=weights, revision=settings.model_revision, cache_dir=settings.cache_dir
-    )
+    name, revision = settings.model_name_or_path, settings.model_revision
+    return locate_model(name, weights=weights, revision=revision, cache_dir=settings.cache_dir)

@@ -62,19 +62,14 @@ def open_resumed(
 
 
 def open_weights(
-    keys: ModelSettings,
-    model: Model,
-    resumed: Resumed | None,
-    asked_to_resume: bool,
-    control: Control,
-    display: Display,
+    keys: ModelSettings, model: Model, resumed: Resumed | None, was_asked: bool, control: Control, display: Display
 ) -> Base | None:
-    """A checkpoint stands in for them, unless it holds only LoRA's adapter."""
+    """A checkpoint stands in for them, unless it holds only LoRA's adapter. Resuming `was_asked` for, or not."""
     with control.together():
         base = open_base(keys, model, display) if model.method.tuning.lora or not resumed else None
         if resumed and base:
             resume.check_same_frozen_weights(resumed, base)
-        if resumed and control.rank == 0 and not asked_to_resume:
+        if resumed and control.rank == 0 and not was_asked:
             resume.check_same_source(resumed, keys, model, base)
         if not resumed:
             open_reference_model(keys, model)  # a wrong one is found before the data is prepared

@@ -15,8 +15,7 @@ from shardline.models.architecture import read_architecture
 from shardline.models.layers.pointwise import add_and_norm, norm_backward
 from shardline.models.shards import fullest_shard
 from shardline.models.tuning import FULL
-from shardline.optim.adamw import AdamW
-from shardline.optim.apex import ApexAdamW
+from shardline.optim.adamw import AdamW, ApexAdamW
 from shardline.optim.optimizer import Operands
 from shardline.parallel.data.buckets import cut_into_slabs
 from shardline.parallel.device import start_fusing

@@ -13,7 +13,7 @@ from shardline.models.architecture import read_architecture
 from shardline.parallel.mesh import Layout
 from shardline.planner.cost.estimate import Estimate
 from shardline.planner.cost.timing import replica_seconds
-from shardline.planner.search.stages import split_layers
+from shardline.planner.search.layouts import split_layers
 from shardline.planner.spec.cluster import Cluster, Link, Links
 from shardline.planner.spec.hardware import described_cluster, named_gpu
 from shardline.planner.spec.plan import Plan

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import astuple
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -65,7 +66,7 @@ def _real_rank(folder, layout, compress):
 
 def _each_rank_alone(folder, layout, compress):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    mesh_of = partial(FakeMesh, layout, torch.device("cpu"), node_of_rank=NODES)
+    mesh_of = partial(FakeMesh, layout, torch.device("cpu"), timedelta(), NODES)
     return [_two_steps(folder, mesh_of(rank), compress) for rank in range(8)]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardline.parallel.comm.tiered_group import replicas_per_block
+from shardline.parallel.comm.group import replicas_per_block
 
 from support.engine import Setup, random_steps, shardline_trace
 from support.jobs import logged, run_on_nodes, write_examples

@@ -13,7 +13,7 @@ from shardline.parallel.comm.group import Group
 from shardline.parallel.data import buckets
 from shardline.parallel.partition import partition_aligned, partition_heads
 from shardline.parallel.shards import Piece
-from shardline.planner.search.stages import split_layers
+from shardline.planner.search.layouts import split_layers
 
 from support.jobs import PUBLISHED
 

@@ -22,12 +22,7 @@ from .weights import Kind, Progress, dtype_name, dtype_named, in_bands, in_threa
 
 
 def convert(
-    model: StoredModel,
-    out: Path,
-    tp: int,
-    layers_per_stage: Sequence[int],
-    stages: Collection[int],
-    on_progress: Progress,
+    model: StoredModel, out: Path, tp: int, layers: Sequence[int], stages: Collection[int], on_progress: Progress
 ) -> None:
     """Writes only the files of `stages`, but reads everything: every node's share then has the same manifest."""
     weights, shards, companions = model.weights, model.shards, model.companions()
@@ -36,7 +31,7 @@ def convert(
     names = {kind: shards.manifest.tensors_with(kind) if shards else weights.tensors for kind in kinds}
     shares = [
         Share(f"pp{stage}-tp{index}", kind, [piece for piece in pieces if piece.name in names[kind]], stage in stages)
-        for (stage, index), pieces in _pieces_by_coordinate(model, tp, layers_per_stage).items()
+        for (stage, index), pieces in _pieces_by_coordinate(model, tp, layers).items()
         for kind in kinds
     ]
 
@@ -92,12 +87,10 @@ def merge(
         in_threads(lambda band: writer.write(band, read(band)), sizes, on_progress)
 
 
-def _pieces_by_coordinate(
-    model: StoredModel, tp: int, layers_per_stage: Sequence[int]
-) -> dict[Coordinate, list[Piece]]:
+def _pieces_by_coordinate(model: StoredModel, tp: int, layers: Sequence[int]) -> dict[Coordinate, list[Piece]]:
     """A piece that several ranks hold is stored once, with the first. So are tensors that the model does not use."""
     by_coordinate: defaultdict[Coordinate, list[Piece]] = defaultdict(list)
-    for piece, holders in piece_holders(shard_model(model.architecture, layers_per_stage, tp)).items():
+    for piece, holders in piece_holders(shard_model(model.architecture, layers, tp)).items():
         by_coordinate[holders[0]].append(piece)
     used = tensor_shapes(model.architecture)
     by_coordinate[Coordinate(0, 0)] += [

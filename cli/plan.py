@@ -16,9 +16,8 @@ from ..corpus.prepare import prepare_corpus
 from ..corpus.tokenized_path import saved_sources
 from ..errors import UserError
 from ..planner import units
-from ..planner.cost.estimate import Estimate
-from ..planner.cost.zero3 import Zero3, zero3
-from ..planner.report.advice import on_fewer_nodes, ranked, remarks, what_is_short
+from ..planner.cost.estimate import Estimate, Zero3, zero3
+from ..planner.report.advice import no_plan_fits, on_fewer_nodes, ranked, remarks
 from ..planner.report.wording import describe_plan, describe_prediction
 from ..planner.search.fastest import fastest_plans, smallest_plan
 from ..planner.search.layouts import check_constraints
@@ -62,9 +61,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     on_all = fastest_plans(workload, cluster, constraints, LAYOUTS_SHOWN)
     fewer = on_fewer_nodes(workload, cluster, constraints)
     if not (ranking := ranked(on_all, fewer)):
-        smallest = smallest_plan(workload, cluster, constraints)
-        assert smallest is not None
-        raise UserError(f"No plan fits. {what_is_short(smallest, constraints)}")
+        raise no_plan_fits(smallest_plan(workload, cluster, constraints), constraints)
     rival = zero3(workload, cluster, settings.per_device_train_batch_size)
     chosen = (on_all or ranking)[0]
     if not options.json:

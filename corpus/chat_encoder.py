@@ -47,11 +47,11 @@ class ChatEncoder:
         settings: CorpusSettings,
         model_folder: Path,
         vocabulary_size: int,
-        vision_processor: VisionProcessor | None = None,
+        processor: VisionProcessor | None = None,
     ) -> None:
         self._settings, self._folder, self._vocabulary_size = settings, model_folder, vocabulary_size
         self._tokenizer = open_tokenizer(model_folder)
-        self._markers = vision_processor.markers(self._tokenizer) if vision_processor else {}
+        self._markers = processor.markers(self._tokenizer) if processor else {}
         options = ChatOptions(settings.default_system, settings.enable_thinking, settings.forgets_thoughts)
         self._format = choose_format(model_folder, self._tokenizer, settings.template, options)
         require_embedding(self._format.stop_token[1], vocabulary_size, model_folder)

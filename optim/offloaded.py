@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..parallel.offload.copy_stream import Copying, CopyStream
+from ..parallel.offload.copy_stream import CopyStream, Event
 from ..parallel.partition import fill_in_order
 from .optimizer import Operands, Optimizer, Update, by_dimensions, round_masters
 
@@ -54,11 +54,11 @@ class HostUpdate:
         """The device's later work waits for the new weights. The host's does not."""
         under_way: deque[tuple[_Bucket, Future[None]]] = deque()
 
-        def once_arrived(download: Copying, bucket: _Bucket) -> None:
-            download.hold_up_host()
+        def once_arrived(download: Event, bucket: _Bucket) -> None:
+            download.synchronize()
             work(bucket)
 
-        def upload_oldest() -> Copying:
+        def upload_oldest() -> Event:
             bucket, done = under_way.popleft()
             done.result()
             return self._stream.start((part.weights for part in bucket.own), (part.weights for part in bucket.staged))
@@ -69,7 +69,7 @@ class HostUpdate:
             download = self._stream.start((part.grad for part in bucket.staged), (part.grad for part in bucket.own))
             under_way.append((bucket, self._worker.submit(once_arrived, download, bucket)))
         while under_way:
-            upload_oldest().hold_up_device()
+            upload_oldest().wait()
 
 
 def _flat_parts(group: Sequence[Operands], size: int) -> Iterator[Operands]:

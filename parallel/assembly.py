@@ -10,9 +10,7 @@ from .comm.control import Control
 from .shards import Piece
 
 
-def assemble_on_rank_zero(
-    held: Mapping[Piece, Tensor], dtype: torch.dtype, control: Control
-) -> Iterator[tuple[str, Tensor]]:
+def gather_whole(held: Mapping[Piece, Tensor], dtype: torch.dtype, control: Control) -> Iterator[tuple[str, Tensor]]:
     """Yields every named tensor on rank 0 and nothing elsewhere. Every rank must run it to its end.
 
     Over all ranks, `held` has each element once.

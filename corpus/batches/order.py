@@ -1,6 +1,8 @@
-"""Which examples form step n: a pure function of the data's size, the seed and n."""
+"""Which examples form step n, as a pure function of the data's size, the seed and n, and its micro-batches."""
 
 import functools
+import heapq
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -41,3 +43,36 @@ class BatchOrder:
 @functools.lru_cache(maxsize=1)
 def _permutation(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def regroup(
+    lengths: Sequence[int], cost: Callable[[int], int], replicas: int, token_limit: int
+) -> list[list[list[int]]]:
+    """For each replica, its micro-batches, as indices into `lengths`.
+
+    A replica may get none. An example over the limit is a micro-batch by itself.
+    """
+    costs = [cost(length) for length in lengths]
+    dearest_first = sorted(range(len(lengths)), key=lambda index: -costs[index])
+
+    def micro_batches(share: list[int]) -> list[list[int]]:
+        fitting = [index for index in share if lengths[index] <= token_limit]
+        count = -(-sum(lengths[index] for index in fitting) // token_limit)
+        while True:
+            groups = _balance(fitting, costs, count)
+            if all(sum(lengths[index] for index in group) <= token_limit for group in groups):
+                return [[index] for index in share if lengths[index] > token_limit] + groups
+            count += 1 + count // 32  # several at once, or a large step would take quadratic time
+
+    return [list(filter(None, micro_batches(share))) for share in _balance(dearest_first, costs, replicas)]
+
+
+def _balance(dearest_first: Sequence[int], costs: Sequence[int], count: int) -> list[list[int]]:
+    """Gives each example to the group that has the least so far."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for index in dearest_first:
+        load, number = loads[0]
+        groups[number].append(index)
+        heapq.heapreplace(loads, (load + costs[index], number))
+    return groups

@@ -137,9 +137,7 @@ class MlpBlock(LinearBlock):
         return _back_through(last, features, last.adapter_hidden(features, chunk), output_grad, chunk)
 
 
-def _back_through(
-    linear: Linear, inputs: Tensor, hidden: Tensor | None, output_grad: Tensor, chunk: TokenSplit
-) -> Tensor:
-    input_grad, hidden_grad = linear.local_backward(output_grad, chunk)
-    linear.add_weight_gradients(inputs, hidden, hidden_grad, output_grad, chunk)
+def _back_through(linear: Linear, inputs: Tensor, hidden: Tensor | None, gradient: Tensor, chunk: TokenSplit) -> Tensor:
+    input_grad, hidden_grad = linear.local_backward(gradient, chunk)
+    linear.add_weight_gradients(inputs, hidden, hidden_grad, gradient, chunk)
     return input_grad

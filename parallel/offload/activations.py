@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .copy_stream import Copying, CopyStream
+from .copy_stream import CopyStream, Event
 
 PAGE_BYTES = 2**24  # pages of one size serve tensors of any, and a power of two wastes no pinned memory
 
@@ -27,16 +27,16 @@ class OffloadedActivation:
         self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
         self._pages = [offload.page() for _ in _parts(tensor)]
         self._tensor: Tensor | None = tensor
-        self._copying: Copying = offload.stream.start(self._filled_pages(tensor), _parts(tensor))
+        self._copied: Event = offload.stream.start(self._filled_pages(tensor), _parts(tensor))
 
     def let_go(self) -> None:
         """Frees the device's copy."""
-        self._copying.hold_up_device()
+        self._copied.wait()
         self._tensor = None
 
     def take(self) -> Tensor:
         tensor, self._tensor = self._fetch(), None
-        self._copying.hold_up_device()
+        self._copied.wait()
         if self._earlier:
             self._earlier._fetch()
         return tensor
@@ -44,7 +44,7 @@ class OffloadedActivation:
     def _fetch(self) -> Tensor:
         if self._tensor is None:
             self._tensor = torch.empty(self._shape, dtype=self._dtype, device=self._device)
-            self._copying = self._offload.stream.start(_parts(self._tensor), self._filled_pages(self._tensor))
+            self._copied = self._offload.stream.start(_parts(self._tensor), self._filled_pages(self._tensor))
             self._offload.free_pages += self._pages
         return self._tensor
 

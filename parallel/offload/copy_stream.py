@@ -5,20 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-
-class Copying:
-    """Its tensors must stay as they are until one of the two waits."""
-
-    def __init__(self, done: torch.cuda.Event | None = None) -> None:
-        self._done = done
-
-    def hold_up_device(self) -> None:
-        if self._done:
-            torch.cuda.current_stream().wait_event(self._done)
-
-    def hold_up_host(self) -> None:
-        if self._done:
-            self._done.synchronize()
+Event = torch.cuda.Event | torch.cpu.Event  # `wait` holds up the device, and `synchronize` the host
 
 
 class CopyStream:
@@ -36,10 +23,11 @@ class CopyStream:
         """torch rounds pinned memory up to a power of two."""
         return torch.empty(size, dtype=dtype, pin_memory=self._stream is not None)
 
-    def start(self, destinations: Iterable[Tensor], sources: Iterable[Tensor]) -> Copying:
+    def start(self, destinations: Iterable[Tensor], sources: Iterable[Tensor]) -> Event:
+        """The tensors must stay as they are until the event."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             for destination, source in zip(destinations, sources, strict=True):
                 destination.copy_(source, non_blocking=True)
-        return Copying(None if self._stream is None else self._stream.record_event(torch.cuda.Event(blocking=True)))
+        return torch.cpu.Event() if self._stream is None else self._stream.record_event(torch.cuda.Event(blocking=True))

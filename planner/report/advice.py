@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...errors import UserError
 from ...models.architecture import read_architecture
 from ...models.flops import TrainingFlops
 from ...models.module_names import lora_modules
@@ -87,6 +88,10 @@ def remarks(chosen: Estimate, fewer: list[Estimate], constraints: PlanConstraint
     return lines
 
 
+def no_plan_fits(smallest: Estimate, constraints: PlanConstraints) -> UserError:
+    return UserError(f"No plan fits. {what_is_short(smallest, constraints)}")
+
+
 def what_is_short(smallest: Estimate, constraints: PlanConstraints) -> str:
     candidate, stage = smallest.candidate, smallest.shortfall[1]
     device, layout = candidate.devices[stage.number], smallest.plan.layout
@@ -107,23 +112,21 @@ def what_is_short(smallest: Estimate, constraints: PlanConstraints) -> str:
 
 
 def _what_would_fit(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Iterator[str]:
-    def fits(
-        workload: Workload = workload, cluster: Cluster = cluster, constraints: PlanConstraints = constraints
-    ) -> bool:
-        return anything_fits(workload, cluster, constraints)
+    def fits(workload: Workload = workload, cluster: Cluster = cluster, fixed: PlanConstraints = constraints) -> bool:
+        return anything_fits(workload, cluster, fixed)
 
-    if constraints != constraints.withdrawn and fits(constraints=constraints.withdrawn):
+    if constraints != constraints.withdrawn and fits(fixed=constraints.withdrawn):
         yield "if the job left the layout and the other keys of the plan to the planner"
         return
     permitted = constraints.choosing(offload_optimizer=constraints.choices.get("offload_optimizer") or None)
     roomy = cluster.with_host_memory(math.inf)
-    if fits(cluster=roomy, constraints=permitted) and (ample := fastest_plans(workload, roomy, permitted, 1)):
+    if fits(cluster=roomy, fixed=permitted) and (ample := fastest_plans(workload, roomy, permitted, 1)):
         needed = units.gibibytes(ample[0].host_bytes_to_fit)
         key = "`offload_optimizer: auto` and " * (ample[0].plan.offload_optimizer and permitted != constraints)
         yield f"with {key}{needed} of free host memory a node"
     nodes, architecture = len(cluster.node_sizes), workload.architecture
     for count in sorted({*range(nodes + 1, nodes + 5), *(nodes << shift for shift in range(1, 7))}):
-        if fits(cluster=(grown := cluster.grown(count - nodes)), constraints=constraints.withdrawn):
+        if fits(cluster=(grown := cluster.grown(count - nodes)), fixed=constraints.withdrawn):
             left_free = "" if fits(cluster=grown) else ", with the plan left to the planner"
             yield f"on {len(grown.node_of_rank)} ranks, in {count} such nodes{left_free}"
             break

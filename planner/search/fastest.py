@@ -40,10 +40,10 @@ def fastest_plans(workload: Workload, cluster: Cluster, constraints: PlanConstra
     return []
 
 
-def smallest_plan(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate | None:
-    """The one that comes closest to fitting. None if the constraints allow no layout on these ranks."""
+def smallest_plan(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:
+    """The one that comes closest to fitting. The constraints must allow some layout on these ranks."""
     plans = _shallowest(_with_one_row(workload, cluster, constraints), cluster, constraints)
-    return min(plans, key=lambda estimate: (bool(estimate.host_shortage), estimate.shortfall[0]), default=None)
+    return min(plans, key=lambda estimate: (bool(estimate.host_shortage), estimate.shortfall[0]))
 
 
 def anything_fits(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> bool:
@@ -85,7 +85,7 @@ def _candidates(workload: Workload, cluster: Cluster, constraints: PlanConstrain
 
 
 def _fastest(
-    candidates: list[Candidate], constraints: PlanConstraints, may_offload_inputs: bool, count: int
+    candidates: list[Candidate], fixed: PlanConstraints, may_offload_inputs: bool, count: int
 ) -> list[Estimate]:
     best: dict[Layout, Estimate] = {}
     ranking: list[Estimate] = []
@@ -93,7 +93,7 @@ def _fastest(
     for least, candidate in sorted(bounded, key=lambda pair: pair[0]):
         rivals = filter(None, [best.get(candidate.layout), *ranking[count - 1 :]])
         to_beat = min((rival.step_seconds for rival in rivals), default=math.inf)
-        scheduler = Scheduler(candidate, constraints, may_offload_inputs)
+        scheduler = Scheduler(candidate, fixed, may_offload_inputs)
         if found := _scheduled(scheduler, least, to_beat) if least < WORTHWHILE * to_beat else None:
             best[candidate.layout] = found
             ranking = sorted(best.values(), key=lambda estimate: estimate.step_seconds)[:count]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...corpus.batches.regroup import regroup
+from ...corpus.batches.order import regroup
 from ...models.architecture import Architecture
 from ...models.flops import TrainingFlops
 from ...models.tuning import FULL, Tuning

@@ -125,7 +125,7 @@ def build_engine(folder, setup, longest):
     adam = ApexAdamW(**vars(adam)) if setup.apex else adam
     pixels = setup.vision_processor and PixelFeed(architecture.vision, world.device, setup.vision_processor)
     engine = Engine(Workload(architecture, [], longest, tuning=tuning, optimizer=adam), plan, mesh, setup.dtype, pixels)
-    load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), architecture, 0, world.control)
+    load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), 0, world.control)
     if adapter:
         load_adapter(engine, adapter, world.control)
     return engine, architecture

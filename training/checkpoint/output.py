@@ -94,13 +94,11 @@ def export_bytes(settings: MethodKeys, model: Model) -> int:
     return parameter_count(model.architecture) * settings.dtype.itemsize
 
 
-def open_output(
-    settings: OutputSettings, control: Control, counted_saves: Collection[str], earlier: EarlierResults
-) -> Output:
+def open_output(keys: OutputSettings, control: Control, counted: Collection[str], earlier: EarlierResults) -> Output:
     """Ranks race to create one file in their folder. That finds shared folders whatever their paths and hosts."""
-    path, work = settings.output_path, settings.output_path / WORK_FOLDER
+    path, work = keys.output_path, keys.output_path / WORK_FOLDER
     claim = work / f"keeper-{control.share(uuid.uuid4().hex)}"
-    takes_part = control.rank == 0 or settings.save_strategy != "no" or work.is_dir()
+    takes_part = control.rank == 0 or keys.save_strategy != "no" or work.is_dir()
     kept = obstacle = None
     for first_turn in (True, False):
         with control.together():
@@ -117,7 +115,7 @@ def open_output(
         if kept:
             for old_claim in work.glob("keeper-*"):
                 old_claim.unlink()
-            recover(kept, counted_saves)
+            recover(kept, counted)
     return Output(path, kept, list(keepers), next(filter(None, obstacles), None), earlier)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoints_tools.weights import Kind
-from ...corpus.batches.regroup import regroup
+from ...corpus.batches.order import regroup
 from ...corpus.rows.example import Example
 from ...models.decoder import DecoderPass
 from ...models.media import Clip, end_to_end, share_of
@@ -18,7 +18,7 @@ from ...models.shards import piece_holders, shard_model
 from ...models.vision.tower import Tower
 from ...optim.loss_scale import LossScale
 from ...optim.sharded import ShardedOptimizer
-from ...parallel.assembly import assemble_on_rank_zero
+from ...parallel.assembly import gather_whole
 from ...parallel.comm.control import Control, sum_over_world
 from ...parallel.data.buckets import cut_into_slabs
 from ...parallel.data.gradients import GradientSync
@@ -70,7 +70,7 @@ class Engine:
         self, workload: Workload, plan: Plan, mesh: Mesh, dtype: torch.dtype, pixels: PixelFeed | None = None
     ) -> None:
         architecture, tuning, optimizer = workload.architecture, workload.tuning, workload.optimizer
-        self._workload, self._plan, self._mesh, self.dtype = workload, plan, mesh, dtype
+        self.workload, self._plan, self._mesh, self.dtype = workload, plan, mesh, dtype
         shards = shard_model(architecture, plan.layers_per_stage, plan.layout.tp, tuning)
         self._shard, self._holders = shards[mesh.coordinate], piece_holders(shards)
         self._frozen_stages = min(coordinate.stage for coordinate, shard in shards.items() if shard.trains)
@@ -169,18 +169,18 @@ class Engine:
             for piece, rows in parameter.placed_pieces()
             if (self._holders[piece][0], mesh.layout.place_of(0)[1]) == (mesh.coordinate, mesh.replica)
         }
-        return assemble_on_rank_zero(held, self.parameters[0].data.dtype, control)
+        return gather_whole(held, self.parameters[0].data.dtype, control)
 
     def whole_masters(self, control: Control) -> Iterator[tuple[str, Tensor]]:
         """The tensors that train, in fp32 and on rank 0."""
         held = {piece: value for _, piece, value in self.state(["weights"], each_once=True)}
-        return assemble_on_rank_zero(held, torch.float32, control)
+        return gather_whole(held, torch.float32, control)
 
     def micro_batches(self, examples: Sequence[Example], together: int) -> list[list[list[int]]]:
         """For each replica, as indices into `examples`."""
         units = [range(start, start + together) for start in range(0, len(examples), together)]
         lengths = [sum(len(examples[index].ids) for index in unit) for unit in units]
-        shares = regroup(lengths, self._workload.flops.of_length, self._plan.layout.dp, self._plan.micro_batch_tokens)
+        shares = regroup(lengths, self.workload.flops.of_length, self._plan.layout.dp, self._plan.micro_batch_tokens)
         return [[[index for unit in group for index in units[unit]] for group in share] for share in shares]
 
     def _own_micro_batches(self, loss: Loss) -> list[list[int]]:
@@ -208,7 +208,7 @@ class Engine:
         for indices in micro_batches:
             seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
             ids, _, media = zip(*(examples[index] for index in indices), strict=True)
-            batch = MicroBatch.of(ids, self._workload.longest_sequence, mesh.device, seeds)
+            batch = MicroBatch.of(ids, self.workload.longest_sequence, mesh.device, seeds)
             if self._vision and any(media):
                 batch = batch.with_media(self._vision, media)
             criterion = loss.criterion(indices, self.loss_scale.value, sums)

@@ -52,15 +52,9 @@ class Base:
         return self.weights.fingerprint() if self.weights else None
 
 
-def load_base(
-    engine: Engine,
-    base: Base,
-    architecture: Architecture,
-    seed: int,
-    control: Control,
-    rounding: Rounding = "stochastic",
-) -> None:
+def load_base(engine: Engine, base: Base, seed: int, control: Control, rounding: Rounding = "stochastic") -> None:
     """LoRA gets its first values, with which it changes nothing."""
+    architecture = engine.workload.architecture
 
     def read(own: Sequence[Held]) -> None:
         if base.weights:
@@ -72,8 +66,7 @@ def load_base(
     def fill(own: Sequence[Held]) -> None:
         read(own)
         if base.merged:
-            adapted = [held for held in own if any(adapter.changes(held.piece.name) for adapter in base.merged)]
-            _merge_into(adapted, base.merged, engine.dtype, rounding, read, control)
+            _merge_into(own, base.merged, engine.dtype, rounding, read, control)
 
     fill([held for held in engine.weights() if not is_lora(held.piece.name)])
     if engine.quantisation:
@@ -117,6 +110,7 @@ def _merge_into(
     control: Control,
 ) -> None:
     """A master is rounded to the run's `dtype` too, or the copy that the model runs with would lose the adapters."""
+    own = [held for held in own if any(adapter.changes(held.piece.name) for adapter in adapters)]
     if rounding == "nearest":
         for _, piece, value in own:
             value.copy_(merged_to_nearest(piece, value, adapters))

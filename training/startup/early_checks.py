@@ -56,13 +56,13 @@ def check_on_one_node(settings: Settings, ranks: int) -> None:
 
 
 def _check_job(
-    settings: Settings, node_of_rank: Sequence[int], rank: int, resumed: Checkpoint | None, display: Display
+    settings: Settings, nodes: Sequence[int], rank: int, resumed: Checkpoint | None, display: Display
 ) -> Model:
     _check_libraries(settings, has_gpu=torch.cuda.device_count() > 0)
-    saved = (resumed.folders_on(node_of_rank[rank]), resumed.first.family) if resumed else ((), None)
+    saved = (resumed.folders_on(nodes[rank]), resumed.first.family) if resumed else ((), None)
     model = open_model(settings, display, *saved)
     check_datasets(settings, model.vision_processor)
-    check_constraints(model.architecture, len(node_of_rank), job_constraints(settings))
+    check_constraints(model.architecture, len(nodes), job_constraints(settings))
     if rank == 0:
         check_output_folder(settings.output_path, settings, model)
     return model

@@ -73,4 +73,4 @@ class FirstWeights:
 
     def _load(self, base: Base) -> None:
         rounding, self.loaded = merge_rounding(self.sources.resumed), base
-        load_base(self.engine, base, self.sources.model.architecture, self.seed, self.world.control, rounding)
+        load_base(self.engine, base, self.seed, self.world.control, rounding)

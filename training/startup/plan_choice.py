@@ -10,7 +10,7 @@ import torch
 from ...errors import UserError
 from ...planner.cost.estimate import Estimate
 from ...planner.cost.memory import state_bytes
-from ...planner.report.advice import on_fewer_nodes, remarks, what_is_short
+from ...planner.report.advice import no_plan_fits, on_fewer_nodes, remarks, what_is_short
 from ...planner.report.wording import describe_measured, describe_plan, describe_prediction
 from ...planner.search.fastest import fastest_plans, smallest_plan
 from ...planner.search.layouts import check_constraints, layouts
@@ -31,8 +31,8 @@ _WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of rank
 def check_weights_fit(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> None:
     """Before the data is read, which may have rows of any length."""
     least = replace(workload, step=[TokenCounts.of_sequences(1)], longest=1)
-    if cluster.on_gpu and not _holds_its_state(_smallest(least, cluster, constraints)):
-        raise _no_room(_smallest(workload, cluster, constraints), constraints)
+    if cluster.on_gpu and not _holds_its_state(smallest_plan(least, cluster, constraints)):
+        raise no_plan_fits(smallest_plan(workload, cluster, constraints), constraints)
 
 
 def choose_plan(
@@ -44,9 +44,9 @@ def choose_plan(
     lines = []
     if resumed:
         saved = next(filter(None, control.gather(_saved_plan(resumed))), None)
-        reason = _why_not_kept(saved, settings, workload, nominal, resumed)
-        if reason is None:
-            plan = Plan.from_json(saved)
+        plan = Plan.from_json(saved) if saved else None
+        reason = _why_not_kept(plan, settings, workload, nominal, resumed)
+        if plan and not reason:
             return plan, [describe_plan(plan), "This is the checkpoint's plan."]
         lines.append(f"Planning anew, as {reason}.")
 
@@ -77,24 +77,16 @@ def choose_plan(
 
 def _best(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:
     fitting = fastest_plans(workload, cluster, constraints, 1)
-    return fitting[0] if fitting else _smallest(workload, cluster, constraints)
+    return fitting[0] if fitting else smallest_plan(workload, cluster, constraints)
 
 
-def _smallest(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:
-    smallest = smallest_plan(workload, cluster, constraints)
-    assert smallest is not None  # the constraints were checked with the job
-    return smallest
-
-
-def _as_measured(
-    workload: Workload, cluster: Cluster, constraints: PlanConstraints, settled: Estimate | None
-) -> Estimate:
+def _as_measured(workload: Workload, cluster: Cluster, fixed: PlanConstraints, settled: Estimate | None) -> Estimate:
     """What bears on rounding stays as it is `settled`, unless the wrong ranks would then cross a slow link."""
-    free = _best(workload, cluster, constraints)
+    free = _best(workload, cluster, fixed)
     if settled is None:
         return free
     plan = settled.plan
-    kept = replace(constraints, rank_order=plan.layout.rank_order, choices=plan.choices)
+    kept = replace(fixed, rank_order=plan.layout.rank_order, choices=plan.choices)
     if workload.compressed:
         kept = replace(kept, layers_per_stage=plan.layers_per_stage)
     steady = _best(workload, cluster, kept)
@@ -110,7 +102,7 @@ def _about_memory(chosen: Estimate, constraints: PlanConstraints, layout_is_give
     usual = Estimate.of(candidate.workload.with_mean_rows(), candidate.cluster, chosen.plan)
     beyond_doubt = any(peak > device.memory for peak, device in zip(usual.peak_bytes, candidate.devices, strict=True))
     if candidate.cluster.on_gpu and (not _holds_its_state(chosen) or (beyond_doubt and not layout_is_given)):
-        raise _no_room(chosen, constraints)
+        raise no_plan_fits(chosen, constraints)
     return [f"Warning: memory will probably run out. {what_is_short(chosen, constraints)}"]
 
 
@@ -118,10 +110,6 @@ def _holds_its_state(estimate: Estimate) -> bool:
     candidate, stages = estimate.candidate, estimate.stages
     on_devices = all(state_bytes(candidate, stage) <= candidate.devices[stage.number].memory for stage in stages)
     return on_devices and not estimate.host_shortage
-
-
-def _no_room(smallest: Estimate, constraints: PlanConstraints) -> UserError:
-    return UserError(f"No plan fits. {what_is_short(smallest, constraints)}")
 
 
 def _saved_plan(resumed: Resumed) -> object:
@@ -132,14 +120,13 @@ def _saved_plan(resumed: Resumed) -> object:
 
 
 def _why_not_kept(
-    saved: object, settings: PlanKeys, workload: Workload, cluster: Cluster, resumed: Resumed
+    plan: Plan | None, keys: PlanKeys, workload: Workload, cluster: Cluster, resumed: Resumed
 ) -> str | None:
-    if saved is None:
+    if plan is None:
         return f"the checkpoint's {STATE_FILE} holds no plan that can be used here"
-    plan = Plan.from_json(saved)
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"
-    unrecorded = settings.model_fields_set - resumed.state.job.keys()  # the checkpoint is older than these keys
+    unrecorded = keys.model_fields_set - resumed.state.job.keys()  # the checkpoint is older than these keys
     if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*resumed.changes, *unrecorded}):
         return f"`{changed[0]}` has changed"
     try:

@@ -91,7 +91,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         FirstWeights(engine, sources, settings.seed, world).load(reference, settings, data, display)
         history, lines = resumed_history(resumed, settings, data.corpus.validation, control)
         display.say(*lines)
-        lineage = _lineage(settings, sources, choice, name, history, finished=not data.steps)
+        lineage = _lineage(settings, sources, choice, name, history, done=not data.steps)
     return Run(settings, sources.model, data, rates, plan, engine, reference, output, lineage)
 
 
@@ -132,12 +132,10 @@ def _build_engine(
     return engine
 
 
-def _lineage(
-    keys: ModelSettings, sources: Sources, choice: Choice, name: str, history: History, finished: bool
-) -> Lineage:
+def _lineage(keys: ModelSettings, sources: Sources, choice: Choice, name: str, history: History, done: bool) -> Lineage:
     model, base, resumed = sources
     origin = choice.origin(name, sources.fingerprint)
-    if resumed and finished:  # the model is then the checkpoint's own
+    if resumed and done:  # the model is then the checkpoint's own
         origin = resumed.state.origin
     tensors = saved_tensors(keys, model, resumed.shards if resumed else base.weights if base else None)
     frozen = base.fingerprint() if base and model.method.tuning.lora else None

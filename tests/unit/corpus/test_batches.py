@@ -2,8 +2,7 @@ import random
 
 import torch
 
-from shardline.corpus.batches.order import BatchOrder
-from shardline.corpus.batches.regroup import regroup
+from shardline.corpus.batches.order import BatchOrder, regroup
 
 
 def cost(length):

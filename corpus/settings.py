@@ -2,20 +2,8 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..errors import one_of
 from .rows.schema import RowKind, Wanted
@@ -36,7 +24,7 @@ def _known_template(name: str) -> str:
     return name
 
 
-def _registered(name: str, info: ValidationInfo) -> str:
+def _registered(name: str, info: pydantic.ValidationInfo) -> str:
     """The reader of a job gives each such key's registry."""
     if info.context and name not in info.context[info.field_name]:
         raise ValueError(one_of(info.context[info.field_name]))
@@ -47,18 +35,18 @@ def _spelled_null(value: object) -> object:
     return None if str(value).lower() in ("none", "null") else value  # YAML reads Python's None as text
 
 
-Thinking = Annotated[bool | None, BeforeValidator(_spelled_null)]
-TemplateName = Annotated[str, AfterValidator(_known_template)]
-Registered = Annotated[str, AfterValidator(_registered)]
+Thinking = Annotated[bool | None, pydantic.BeforeValidator(_spelled_null)]
+TemplateName = Annotated[str, pydantic.AfterValidator(_known_template)]
+Registered = Annotated[str, pydantic.AfterValidator(_registered)]
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Names = Annotated[tuple[str, ...], BeforeValidator(comma_separated)]
+Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(comma_separated)]
 
 
-class Keys(BaseModel):
+class Keys(pydantic.BaseModel):
     """A group of a job's keys. A field's docstring is its row in docs/job-keys.md."""
 
-    model_config = ConfigDict(
+    model_config = pydantic.ConfigDict(
         frozen=True,
         extra="forbid",
         coerce_numbers_to_str=True,
@@ -128,7 +116,7 @@ class CorpusSettings(HubKeys):
     """Rows set aside for validation: a share below 1, and from 1 on a count"""
     mix_strategy: Literal["concat", "interleave_under", "interleave_over", "interleave_once"] = "concat"
     """How several datasets are [mixed](data.md#mixing-and-validation)"""
-    interleave_probs: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(comma_separated)] = ()
+    interleave_probs: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(comma_separated)] = ()
     """For interleaving: one weight a dataset"""
     packing: bool | None = None
     """Several rows in one example. Left out: on for [text](data.md#text), off for [conversations](data.md#packing)"""
@@ -153,14 +141,14 @@ class CorpusSettings(HubKeys):
     seed: Seed = 42
     """For the validation split, mixing, the order of examples and random weights"""
 
-    @field_validator("val_size")
+    @pydantic.field_validator("val_size")
     @classmethod
     def _share_or_rows(cls, size: float) -> float:
         if size > 1 and size != int(size):
             raise ValueError("it should be a whole number of rows, or below 1 for a share")
         return size
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _data_keys_agree(self) -> "CorpusSettings":
         weights = self.interleave_probs
         faults = {

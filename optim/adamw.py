@@ -44,7 +44,7 @@ class AdamW(Optimizer):
 
     def for_offload(self, control: Control) -> tuple["AdamW", list[str]]:
         """All ranks take the same kernel, as they must round their copies of a weight alike."""
-        if reason := next(filter(None, control.gather(cpu_adamw.why_building_fails())), None):
+        if reason := control.first(cpu_adamw.why_building_fails()):
             slower = "so torch's slower one runs. Install gcc, or set CC to a compiler with OpenMP"
             return self, [f"Warning: the kernel for the offloaded update cannot be built ({reason}), {slower}."]
         return replace(self, own_cpu_kernel=True), []

@@ -31,10 +31,6 @@ class Layout:
     def stage_coordinates(self, stage: int) -> list[Coordinate]:
         return [Coordinate(stage, index) for index in range(self.tp)]
 
-    @property
-    def coordinates(self) -> list[Coordinate]:
-        return [coordinate for stage in range(self.pp) for coordinate in self.stage_coordinates(stage)]
-
     def __str__(self) -> str:
         return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
 
@@ -58,7 +54,7 @@ class Mesh:
         stages = [layout.stage_coordinates(stage) for stage in range(layout.pp)]
         (self.tensor,) = self.groups_among(stages).values()
         # Every rank takes part in making every group, and keeps its own.
-        (self.data,) = [group for coordinate in layout.coordinates for group in self._join_replicas(coordinate)]
+        (self.data,) = [group for stage in stages for coordinate in stage for group in self._join_replicas(coordinate)]
         pipelines = self._in_every_replica(list(zip(*stages, strict=True)))
         # A group for each direction: within one gloo group, sending and receiving at once halves the speed.
         (self._downstream,) = self._join(pipelines, "gloo", "downstream")

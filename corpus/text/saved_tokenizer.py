@@ -7,14 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints_tools.hf_folder import (
-    CONFIG,
-    PROCESSORS_TEMPLATE_FILE,
-    TEMPLATE_FILE,
-    TOKENIZER_CONFIG,
-    read_companions,
-    template_list,
-)
+from ...checkpoints_tools import hf_folder
 from ...errors import UserError
 from ..rows.cells import Json
 from ..rows.conversations import Conversation, ToolUse, Turn
@@ -84,7 +77,7 @@ def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
     tokenizer, before = open_tokenizer(adapter), optional_json(model_folder / GENERATION_CONFIG)
     if (stop_id := tokenizer.id_of(tokenizer.eos_token) if tokenizer.eos_token else None) is None:
         return {}
-    after = before | _stopping_at(stop_id, before, optional_json(model_folder / CONFIG))
+    after = before | _stopping_at(stop_id, before, optional_json(model_folder / hf_folder.CONFIG))
     return {GENERATION_CONFIG: (json.dumps(after, indent=2) + "\n").encode()} if after != before else {}
 
 
@@ -92,9 +85,9 @@ def new_templates(
     folder: Path, tokenizer: Tokenizer, chat: ChatFormat, tool_uses: Collection[ToolUse]
 ) -> dict[str, str]:
     """By name, or none if the model's own render as trained. `tool_uses` are those that rows may have had."""
-    sees = "vision_config" in optional_json(folder / CONFIG)
+    sees = "vision_config" in optional_json(folder / hf_folder.CONFIG)
     trained, served = trained_templates(chat, sees, tool_uses), [own_templates(folder)]
-    if isinstance(processors := optional_json(folder / PROCESSORS_TEMPLATE_FILE).get("chat_template"), str):
+    if isinstance(processors := optional_json(folder / hf_folder.PROCESSORS_TEMPLATE_FILE).get("chat_template"), str):
         served.append({"default": processors})
 
     def will_do(own: dict[str, str]) -> bool:
@@ -132,23 +125,23 @@ def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat, template
     """What goes over `read_companions(folder)`, with the `new_templates`."""
     stop, stop_id = chat.stop_token
     tokens = {"eos_token": stop, "pad_token": tokenizer.named_tokens.get("pad_token", stop)}
-    names = (TOKENIZER_CONFIG, "special_tokens_map.json", GENERATION_CONFIG)
-    companions = read_companions(folder)
+    names = (hf_folder.TOKENIZER_CONFIG, "special_tokens_map.json", GENERATION_CONFIG)
+    companions = hf_folder.read_companions(folder)
     before = {name: optional_json(folder / name) for name in names}
-    before[TOKENIZER_CONFIG] = json.loads(companions.get(TOKENIZER_CONFIG, "{}"))
+    before[hf_folder.TOKENIZER_CONFIG] = json.loads(companions.get(hf_folder.TOKENIZER_CONFIG, "{}"))
     config, token_map, generation = after = [dict(before[name]) for name in names]
     for values in (config, token_map) if token_map else (config,):
         values |= {name: token for name, token in tokens.items() if token_text(values.get(name)) != token}
-    generation |= _stopping_at(stop_id, generation, optional_json(folder / CONFIG))
+    generation |= _stopping_at(stop_id, generation, optional_json(folder / hf_folder.CONFIG))
     files = {}
     if list(templates) == ["default"]:
-        files[TEMPLATE_FILE] = templates["default"]
+        files[hf_folder.TEMPLATE_FILE] = templates["default"]
         if "chat_template" in config:  # older readers look only there
             config["chat_template"] = templates["default"]
     elif templates:
-        config["chat_template"] = template_list(templates)
-    if "default" in templates and PROCESSORS_TEMPLATE_FILE in companions:
-        files[PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": templates["default"]}, indent=2) + "\n"
+        config["chat_template"] = hf_folder.template_list(templates)
+    if "default" in templates and hf_folder.PROCESSORS_TEMPLATE_FILE in companions:
+        files[hf_folder.PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": templates["default"]}, indent=2) + "\n"
     changed = ((name, values) for name, values in zip(names, after, strict=True) if values != before[name])
     return files | {name: json.dumps(values, indent=2, ensure_ascii=False) + "\n" for name, values in changed}
 

@@ -44,6 +44,11 @@ class Control:
         dist.all_gather(everyone, padded, self._group)
         return [json.loads(message.numpy().tobytes()) for message in everyone]
 
+    def first(self, value: object) -> Any:
+        """That of the lowest rank whose value is not None, on every rank."""
+        have = self.gather(value is not None)
+        return self.share(value, have.index(True)) if any(have) else None
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Ends with all ranks at one point, or with a `UserError` from any of them raised on all."""

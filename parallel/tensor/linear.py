@@ -53,7 +53,7 @@ class Linear:
             self.add_weight_gradients(inputs, hidden, hidden_grad, output_grad, split)
             self.announce_weight_gradients()
 
-        split.queue_weight_gradient(compute)
+        split.weight_gradients.append(compute)
 
     def add_weight_gradients(
         self, inputs: Tensor, hidden: Tensor | None, hidden_grad: Tensor | None, output_grad: Tensor, split: TokenSplit

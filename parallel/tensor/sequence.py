@@ -25,7 +25,7 @@ class TokenSplit:
         self.tokens = tokens
         self.dropout_keys = dropout_keys  # a random int32 for each token; None turns dropout off
         self.deferring = False
-        self._queued: deque[Callable[[], None]] = deque()
+        self.weight_gradients: deque[Callable[[], None]] = deque()
 
     def gather(self, share: Tensor) -> Pending:
         pending = self.group.all_gather(share)
@@ -44,9 +44,6 @@ class TokenSplit:
             keys = None if self.dropout_keys is None else self.dropout_keys[rows]
             yield rows, TokenSplit(self.group, rows.stop - start, keys)
 
-    def queue_weight_gradient(self, compute: Callable[[], None]) -> None:
-        self._queued.append(compute)
-
     def overlap(self, pending: Pending) -> Tensor:
         """Waits for a backward collective, and computes the queued weight gradients meanwhile."""
         if not self.deferring:
@@ -54,5 +51,5 @@ class TokenSplit:
         return pending.wait()
 
     def compute_weight_gradients(self) -> None:
-        while self._queued:
-            self._queued.popleft()()
+        while self.weight_gradients:
+            self.weight_gradients.popleft()()

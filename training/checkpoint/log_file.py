@@ -26,14 +26,13 @@ def with_whole_log(history: History, outputs: Iterable[Path], control: Control) 
     """All ranks call it together. Any of them may find the earlier lines, in one of its `outputs`."""
     if not history.earlier_log_lines:
         return history, []
-    earlier = next(_lines_before(history, outputs), None)
-    found = control.gather(earlier is not None)
-    lines = [*(control.share(earlier, found.index(True)) if any(found) else []), *history.log_lines]
+    earlier = control.first(next(_lines_before(history, outputs), None))
+    lines = [*(earlier or []), *history.log_lines]
     notice = (
         f"The logs will begin at step {lines[0]['current_steps']:,}: the lines before it are in the {LOG_FILE} that "
         "was beside the checkpoint, which no node has."
     )
-    return history.model_copy(update={"log_lines": lines, "earlier_log_lines": 0}), [] if any(found) else [notice]
+    return history.model_copy(update={"log_lines": lines, "earlier_log_lines": 0}), [] if earlier else [notice]
 
 
 def begin_log(folder: OwnedFolder, lines: Sequence[LogLine], attempt: int, others_may_resume: bool) -> None:

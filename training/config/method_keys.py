@@ -2,16 +2,9 @@
 
 from typing import Annotated, Literal
 
+import pydantic
 import torch
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ...corpus.settings import HubKeys, Keys, Names, TemplateName, Text, Thinking
 from ...models.config.vision import PROJECTOR, TOWER
@@ -24,7 +17,7 @@ def _four(bits: int | None) -> int | None:
     return bits
 
 
-FourBits = Annotated[int | None, AfterValidator(_four)]
+FourBits = Annotated[int | None, pydantic.AfterValidator(_four)]
 
 
 class ModelKeys(HubKeys):
@@ -138,7 +131,7 @@ class ReferenceKeys(Keys):
     ref_model_quantization_bit: FourBits = None
     """It must be the same as `quantization_bit`, as `ref_model` runs in the model's place"""
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _has_a_model(self) -> "ReferenceKeys":
         if self.ref_model_adapters and not self.ref_model:
             raise ValueError("`ref_model_adapters` needs `ref_model`: set it")

@@ -6,17 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    StrictBool,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool
 
 from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Registered, Seed, Text, comma_separated
 from ...errors import UserError
@@ -56,7 +47,7 @@ def _share_or_count(value: float) -> float:
 
 NumberOrText = Annotated[int | float | str | None, Field(union_mode="left_to_right")]  # YAML reads 1e-6 as text
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Interval = Annotated[PositiveFloat, AfterValidator(_share_or_count)]
+Interval = Annotated[PositiveFloat, pydantic.AfterValidator(_share_or_count)]
 
 
 class StepKeys(Keys):
@@ -95,9 +86,9 @@ class OptimizerKeys(Keys):
     """At its peak. 0 trains nothing, and gets a warning"""
     lr_scheduler_type: str = "linear"
     """Any schedule of transformers that depends only on the step"""
-    lr_scheduler_kwargs: Annotated[dict[str, NumberOrText], BeforeValidator(_mapping)] = {}  # noqa: RUF012
+    lr_scheduler_kwargs: Annotated[dict[str, NumberOrText], pydantic.BeforeValidator(_mapping)] = {}  # noqa: RUF012
     """Its options"""
-    warmup_steps: Annotated[NonNegativeFloat, AfterValidator(_share_or_count)] = 0
+    warmup_steps: Annotated[NonNegativeFloat, pydantic.AfterValidator(_share_or_count)] = 0
     """Below 1, a share of all steps. With a warm-up, the first update has rate 0"""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     """Used if `warmup_steps` is 0"""
@@ -167,15 +158,15 @@ class OutputKeys(Keys):
 class CheckpointKeys(Keys):
     """Checkpoints"""
 
-    save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], BeforeValidator(_no_for_false)] = "steps"
+    save_strategy: Annotated[Literal["no", "steps", "epoch", "best"], pydantic.BeforeValidator(_no_for_false)] = "steps"
     """When to [save](checkpoints.md). `best` is at each new lowest `eval_loss`. All but `no` save the last step too"""
-    save_steps: Annotated[float, AfterValidator(_share_or_count)] = 500
+    save_steps: Annotated[float, pydantic.AfterValidator(_share_or_count)] = 500
     """Below 1, a share of all steps. 0 leaves only the last step"""
     save_total_limit: int | None = None
     """How many checkpoints are kept: the latest ones and, with `save_strategy: best`, the best besides"""
     save_only_model: bool = False
     """No optimizer state, so the run cannot be resumed"""
-    resume_from_checkpoint: Annotated[StrictBool | str, BeforeValidator(_true_or_false)] = False
+    resume_from_checkpoint: Annotated[StrictBool | str, pydantic.BeforeValidator(_true_or_false)] = False
     """A checkpoint's folder, or true for the newest in `output_dir`"""
 
     @property
@@ -205,7 +196,7 @@ class PlanKeys(Keys):
     """TP ranks: any number up to the attention heads"""
     pipeline_model_parallel_size: PositiveInt | None = None
     """Stages: any number up to the layers. DP is the ranks that remain"""
-    layers_per_stage: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(comma_separated)] = None
+    layers_per_stage: Annotated[tuple[NonNegativeInt, ...] | None, pydantic.BeforeValidator(comma_separated)] = None
     """One number a stage, such as `15,13`. The last may be 0, leaving it the head"""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a micro-batch. A longer example, or preference pair, is a micro-batch by itself"""
@@ -217,7 +208,7 @@ class PlanKeys(Keys):
     """The MLP takes so many tokens at a time, [for long rows](memory.md#long-rows). 0 is all at once"""
     offload_layers: NonNegativeInt | None = None
     """How many of the layers that run again keep their input [in host memory](memory.md#long-rows)"""
-    offload_optimizer: Annotated[bool | Literal["auto"], BeforeValidator(_offload_choice)] = False
+    offload_optimizer: Annotated[bool | Literal["auto"], pydantic.BeforeValidator(_offload_choice)] = False
     """Keep [its state in host memory](memory.md#optimizer-offload). `auto` leaves that to the planner, and is the default with a DeepSpeed file that offloads"""  # noqa: E501
     pipeline_warmup: NonNegativeInt | None = None
     """Extra micro-batches in flight for each link downstream. More hides a slower link, and takes more memory"""
@@ -261,7 +252,7 @@ class Settings(ModelSettings, DataSettings, OptimizerKeys, OutputSettings, PlanK
         """Whether the objective, with these keys, needs a frozen model's log-probabilities before step 1."""
         return False
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _consistent(self) -> "Settings":
         if self.bf16 and self.fp16:
             raise ValueError("`bf16` and `fp16` are both set: choose one")

@@ -8,16 +8,9 @@ from typing import Any
 from ...checkpoints_tools.adapters.adapter import Adapter, AdapterConfig, lora_tuning, new_config
 from ...checkpoints_tools.hf_folder import locate_adapter
 from ...errors import UserError
+from ...models import module_names
 from ...models.architecture import Architecture
 from ...models.config.vision import TOWER, tower_shapes
-from ...models.module_names import (
-    additional_tensors,
-    layer_tensors,
-    lora_modules,
-    outer_tensors,
-    projections,
-    unambiguous_names,
-)
 from ...models.shards import tensor_shapes
 from ...models.tuning import FULL, Tuning
 from ..config.method_keys import ModelSettings, TowerKeys
@@ -73,7 +66,7 @@ def _lora(settings: ModelSettings, architecture: Architecture) -> Method:
 
 
 def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> None:
-    matrices = (f"{module}.weight" for module in projections(architecture) if not module.startswith(TOWER))
+    matrices = (f"{module}.weight" for module in module_names.projections(architecture) if not module.startswith(TOWER))
     if name := next(filter(tuning.trains, matrices), None):
         raise UserError(
             f"{name} would train whole, but `quantization_bit` keeps it in 4 bits. Remove that key, or take the "
@@ -82,8 +75,10 @@ def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> N
 
 
 def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
-    whole = additional_tensors(architecture, settings.additional_target)
-    targeted = [path for path in lora_modules(architecture, settings.lora_target) if not settings.freezes(path)]
+    whole = module_names.additional_tensors(architecture, settings.additional_target)
+    targeted = [
+        path for path in module_names.lora_modules(architecture, settings.lora_target) if not settings.freezes(path)
+    ]
     if not targeted:
         raise UserError(
             "`lora_target` names only frozen modules. Set `freeze_vision_tower` or `freeze_multi_modal_projector` "
@@ -101,7 +96,7 @@ def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[T
     every_module = settings.lora_target == ("all",)
     targets = [path.rpartition(".")[2] for path in modules] if every_module else settings.lora_target
     tuning = lora_tuning(architecture, config.lora(modules), whole)
-    return tuning, new_config(config, targets, unambiguous_names(architecture, settings.additional_target))
+    return tuning, new_config(config, targets, module_names.unambiguous_names(architecture, settings.additional_target))
 
 
 def _full(settings: TowerKeys, architecture: Architecture) -> Tuning:
@@ -112,8 +107,8 @@ def _full(settings: TowerKeys, architecture: Architecture) -> Tuning:
 def _freeze(settings: ModelSettings, architecture: Architecture) -> Tuning:
     count, layers = settings.freeze_trainable_layers, range(architecture.layers)
     chosen = layers[-count:] if count > 0 else layers[:-count]
-    tensors = layer_tensors(architecture, chosen, settings.freeze_trainable_modules)
-    tensors += outer_tensors(architecture, settings.freeze_extra_modules)
+    tensors = module_names.layer_tensors(architecture, chosen, settings.freeze_trainable_modules)
+    tensors += module_names.outer_tensors(architecture, settings.freeze_extra_modules)
     tensors += filterfalse(settings.freezes, tower_shapes(architecture.vision) if architecture.vision else ())
     if not tensors:
         raise UserError(

@@ -121,8 +121,7 @@ class Reference:
             with suppress(OSError):
                 if zlib.crc32(content := (folder / REFERENCE_FILE).read_bytes()) == crc32:
                     saved = {digest: values.tolist() for digest, values in safetensors.torch.load(content).items()}
-        have = control.gather(saved is not None)
-        for digest, values in control.share(saved, have.index(True)).items() if any(have) else ():
+        for digest, values in (control.first(saved) or {}).items():
             if digest in self._values:
                 self._values[digest] = torch.tensor(values, dtype=torch.float64)
 

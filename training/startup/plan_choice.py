@@ -43,7 +43,7 @@ def choose_plan(
     world.supervision.begin("while measuring the links and planning", may_stall=True)
     lines = []
     if resumed:
-        saved = next(filter(None, control.gather(_saved_plan(resumed))), None)
+        saved = control.first(_saved_plan(resumed))
         plan = Plan.from_json(saved) if saved else None
         reason = _why_not_kept(plan, settings, workload, nominal, resumed)
         if plan and not reason:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .architecture import Architecture
-from .layers.costs import Conditions
+from .layers.costs import Conditions, total
 from .media import Medium
 from .shards import fullest_shard
 from .tuning import Tuning
@@ -24,13 +24,12 @@ class TrainingFlops:
     def of(cls, architecture: Architecture, tuning: Tuning) -> "TrainingFlops":
         shard = fullest_shard(architecture, 1, tuning)
         assert shard.output is not None
-        per_token = per_squared_length = 0
-        for index, costs in enumerate(shard.layer_costs(Conditions())):
-            per_token += round(2 * sum(work.weights for work in costs[:3]))
-            per_squared_length += round(costs.forward.attention) * (3 if index >= shard.frozen_layers else 1)
+        layers = shard.layer_costs(Conditions())
+        per_token = round(2 * sum(work.weights for work in total(layers)[:3]))
+        attention = total(layers).forward.attention + 2 * total(layers[shard.frozen_layers :]).forward.attention
         head = shard.output.head.weight
         tower = TowerCosts.of(architecture.vision, shard.tower) if architecture.vision and shard.tower else None
-        return cls(per_token, per_squared_length, 2 * (2 + head.trains) * head.size, tower)
+        return cls(per_token, round(attention), 2 * (2 + head.trains) * head.size, tower)
 
     def __call__(self, length: int, labels: int, media: Sequence[Medium] = ()) -> int:
         seeing = sum(medium.tokens * self.tower.flops(medium.step_tokens) for medium in media if self.tower)

@@ -1,8 +1,7 @@
 """How heads, MLP columns and vocabulary rows are partitioned over ranks. Nothing needs to divide evenly."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 Item = TypeVar("Item")
 
@@ -52,8 +51,7 @@ def scaled(units: range, unit: int) -> range:
     return range(units.start * unit, units.stop * unit)
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     query: range
     key_value: range
 

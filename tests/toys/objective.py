@@ -42,8 +42,8 @@ class Tail(Objective):
     def loss(self, examples, reference):
         return TailLoss(list(map(self._tail, examples)))
 
-    def evaluation(self, evaluated):
-        return {"loss": float(-evaluated.log_probabilities.sum() / evaluated.labels.sum())}
+    def evaluation(self, items, values, labels, reference):
+        return {"loss": float(-values.sum() / labels.sum())}
 
     def head_tokens(self, example):
         return super().head_tokens(self._tail(example))

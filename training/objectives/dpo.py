@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
+from ...corpus.batches.examples import Examples
 from ...corpus.rows.example import Example
 from ...models.decoder import Criterion
 from ...parallel.device import to_device
@@ -15,7 +16,7 @@ from ...parallel.tensor.sequence import TokenSplit
 from ...parallel.tensor.vocabulary import Targets, VocabularyHead
 from ..config.settings import Settings
 from ..engine.loss import predicted_labels, predicting_tokens, sum_by_example
-from .objective import ACCURACY, Evaluated, Objective
+from .objective import ACCURACY, Objective
 
 METRICS = ("loss", "rewards/chosen", "rewards/rejected", ACCURACY, "rewards/margins", "logps/chosen", "logps/rejected")
 
@@ -112,7 +113,6 @@ class Dpo(Objective[DpoSettings]):
     def loss(self, examples: Sequence[Example], reference: Tensor) -> PreferenceLoss:
         return PreferenceLoss(examples, reference, self.settings)
 
-    def evaluation(self, evaluated: Evaluated) -> dict[str, float]:
-        values, labels, _, reference = evaluated
+    def evaluation(self, items: Examples, values: Tensor, labels: Tensor, reference: Tensor) -> dict[str, float]:
         means = pair_metrics(self.settings, values.view(-1, 2), reference, labels.view(-1, 2)).mean(0)
         return dict(zip(METRICS, means.tolist(), strict=True))

@@ -20,7 +20,7 @@ from ..config.learning_rate import count_of
 from ..config.settings import Settings
 from ..engine.engine import Engine
 from ..engine.loss import LogProbabilities, predicted_labels
-from .objective import Evaluated, Objective
+from .objective import Objective
 
 ITEMS_A_PASS = 256  # enough to fill a pipeline
 REFERENCE_FILE = "reference_logps.safetensors"
@@ -60,7 +60,7 @@ def evaluate(
             show(indices[-1] + 1, f"{indices[-1] + 1:,} of {len(items):,} examples", False)
             after_pass()
     values, labels = map(torch.cat, zip(*parts, strict=True))
-    metrics = objective.evaluation(Evaluated(values, labels, [len(item) for item in items], reference))
+    metrics = objective.evaluation(items, values, labels, reference)
     seconds = time.perf_counter() - started
     metrics |= {
         "runtime": seconds,

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...corpus.batches.examples import Examples
 from ...corpus.rows.example import IGNORED_LABEL, Example
 from ...models.decoder import Criterion
 from ...parallel.tensor.sequence import TokenSplit
 from ...parallel.tensor.vocabulary import Targets, VocabularyHead
 from ..config.settings import Settings
 from ..engine.loss import predicting_tokens
-from .objective import Evaluated, Objective
+from .objective import Objective
 
 SHARE_OF_A_GUESS = 0.9  # of ln(vocabulary). Pretrained models start far below it, even in a new language
 
@@ -56,12 +57,11 @@ class FineTuning(Objective[Settings]):
     def loss(self, examples: Sequence[Example], reference: Tensor) -> NextTokenLoss:
         return NextTokenLoss(examples, self.architecture.z_loss_weight)
 
-    def evaluation(self, evaluated: Evaluated) -> dict[str, float]:
+    def evaluation(self, items: Examples, values: Tensor, labels: Tensor, reference: Tensor) -> dict[str, float]:
         """As in LLaMA-Factory, each batch has its own mean over tokens. Batches of text weigh by their size."""
-        values, labels, examples_by_item, _ = evaluated
         is_text = self.settings.rows == "text"
-        batch_of_item = torch.arange(len(examples_by_item)) // self.settings.per_device_eval_batch_size
-        batches = batch_of_item.repeat_interleave(torch.tensor(examples_by_item))
+        batch_of_item = torch.arange(len(items)) // self.settings.per_device_eval_batch_size
+        batches = batch_of_item.repeat_interleave(torch.tensor([len(item) for item in items]))
         counts = batches.bincount(labels.double())
         weights = (counts > 0) * (batch_of_item.bincount() if is_text else 1)
         loss = -(batches.bincount(values) / counts.clamp(min=1) * weights).sum() / weights.sum()

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from ...corpus.batches.examples import Examples
 from ...corpus.rows.example import IGNORED_LABEL, Example
 from ...models.architecture import Architecture
 from ..config.settings import Settings
@@ -16,15 +17,6 @@ from ..engine.loss import Loss
 ACCURACY = "rewards/accuracies"  # a metric of this name is also logged as `accuracy`, and plotted
 
 OwnSettings = TypeVar("OwnSettings", bound=Settings, covariant=True)
-
-
-class Evaluated(NamedTuple):
-    """The validation set, by example. An item, such as a pack or a pair, has several."""
-
-    log_probabilities: Tensor  # of the labels, summed
-    labels: Tensor  # their number
-    examples_by_item: list[int]
-    reference: Tensor  # as `Objective.loss` gets it
 
 
 @dataclass(frozen=True)
@@ -41,8 +33,8 @@ class Objective(ABC, Generic[OwnSettings]):
         """Of one step. `reference` has a row of log-probabilities for each item, or zeros without a reference."""
 
     @abstractmethod
-    def evaluation(self, evaluated: Evaluated) -> dict[str, float]:
-        """Its metrics, with `loss` among them."""
+    def evaluation(self, items: Examples, values: Tensor, labels: Tensor, reference: Tensor) -> dict[str, float]:
+        """Its metrics, with `loss` among them, from each example's summed log-probability and number of labels."""
 
     def head_tokens(self, example: Example) -> int:
         """How many of its tokens reach the head, for the planner."""

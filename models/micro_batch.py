@@ -15,6 +15,8 @@ from ..parallel.tensor.vocabulary import NO_ID
 from .config.vision import Vision
 from .media import Medium, end_to_end, positions_of
 
+Ids = NDArray[np.int32]
+
 
 @dataclass(frozen=True)
 class Boundaries:
@@ -33,19 +35,15 @@ class MicroBatch:
 
     @classmethod
     def of(
-        cls,
-        examples: Sequence[NDArray[np.int32]],
-        longest_in_job: int,
-        device: torch.device,
-        dropout_seeds: Sequence[Sequence[int]] = (),
+        cls, examples: Sequence[Ids], longest_in_job: int, device: torch.device, seeds: Sequence[Sequence[int]] = ()
     ) -> "MicroBatch":
-        """Without a seed for each example, nothing is dropped."""
+        """Without a dropout seed for each example, nothing is dropped."""
         lengths = tuple(map(len, examples))
         ids = torch.from_numpy(np.concatenate(examples, dtype=np.int64))
         positions = torch.cat([torch.arange(length) for length in lengths])
         offsets = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
         boundaries = Boundaries(lengths, to_device(offsets, device), set(lengths) == {longest_in_job})
-        keys = [random_keys(length, *seed) for length, seed in zip(lengths, dropout_seeds, strict=False)]
+        keys = [random_keys(length, *seed) for length, seed in zip(lengths, seeds, strict=False)]
         dropout_keys = to_device(torch.from_numpy(np.concatenate(keys)), device) if keys else None
         return cls(to_device(ids, device), to_device(positions, device), boundaries, dropout_keys)
 

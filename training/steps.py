@@ -1,13 +1,13 @@
 """The steps of a run, and the logs, evaluations, saves and stops that fall between them."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-from ..corpus.rows.example import IGNORED_LABEL
+from ..corpus.rows.example import label_count
 from ..errors import UserError
-from ..models.flops import TrainingFlops
 from ..parallel.comm.control import sum_over_world
 from ..parallel.timeline import Span
 from ..runtime.display import Display
@@ -15,9 +15,10 @@ from ..runtime.stop_signal import Stopped, StopSignal
 from ..runtime.world import World
 from .checkpoint.output import writing
 from .checkpointing import Checkpointing
+from .config.learning_rate import count_of
 from .engine.engine import StepResult, waiting_for_all
 from .engine.loss import Loss
-from .objectives.forward_only import evaluate, evaluation_interval
+from .objectives.reference import in_chunks, log_probabilities
 from .objectives.registry import objective_of
 from .reporting.guards import SlowDecoding, ZeroGradients
 from .reporting.report import Report, StepRecord
@@ -34,13 +35,14 @@ class Steps:
         self._settings, self._world, self._run, self._display = settings, world, run, display
         self._saves, self._report, self._begin = saves, report, world.supervision.begin
         self._steps, self._logs = len(run.learning_rates), f"the logs in {run.output.path}"
-        self._evaluation_steps = evaluation_interval(settings, self._steps, run.data.order.steps_per_epoch)
+        by_steps = count_of(settings.eval_steps or settings.logging_steps, self._steps)
+        intervals = {"steps": by_steps, "epoch": run.data.order.steps_per_epoch, "no": None}
+        self._evaluation_steps = intervals[settings.eval_strategy]
         self._objective = objective_of(settings, run.model.architecture)
         self._zero_gradients, self._slow_decoding = ZeroGradients(), SlowDecoding()
 
     def run(self, stop: StopSignal) -> None:
-        run, report = self._run, self._report
-        flops = TrainingFlops.of(run.model.architecture, run.model.method.tuning)
+        run, report, flops = self._run, self._report, self._run.engine.workload.flops
         if 0 < report.step < self._steps and not report.has_evaluation_of_this_step:  # SIGTERM put it off
             self._evaluate_if_due(stop)
         clock, saving_seconds = time.perf_counter(), 0.0
@@ -64,9 +66,7 @@ class Steps:
                     learning_rate,
                     examples=len(indices),
                     tokens=sum(len(example.ids) for example in examples),
-                    flops=sum(
-                        flops(len(ids), int((labels != IGNORED_LABEL).sum()), media) for ids, labels, media in examples
-                    ),
+                    flops=sum(flops(len(each.ids), label_count(each), each.media) for each in examples),
                     seconds=clock - previous - saving_seconds,
                     saving_seconds=saving_seconds,
                     split=split,
@@ -89,14 +89,24 @@ class Steps:
                 saving_seconds = time.perf_counter() - saving_began
 
     def evaluate(self, after_pass: Callable[[], None] = lambda: None) -> dict[str, float]:
-        run, items = self._run, self._run.data.corpus.validation
+        """The same on every rank, but for the times."""
+        run, settings, items = self._run, self._settings, self._run.data.validation
         assert items is not None
         self._begin(f"while evaluating after step {self._report.step:,}", may_stall=True)
-        reference = run.reference.of(items, range(len(items)))
-        metrics = evaluate(self._objective, run.engine, items, reference, self._display, after_pass)
+        started, parts = time.perf_counter(), []
+        with self._display.progress("Evaluating", len(items)) as show:
+            for indices in in_chunks(len(items)):
+                parts.append(log_probabilities(run.engine, items, indices, settings.examples_together))
+                show(indices[-1] + 1, f"{indices[-1] + 1:,} of {len(items):,} examples", False)
+                after_pass()
+        values, labels = map(torch.cat, zip(*parts, strict=True))
+        metrics = self._objective.evaluation(items, values, labels, run.reference.of(items, range(len(items))))
+        seconds, batches = time.perf_counter() - started, math.ceil(len(items) / settings.per_device_eval_batch_size)
+        speeds = {"samples_per_second": len(items) / seconds, "steps_per_second": batches / seconds}
+        metrics |= {"runtime": seconds, **speeds}
         self._begin(f"after step {self._report.step:,}")
-        self._display.say(f"Evaluation on {len(items):,} examples: loss {metrics['eval_loss']:.4f}")
-        return metrics
+        self._display.say(f"Evaluation on {len(items):,} examples: loss {metrics['loss']:.4f}")
+        return {f"eval_{name}": value for name, value in metrics.items()}
 
     def _foresee(self, step: int) -> None:
         run, items = self._run, self._run.data.corpus.train

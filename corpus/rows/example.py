@@ -26,6 +26,10 @@ class Example(NamedTuple):
     media: tuple[Medium, ...] = ()  # in the order of their tokens
 
 
+def label_count(example: Example) -> int:
+    return int((example.labels != IGNORED_LABEL).sum())
+
+
 def has_label(example: Example) -> bool:
     return bool((example.labels[1:] != IGNORED_LABEL).any())
 

@@ -15,9 +15,8 @@ from ..spec.cluster import Cluster
 from ..spec.plan import Plan
 from ..spec.workload import Workload
 from . import memory, timing
-from .candidate import Candidate
+from .candidate import Candidate, Stage, stages_of
 from .memory import HostBytes
-from .rank_model import Stage, stages_of
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, NodeTraffic, step_traffic
 

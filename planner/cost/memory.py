@@ -11,8 +11,7 @@ from ...parallel.data.buckets import BUCKET_ELEMENTS
 from ...parallel.offload.activations import PAGE_BYTES
 from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
 from ..spec.cluster import Device
-from .candidate import Candidate
-from .rank_model import Stage
+from .candidate import Candidate, Stage
 from .traffic import GRADIENT_BYTES
 
 USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error

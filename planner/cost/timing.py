@@ -8,8 +8,7 @@ from ...models.layers.costs import Work
 from ...parallel.pipeline.simulator import Hop, StageTimes
 from ..spec.cluster import Device
 from ..spec.hardware import HOST_LINK_RATE, HOST_UPDATE_RATE
-from .candidate import Candidate
-from .rank_model import Stage
+from .candidate import Candidate, Stage
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, boundary_bytes, replica_traffic, tied_bytes
 

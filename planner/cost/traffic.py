@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ...parallel.pipeline.compression import compressed_bytes, compressed_links
-from .candidate import Candidate
-from .rank_model import Stage
+from .candidate import Candidate, Stage
 from .routes import Lanes, both_ways
 
 NodeTraffic = defaultdict[tuple[int, int], float]  # bytes, by the sending and the receiving node

@@ -8,9 +8,8 @@ from ...models.decoder import Recomputed
 from ...parallel.mesh import Layout
 from ...parallel.partition import partition
 from ..cost import memory, timing
-from ..cost.candidate import Candidate
+from ..cost.candidate import Candidate, stages_of
 from ..cost.estimate import Estimate
-from ..cost.rank_model import stages_of
 from ..spec.choices import CHOICES
 from ..spec.cluster import Cluster
 from ..spec.plan import PlanConstraints

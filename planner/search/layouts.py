@@ -8,7 +8,7 @@ from ...models.flops import TrainingFlops
 from ...models.tuning import FULL
 from ...parallel.mesh import Layout
 from ...parallel.partition import partition
-from ..cost.rank_model import Stage, stages_of
+from ..cost.candidate import Stage, stages_of
 from ..spec.cluster import Cluster
 from ..spec.plan import PlanConstraints
 

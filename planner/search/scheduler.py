@@ -9,9 +9,8 @@ from dataclasses import replace
 from ...models.decoder import Recomputed
 from ...parallel.pipeline.schedule import micro_batches_in_flight
 from ..cost import memory, timing
-from ..cost.candidate import Candidate
+from ..cost.candidate import Candidate, Stage, stages_of
 from ..cost.estimate import Estimate
-from ..cost.rank_model import Stage, stages_of
 from ..spec.plan import Plan, PlanConstraints
 from .layouts import balance
 

@@ -5,8 +5,6 @@ import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from ...checkpoints_tools.adapters.adapter import Adapter
 from ...checkpoints_tools.adapters.merging import merged, merged_to_nearest
 from ...checkpoints_tools.adapters.rounding import Rounding, whole_rows
@@ -64,9 +62,17 @@ def load_base(engine: Engine, base: Base, seed: int, control: Control, rounding:
                 value.copy_(random_piece(architecture, seed, as_stored(piece, architecture)))
 
     def fill(own: Sequence[Held]) -> None:
+        """A merged master is rounded to the run's type too, or the copy that runs would lose the adapters."""
         read(own)
-        if base.merged:
-            _merge_into(own, base.merged, engine.dtype, rounding, read, control)
+        adapted = [held for held in own if any(adapter.changes(held.piece.name) for adapter in base.merged)]
+        if rounding == "nearest":
+            for _, piece, value in adapted:
+                value.copy_(merged_to_nearest(piece, value, base.merged))
+        elif base.merged:
+            for _, piece, value in _in_turns(adapted, read, control):
+                rows = whole_rows(piece)
+                read([Held("weights", rows, start := value.new_empty(rows.shape, dtype=engine.dtype))])
+                value.copy_(merged(rows, start, base.merged, engine.dtype)[piece.slices_in(rows)])
 
     fill([held for held in engine.weights() if not is_lora(held.piece.name)])
     if engine.quantisation:
@@ -99,26 +105,6 @@ def read_stored(own: Sequence[Held], weights: Weights, name: str, architecture: 
     with control.together():
         for _, piece, value in stored:
             value.copy_(weights.read(piece))
-
-
-def _merge_into(
-    own: Sequence[Held],
-    adapters: Sequence[Adapter],
-    dtype: torch.dtype,
-    rounding: Rounding,
-    read: Fill,
-    control: Control,
-) -> None:
-    """A master is rounded to the run's `dtype` too, or the copy that the model runs with would lose the adapters."""
-    own = [held for held in own if any(adapter.changes(held.piece.name) for adapter in adapters)]
-    if rounding == "nearest":
-        for _, piece, value in own:
-            value.copy_(merged_to_nearest(piece, value, adapters))
-        return
-    for _, piece, value in _in_turns(own, read, control):
-        rows = whole_rows(piece)
-        read([Held("weights", rows, start := value.new_empty(rows.shape, dtype=dtype))])
-        value.copy_(merged(rows, start, adapters, dtype)[piece.slices_in(rows)])
 
 
 def _in_turns(items: Collection[Item], fill: Fill, control: Control) -> Iterator[Item]:

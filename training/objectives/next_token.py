@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...corpus.batches.examples import Examples
-from ...corpus.rows.example import IGNORED_LABEL, Example
+from ...corpus.rows.example import IGNORED_LABEL, Example, label_count
 from ...models.decoder import Criterion
 from ...parallel.tensor.sequence import TokenSplit
 from ...parallel.tensor.vocabulary import Targets, VocabularyHead
@@ -33,7 +33,7 @@ class NextTokenLoss:
 
     def __init__(self, examples: Sequence[Example], z_loss_weight: float = 0.0) -> None:
         self.examples = examples
-        self._divisor = max(1, sum(int((example.labels != IGNORED_LABEL).sum()) for example in examples))
+        self._divisor = max(1, sum(map(label_count, examples)))
         self._z_weight = z_loss_weight / max(1, sum(len(example.ids) - 1 for example in examples))
 
     def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...corpus.batches.examples import Examples
-from ...corpus.rows.example import IGNORED_LABEL, Example
+from ...corpus.rows.example import Example, label_count
 from ...models.architecture import Architecture
 from ..config.settings import Settings
 from ..engine.loss import Loss
@@ -38,7 +38,7 @@ class Objective(ABC, Generic[OwnSettings]):
 
     def head_tokens(self, example: Example) -> int:
         """How many of its tokens reach the head, for the planner."""
-        return int((example.labels != IGNORED_LABEL).sum())
+        return label_count(example)
 
     def warn_of_first_loss(self, loss: float) -> list[str]:
         return []

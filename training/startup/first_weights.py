@@ -12,7 +12,7 @@ from ..engine.loading import Base, load_adapter, load_base, load_checkpoint
 from ..inputs.model import open_base, open_reference_model
 from ..inputs.provenance import check_adapters, sample_of
 from ..inputs.same_weights import check_same_weight_files
-from ..objectives.forward_only import REFERENCE_FILE, Reference, batches_to_come
+from ..objectives.reference import REFERENCE_FILE, Reference, batches_to_come
 from .inputs import Data, Sources
 
 

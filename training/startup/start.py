@@ -26,7 +26,7 @@ from ..engine.engine import Engine
 from ..engine.pixel_feed import PixelFeed, share_of_cores
 from ..inputs.job_plan import job_workload
 from ..inputs.model import Model, saved_tensors
-from ..objectives.forward_only import Reference
+from ..objectives.reference import Reference
 from ..objectives.registry import objective_of
 from .announce import describe_devices, describe_job
 from .early_checks import check_on_all_ranks, check_ranks_have_one_job

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from shardline.cli.main import main
-from shardline.training.objectives import forward_only as evaluation
+from shardline.training.objectives import reference as evaluation
 
 from support import faults
 from support.baichuan import stored_tensors

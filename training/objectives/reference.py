@@ -1,9 +1,7 @@
-"""Passes without gradients, for the validation set and the reference."""
+"""Log-probabilities without gradients: the reference's, and those that an evaluation starts from."""
 
-import math
-import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,21 +14,13 @@ from ...corpus.batches.order import BatchOrder
 from ...errors import UserError
 from ...parallel.comm.control import Control
 from ...runtime.display import Display
-from ..config.learning_rate import count_of
-from ..config.settings import Settings
 from ..engine.engine import Engine
 from ..engine.loss import LogProbabilities, predicted_labels
-from .objective import Objective
 
 ITEMS_A_PASS = 256  # enough to fill a pipeline
 REFERENCE_FILE = "reference_logps.safetensors"
 
 Batch = tuple[Examples, list[int]]
-
-
-def evaluation_interval(settings: Settings, steps: int, steps_per_epoch: int) -> int | None:
-    by_steps = count_of(settings.eval_steps or settings.logging_steps, steps)
-    return {"steps": by_steps, "epoch": steps_per_epoch, "no": None}[settings.eval_strategy]
 
 
 def in_chunks(count: int) -> list[list[int]]:
@@ -42,32 +32,6 @@ def log_probabilities(engine: Engine, items: Examples, indices: Sequence[int], t
     examples = [example for index in indices for example in items[index]]
     values = engine.evaluate(LogProbabilities(examples, together))
     return torch.tensor(values, dtype=torch.float64), torch.from_numpy(predicted_labels(examples))
-
-
-def evaluate(
-    objective: Objective[Settings],
-    engine: Engine,
-    items: Examples,
-    reference: Tensor,
-    display: Display,
-    after_pass: Callable[[], None],
-) -> dict[str, float]:
-    """The same on every rank, but for the times."""
-    settings, started, parts = objective.settings, time.perf_counter(), []
-    with display.progress("Evaluating", len(items)) as show:
-        for indices in in_chunks(len(items)):
-            parts.append(log_probabilities(engine, items, indices, settings.examples_together))
-            show(indices[-1] + 1, f"{indices[-1] + 1:,} of {len(items):,} examples", False)
-            after_pass()
-    values, labels = map(torch.cat, zip(*parts, strict=True))
-    metrics = objective.evaluation(items, values, labels, reference)
-    seconds = time.perf_counter() - started
-    metrics |= {
-        "runtime": seconds,
-        "samples_per_second": len(items) / seconds,
-        "steps_per_second": math.ceil(len(items) / settings.per_device_eval_batch_size) / seconds,
-    }
-    return {f"eval_{name}": value for name, value in metrics.items()}
 
 
 class Reference:

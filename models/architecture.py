@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from ..errors import UserError, describe_invalid, one_of
-from .config.decoder import DecoderConfig, require, text_part
+from .config.decoder import DecoderConfig, DecoderKeys, require, text_part
 from .config.families import FAMILIES, TensorNames, identify_family
 from .config.rope import Rope
 from .config.vision import Vision
@@ -64,10 +64,9 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
 
 def differences(a: Architecture, b: Architecture) -> list[str]:
     """In what the two compute."""
-    ours, theirs = _facts(a), _facts(b)
-    return [
-        f"{name}: {value} against {theirs[name]}" for name, value in ours.items() if value != theirs.get(name, value)
-    ]
+    ours, theirs = facts(a), facts(b)
+    changed = (name for name in ours if name != "initial_deviation" and ours[name] != theirs.get(name, ours[name]))
+    return [f"{name}: {ours[name]} against {theirs[name]}" for name in changed]
 
 
 def lost_theta(values: Mapping[str, Any], architecture: Architecture) -> object:
@@ -83,7 +82,7 @@ def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
     require(padding_id is None or -1 <= padding_id < keys.vocab_size, "pad_token_id must be below vocab_size")
     require(len(config.layer_types) == keys.num_hidden_layers, "layer_types must have num_hidden_layers entries")
     if config.vision and config.rope:
-        _check_tower(config.vision, config, config.rope)
+        _check_tower(config.vision, keys, config.rope)
     feed_forward, kinds = FEED_FORWARDS[family.feed_forward], []
     for index, name in enumerate(config.layer_types):
         require(name in MIXERS, f"`layer_types` has {name[:40]!r}, and {one_of(MIXERS)}")
@@ -107,28 +106,23 @@ def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
     )
 
 
-def _check_tower(vision: Vision, config: DecoderConfig, rope: Rope) -> None:
-    for holds, rule in (
-        (vision.out_hidden_size == config.keys.hidden_size, "the vision tower's output must be as wide as hidden_size"),
-        (vision.hidden_size % (4 * vision.num_heads) == 0, "the size of the vision tower's heads must divide by 4"),
-        (not vision.is_windowed or vision.window_size >= vision.token_side, "window_size must cover a token's pixels"),
-        (
-            max(vision.token_ids) < config.keys.vocab_size,
-            "the ids of the image and video tokens must be below vocab_size",
-        ),
-        (rope.rope_type != "dynamic", "RoPE scaling `dynamic` cannot be used with a vision tower"),
-    ):
-        require(holds, rule)
+def _check_tower(vision: Vision, keys: DecoderKeys, rope: Rope) -> None:
+    covered = not vision.is_windowed or vision.window_size >= vision.token_side
+    require(vision.out_hidden_size == keys.hidden_size, "the vision tower's output must be as wide as hidden_size")
+    require(vision.hidden_size % (4 * vision.num_heads) == 0, "the size of the vision tower's heads must divide by 4")
+    require(covered, "window_size must cover a token's pixels")
+    require(max(vision.token_ids) < keys.vocab_size, "the ids of the image and video tokens must be below vocab_size")
+    require(rope.rope_type != "dynamic", "RoPE scaling `dynamic` cannot be used with a vision tower")
 
 
-def _facts(architecture: Architecture) -> dict[str, object]:
+def facts(architecture: Architecture) -> dict[str, object]:
     """What the layers have in common stands once, and the rest by layer."""
     by_layer: defaultdict[str, list[object]] = defaultdict(list)
     for layer in architecture.layer_kinds:
         for role, kind in layer._asdict().items():
             for name, value in {role: type(kind).__name__, **vars(kind)}.items():
                 by_layer[name].append(value)
-    unrelated = ("names", "initial_deviation", "vision", "attention_heads", "layer_kinds", "block_kinds")
+    unrelated = ("names", "vision", "attention_heads", "layer_kinds", "block_kinds")
     return {
         **{name: value for name, value in vars(architecture).items() if name not in unrelated},
         **{name: values[0] if len(set(values)) == 1 else tuple(values) for name, values in by_layer.items()},

@@ -8,18 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from ...errors import UserError, describe_invalid
-from ..rows.schema import (
-    MEDIA,
-    SEEN,
-    USUAL_COLUMNS,
-    Role,
-    Schema,
-    Tags,
-    Wanted,
-    answer_meanings,
-    conversation_schema,
-    refusal_of,
-)
+from ..rows import schema
+from ..rows.schema import MEDIA, SEEN, USUAL_COLUMNS, Role, Schema, Tags, Wanted
 
 INFO_FILE = "dataset_info.json"
 
@@ -68,7 +58,7 @@ def read_entry(name: str, where: str, fields: Any, wanted: Wanted, sees: bool) -
     if "kto_tag" in entry.mapped:
         raise UserError(f"{where} maps `kto_tag`, but KTO is not supported. Use a dataset without it.")
     if refused := [meaning for meaning in MEDIA if meaning in entry.mapped and not (sees and meaning in SEEN)]:
-        raise UserError(f"{where} maps {refusal_of(refused[0])}")
+        raise UserError(f"{where} maps {schema.refusal_of(refused[0])}")
     if entry.ranking or (entry.formatting != "alpaca" and wanted.kind == "text"):
         wanted.require(name, "preference pairs" if entry.ranking else "conversations")
     return entry
@@ -100,7 +90,7 @@ def entry_schema(entry: Entry, where: str, present: Collection[str], wanted: Wan
         if rejected := next((name for name in ("rejected_response", "rejected_messages") if name in present), None):
             columns["rejected"] = rejected
     opening = "messages" if in_messages else "query" if "query" in columns and "prompt" not in columns else "prompt"
-    for meaning in (opening, *answer_meanings(columns, entry.ranking, in_messages)):
+    for meaning in (opening, *schema.answer_meanings(columns, entry.ranking, in_messages)):
         if columns.get(meaning) not in present:
             if set(present) == {"text"}:
                 raise UserError(
@@ -111,8 +101,8 @@ def entry_schema(entry: Entry, where: str, present: Collection[str], wanted: Wan
                 f"{where} {cause}; its rows have {', '.join(sorted(present)[:20])}. Check `formatting`, and write "
                 f'"columns": {{"{meaning}": "NAME", ...}}. {_TRAP.format("columns")}'
             )
-    schema = conversation_schema(columns, entry.ranking, in_messages)
-    return replace(schema, tags=_tags(entry, where), thinking_switch=entry.formatting == "openai")
+    found = schema.conversation_schema(columns, entry.ranking, in_messages)
+    return replace(found, tags=_tags(entry, where), thinking_switch=entry.formatting == "openai")
 
 
 def _tags(entry: Entry, where: str) -> Tags:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...models.decoder import Recomputed
 from ...models.vision.tower import CHUNK_PATCHES
-from ...optim.offloaded import BUCKETS_UNDER_WAY, STAGED_ELEMENTS
+from ...optim.sharded import BUCKETS_UNDER_WAY, STAGED_ELEMENTS
 from ...parallel.comm.channels import RECEIVES_AHEAD
 from ...parallel.data.buckets import BUCKET_ELEMENTS
 from ...parallel.offload.activations import PAGE_BYTES

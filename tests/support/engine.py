@@ -16,7 +16,7 @@ from shardline.corpus.rows.example import Example
 from shardline.models.architecture import read_architecture
 from shardline.models.layers import alibi, sdpa
 from shardline.models.tuning import Tuning, is_lora
-from shardline.optim import offloaded
+from shardline.optim import sharded
 from shardline.optim.adamw import AdamW, ApexAdamW
 from shardline.parallel.data import buckets
 from shardline.parallel.mesh import Layout, Mesh
@@ -114,7 +114,7 @@ def _each(value, count):
 def build_engine(folder, setup, longest):
     if setup.buffer_size:
         buckets.BUCKET_ELEMENTS = vocabulary.EAGER_CHUNK_LOGITS = vocabulary.FUSED_CHUNK_LOGITS = setup.buffer_size
-        offloaded.STAGED_ELEMENTS = activations.PAGE_BYTES = setup.buffer_size
+        sharded.STAGED_ELEMENTS = activations.PAGE_BYTES = setup.buffer_size
     world = join_world(use_cpu=not setup.gpu, timeout_seconds=300)
     architecture = read_architecture(read_json_object(Path(folder, "config.json")), "config.json", setup.family)
     adapter = setup.adapter and Adapter(setup.adapter, architecture)

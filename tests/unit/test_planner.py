@@ -16,7 +16,8 @@ from shardline.models.flops import TrainingFlops
 from shardline.models.module_names import lora_modules
 from shardline.models.shards import shard_model, trained_shapes
 from shardline.models.tuning import FULL, Lora, Tuning
-from shardline.optim.offloaded import BUCKET_ELEMENTS, BUCKETS_UNDER_WAY
+from shardline.optim.offloaded import BUCKET_ELEMENTS
+from shardline.optim.sharded import BUCKETS_UNDER_WAY
 from shardline.parallel.comm.channels import RECEIVES_AHEAD
 from shardline.parallel.pipeline.simulator import Hop, StageTimes, simulate
 from shardline.parallel.shards import Coordinate

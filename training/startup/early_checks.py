@@ -6,6 +6,7 @@ import torch
 
 from ...corpus.prepare import check_datasets
 from ...errors import UserError
+from ...models.architecture import facts
 from ...parallel.tensor.quantised import check_bitsandbytes
 from ...planner.search.layouts import check_constraints
 from ...runtime.display import Display
@@ -42,7 +43,7 @@ def check_on_all_ranks(settings: Settings, resumed: Checkpoint | None, world: Wo
         if control.rank == 0:
             assumed = job_workload(settings, model, settings.global_batch(control.size), None)
             check_weights_fit(assumed, world.cluster, job_constraints(settings))
-    check_ranks_agree(world, {"The model's config": repr(model.architecture)})
+    check_ranks_agree(world, {"The model's config": str(facts(model.architecture))})
     return model
 
 

@@ -42,10 +42,6 @@ class Data:
     order: BatchOrder
     steps: range  # those that are left
 
-    @property
-    def sets(self) -> list[Examples]:
-        return list(filter(None, [self.corpus.train, self.validation]))
-
 
 def open_resumed(
     settings: Settings, model: Model, checkpoint: Checkpoint | None, world: World, display: Display
@@ -99,11 +95,8 @@ def vet_sources(
         warnings = warn_of_stop_token(corpus.stop_token, base, model.architecture, tuning) if base else []
     sets = {"The data": corpus.train, "The validation data": corpus.validation}
     data = {name: items and f"{items.account()} (SHA-256 {items.digest})" for name, items in sets.items()}
-    weights = {
-        "The fingerprint of the weights": sources.fingerprint,
-        "The manifest of the shards": base and base.conversion,
-    }
-    check_ranks_agree(world, {**data, **weights})
+    check_ranks_agree(world, {**data, "The fingerprint of the weights": sources.fingerprint})
+    check_ranks_agree(world, {"The manifest of the shards": base and base.conversion})
     check_same_weight_files(world, base, display)
     if base and tuning.lora:
         sample, unchecked = sample_of(base, model.architecture, control), [] if resumed else model.method.adapters

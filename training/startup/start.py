@@ -87,7 +87,8 @@ def start(settings: Settings, world: World, display: Display) -> Run:
             world.supervision.begin("while trying the heaviest micro-batches", may_stall=True)
             display.say(try_heaviest_micro_batches(objective_of(settings, model.architecture), engine, plan, data))
         # The weights.
-        reference = Reference(data.sets if settings.has_reference(vars(settings)) else [], settings.examples_together)
+        sets = [data.corpus.train, data.validation] if settings.has_reference(vars(settings)) else []
+        reference = Reference(filter(None, sets), settings.examples_together)
         FirstWeights(engine, sources, settings.seed, world).load(reference, settings, data, display)
         history, lines = resumed_history(resumed, settings, data.corpus.validation, control)
         display.say(*lines)

@@ -76,7 +76,7 @@ def test_the_quickstart_without_a_hub(checkout, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installation_trains_outside_the_checkout(checkout, tmp_path, source):
+def test_an_installation_trains_and_exports_outside_the_checkout(checkout, tmp_path, source):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     if source == "wheel":
@@ -99,3 +99,7 @@ def test_an_installation_trains_outside_the_checkout(checkout, tmp_path, source)
     keys = [f"output_dir={tmp_path / 'out'}", "max_steps=1", "global_batch_size=8", "pipeline_model_parallel_size=2"]
     run([site / "bin" / "shardline", "train", "cases/pt-full/job.yaml", *keys], REFERENCE, PYTHONPATH=site)
     assert logged(tmp_path / "out", "loss") == pytest.approx([6.8332], abs=1e-4)
+    keys = [f"model_name_or_path={tmp_path / 'out' / 'checkpoint-1'}", "export_dir=exported", "infer_dtype=float32"]
+    run([site / "bin" / "shardline", "export", *keys], tmp_path, PYTHONPATH=site)
+    trained, exported = (load_model(tmp_path / name).state_dict() for name in ("out", "exported"))
+    assert all(value.equal(exported[name]) for name, value in trained.items())

@@ -17,7 +17,7 @@ from shardline.training.checkpoint import saver
 
 from support import faults
 from support.cluster import TRAIN, ended
-from support.jobs import REFERENCE, ROOT, job_arguments, run_on_nodes
+from support.jobs import REFERENCE, ROOT, job_arguments, logged, run_on_nodes
 
 FOREVER = 180_000_000  # LLaMA-Factory's examples have this ddp_timeout
 CULPRIT = r"shardline: error on rank 3 \(node 1, host \S+\), stage 1, in step 3: "
@@ -135,7 +135,8 @@ def test_compiling_may_outlast_the_heartbeat_and_the_stall_timeout(job, folders,
     for name in ("HEARTBEAT", "STALL"):
         monkeypatch.setenv(f"SHARDLINE_{name}_TIMEOUT", str(TIMEOUT))
     run_on_nodes(folders, (1, 2, 1), partial(faults.in_step, 1, 1, compile_for_long), **job | {"max_steps": 2})
-    assert (folders[0] / "out" / "model.safetensors").is_file()
+    first, _ = logged(folders[0] / "out", "step_seconds")
+    assert first > 1.5 * TIMEOUT  # so a timeout that counted the compiling would have ended the step
 
 
 def start_training(nodes, job, **variables):
@@ -179,6 +180,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(loopback, job):
         process.resume()
     time.sleep(TIMEOUT)
     nodes[0].wait_for("Step", start=len(nodes[0].output))
+    assert [node.process.poll() for node in nodes] == [None, None]
 
 
 def test_bare_torchrun_gives_the_cause_as_its_root_cause(loopback, job):

@@ -104,8 +104,11 @@ def test_ranks_that_do_not_belong_together(job, tmp_path, monkeypatch, ranks, ch
 def test_a_master_address_that_passes_on_one_port_only(wired, job):
     proxy = wired.start(1, [sys.executable, ROOT / "tests" / "support" / "proxy.py", ADDRESSES[0], wired.port])
     proxy.wait_for("listening")
-    ended(wired.train_on_both([*job, "max_steps=2"], MASTER_ADDR=ADDRESSES[1]))
-    assert (wired.folders[0] / "out" / "model.safetensors").is_file()
+    nodes = wired.train_on_both([*job, "max_steps=2"], MASTER_ADDR=ADDRESSES[1])
+    ended(nodes)
+    # Each node is known by its own address, and not by the proxy's.
+    assert all(re.search(rf"Node {node}: .*{address}", nodes[1].output) for node, address in enumerate(ADDRESSES))
+    assert logged(wired.folders[0] / "out", "step") == [2]
 
 
 def after_strangers(arguments):
@@ -123,8 +126,11 @@ def after_strangers(arguments):
 
 
 def test_strangers_at_the_door_are_ignored(job, tmp_path):
-    run_ranks(2, after_strangers, job, cwd=tmp_path)
-    assert (tmp_path / "out" / "model.safetensors").is_file()
+    output = run_ranks(2, after_strangers, job, cwd=tmp_path).output
+    assert "Ranks: 2 x CPU" in output
+    assert not re.search("Warning|Traceback", output)
+    run_ranks(2, main, ["train", *job, "output_dir=alone"], cwd=tmp_path)
+    assert logged(tmp_path / "out", "loss") == logged(tmp_path / "alone", "loss")
 
 
 @pytest.fixture
@@ -197,6 +203,7 @@ def test_ctrl_c_ends_a_node_that_waits(loopback, job):
     eventually(lambda: any(each.net_connections() for each in loopback.processes()))
     node.process.send_signal(signal.SIGINT)
     ended([node], 130)
+    assert "Traceback" not in node.output
 
 
 STORE = """

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from shardline.cli.main import main
-from shardline.training.objectives import reference as evaluation
+from shardline.training import steps
+from shardline.training.objectives import reference
 
 from support import faults
 from support.baichuan import stored_tensors
@@ -54,8 +55,8 @@ def test_sigterm_on_one_rank_saves_that_step_on_all(job, tmp_path):
 
 
 def terminated_in_an_evaluation(arguments):
-    evaluation.ITEMS_A_PASS, log_probabilities = 1, evaluation.log_probabilities
-    evaluation.log_probabilities = lambda *given: (faults.terminate(None), log_probabilities(*given))[1]
+    reference.ITEMS_A_PASS, log_probabilities = 1, steps.log_probabilities
+    steps.log_probabilities = lambda *given: (faults.terminate(None), log_probabilities(*given))[1]
     main(arguments)
 
 
@@ -95,8 +96,9 @@ def test_sigterm_saves_when_the_output_goes_through_tee(loopback, job, tee_too):
 
 
 def test_sigterm_in_the_last_step_lets_the_run_finish(job, tmp_path):
-    run_on_nodes([tmp_path], PIPELINE, partial(faults.in_step, 8, 1, faults.terminate), **job)
-    assert (tmp_path / "out" / "model.safetensors").is_file()
+    output = run_on_nodes([tmp_path], PIPELINE, partial(faults.in_step, 8, 1, faults.terminate), **job).output
+    assert "SIGTERM" not in output
+    assert_undisturbed(tmp_path / "out", PIPELINE, job, tmp_path)
 
 
 def test_sigterm_says_when_it_saves_nothing(job, tmp_path):

@@ -66,8 +66,8 @@ class HubKeys(Keys):
 class MediaKeys(Keys):
     """Media
 
-    [Images and video](vision.md#sizes-and-frames) has the details. These and the next group apply with
-    `template: qwen2_vl`, or with none.
+    [Images and video](vision.md#sizes-and-frames) has the details. These and the [vision tower's keys](#vision-tower)
+    apply with `template: qwen2_vl`, or with none.
     """
 
     media_dir: str | None = None

@@ -81,7 +81,7 @@ class OptimizerKeys(Keys):
     """Optimizer"""
 
     optim: Registered = "adamw_torch"
-    """All are AdamW. The first two are the same here, and the last is [NVIDIA apex's](gpu.md#nvidia-apex)"""
+    """`adamw_torch_fused` is the same as the default here, and `adamw_apex_fused` is [apex's](gpu.md#nvidia-apex)"""
     learning_rate: NonNegativeFloat = 5e-5
     """At its peak. 0 trains nothing, and gets a warning"""
     lr_scheduler_type: str = "linear"

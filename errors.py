@@ -2,9 +2,10 @@
 
 import reprlib
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import Annotated
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError, ValidationInfo
 
 
 class UserError(Exception):
@@ -34,10 +35,14 @@ def describe_invalid(error: ValidationError, spellings: Mapping[str, str] | None
     return "\n".join(lines)
 
 
-def one_of(names: Collection[str]) -> str:
-    """For the names in a registry, in the words that `describe_invalid` has for fixed ones."""
-    *others, last = map(repr, names)
-    return f"it should be {', '.join(others)} or {last}"
+def _registered(name: object, info: ValidationInfo) -> object:
+    """The validation's context has each such key's registry. The message is pydantic's own for fixed choices."""
+    if info.context and name not in (known := list(info.context[info.field_name])):
+        raise ValueError(f"it should be {' or '.join(', '.join(map(repr, known)).rsplit(', ', 1))}")
+    return name
+
+
+Registered = Annotated[str, BeforeValidator(_registered)]
 
 
 def character_name(character: str) -> str:

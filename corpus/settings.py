@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..errors import one_of
+from ..errors import Registered
 from .rows.schema import RowKind, Wanted
 from .text.templates import TEMPLATES
 
@@ -24,20 +24,12 @@ def _known_template(name: str) -> str:
     return name
 
 
-def _registered(name: str, info: pydantic.ValidationInfo) -> str:
-    """The reader of a job gives each such key's registry."""
-    if info.context and name not in info.context[info.field_name]:
-        raise ValueError(one_of(info.context[info.field_name]))
-    return name
-
-
 def _spelled_null(value: object) -> object:
     return None if str(value).lower() in ("none", "null") else value  # YAML reads Python's None as text
 
 
 Thinking = Annotated[bool | None, pydantic.BeforeValidator(_spelled_null)]
 TemplateName = Annotated[str, pydantic.AfterValidator(_known_template)]
-Registered = Annotated[str, pydantic.AfterValidator(_registered)]
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(comma_separated)]

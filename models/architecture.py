@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from ..errors import UserError, describe_invalid, one_of
+from ..errors import UserError, describe_invalid
 from .config.decoder import DecoderConfig, DecoderKeys, require, text_part
 from .config.families import FAMILIES, TensorNames, identify_family
 from .config.rope import Rope
@@ -54,11 +54,11 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
     """`source` names the file in errors."""
     family = identify_family(values, source, model_family)
     try:
-        return _architecture(family, DecoderConfig.read(values, family))
+        return _architecture(family, DecoderConfig.read(values, family, MIXERS))
     except ValidationError as error:
         problems = describe_invalid(error, FAMILIES[family].spellings)
         raise UserError(f"{source} describes a model that Shardline cannot train:\n{problems}") from None
-    except ValueError as rule:
+    except UserError as rule:
         raise UserError(f"{source}: {rule}. Correct the file.") from None
 
 
@@ -83,10 +83,8 @@ def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
     require(len(config.layer_types) == keys.num_hidden_layers, "layer_types must have num_hidden_layers entries")
     if config.vision and config.rope:
         _check_tower(config.vision, keys, config.rope)
-    feed_forward, kinds = FEED_FORWARDS[family.feed_forward], []
-    for index, name in enumerate(config.layer_types):
-        require(name in MIXERS, f"`layer_types` has {name[:40]!r}, and {one_of(MIXERS)}")
-        kinds.append(LayerKind(MIXERS[name].read(config, index), feed_forward.read(config, index)))
+    feed_forward, mixers = FEED_FORWARDS[family.feed_forward], enumerate(map(MIXERS.__getitem__, config.layer_types))
+    kinds = [LayerKind(mixer.read(config, index), feed_forward.read(config, index)) for index, mixer in mixers]
     return Architecture(
         family=family_name,
         layers=keys.num_hidden_layers,

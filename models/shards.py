@@ -76,8 +76,11 @@ def shard_model(
 
 def fullest_shard(architecture: Architecture, tp: int, tuning: Tuning) -> StageShard:
     """The whole model as one stage, on the TP rank with the most heads."""
-    ranks, mixer = (_TensorRank(architecture, tuning, tp, index) for index in range(tp)), architecture.block_kinds[0]
-    fullest = max(ranks, key=lambda rank: sum(each.size for each in rank.block(mixer, 0).tensors.parameters))
+    ranks = [_TensorRank(architecture, tuning, tp, index) for index in range(tp)]
+    kinds = {layer.mixer for layer in architecture.layer_kinds}
+    fullest = max(
+        ranks, key=lambda rank: sum(size_of(rank.block(kind, 0).tensors.parameters).weights for kind in kinds)
+    )
     return fullest.stage(range(architecture.layers), is_first=True, is_last=True)
 
 

@@ -1,11 +1,12 @@
 """The decoder's part of config.json, in Llama's spelling whatever the family."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat
 
+from ...errors import Registered, UserError
 from .families import FAMILIES, Family, Switch
 from .rope import Rope, RopeKeys
 from .sizes import Heads, HeadSize, Labels, Layers, MlpWidth, Positions, Vocabulary, Width
@@ -38,7 +39,7 @@ class DecoderKeys(RopeKeys):
     use_sliding_window: bool = False
     sliding_window: int | None = None
     max_window_layers: int = 0
-    layer_types: list[str] | None = None
+    layer_types: list[Registered] | None = None
     partial_rotary_factor: Literal[1] = 1
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_dropout: Literal[0] = 0
@@ -56,11 +57,11 @@ class DecoderConfig:
     vision: Vision | None
 
     @classmethod
-    def read(cls, values: Mapping[str, Any], family_name: str) -> "DecoderConfig":
+    def read(cls, values: Mapping[str, Any], family_name: str, mixers: Collection[str]) -> "DecoderConfig":
         """Raises `ValidationError`."""
         family = FAMILIES[family_name]
         text = text_part(values) if family.has_tower else values
-        keys = DecoderKeys.model_validate(_in_llamas_spelling(text, family))
+        keys = DecoderKeys.model_validate(_in_llamas_spelling(text, family), context={"layer_types": mixers})
         alibi = family.alibi_without is not None and family.alibi_without not in keys.model_fields_set
         rope = None if alibi else _read_rope(keys, family.has_tower)
         vision = read_vision(family_name, values, keys.rope_in_force) if family.has_tower else None
@@ -82,7 +83,7 @@ class DecoderConfig:
 def require(holds: bool, rule: str) -> None:
     """Of a config. The error gets the file's name where it is caught."""
     if not holds:
-        raise ValueError(rule)
+        raise UserError(rule)
 
 
 def text_part(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -74,10 +74,10 @@ class AttentionBlock(LinearBlock):
     def inner(self, features: Tensor, context: Context) -> Inner:
         kind, query_heads, examples = self.kind, len(self.heads.query), context.batch.examples
         if kind.rope is None:
-            return context.once("ALiBi", self._alibi)(features)
+            return context.once(kind, self._alibi)(features)
         qkv = features.view(features.shape[0], -1, kind.head_size)
         norms = [norm.data for norm in self.qk_norms]
-        settings = (norms, self.tensors.norm_epsilon, *context.once("RoPE", self._cos_and_sin))
+        settings = (norms, self.tensors.norm_epsilon, *context.once((kind.rope, kind.head_size), self._cos_and_sin))
         rotated = rotate(qkv, query_heads, *settings)
         inputs = (rotated[:, :query_heads], rotated[:, query_heads:], qkv[:, rotated.shape[1] :])
         output, back_through_attention = with_gradients(lambda q, k, v: attend(q, k, v, examples, kind.window), inputs)

@@ -5,7 +5,7 @@ operation can start with `with_gradients`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -33,13 +33,13 @@ class Context:
     batch: MicroBatch
     split: TokenSplit
     mlp_chunk_tokens: int
-    _shared: dict[str, Any] = field(default_factory=dict)
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
 
-    def once(self, name: str, make: Callable[[MicroBatch], Shared]) -> Shared:
-        """What is the same in all layers, such as RoPE's angles."""
-        if name not in self._shared:
-            self._shared[name] = make(self.batch)
-        return cast(Shared, self._shared[name])
+    def once(self, key: Hashable, make: Callable[[MicroBatch], Shared]) -> Shared:
+        """What layers with the same `key` share, such as RoPE's angles."""
+        if key not in self._shared:
+            self._shared[key] = make(self.batch)
+        return cast(Shared, self._shared[key])
 
 
 class BlockKind(ABC):

@@ -30,9 +30,9 @@ class BlockTensors:
     parameters: list[Parameter] = field(default_factory=list)
     linears: list[Linear] = field(default_factory=list)
 
-    def plain(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Parameter:
-        """A tensor that is no linear layer's, such as a norm's weight."""
-        self.parameters.append(Parameter((self._piece(name, shape, rows),)))
+    def plain(self, name: str, shape: tuple[int, ...], *box: range | None) -> Parameter:
+        """A tensor that is no linear layer's, such as a norm's weight. `box` is this rank's rows, and columns."""
+        self.parameters.append(Parameter((self._piece(name, shape, *box),)))
         return self.parameters[-1]
 
     def column(self, projections: Sequence[Projection], bias: bool) -> ColumnLinear:

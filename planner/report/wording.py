@@ -14,22 +14,21 @@ def describe_plan(plan: Plan) -> str:
     layout, nodes = plan.layout, len(set(plan.node_of_rank))
     crossing = routes_of(layout, plan.node_of_rank).crossing
     where = f"{nodes} nodes, with {' and '.join(crossing)} between them" if crossing else "1 node"
-    chosen = ((CHOICES[name], value) for name, value in plan.choices.items())
-    tokens, *others = (choice.metadata["in_words"].format(value) for choice, value in chosen if value != choice.default)
-    parts = [f"layers_per_stage {list(plan.layers_per_stage)}", tokens]
+    chosen = (name for name, value in plan.choices.items() if value != CHOICES[name].default)
+    words = {name: CHOICES[name].metadata["in_words"].format(getattr(plan, name)) for name in chosen}
+    parts = [f"layers_per_stage {list(plan.layers_per_stage)}", words.pop("micro_batch_tokens")]
     parts.append(f"recompute_layers {one_or_each(plan.recompute_by_stage)}")
     if any(plan.cheap_recompute_by_stage):
         parts.append(f"layers that recompute only norms and SwiGLU {one_or_each(plan.cheap_recompute_by_stage)}")
-    parts += others
+    parts.append(words.pop("mlp_chunk_tokens", ""))
     if any(plan.offload_by_stage):
         parts.append(f"offload_layers {one_or_each(plan.offload_by_stage)}")
-    if plan.large_head_chunks:
-        parts.append("logits in large chunks")
+    parts += [*words.values(), "logits in large chunks" * plan.large_head_chunks]
     if layout.pp > 1:
         parts.append(f"pipeline_warmup {one_or_each(plan.warmup_by_link)}")
     if any(plan.lag_by_stage):
         parts.append(f"weight gradients deferred by {list(plan.lag_by_stage)}")
-    return f"Plan: {layout} on {where}; {', '.join(parts)}"
+    return f"Plan: {layout} on {where}; {', '.join(filter(None, parts))}"
 
 
 def describe_prediction(estimate: Estimate) -> str:

@@ -11,7 +11,7 @@ from ...parallel.mesh import Layout
 from ...parallel.pipeline.schedule import Schedule, build_schedule
 from .choices import Choices
 
-_WITHOUT_LEAVE = {"offload_optimizer": False}  # the planner may choose these only if the job says `auto`
+_FIXED_BY_DEFAULT = {"offload_optimizer": False}  # the planner may choose these only if the job says `auto`
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class PlanConstraints:
     pipeline_warmup: int | None = None
     offload_layers: int | None = None
     rank_order: tuple[int, ...] | None = None
-    choices: Mapping[str, Any] = field(default_factory=lambda: _WITHOUT_LEAVE)
+    choices: Mapping[str, Any] = field(default_factory=lambda: _FIXED_BY_DEFAULT)
 
     def choosing(self, **choices: Any) -> "PlanConstraints":
         """None leaves one to the planner."""
@@ -35,7 +35,7 @@ class PlanConstraints:
     @property
     def withdrawn(self) -> "PlanConstraints":
         """All left to the planner that it is permitted."""
-        return PlanConstraints(choices=dict(self.choices.items() & _WITHOUT_LEAVE.items()))
+        return PlanConstraints(choices=dict(self.choices.items() & _FIXED_BY_DEFAULT.items()))
 
 
 @dataclass(frozen=True)

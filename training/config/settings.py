@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool
 
-from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Registered, Seed, Text, comma_separated
-from ...errors import UserError
+from ...corpus.settings import CorpusSettings, Keys, MediaKeys, Names, Seed, Text, comma_separated
+from ...errors import Registered, UserError
 from ...optim.optimizer import Optimizer
 from ...optim.registry import OPTIMIZERS
 from .method_keys import ModelSettings

@@ -58,14 +58,14 @@ def open_resumed(
 
 
 def open_weights(
-    keys: ModelSettings, model: Model, resumed: Resumed | None, was_asked: bool, control: Control, display: Display
+    keys: ModelSettings, model: Model, resumed: Resumed | None, unasked: bool, control: Control, display: Display
 ) -> Base | None:
-    """A checkpoint stands in for them, unless it holds only LoRA's adapter. Resuming `was_asked` for, or not."""
+    """None where a checkpoint has them all. A job that resumes `unasked` must name the weights that it began with."""
     with control.together():
         base = open_base(keys, model, display) if model.method.tuning.lora or not resumed else None
         if resumed and base:
             resume.check_same_frozen_weights(resumed, base)
-        if resumed and control.rank == 0 and not was_asked:
+        if resumed and control.rank == 0 and unasked:
             resume.check_same_source(resumed, keys, model, base)
         if not resumed:
             open_reference_model(keys, model)  # a wrong one is found before the data is prepared

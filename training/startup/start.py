@@ -72,7 +72,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
     with output.earlier.noted_in(output.kept):
         # Its inputs.
         settings, model, resumed = open_resumed(settings, model, choice.resumed, world, display)
-        base = open_weights(settings, model, resumed, bool(settings.resume_from_checkpoint), control, display)
+        base = open_weights(settings, model, resumed, not settings.resume_from_checkpoint, control, display)
         data = prepare_data(settings, model, resumed, world, live=not settings.disable_tqdm)
         rates = share_learning_rates(settings, data.steps.stop, control)
         sources, warnings = vet_sources(settings, Sources(model, base, resumed), data.corpus, world, display)

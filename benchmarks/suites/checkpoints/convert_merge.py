@@ -1,6 +1,10 @@
 """Times `shardline convert` and `merge` on a 14 GB model beside a plain copy, and checks the targets.
 
 python benchmarks convert_merge [--format safetensors|bin] [--rounds N] [FOLDER]     needs 43 GB in FOLDER
+
+The model is bf16 in four files. Times run from a cold page cache until the result is synced, including Python's start.
+They are medians of 3 rounds, but `verify` runs once. Peak memory includes mapped files. The figures in
+docs/performance.md are from a machine with 23 GB of RAM and ext4.
 """
 
 import argparse

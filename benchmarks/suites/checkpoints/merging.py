@@ -2,6 +2,13 @@
 
 python benchmarks merging accuracy           SmolLM2-135M-Instruct; about 10 minutes on 2 cores
 python benchmarks merging time BASELINE      beside the `shardline` package in that folder, such as release 0.8.0
+
+`accuracy` trains in fp32 in batches of 4, on 16 rows or, in the long run, 64. All models are scored in fp32 on those
+rows, and KL is taken at the answers' tokens. Rounding the fp32 sum to nearest gives PEFT's figures.
+
+`time` exports 8 layers of Llama-3-8B's shape with a vocabulary of 32,000, and small updates on every linear module.
+Times are medians of 3 rounds, including Python's start and syncing. Much higher ranks cost more, because the update is
+computed in fp64 to be independent of layout and device. Release 0.8.0 is commit 84572cf.
 """
 
 import argparse

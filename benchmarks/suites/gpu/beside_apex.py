@@ -3,6 +3,9 @@
 python benchmarks beside_apex     needs `pip install -e .`, and apex as docs/gpu.md says
 
 It fails if apex's norm is the faster, as Shardline should then use it.
+
+Times are medians, and AdamW's include clipping and the copy to bf16. The figures in docs/performance.md are for apex's
+commit 6424da3.
 """
 
 import sys

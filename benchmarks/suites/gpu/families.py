@@ -3,6 +3,9 @@
 python benchmarks families [MODEL]...     needs `pip install -e .`
 
 The models are cut to four layers and a vocabulary of 1,024, so that the head hides nothing.
+
+A step is 16 rows of 4,096 tokens, or 64 rows with log-uniform lengths from 64 to 4,096. Figures are medians of 6 steps
+after 2 warm-up steps.
 """
 
 import statistics

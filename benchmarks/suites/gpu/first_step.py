@@ -1,6 +1,9 @@
 """Times `shardline train` from the command to the end of its first step, with empty caches and then with full ones.
 
 python benchmarks first_step     needs `pip install -e .`
+
+Each is timed once. The time includes drawing 2.8 billion random weights on the CPU, the memory trial (which builds most
+kernels), and transformers importing PEFT and bitsandbytes.
 """
 
 import json

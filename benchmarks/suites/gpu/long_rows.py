@@ -1,6 +1,9 @@
 """Trains LoRA on Qwen2.5-7B's shape with rows of 32,768 tokens, under a cap of 24 GB and with none.
 
 python benchmarks long_rows     needs `pip install -e .`
+
+The plan is unconstrained, and times are means after 2 warm-up steps. GPU memory is the card's whole use at the end.
+Both plans have MLP chunks of 4,096 tokens. Under the cap, 28 layers are recomputed and 19 inputs offloaded.
 """
 
 import sys

@@ -2,6 +2,14 @@
 
 python benchmarks lora                              rows of 1,024 tokens, in large and in small micro-batches
 python benchmarks lora DATASET TOKENIZER_FOLDER     rows as long as a real dataset's
+
+Tokens are random and all labelled. On equal rows, rates cover 6 steps after 2 warm-up steps. The baseline has cuDNN
+attention, fused AdamW, and `torch.compile` on each layer and on the head with its loss.
+
+With a dataset, all trainers time the same 10 steps after 4 warm-up steps, rates leave out padding, and PEFT uses flash
+attention. Compiled PEFT takes 4 rows at a time, sorted by length within the step, as it runs out of memory at 8. With
+Qwen-1's tokenizer, the rows of LLaMA-Factory's glaive_toolcall_en_demo.json have at least 227 tokens and 583 on
+average, and are cut at 2,048.
 """
 
 import sys

@@ -1,6 +1,12 @@
 """Trains all of a 3B model under a cap of 24 GB, beside DeepSpeed ZeRO-3 with offload and a plain run with no cap.
 
 python benchmarks offload     needs `pip install -e . deepspeed ninja`, a CUDA toolkit and 128 GB of host memory
+
+The plan is unconstrained, and times are means after 2 warm-up steps. GPU memory is the card's whole use at the end. The
+model is loaded from safetensors, and nothing is saved. Host memory is the peak of anonymous and pinned memory above an
+idle CUDA process, including loading. The tuned ZeRO-3 keeps its weights on the GPU, and uses an in-place loss to fit a
+step in one micro-batch. The other also offloads weights, and uses transformers' loss on 2 rows a micro-batch; more were
+not tried.
 """
 
 import json

@@ -1,6 +1,18 @@
 """Times full training beside its peers on one GPU, checks the targets, and shows where a step's time goes.
 
 python benchmarks one_gpu [PEER]...     needs `pip install -e . megatron-core deepspeed`, and NVIDIA's apex
+
+Without an argument, it also times Megatron-Core without apex, compiled FSDP2 and ZeRO-3.
+
+All train on random tokens, with fp32 master weights, clipping and AdamW. Figures are medians of 6 steps after 2 warm-up
+steps, and memory is torch's peak allocation. One large bf16 matmul is timed before and after the steps. Shardline's
+times come from its log, so they include reading data and reporting. Megatron-Core's batches are already on the GPU.
+Shardline plans 4 rows a micro-batch, and Megatron-Core takes 2, as it runs out of memory at 4. Both prefer cuDNN
+attention and use expandable segments. Megatron-Core runs its local layers, fused SwiGLU and loss, and apex's
+`FusedAdam` and fused weight gradients.
+
+torch's profiler records one extra step. Its matmuls run at about 700 TFLOP/s, an H100's rate at its power limit. SwiGLU
+is a separate kernel, because fusing it into a Triton matmul is no faster.
 """
 
 import statistics

@@ -1,6 +1,10 @@
 """Times QLoRA on Qwen-14B's shape under a cap of 24 GB, beside transformers with PEFT and bitsandbytes.
 
 python benchmarks qlora     needs `pip install -e '.[qlora]' peft`
+
+The plan is unconstrained, and times are means after 2 warm-up steps. GPU memory is the card's whole use at the end.
+PEFT recomputes every layer, and Shardline only norms and SwiGLU. PEFT takes 8 rows a micro-batch when compiled, and
+otherwise 4.
 """
 
 import sys

@@ -1,6 +1,10 @@
 """Rehearses a rank of the first and of the last stage of `scripts/pretrain_72b.sh`, and checks their TFLOP/s.
 
 python benchmarks rank_of_72b     needs `pip install -e .`
+
+It times one step of 32 micro-batches of 4,096 tokens, with its update and without recomputation. Rank 0 has 20 layers,
+and rank 24 has 19 and the head. The measured times include the local copies that replace TP's collectives, and the
+predictions do not.
 """
 
 import contextlib

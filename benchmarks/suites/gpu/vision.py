@@ -1,6 +1,9 @@
 """Rehearses Qwen2-VL-7B on video at full size, and times the decoding of a video that feeds it.
 
 python benchmarks vision [PART]...     needs `pip install -e '.[vision]'`, and for `rehearsals` a GPU with 80 GB
+
+Every token is taken to be video and labelled. `plans` leaves out decoding, and gives ZeRO-3 one row a GPU at a time.
+`rehearsals` runs the first and last stage of plans for 16 GPUs.
 """
 
 import argparse

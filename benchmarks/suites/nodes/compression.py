@@ -2,6 +2,9 @@
 
 Trains all of SmolLM2-135M on the CPU in two stages on two nodes, once exactly and once with int8, and scores both on
 held-out text with plain transformers. It fails unless int8 keeps enough of the exact run's fall in that loss.
+
+It trains on the file's rows as JSON text, and scores 6,144 held-out tokens. ROWS.json may be LLaMA-Factory's
+glaive_toolcall_en_demo.json.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Times how long a fault takes to end every process of two nodes, with default timeouts.
 
 python benchmarks failures     needs root, iproute2 and `pip install -e .`
+
+A small Llama trains at TP 2 x PP 2 with `ddp_timeout: 180000000`, under `shardline train` and under torchrun's static
+and c10d rendezvous. After step 5 the last rank gets SIGKILL or SIGSTOP, or the link is cut. Each time is one run.
 """
 
 import re

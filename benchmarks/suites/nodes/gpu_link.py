@@ -5,6 +5,9 @@ python benchmarks gpu_link [zero3 | qwen-14b]     needs root, iproute2, `pip ins
 zero3: LoRA on Qwen2.5-1.5B's shape, beside DeepSpeed ZeRO-3.
 qwen-14b: LoRA on Qwen-14B's shape, with each rank held to an A10's memory.
 The nodes take turns on the GPU, so this shows what the link costs, and not how training scales.
+
+Times are medians of 8 steps after 3 warm-up steps, and ZeRO-3's of 2 after 1. Bytes are interface counters in the
+busier direction.
 """
 
 import argparse

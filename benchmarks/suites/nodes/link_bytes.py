@@ -1,6 +1,8 @@
 """Holds the planner's bytes between nodes against the interfaces' counters, in runs of `shardline train`.
 
 python benchmarks link_bytes     needs root, iproute2 and `pip install -e .`
+
+The runs have TP, PP or DP across the nodes, LoRA, int8 and a tied embedding.
 """
 
 import sys

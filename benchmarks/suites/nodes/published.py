@@ -3,6 +3,10 @@
 python benchmarks published     needs `pip install -e .`
 
 The planner prices Shardline's own kernels and schedules, with the constants that it uses for every job.
+
+Megatron-LM gives no micro-batch size, so the fastest of 1, 2 and 4 rows is used. Unlike Shardline, it overlaps the
+weight gather with the next forward pass, so that time is subtracted. Its interleaved stages and TP overlap are not
+modelled. Zero Bubble's jobs are priced with 1F1B and with deferred weight gradients.
 """
 
 import sys

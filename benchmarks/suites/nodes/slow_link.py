@@ -4,6 +4,9 @@ python benchmarks slow_link     needs root, iproute2, two idle cores and `pip in
 
 All have the same model, micro-batches and split. On an unshaped link they differ by their layers' speed, and what
 the slow link adds to that is down to the schedule.
+
+Each sends 2.1 MB a step. At 2.06 MB/s a transfer takes 60 ms, or two thirds of a stage's forward and backward pass.
+Times on the slow link are medians of three runs, and the others come from one run.
 """
 
 import argparse

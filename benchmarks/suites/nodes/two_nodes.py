@@ -4,6 +4,14 @@ python benchmarks two_nodes [METRICS.json]
 
 It needs root, iproute2, two idle cores and `pip install -e . deepspeed peft`. A node is one core.
 Unless a rate is given, the link is set so that ZeRO-3 is five times slower on two nodes.
+
+It takes 40 minutes, and `python benchmarks plot METRICS.json docs/two-nodes.png` then draws the README's picture.
+
+The model has 8 layers of width 512, and the planner chooses its layout. A run times 2 steps after 1 warm-up step.
+Shardline's times are medians of five alternating runs, and ZeRO-3's come from one run. ZeRO-3 uses micro-batches of
+1,024 tokens, Shardline's CPU maximum, and caches scaled to the model. The ceiling adds the speeds of two unconnected
+processes that run at once. `tc` throttles the link, and bytes are interface counters in the busier direction. Smaller
+steps gain less, because transfers at a step's ends are not hidden.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 # Two nodes of 8 GPUs with 80 GB and 25 Gbit/s between them, on videos of up to 32,768 tokens.
 #   sbatch --gpus-per-node 8 scripts/train.sbatch examples/qwen2_vl_7b_video.yaml dataset=videos.jsonl
-# docs/vision.md has the same job as LLaMA-Factory's command line, with a `tokenized_path`.
+# docs/migrating.md has the same job as LLaMA-Factory's command line, with a `tokenized_path`.
 model_name_or_path: Qwen/Qwen2-VL-7B-Instruct
 stage: sft
 finetuning_type: full

@@ -2,7 +2,7 @@
 # Pre-trains Qwen2.5-72B at TP 8 x PP 4, with DP over any further GPUs. Run it once on every node:
 #   DATA=corpus.jsonl NNODES=4 NODE_RANK=0 MASTER_ADDR=node0 bash scripts/pretrain_72b.sh [key=value]...
 #   DATA=corpus.jsonl srun --nodes 4 --ntasks-per-node 1 --gpus-per-node 8 bash scripts/pretrain_72b.sh
-# SMOKE=1 trains a shrunken model at 2 x 2 x 2 on the CPU, offline. docs/multi-node.md lists every variable.
+# SMOKE=1 trains a shrunken model at 2 x 2 x 2 on the CPU, offline. docs/launching.md lists every variable.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 

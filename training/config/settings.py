@@ -130,7 +130,7 @@ class OutputKeys(Keys):
     """Output"""
 
     output_dir: Text
-    """Node 0's gets the [model and the logs](models.md#output), and every node's its part of each checkpoint"""
+    """Node 0's gets the [model and the logs](metrics.md#output-files), and every node's its part of each checkpoint"""
     overwrite_output_dir: bool = False
     """Start at step 0, and [replace](checkpoints.md#what-may-be-replaced) what is there once this run has as much"""
     logging_steps: Interval = 500
@@ -142,7 +142,7 @@ class OutputKeys(Keys):
     plot_loss: bool = False
     """Draw the loss curves at the end"""
     timeline_step: PositiveInt | None = None
-    """Write [what every rank did](models.md#the-timeline) in this step. The first few steps are slower than the rest"""
+    """Write [what every rank did](metrics.md#the-timeline) in this step. The first few steps are slower than the rest"""
     report_to: Names = ()
     """`tensorboard`, `wandb` or `all`. One that cannot be used gets a warning, and training goes on"""
     logging_dir: str | None = None
@@ -229,7 +229,7 @@ class CompressionKeys(Keys):
     """
 
     pipeline_compression: Literal["none", "int8"] = "none"
-    """`int8` [rounds what crosses between stages](models.md#compression-between-stages) to about a byte a value"""
+    """`int8` [rounds what crosses between stages](planning.md#compression-between-stages) to about a byte a value"""
 
 
 class DataSettings(CorpusSettings, MediaKeys, StepKeys, EvaluationKeys):

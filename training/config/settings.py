@@ -142,7 +142,7 @@ class OutputKeys(Keys):
     plot_loss: bool = False
     """Draw the loss curves at the end"""
     timeline_step: PositiveInt | None = None
-    """Write [what every rank did](metrics.md#the-timeline) in this step. The first few steps are slower than the rest"""
+    """Write [what every rank did](metrics.md#timeline) in this step. The first few steps are slower than the rest"""
     report_to: Names = ()
     """`tensorboard`, `wandb` or `all`. One that cannot be used gets a warning, and training goes on"""
     logging_dir: str | None = None

@@ -164,7 +164,7 @@ def test_frozen_weights(tiny_model, kind, setup, parts):
 def _sizes(folder, setup):
     engine, _ = build_engine(folder, setup, 8)
     gradients = sum(parameter.grad.numel() for parameter in engine.parameters if hasattr(parameter, "grad"))
-    return gradients, sum(state.master.numel() for state in engine.optimizer.states)
+    return gradients, sum(each.master.numel() for each in engine.optimizer.operands.values())
 
 
 def test_frozen_weights_have_no_gradient_and_no_master(tiny_model, tmp_path):

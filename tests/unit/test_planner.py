@@ -16,8 +16,7 @@ from shardline.models.flops import TrainingFlops
 from shardline.models.module_names import lora_modules
 from shardline.models.shards import shard_model, trained_shapes
 from shardline.models.tuning import FULL, Lora, Tuning
-from shardline.optim.offloaded import BUCKET_ELEMENTS
-from shardline.optim.sharded import BUCKETS_UNDER_WAY
+from shardline.optim.sharded import BUCKETS_UNDER_WAY, STAGED_ELEMENTS
 from shardline.parallel.comm.channels import RECEIVES_AHEAD
 from shardline.parallel.pipeline.simulator import Hop, StageTimes, simulate
 from shardline.parallel.shards import Coordinate
@@ -358,7 +357,7 @@ def test_offloading_and_quantising_move_the_bytes_that_they_should():
     state = 12 * 7_615_616_512
     assert plain.peak_bytes[0] - offloaded.peak_bytes[0] == pytest.approx(state / 2, rel=1e-4)
     more = offloaded.host_bytes_by_node[0].needed - plain.host_bytes_by_node[0].needed
-    assert more == pytest.approx(state + 2 * BUCKETS_UNDER_WAY * BUCKET_ELEMENTS * (4 + 2), rel=1e-4)
+    assert more == pytest.approx(state + 2 * BUCKETS_UNDER_WAY * STAGED_ELEMENTS * (4 + 2), rel=1e-4)
     assert offloaded.step_seconds > plain.step_seconds
 
     plain = best(job(tuning=lora(QWEN_7B)), cluster, **keys)

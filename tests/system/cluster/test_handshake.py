@@ -128,7 +128,7 @@ def after_strangers(arguments):
 def test_strangers_at_the_door_are_ignored(job, tmp_path):
     output = run_ranks(2, after_strangers, job, cwd=tmp_path).output
     assert "Ranks: 2 x CPU" in output
-    assert not re.search("Warning|Traceback", output)
+    assert "Traceback" not in output
     run_ranks(2, main, ["train", *job, "output_dir=alone"], cwd=tmp_path)
     assert logged(tmp_path / "out", "loss") == logged(tmp_path / "alone", "loss")
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from ...parallel.comm.group import replicas_per_block
 from ...parallel.mesh import Layout
 
-Lanes = Counter[tuple[int, int]]  # connections, by the nodes at their two ends
+Flows = Counter[tuple[int, int]]  # connections, by the nodes at their two ends
 
 
 class Routes:
@@ -25,8 +25,8 @@ class Routes:
 
     @property
     def crossing(self) -> list[str]:
-        lanes = {"TP": self.tensor, "PP": self.hops, "DP": self.replicas}
-        return [name for name, by_stage in lanes.items() if any(by_stage)]
+        flows = {"TP": self.tensor, "PP": self.hops, "DP": self.replicas}
+        return [name for name, by_stage in flows.items() if any(by_stage)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,13 +41,13 @@ def most_from_one_node(amounts: Iterable[tuple[tuple[int, int], float]]) -> floa
     return max(sent.values(), default=0)
 
 
-def both_ways(lanes: Lanes) -> Lanes:
-    return lanes + Counter({(receiver, sender): count for (sender, receiver), count in lanes.items()})
+def both_ways(flows: Flows) -> Flows:
+    return flows + Counter({(receiver, sender): count for (sender, receiver), count in flows.items()})
 
 
-def _crossing(connections: Iterable[tuple[int, int]]) -> Lanes:
+def _crossing(connections: Iterable[tuple[int, int]]) -> Flows:
     return Counter(ends for ends in connections if ends[0] != ends[1])
 
 
-def _rings(groups: Iterable[Sequence[int]]) -> Lanes:
+def _rings(groups: Iterable[Sequence[int]]) -> Flows:
     return _crossing(ends for nodes in groups for ends in pairwise([*nodes, nodes[0]]))

@@ -59,12 +59,12 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
 def hops(candidate: Candidate) -> list[Hop]:
     """For the mean micro-batch of every replica at once."""
     cluster, found = candidate.cluster, []
-    for lanes, per_token in zip(candidate.routes.hops, boundary_bytes(candidate), strict=True):
+    for flows, per_token in zip(candidate.routes.hops, boundary_bytes(candidate), strict=True):
         size = candidate.mean.length * per_token / candidate.layout.tp
-        if lanes:
+        if flows:
             link = cluster.between.stages
-            seconds = size * max(most_from_one_node(lanes.items()) / link.rate, 1 / link.stream_rate)
-            found.append(Hop(seconds, link.latency, lanes.most_common(1)[0][0]))
+            seconds = size * max(most_from_one_node(flows.items()) / link.rate, 1 / link.stream_rate)
+            found.append(Hop(seconds, link.latency, flows.most_common(1)[0][0]))
         else:
             found.append(Hop(size / cluster.inside.stages.rate, cluster.inside.stages.latency))
     return found
@@ -82,8 +82,8 @@ def replica_seconds(candidate: Candidate, stages: Sequence[Stage], bytes_per_wei
 
 
 def tied_seconds(candidate: Candidate) -> float:
-    cluster, lanes = candidate.cluster, most_from_one_node(candidate.routes.first_to_last.items())
-    return tied_bytes(candidate) * (lanes / cluster.between.collectives.rate or 1 / cluster.inside.collectives.rate)
+    cluster, flows = candidate.cluster, most_from_one_node(candidate.routes.first_to_last.items())
+    return tied_bytes(candidate) * (flows / cluster.between.collectives.rate or 1 / cluster.inside.collectives.rate)
 
 
 def update_seconds(candidate: Candidate, stage: Stage) -> float:
@@ -149,6 +149,6 @@ def _moving_seconds(candidate: Candidate, device: Device, values: float) -> floa
 def _collective_seconds(candidate: Candidate, stage: Stage) -> float:
     tp, workload, cluster = candidate.layout.tp, candidate.workload, candidate.cluster
     size = candidate.mean.length * workload.architecture.hidden_size * workload.value_bytes * (tp - 1) / tp
-    lanes = most_from_one_node(candidate.routes.tensor[stage.number].items())
-    link = (cluster.between if lanes else cluster.inside).collectives
-    return size * max(1, lanes) / link.rate + link.latency * math.log2(tp)
+    flows = most_from_one_node(candidate.routes.tensor[stage.number].items())
+    link = (cluster.between if flows else cluster.inside).collectives
+    return size * max(1, flows) / link.rate + link.latency * math.log2(tp)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...parallel.pipeline.compression import compressed_bytes, compressed_links
 from .candidate import Candidate, Stage
-from .routes import Lanes, both_ways
+from .routes import Flows, both_ways
 
 NodeTraffic = defaultdict[tuple[int, int], float]  # bytes, by the sending and the receiving node
 
@@ -44,8 +44,8 @@ def step_traffic(candidate: Candidate, stages: Sequence[Stage], recomputed: Sequ
     traffic = replica_traffic(candidate, stages, GRADIENT_BYTES + workload.value_bytes)
     _add(traffic, both_ways(routes.first_to_last), tied_bytes(candidate))
     tokens = workload.tokens / (layout.dp * layout.tp)
-    for stage, lanes, size in zip(stages, routes.hops, boundary_bytes(candidate), strict=False):
-        _add(traffic, lanes if model.is_frozen(stage) else both_ways(lanes), tokens * size)
+    for stage, flows, size in zip(stages, routes.hops, boundary_bytes(candidate), strict=False):
+        _add(traffic, flows if model.is_frozen(stage) else both_ways(flows), tokens * size)
     one_collective = tokens * (layout.tp - 1) * workload.architecture.hidden_size * workload.value_bytes
     for stage, count in zip(stages, recomputed, strict=True):
         collectives = sum(work.collectives for work in model.costs(stage.layers)[:3])
@@ -56,6 +56,6 @@ def step_traffic(candidate: Candidate, stages: Sequence[Stage], recomputed: Sequ
     return traffic
 
 
-def _add(traffic: NodeTraffic, lanes: Lanes, bytes_per_lane: float) -> None:
-    for ends, count in lanes.items():
-        traffic[ends] += count * bytes_per_lane
+def _add(traffic: NodeTraffic, flows: Flows, bytes_per_flow: float) -> None:
+    for ends, count in flows.items():
+        traffic[ends] += count * bytes_per_flow

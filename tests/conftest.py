@@ -32,6 +32,12 @@ def pytest_configure():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def pytest_itemcollected(item):
+    """The quick tier needs neither root nor the hub."""
+    if {"wired", "smollm2", "smollm2_instruct"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_modifyitems(config, items):
     """The quick tier, unless more is asked for. The longest go first, so that no worker ends alone."""
     if not (config.option.all or config.option.file_or_dir):

@@ -15,6 +15,8 @@ from shardline.training.job_keys import read_settings
 from support.jobs import PUBLISHED, REFERENCE, ROOT, logged, read_state
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 CASES = ["sft-full", "sft-qwen3", "sft-lora", "dpo-lora", "dpo-full", "pt-full"]
 AS_WRITTEN = {
     1: [],

@@ -22,6 +22,8 @@ from support.jobs import GOLDEN, command, job_arguments, logged, run_job, run_on
 from support.plain import VOCABULARY, assert_same_training, plain_trace, save_model
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 functional = pytest.importorskip("bitsandbytes.functional")
 
 STEPS = random_steps([[17, 40, 5, 23], [33, 9, 21], [11, 25, 36, 8]], VOCABULARY)

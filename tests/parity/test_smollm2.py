@@ -16,6 +16,8 @@ from support.engine import trainers_logits
 from support.jobs import PUBLISHED, command
 from support.plain import load_model
 
+pytestmark = pytest.mark.slow
+
 IDENTITY = PUBLISHED / "real" / "data" / "identity.json"
 
 

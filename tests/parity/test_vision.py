@@ -27,6 +27,8 @@ from support.vision import (
     save_vision_model,
 )
 
+pytestmark = pytest.mark.slow
+
 STEPS = [[0, 1, 2, 3, 4], [5, 6, 7], [1, 0, 4, 6]]  # in the last, one replica has no medium
 FROZEN = {"frozen": ("visual",), "projector": ("blocks", "patch_embed"), "blocks": ("merger",), "all": ()}
 ONE, EIGHT = Setup(micro_batch_tokens=200), Setup((2, 2, 2), micro_batch_tokens=150)

@@ -18,6 +18,8 @@ from support.engine import trainers_logits
 from support.jobs import REFERENCE, change_config, command, files_in, logged, run_job, run_on_nodes
 from support.plain import load_model
 
+pytestmark = pytest.mark.slow
+
 MODEL, IDS = REFERENCE / "models" / "qwen2", list(range(5, 400, 13))
 DPO_ADAPTER = REFERENCE / "adapters" / "dpo-lora"
 

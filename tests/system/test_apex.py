@@ -9,7 +9,10 @@ import pytest
 
 from support.jobs import job_arguments
 
-pytestmark = pytest.mark.skipif(bool(importlib.util.find_spec("amp_C")), reason="needs a Python without apex")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(importlib.util.find_spec("amp_C")), reason="needs a Python without apex"),
+]
 
 INSTALL = "APEX_CUDA_EXT=1 pip install --no-build-isolation"
 LOADABLE = {"amp_C.py": "", "apex/__init__.py": "", "apex/optimizers.py": ""}

@@ -21,6 +21,8 @@ from support.jobs import REFERENCE, command, job_arguments, read_state, write_ex
 from support.plain import VOCABULARY, save_model
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 class Watch(TorchDispatchMode):
     """Notes the bytes of the largest new tensor in this thread."""

@@ -15,6 +15,8 @@ from support.families import golden_with_tokenizer
 from support.jobs import PUBLISHED, REFERENCE, ROOT, command, logged
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES, QWEN, LLAMA = ROOT / "examples", REFERENCE / "models" / "qwen2", REFERENCE / "models" / "llama"
 
 

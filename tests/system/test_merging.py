@@ -23,6 +23,8 @@ from support.jobs import ROOT, command, files_in, job_arguments, run_job
 from support.plain import load_model, save_model
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 WIDE = {"hidden_size": 256, "intermediate_size": 600, "num_hidden_layers": 2}
 UP = "model.layers.0.mlp.up_proj.weight"
 

@@ -21,6 +21,8 @@ from support.jobs import job_arguments, logged, read_state, run_job, write_examp
 from support.plain import VOCABULARY
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 LOADING = "The weights are loaded now"
 PLAN_OF_0_3_0 = {
     "layout": {"tp": 1, "pp": 2, "dp": 1, "rank_order": [0, 1]},

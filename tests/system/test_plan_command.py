@@ -96,6 +96,7 @@ def test_what_is_not_an_amount_of_memory(text):
         read_size(text)
 
 
+@pytest.mark.slow
 def test_the_table_of_what_models_need_is_the_planners():
     written = runpy.run_path(str(ROOT / "scripts" / "write_memory_table.py"))["current_page"]()
     assert (ROOT / "docs" / "memory.md").read_text() == written, "run scripts/write_memory_table.py"

@@ -13,6 +13,8 @@ from support.corpus import messages
 from support.jobs import REFERENCE, ROOT, command, files_in, logged, run_job, run_on_nodes
 from support.plain import load_model
 
+pytestmark = pytest.mark.slow
+
 MODEL = REFERENCE / "models" / "qwen2"
 ALPACA = {"template": "alpaca", "default_system": None}
 

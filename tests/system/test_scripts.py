@@ -11,6 +11,8 @@ import pytest
 from support.jobs import REFERENCE, ROOT, logged, read_state
 from support.plain import load_model
 
+pytestmark = pytest.mark.slow
+
 
 def run(command, cwd, check=True, **variables):
     environment = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", **variables}

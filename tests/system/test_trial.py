@@ -21,6 +21,8 @@ from support.jobs import REFERENCE, files_in, job_arguments, logged, write_examp
 from support.plain import VOCABULARY
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def _with_little_memory(most_tokens, arguments):
     """Gives the tokens of this rank's micro-batches before the weights are loaded, and after."""

@@ -45,6 +45,8 @@ from support.vision import (
     write_dataset,
 )
 
+pytestmark = pytest.mark.slow
+
 UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 PROCESSOR_FILES = ("preprocessor_config.json", "chat_template.json")
 

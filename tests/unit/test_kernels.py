@@ -240,6 +240,7 @@ def _trace_with_kernels(*arguments):
     return trace_rank(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("qwen2-tied", True)])
 def test_training_through_the_kernels_is_exact_in_fp32(tiny_model, tmp_path, kind, lora):
     steps, folder = random_steps([[5, 4], [3, 2], [6]], VOCABULARY), tiny_model(kind)

@@ -27,6 +27,8 @@ from support.jobs import (
 from support.plain import load_model
 from support.shard_files import assemble, flip_byte
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = [
     "llama-biases",
     "qwen2-tied",

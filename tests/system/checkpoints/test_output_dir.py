@@ -16,6 +16,8 @@ from shardline.training.checkpoint.log_file import SAVED_LINES
 from support import faults
 from support.jobs import ROOT, files_in, logged, read_state, run_job, run_on_nodes, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train(long_job, tmp_path):

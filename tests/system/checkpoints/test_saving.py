@@ -58,6 +58,7 @@ def assert_same_weights(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False], ids=["shared", "separate"])
 def test_the_newest_checkpoints_are_kept(job, nodes, undisturbed, shared):
     nodes = [nodes[0]] * 2 if shared else nodes
@@ -72,6 +73,7 @@ def test_the_newest_checkpoints_are_kept(job, nodes, undisturbed, shared):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spare_bytes", "patience", "step"), [(10**12, 60, 6), (0, 0.5, 3)], ids=["behind", "blocking"]
 )
@@ -82,12 +84,14 @@ def test_training_goes_on_during_a_save_if_a_snapshot_fits(job, nodes, undisturb
     assert_same_weights(assemble(nodes[0] / "out" / "checkpoint-3"), undisturbed(3))
 
 
+@pytest.mark.slow
 def test_a_blocking_save_may_outlast_the_timeout_of_a_step(job, nodes):
     slow = functools.partial(faults.slow_disk, "checkpoint-3$", 6, 5, 0)
     run_on_nodes(nodes, PIPELINE, slow, **job, save_steps=3, ddp_timeout=4)
     assert saved_steps(*nodes) == [3, 6, 8]
 
 
+@pytest.mark.slow
 def test_an_export_may_outlast_the_timeout_of_a_step(job, nodes):
     slow = functools.partial(faults.slow_disk, r"staging/model\.safetensors$", 99, 5, 0, operation="open")
     assert "written after" in run_on_nodes(nodes, PIPELINE, slow, **job, save_strategy="no", ddp_timeout=4).output
@@ -112,6 +116,7 @@ PHASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node", [0, 1])
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_kill_in_each_phase_of_a_save(job, nodes, undisturbed, phase, node):
@@ -145,6 +150,7 @@ def test_a_kill_while_ranks_connect_leaves_no_rank_waiting(job, nodes):
     assert run_on_nodes(nodes, PIPELINE, kill, **job, ddp_timeout=4, check=False).exit_codes == [1, -signal.SIGKILL]
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_no_committed_checkpoint(job, nodes, undisturbed, request):
     """One node or both die. A checkpoint is committed once any node shows it, or has said so."""
     chance, kills, committed, cut_short = random.Random(0), request.config.getoption("--kills"), 0, 0

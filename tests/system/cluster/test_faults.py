@@ -19,6 +19,8 @@ from support import faults
 from support.cluster import TRAIN, ended
 from support.jobs import REFERENCE, ROOT, job_arguments, logged, run_on_nodes
 
+pytestmark = pytest.mark.slow
+
 FOREVER = 180_000_000  # LLaMA-Factory's examples have this ddp_timeout
 CULPRIT = r"shardline: error on rank 3 \(node 1, host \S+\), stage 1, in step 3: "
 TIMEOUT = 4

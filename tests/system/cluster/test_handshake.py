@@ -24,6 +24,8 @@ from support.cluster import ADDRESSES, ended, eventually
 from support.jobs import REFERENCE, ROOT, job_arguments, logged, run_on_nodes, train_own_job
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(long_job):

@@ -22,6 +22,8 @@ from support.families import golden_with_tokenizer
 from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state
 from support.services import start_slurm, start_sshd
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "scripts" / "train.py"
 CASE = REFERENCE / "cases" / "pt-full"
 JOB = [

@@ -20,6 +20,8 @@ from support.baichuan import stored_tensors
 from support.cluster import TRAIN, ended, eventually
 from support.jobs import ROOT, job_arguments, logged, read_state, run_on_nodes
 
+pytestmark = pytest.mark.slow
+
 PIPELINE = (1, 2, 1)
 
 

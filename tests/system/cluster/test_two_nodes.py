@@ -12,6 +12,8 @@ from support.engine import random_steps
 from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state, write_examples
 from support.plain import VOCABULARY, save_model
 
+pytestmark = pytest.mark.slow
+
 CORPUS = PUBLISHED / "real" / "data" / "c4_demo.jsonl"
 SCRIPT = ROOT / "scripts" / "train.py"
 WITH_A_SMALL_PROBE = """

@@ -2,23 +2,21 @@
 
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import socket
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from shardline.runtime.probe import measure
 
 _context = multiprocessing.get_context("forkserver")
-# The schedules import PEFT, which may import bitsandbytes. That starts CUDA, which a fork could then not use.
-_TRANSFORMERS = "transformers.modeling_utils" if torch.cuda.device_count() else "transformers.optimization"
-_context.set_forkserver_preload(
-    ["shardline.cli.train", "torch._dynamo", _TRANSFORMERS, "transformers.models.auto.tokenization_auto"]
-)
+_context.set_forkserver_preload(["support.preloaded"])
 
 
 @dataclass
@@ -40,8 +38,19 @@ def reserve_port():
     return reservation
 
 
+def python_path_with(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def _start_server():
+    """Older Pythons do not give it `sys.path`, and it would silently preload nothing."""
+    with mock.patch.dict(os.environ, PYTHONPATH=python_path_with(Path(__file__).parents[1])):
+        multiprocessing.forkserver.ensure_running()
+
+
 def run_ranks(count, function, *arguments, nodes=None, cwd=None, check=True):
     """`nodes` gives each rank's node. With `check`, the first failure stops the rest and fails the test."""
+    _start_server()
     nodes = nodes or [0] * count
     with tempfile.TemporaryDirectory() as folder, reserve_port() as reservation:
         address, port = reservation.getsockname()

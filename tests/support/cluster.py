@@ -14,11 +14,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .ranks import reserve_port
+from .ranks import python_path_with, reserve_port
 
 TRAIN = [sys.executable, "-m", "shardline", "train"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 HOSTS, ADDRESSES = ("a", "b"), ("192.168.92.1", "192.168.92.2")
+SITE = Path(__file__).with_name("site")
 PATIENCE = 240  # for what is sure to come; it only keeps a broken test from hanging
 
 
@@ -93,6 +94,7 @@ class LoopbackNodes:
     def start(self, node, words, **variables):
         environment = {**os.environ, "HF_HUB_OFFLINE": "1", "SHARDLINE_CACHE": "cache", "TEST_MARK": self._mark}
         del environment["GLOO_SOCKET_IFNAME"]
+        environment["PYTHONPATH"] = python_path_with(SITE)
         environment |= {name: str(value) for name, value in variables.items()}
         log = self.root / f"{len(self._commands)}-node{node}.log"
         self._commands.append(Command(self._on(node, words), log, cwd=self.folders[node], env=environment))

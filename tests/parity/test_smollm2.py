@@ -33,7 +33,8 @@ def test_lora_teaches_an_answer_that_peft_and_the_export_give(smollm2_instruct, 
     job |= {
         "model_name_or_path": smollm2_instruct,
         "global_batch_size": 4,
-        "num_train_epochs": 2,
+        "max_samples": 8,
+        "num_train_epochs": 8,
         "learning_rate": 2e-3,
     }
     ours = trainers_logits((2, 2, 1), prompt["input_ids"][0], **job)

@@ -23,7 +23,7 @@ from shardline.runtime.probe import measure
 measure.SMALLEST_MESSAGE = measure.LARGEST_MESSAGE = 1024
 main()
 """
-STEPS, ROWS, LENGTH, RATE, SEED = 5, 8, 128, 1e-4, 42
+STEPS, ROWS, LENGTH, RATE, SEED = 5, 8, 32, 1e-4, 42
 
 
 def train_on_two_nodes(wired, job, ranks_per_node, script=SCRIPT):

@@ -17,9 +17,12 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from shardline.cli.main import main
+
 from support.cluster import ADDRESSES, TORCHRUN, TRAIN, ended, eventually, needs
 from support.families import golden_with_tokenizer
 from support.jobs import PUBLISHED, REFERENCE, ROOT, job_arguments, logged, read_state
+from support.ranks import run_ranks
 from support.services import start_slurm, start_sshd
 
 pytestmark = pytest.mark.slow
@@ -62,8 +65,8 @@ def fill_folder(folder, family, tokenizer, datasets):
 
 def assert_follows_one_rank(wired, out, arguments, global_batch):
     """Both are in half precision, and round differently."""
-    alone = wired.start(0, [*TRAIN, *arguments, "output_dir=alone", f"global_batch_size={global_batch}"])
-    ended([alone])
+    alone = ["train", *arguments, "output_dir=alone", f"global_batch_size={global_batch}"]
+    run_ranks(1, main, alone, cwd=wired.folders[0])
     ours, theirs = (wired.folders[0] / name for name in (out, "alone"))
     assert logged(ours, "loss") == pytest.approx(logged(theirs, "loss"), rel=2e-3)
     ours, theirs = (load_file(folder / "adapter_model.safetensors") for folder in (ours, theirs))

@@ -22,9 +22,9 @@ from .text.jinja import RenderError
 from .text.jinja_format import choose_format, own_templates
 from .text.labels import Labeller
 from .text.saved_tokenizer import GENERATION_CONFIG, changed_files, new_templates
-from .text.templates import TEMPLATES
+from .text.templates import TEMPLATES, best_for
 from .text.tokenizer import batches, require_embedding
-from .text.tokenizer_kinds import open_tokenizer, optional_json
+from .text.tokenizer_kinds import model_type_of, open_tokenizer, optional_json
 
 _THINKING = {True: "learned", False: "removed", None: "learned where an answer has some"}
 
@@ -79,8 +79,8 @@ class ChatEncoder:
             facts.notices.append("The model's chat template renders otherwise, so the output gets one as trained.")
         if chat.drops_thoughts:
             text = "".join(own.values())
-            fitting = (name for name, each in TEMPLATES.items() if each.thinks and each.markers[0] in text)
-            key = next((f"template: {name}" for name in fitting), "template")
+            fitting = [name for name, each in TEMPLATES.items() if each.thinks and each.markers[0] in text]
+            key = next((f"template: {name}" for name in best_for(model_type_of(self._folder), fitting)), "template")
             facts.notices.append(f"Warning: that template removes all thinking from answers. To learn it, set `{key}`.")
         marker = {"baichuan": "<reserved_102>", "baichuan2": "<reserved_106>"}.get(self._settings.template or "")
         stated = optional_json(self._folder / GENERATION_CONFIG).get("user_token_id")

@@ -59,7 +59,7 @@ class MediaKeys(Keys):
     """Media
 
     [Images and video](vision.md#sizes-and-frames) has the details. These and the [vision tower's keys](#vision-tower)
-    apply with `template: qwen2_vl`, or with none.
+    apply with a [template that takes media](templates.md#named-templates), or with none.
     """
 
     media_dir: str | None = None

@@ -1,9 +1,10 @@
 """LLaMA-Factory's chat templates, as data. Each segment of a part is tokenised by itself."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from .tool_formats import LLAMA3_TOOLS, PLAIN_TOOLS, QWEN_TOOLS, ToolFormat
+from .tool_formats import LLAMA3_TOOLS, PLAIN_TOOLS, QWEN_TOOLS, TAGGED_TOOLS, ToolFormat
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Template:
     text_ending: str | None = None  # after a pre-training text, if that is not EOS
     efficient_eos: bool = False  # EOS is only a label between turns, and a token only at the very end
     thinks: bool = False
+    sees: bool = False  # takes images and videos, if the model does
+    family: str = ""  # how the `model_type` of its models starts, where only that tells it from another template
 
     @property
     def markers(self) -> list[str]:
@@ -59,6 +62,8 @@ _QWEN = Template(
     tools=QWEN_TOOLS,
     eos="<|im_end|>",
 )
+_QWEN3_VL = replace(_QWEN, sees=True, family="qwen3_vl")
+_QWEN3_5 = replace(_QWEN, sees=True, family="qwen3_5", tools=TAGGED_TOOLS)
 _LLAMA2 = Template(
     system=(f"<<SYS>>\n{X}\n<</SYS>>\n\n",), user=(BOS, f"[INST] {X} [/INST]"), system_in_first_prompt=True
 )
@@ -67,9 +72,14 @@ _DEEPSEEK = Template(prefix=(BOS,), user=(f"<\uff5cUser\uff5c>{X}<\uff5cAssistan
 
 TEMPLATES = {
     "qwen": replace(_QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
-    "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant."),
+    "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant.", sees=True),
     "qwen3": replace(_QWEN, thinks=True),
     "qwen3_nothink": _QWEN,
+    "qwen3_vl": replace(_QWEN3_VL, thinks=True),
+    "qwen3_vl_nothink": _QWEN3_VL,
+    "qwen3_5": replace(_QWEN3_5, thinks=True),
+    "qwen3_5_nothink": _QWEN3_5,
+    "qwen3_6": replace(_QWEN3_5, thinks=True),
     "deepseek3": _DEEPSEEK,
     "deepseekr1": replace(_DEEPSEEK, thinks=True),
     "llama3": Template(
@@ -102,4 +112,11 @@ TEMPLATES = {
 
 def takes_media(name: object) -> bool:
     """A job's `template`. With none, it depends on the model."""
-    return name in (None, "qwen2_vl")
+    return name is None or any(name == known and template.sees for known, template in TEMPLATES.items())
+
+
+def best_for(model_type: str, names: Collection[str]) -> list[str]:
+    """Of templates that would all do, those made for this type of model, or else those made for any."""
+    families = {name: TEMPLATES[name].family for name in names}
+    own = [name for name, family in families.items() if family and model_type.startswith(family)]
+    return own or [name for name, family in families.items() if not family]

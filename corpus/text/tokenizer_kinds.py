@@ -44,7 +44,7 @@ def tokenizer_files(folder: Path) -> list[str]:
 def open_tokenizer(folder: Path) -> Tokenizer:
     remedy = "Put the model's tokenizer files there, or train on rows of input_ids."
     config = optional_json(folder / "tokenizer_config.json")
-    named = str(config.get("tokenizer_class") or optional_json(folder / CONFIG).get("model_type"))
+    named = str(config.get("tokenizer_class") or model_type_of(folder))
     present = tokenizer_files(folder)
     if not present:  # transformers would make an empty tokenizer and say nothing
         raise UserError(f"{folder} has no tokenizer. {remedy}")
@@ -192,6 +192,10 @@ def token_text(token: Any) -> str | None:
     """tokenizer_config.json has a token as text, or as an object with options."""
     text: str | None = token["content"] if isinstance(token, dict) else token
     return text
+
+
+def model_type_of(folder: Path) -> str:
+    return str(optional_json(folder / CONFIG).get("model_type", ""))
 
 
 def optional_json(path: Path) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from .jinja_process import TODAY
 # A caller may pass a call without its wrapping, and its arguments as JSON text.
 _EACH_CALL = (
     "{% for call in calls %}{% set function = call.function or call %}{% set given = function.arguments or {} %}"
-    "{% set arguments = given if given is string else given | tojson %}"
 )
+_EACH_CALL_AS_JSON = _EACH_CALL + "{% set arguments = given if given is string else given | tojson %}"
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,13 @@ class ToolFormat:
         return render(self.listing, tools=tools)
 
     def write_calls(self, calls: Sequence[Json]) -> str:
-        functions = (call["function"] for call in calls)
-        as_text = [each | {"arguments": json.dumps(each["arguments"], ensure_ascii=False)} for each in functions]
-        return render(self.calls, calls=as_text) if calls else ""
+        return render(self.calls, calls=[_as_passed(call["function"]) for call in calls]) if calls else ""
+
+
+def _as_passed(function: Json) -> Json:
+    """Arguments that are no object go as JSON text, or a string among them would be taken for that."""
+    given = function["arguments"]
+    return function if isinstance(given, dict) else function | {"arguments": json.dumps(given, ensure_ascii=False)}
 
 
 def _say(text: str) -> str:
@@ -47,9 +51,36 @@ QWEN_TOOLS = ToolFormat(
         "</tool_call>"
     ),
     calls=(
-        _EACH_CALL
+        _EACH_CALL_AS_JSON
         + r"""{{ '<tool_call>\n{"name": ' ~ function.name | tojson ~ ', "arguments": ' ~ arguments ~ '}' }}"""
         + r"{{ '\n</tool_call>' }}{{ '' if loop.last else '\n' }}{% endfor %}"
+    ),
+)
+
+TAGGED_TOOLS = ToolFormat(
+    listing=_say("\n\n# Tools\n\nYou have access to the following functions:\n\n<tools>")
+    + r"{% for tool in tools %}{{ '\n' ~ tool.function | tojson }}{% endfor %}"
+    + _say(
+        "\n</tools>\n\nIf you choose to call a function ONLY reply in the following format with NO suffix:\n\n"
+        "<tool_call>\n<function=example_function_name>\n"
+        "<parameter=example_parameter_1>\nvalue_1\n</parameter>\n"
+        "<parameter=example_parameter_2>\nThis is the value for the second parameter\nthat can span\nmultiple lines\n"
+        "</parameter>\n</function>\n</tool_call>\n\n<IMPORTANT>\nReminder:\n"
+        "- Function calls MUST follow the specified format: an inner <function=...></function> block must be nested "
+        "within <tool_call></tool_call> XML tags\n"
+        "- Required parameters MUST be specified\n"
+        "- You may provide optional reasoning for your function call in natural language BEFORE the function call, "
+        "but NOT after\n"
+        "- If there is no function call available, answer the question like normal with your current knowledge and "
+        "do not tell the user about function calls\n</IMPORTANT>"
+    ),
+    calls=(
+        _EACH_CALL
+        + r"{% if given is not mapping %}"  # Jinja cannot parse JSON text
+        + r"{{ raise_exception('the arguments of a call must be an object of names and values') }}{% endif %}"
+        + r"{{ '<tool_call>\n<function=' ~ function.name ~ '>\n' }}{% for name, value in given | items %}"
+        + r"{{ '<parameter=' ~ name ~ '>\n' ~ (value if value is string else value | tojson) ~ '\n</parameter>\n' }}"
+        + r"{% endfor %}{{ '</function>\n</tool_call>' }}{{ '' if loop.last else '\n' }}{% endfor %}"
     ),
 )
 
@@ -63,7 +94,7 @@ LLAMA3_TOOLS = ToolFormat(
     + r"{% for tool in tools %}{{ tool | tojson(indent=4) ~ '\n\n' }}{% endfor %}",
     calls=(
         r"{{ '[' if calls[1:] else '' }}"
-        + _EACH_CALL
+        + _EACH_CALL_AS_JSON
         + r"""{{ '{"name": ' ~ function.name | tojson ~ ', "parameters": ' ~ arguments ~ '}' }}"""
         + r"{{ '' if loop.last else ', ' }}{% endfor %}{{ ']' if calls[1:] else '' }}"
     ),
@@ -88,7 +119,7 @@ PLAIN_TOOLS = ToolFormat(
         '(e.g. ```{"input": "hello world", "num_beams": 5}```)\n```\n'
     ),
     calls=(
-        _EACH_CALL
+        _EACH_CALL_AS_JSON
         + r"{{ 'Action: ' ~ function.name ~ '\nAction Input: ' ~ arguments }}"
         + r"{{ '' if loop.last else '\n' }}{% endfor %}"
     ),

@@ -12,8 +12,8 @@ from ...corpus.text.chat_format import ChatOptions
 from ...corpus.text.jinja import RenderError, render
 from ...corpus.text.jinja_format import choose_format, own_template
 from ...corpus.text.saved_template import keys_of, trained_templates
-from ...corpus.text.templates import TEMPLATES
-from ...corpus.text.tokenizer_kinds import Tokenizer, open_tokenizer, tokenizer_files
+from ...corpus.text.templates import TEMPLATES, best_for
+from ...corpus.text.tokenizer_kinds import Tokenizer, model_type_of, open_tokenizer, tokenizer_files
 from ...errors import UserError, describe_invalid
 from ..config.method_keys import ExportSettings
 from ..config.settings import Settings
@@ -38,8 +38,9 @@ def trained_markup(adapter: Adapter, model: Path) -> Markup | None:
         return keys
     tokenizer, thinks = open_tokenizer(model), "enable_thinking" in saved
     names = (name for name, template in TEMPLATES.items() if template.thinks == thinks)
-    alike = {TEMPLATES[name]: name for name in names if _prompts_as(saved, {"template": name}, model, tokenizer)}
-    return {"template": alike.popitem()[1]} if len(alike) == 1 else None
+    alike = [name for name in names if _prompts_as(saved, {"template": name}, model, tokenizer)]
+    best = best_for(model_type_of(model), alike)
+    return {"template": best[0]} if len({TEMPLATES[name] for name in best}) == 1 else None  # some have two names
 
 
 def with_adapters_markup(settings: Job, adapter: Adapter, model: Path) -> tuple[Job, list[str]]:

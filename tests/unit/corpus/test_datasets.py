@@ -220,7 +220,7 @@ def test_datasets_that_are_refused(load, row, entry, stage, message):
     ("keys", "message"),
     [
         ({"dataset": ""}, "`dataset` is missing"),
-        ({"template": "qwen3_vl"}, "images, video or audio"),
+        ({"template": "qwen3_omni"}, "images, video or audio"),
         ({"val_size": "2.5"}, "whole number"),
         ({"val_size": "1", "eval_dataset": "c"}, "both set"),
         ({"train_on_prompt": "true", "mask_history": "true"}, "contradicts"),

@@ -313,7 +313,7 @@ def with_changes(folder, source, changes):
 
 
 @pytest.mark.parametrize(
-    "template", [n for n in TEMPLATES if not n.startswith(("baichuan", "deepseek")) and n != "qwen3"]
+    "template", [n for n in TEMPLATES if not n.startswith(("baichuan", "deepseek")) and not TEMPLATES[n].thinks]
 )
 def test_the_saved_tokenizer_chats_and_stops_as_trained(chat, tmp_path, template):
     model = model_for(template)

@@ -105,7 +105,7 @@ def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
 
 
 def _check_tower(vision: Vision, keys: DecoderKeys, rope: Rope) -> None:
-    covered = not vision.is_windowed or vision.window_size >= vision.token_side
+    covered = vision.window_size is None or vision.window_size >= vision.token_side
     require(vision.out_hidden_size == keys.hidden_size, "the vision tower's output must be as wide as hidden_size")
     require(vision.hidden_size % (4 * vision.num_heads) == 0, "the size of the vision tower's heads must divide by 4")
     require(covered, "window_size must cover a token's pixels")

@@ -67,7 +67,7 @@ def positions_of(vision: Vision, length: int, media: Sequence[Medium]) -> NDArra
         parts.append(_text_positions(position, medium.start - done))
         position += medium.start - done
         grid = np.indices((medium.steps, medium.rows, medium.columns)).reshape(3, -1).T
-        if vision.is_windowed and medium.is_video:  # in fp32, as transformers rounds it
+        if vision.tokens_per_second and medium.is_video:  # in fp32, as transformers rounds it
             grid[:, 0] = grid[:, 0].astype(np.float32) * np.float32(vision.tokens_per_second * medium.step_seconds)
         parts.append(position + grid)
         position, done = position + int(grid.max()) + 1, medium.start + medium.tokens

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..errors import UserError
 from .architecture import Architecture
-from .config.vision import PROJECTOR
+from .config.vision import PROJECTOR, is_linear, tower_shapes
 from .shards import fullest_shard, tensor_shapes
 from .tuning import FULL
 
@@ -12,7 +12,8 @@ from .tuning import FULL
 def projections(architecture: Architecture) -> list[str]:
     """The path of every linear module but the head."""
     shard = fullest_shard(architecture, 1, FULL)
-    in_tower = [name for name, each in shard.tower.tensors.items() if len(each.shape) == 2] if shard.tower else []
+    tower = tower_shapes(architecture.vision) if architecture.vision else {}
+    in_tower = (name for name, shape in tower.items() if is_linear(name, shape))
     linears = (linear for layer in shard.layers for block in layer for linear in block.tensors.linears)
     in_layers = (piece.name for linear in linears for piece in linear.weight.pieces)
     return list(dict.fromkeys(map(_module_of, [*in_tower, *in_layers])))

@@ -8,7 +8,7 @@ import torch
 
 from ...parallel.shards import Parameter, Piece
 from ...parallel.tensor.low_rank import LowRank
-from ..config.vision import COLOURS, PROJECTOR, Vision, tower_shapes
+from ..config.vision import COLOURS, PROJECTOR, Vision, is_linear, tower_shapes
 from ..tuning import Tuning, adapter_for
 
 # Values that a block's unfused operations read or write, for each of a patch's hidden values and of its MLP's.
@@ -44,7 +44,7 @@ def shard_tower(vision: Vision, tuning: Tuning) -> TowerShard:
     adapters = {
         name.removesuffix(".weight"): adapter
         for name, tensor in tensors.items()
-        if len(tensor.shape) == 2 and (adapter := adapter_for(tensor, tuning.lora))
+        if is_linear(name, tensor.shape) and (adapter := adapter_for(tensor, tuning.lora))
     }
     return TowerShard(tensors, adapters)
 
@@ -69,9 +69,11 @@ class TowerCosts:
     def attention_flops(self, frame_tokens: float) -> float:
         """Forward, in a frame of so many tokens."""
         vision = self.vision
-        whole = sum(index in vision.fullatt_block_indexes or not vision.is_windowed for index in range(vision.depth))
-        window = min(frame_tokens, (vision.window_size // vision.token_side) ** 2)
-        seen = whole * frame_tokens + (vision.depth - whole) * window
+        seen = vision.depth * frame_tokens
+        if vision.window_size:
+            whole = sum(index in (vision.fullatt_block_indexes or ()) for index in range(vision.depth))
+            window = min(frame_tokens, (vision.window_size // vision.token_side) ** 2)
+            seen = whole * frame_tokens + (vision.depth - whole) * window
         return 4 * vision.hidden_size * vision.patches_per_token**2 * seen
 
     def flops(self, frame_tokens: int) -> int:
@@ -83,7 +85,7 @@ class TowerCosts:
     def moved(self) -> int:
         """Values, forward."""
         vision = self.vision
-        hidden = (HIDDEN_TRAFFIC + RMS_NORM_TRAFFIC * vision.is_windowed) * vision.hidden_size
+        hidden = (HIDDEN_TRAFFIC + RMS_NORM_TRAFFIC * (not vision.generation.norm_bias)) * vision.hidden_size
         return vision.depth * vision.patches_per_token * (hidden + MLP_TRAFFIC * vision.intermediate_size)
 
     @property
@@ -95,7 +97,7 @@ class TowerCosts:
         """Values, until the backward pass: each block's input, and all of the projector's."""
         vision = self.vision
         merged = vision.patches_per_token * vision.hidden_size
-        blocks = (vision.depth + 1 + 4 * vision.is_windowed) * merged + self.pixels
+        blocks = (vision.depth + 1 + 4 * (not vision.generation.norm_bias)) * merged + self.pixels
         return (3 * merged + vision.out_hidden_size) * self.trains + blocks * self.blocks_train
 
     @property

@@ -136,7 +136,7 @@ def _module(vision: Vision) -> nn.Module:
 
     fields = {"depth", "num_heads", "hidden_act", "patch_size", "temporal_patch_size", "spatial_merge_size"}
     config: Any
-    if vision.is_windowed:
+    if vision.window_size:
         from transformers.models.qwen2_5_vl import configuration_qwen2_5_vl, modeling_qwen2_5_vl
 
         fields |= {"hidden_size", "intermediate_size", "out_hidden_size", "window_size", "fullatt_block_indexes"}

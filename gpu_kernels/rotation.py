@@ -1,6 +1,7 @@
 """RoPE, after the norms of query and key if the model has them. A program takes all heads of one token."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,36 +11,72 @@ from torch import Tensor
 from .launch import launch, power_of_two, warps_for
 
 
-def rotate(qkv: Tensor, query_heads: int, norms: Sequence[Tensor], epsilon: float, cos: Tensor, sin: Tensor) -> Tensor:
-    tokens, heads, size = qkv.shape
-    key_heads = (heads - query_heads) // 2
-    output = qkv.new_empty(tokens, heads - key_heads, size) if norms else qkv[:, :-key_heads]
+class Sizes(NamedTuple):
+    queries: int
+    keys: int
+    query_step: int  # in heads: 2 if a gate follows each
+    half: int  # of a head
+    angles: int
+    query_block: int
+    key_block: int
+    half_block: int
+
+    @classmethod
+    def of(cls, qkv: Tensor, queries: int, keys: int, cos: Tensor) -> "Sizes":
+        _, heads, size = qkv.shape
+        blocks = map(power_of_two, (queries, keys, size // 2))
+        return cls(queries, keys, (heads - 2 * keys) // queries, size // 2, cos.shape[-1], *blocks)
+
+
+def rotate(
+    qkv: Tensor, query_heads: int, key_heads: int, norms: Sequence[Tensor], epsilon: float, cos: Tensor, sin: Tensor
+) -> Tensor:
+    tokens, _, size = qkv.shape
+    output = qkv.new_empty(tokens, query_heads + key_heads, size) if norms else qkv[:, :-key_heads]
     tensors = (qkv, output, *(norms or (None, None)), cos, sin)
-    constants = (epsilon, (heads - key_heads if norms else heads) * size, *_sizes(query_heads, key_heads, size))
+    constants = (epsilon, output.stride(0), *Sizes.of(qkv, query_heads, key_heads, cos))
     launch(_forward, tokens, tensors, (), constants, warps_for(query_heads * size))
     return output
 
 
 def rotate_backward(
-    qkv: Tensor, grads: Sequence[Tensor], norms: Sequence[Tensor], epsilon: float, cos: Tensor, sin: Tensor
-) -> tuple[Tensor, Sequence[Tensor]]:
+    qkv: Tensor,
+    grads: Sequence[Tensor],
+    qkv_grad: Tensor,
+    norms: Sequence[Tensor],
+    epsilon: float,
+    cos: Tensor,
+    sin: Tensor,
+) -> Sequence[Tensor]:
     (tokens, query_heads, size), key_heads = grads[0].shape, grads[1].shape[1]
-    result = torch.empty_like(qkv)
     parts = qkv.new_empty(tokens, 2, size, dtype=torch.float32) if norms else None
-    tensors = (qkv, *(grad.contiguous() for grad in grads), result, parts, *(norms or (None, None)), cos, sin)
-    constants = (epsilon, *_sizes(query_heads, key_heads, size))
+    tensors = (qkv, *(grad.contiguous() for grad in grads), qkv_grad, parts, *(norms or (None, None)), cos, sin)
+    constants = (epsilon, *Sizes.of(qkv, query_heads, key_heads, cos))
     launch(_backward, tokens, tensors, (), constants, warps_for(query_heads * size))
-    return result, () if parts is None else parts.sum(0).unbind()
-
-
-def _sizes(query_heads: int, key_heads: int, size: int) -> tuple[int, ...]:
-    counts = (query_heads, key_heads, size // 2)
-    return *counts, *map(power_of_two, counts)
+    return () if parts is None else parts.sum(0).unbind()
 
 
 @triton.jit
-def _halves(at: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    return tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + HALF, inside, 0.0).to(tl.float32)
+def _pairs(
+    cosines: tl.tensor, sines: tl.tensor, HALF: tl.constexpr, ANGLES: tl.constexpr, HALF_BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The two channels of each pair, whether it exists, and its angle. Those that do not turn pair up with angle 0."""
+    pairs, at = tl.arange(0, HALF_BLOCK)[None, :], tl.program_id(0).to(tl.int64) * ANGLES
+    turns, first, second = pairs < ANGLES, pairs, pairs + HALF
+    if ANGLES < HALF:
+        first, second = pairs + tl.where(turns, 0, ANGLES), pairs + tl.where(turns, ANGLES, HALF)
+    return (
+        first,
+        second,
+        pairs < HALF,
+        tl.load(cosines + at + pairs, turns, 1.0),
+        tl.load(sines + at + pairs, turns, 0.0),
+    )
+
+
+@triton.jit
+def _halves(at: tl.tensor, pairs: tl.tuple, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(at + pairs[0], inside, 0.0).to(tl.float32), tl.load(at + pairs[1], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -53,24 +90,24 @@ def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,
     norm: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    channels: tl.tensor,
+    pairs: tl.tuple,
     EPSILON: tl.constexpr,
     HEADS: tl.constexpr,
+    STEP: tl.constexpr,
     HALF: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
+    first_at, second_at, exists, cos, sin = pairs
     heads = tl.arange(0, HEAD_BLOCK)[:, None]
-    at, inside = heads * (2 * HALF) + channels, (heads < HEADS) & (channels < HALF)
-    first, second = _halves(source + at, inside, HALF)
+    at, inside = heads * (2 * HALF), (heads < HEADS) & exists
+    first, second = _halves(source + at * STEP, pairs, inside)
     if norm is not None:
-        first_gain, second_gain = _halves(norm + channels, channels < HALF, HALF)
+        first_gain, second_gain = _halves(norm, pairs, exists)
         factor = tl.rsqrt(_head_mean(first * first + second * second, HALF) + EPSILON)
         first, second = first * factor * first_gain, second * factor * second_gain
     tl.debug_barrier()  # the target may be the source, and several threads may read one value
-    tl.store(target + at, first * cos - second * sin, inside)
-    tl.store(target + at + HALF, second * cos + first * sin, inside)
+    tl.store(target + at + first_at, first * cos - second * sin, inside)
+    tl.store(target + at + second_at, second * cos + first * sin, inside)
 
 
 @triton.jit
@@ -85,18 +122,18 @@ def _forward(
     OUTPUT_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    STEP: tl.constexpr,
     HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
-    cos = tl.load(cosines + token * HALF + channels, channels < HALF, 0.0)
-    sin = tl.load(sines + token * HALF + channels, channels < HALF, 0.0)
-    source, target = qkv + token * ((QUERIES + 2 * KEYS) * 2 * HALF), output + token * OUTPUT_STRIDE
-    _rotate_heads(source, target, query_norm, cos, sin, channels, EPSILON, QUERIES, HALF, QUERY_BLOCK)
-    source, target = source + QUERIES * 2 * HALF, target + QUERIES * 2 * HALF
-    _rotate_heads(source, target, key_norm, cos, sin, channels, EPSILON, KEYS, HALF, KEY_BLOCK)
+    token, pairs = tl.program_id(0).to(tl.int64), _pairs(cosines, sines, HALF, ANGLES, HALF_BLOCK)
+    source, target = qkv + token * ((QUERIES * STEP + 2 * KEYS) * 2 * HALF), output + token * OUTPUT_STRIDE
+    _rotate_heads(source, target, query_norm, pairs, EPSILON, QUERIES, STEP, HALF, QUERY_BLOCK)
+    source, target = source + QUERIES * STEP * 2 * HALF, target + QUERIES * 2 * HALF
+    _rotate_heads(source, target, key_norm, pairs, EPSILON, KEYS, 1, HALF, KEY_BLOCK)
 
 
 @triton.jit
@@ -107,31 +144,31 @@ def _back_through_heads(
     norm: tl.tensor,
     norm_grad_parts: tl.tensor,
     part: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    channels: tl.tensor,
+    pairs: tl.tuple,
     EPSILON: tl.constexpr,
     HEADS: tl.constexpr,
+    STEP: tl.constexpr,
     HALF: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
+    first_at, second_at, exists, cos, sin = pairs
     heads = tl.arange(0, HEAD_BLOCK)[:, None]
-    at, inside = heads * (2 * HALF) + channels, (heads < HEADS) & (channels < HALF)
-    first_grad, second_grad = _halves(grad + tl.program_id(0).to(tl.int64) * (HEADS * 2 * HALF) + at, inside, HALF)
+    at, inside = heads * (2 * HALF), (heads < HEADS) & exists
+    first_grad, second_grad = _halves(grad + tl.program_id(0).to(tl.int64) * (HEADS * 2 * HALF) + at, pairs, inside)
     first_grad, second_grad = first_grad * cos + second_grad * sin, second_grad * cos - first_grad * sin
     if norm is not None:
-        first, second = _halves(source + at, inside, HALF)
+        first, second = _halves(source + at * STEP, pairs, inside)
         factor = tl.rsqrt(_head_mean(first * first + second * second, HALF) + EPSILON)
         first, second = first * factor, second * factor
-        norm_grad = norm_grad_parts + part * (2 * HALF) + channels
-        tl.store(norm_grad, tl.sum(first_grad * first, 0, keep_dims=True), channels < HALF)
-        tl.store(norm_grad + HALF, tl.sum(second_grad * second, 0, keep_dims=True), channels < HALF)
-        first_gain, second_gain = _halves(norm + channels, channels < HALF, HALF)
+        norm_grad = norm_grad_parts + part * (2 * HALF)
+        tl.store(norm_grad + first_at, tl.sum(first_grad * first, 0, keep_dims=True), exists)
+        tl.store(norm_grad + second_at, tl.sum(second_grad * second, 0, keep_dims=True), exists)
+        first_gain, second_gain = _halves(norm, pairs, exists)
         first_grad, second_grad = first_grad * first_gain, second_grad * second_gain
         along = _head_mean(first_grad * first + second_grad * second, HALF)
         first_grad, second_grad = (first_grad - first * along) * factor, (second_grad - second * along) * factor
-    tl.store(target + at, first_grad, inside)
-    tl.store(target + at + HALF, second_grad, inside)
+    tl.store(target + at * STEP + first_at, first_grad, inside)
+    tl.store(target + at * STEP + second_at, second_grad, inside)
 
 
 @triton.jit
@@ -149,21 +186,19 @@ def _backward(
     EPSILON: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    STEP: tl.constexpr,
     HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
-    cos = tl.load(cosines + token * HALF + channels, channels < HALF, 0.0)
-    sin = tl.load(sines + token * HALF + channels, channels < HALF, 0.0)
-    at, part = token * ((QUERIES + 2 * KEYS) * 2 * HALF), 2 * token
+    token, pairs = tl.program_id(0).to(tl.int64), _pairs(cosines, sines, HALF, ANGLES, HALF_BLOCK)
+    at, part = token * ((QUERIES * STEP + 2 * KEYS) * 2 * HALF), 2 * token
     old, new = qkv + at, result + at
-    _back_through_heads(
-        old, query_grad, new, query_norm, parts, part, cos, sin, channels, EPSILON, QUERIES, HALF, QUERY_BLOCK
-    )
-    old, new, part = old + QUERIES * 2 * HALF, new + QUERIES * 2 * HALF, part + 1
-    _back_through_heads(old, key_grad, new, key_norm, parts, part, cos, sin, channels, EPSILON, KEYS, HALF, KEY_BLOCK)
+    _back_through_heads(old, query_grad, new, query_norm, parts, part, pairs, EPSILON, QUERIES, STEP, HALF, QUERY_BLOCK)
+    old, new = old + QUERIES * STEP * 2 * HALF, new + QUERIES * STEP * 2 * HALF
+    _back_through_heads(old, key_grad, new, key_norm, parts, part + 1, pairs, EPSILON, KEYS, 1, HALF, KEY_BLOCK)
     values = tl.arange(0, KEY_BLOCK * 2 * HALF_BLOCK)
     inside = values < KEYS * 2 * HALF
     passing = tl.load(value_grad + token * (KEYS * 2 * HALF) + values, inside)

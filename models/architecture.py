@@ -31,6 +31,7 @@ class Architecture:
     layer_kinds: tuple[LayerKind, ...]  # by layer
     vocabulary_size: int
     norm_epsilon: float
+    zero_centred_norms: bool  # they multiply by 1 + weight
     rope: Rope | None  # None for ALiBi
     tied: bool
     normalised_head: bool
@@ -71,7 +72,7 @@ def differences(a: Architecture, b: Architecture) -> list[str]:
 
 def lost_theta(values: Mapping[str, Any], architecture: Architecture) -> object:
     """The theta in this config's `rope_parameters`, if `rope_scaling` has put another in its place."""
-    stated = (text_part(values) if architecture.vision else values).get("rope_parameters")
+    stated = text_part(values, FAMILIES[architecture.family]).get("rope_parameters")
     theta = stated.get("rope_theta") if isinstance(stated, dict) else None
     return theta if architecture.rope and theta != architecture.rope.rope_theta else None
 
@@ -93,6 +94,7 @@ def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
         layer_kinds=tuple(kinds),
         vocabulary_size=keys.vocab_size,
         norm_epsilon=keys.rms_norm_eps,
+        zero_centred_norms=family.hybrid,
         rope=config.rope,
         tied=keys.tie_word_embeddings,
         normalised_head=family.normalised_head,

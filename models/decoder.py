@@ -13,8 +13,7 @@ from ..parallel.offload.activations import ActivationOffload, OffloadedActivatio
 from ..parallel.partition import share_length
 from ..parallel.tensor.sequence import TokenSplit
 from ..parallel.tensor.vocabulary import VocabularyEmbedding, VocabularyHead
-from .layers.block import Backward, Context, back_through_norm
-from .layers.pointwise import add_and_norm
+from .layers.block import Backward, Context
 from .media import share_of
 from .micro_batch import MicroBatch
 from .shards import LayerShard, StageShard
@@ -55,7 +54,7 @@ class DecoderPass:
         self._encoded: list[Encoded] = []
 
     def forward(self, activation: Tensor | None) -> Tensor:
-        shard, split, epsilon = self.shard, self._split, self.shard.architecture.norm_epsilon
+        shard, split = self.shard, self._split
         stream = self._embed(shard.embedding) if shard.embedding else activation
         assert stream is not None
         training, context, update = torch.is_grad_enabled(), Context(self.batch, split, self.mlp_chunk_tokens), None
@@ -75,11 +74,11 @@ class DecoderPass:
                 parked.let_go()
         if not shard.output:
             return stream if update is None else stream + update
-        stream, normed = add_and_norm(stream, update, shard.output.norm.data, epsilon)
+        stream, normed = shard.output.norm.forward(stream, update)
         del update
         self._output_grad = self.criterion(shard.output.head, normed, split)
         if training:
-            self._backwards.append(partial(back_through_norm, stream, shard.output.norm, epsilon, stream_grad=None))
+            self._backwards.append(partial(shard.output.norm.backward, stream))
         else:
             self._output_grad = None
         return normed

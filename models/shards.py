@@ -12,6 +12,7 @@ from ..parallel.tensor.vocabulary import NormalisedHead, VocabularyEmbedding, Vo
 from .architecture import Architecture
 from .layers.block import Block, BlockKind
 from .layers.costs import Conditions, Costs, size_of, total
+from .layers.norm import Norm
 from .layers.tensors import BlockTensors
 from .tuning import FULL, Tuning
 from .vision.shard import TowerShard, shard_tower
@@ -31,7 +32,7 @@ class LayerShard(NamedTuple):
 
 
 class OutputShard(NamedTuple):
-    norm: Parameter
+    norm: Norm
     head: VocabularyHead
 
 
@@ -49,7 +50,7 @@ class StageShard:
         found = self.tower.parameters() if self.tower else []
         found += [self.embedding.weight] if self.embedding else []
         found += [parameter for layer in self.layers for parameter in layer.parameters()]
-        found += [self.output.norm, self.output.head.weight] if self.output else []
+        found += [self.output.norm.weight, self.output.head.weight] if self.output else []
         return list(dict.fromkeys(found))
 
     @property
@@ -126,7 +127,8 @@ class _TensorRank(NamedTuple):
             if architecture.tied and embedding:
                 head = embedding.weight
                 head.gradients_per_micro_batch = 2
-            norm = Parameter((Piece.of(f"{names.final_norm}.weight", (architecture.hidden_size,)),))
+            gains = Piece.of(f"{names.final_norm}.weight", (architecture.hidden_size,))
+            norm = Norm.of(gains, architecture.norm_epsilon, architecture.zero_centred_norms)
             output = OutputShard(norm, (NormalisedHead if architecture.normalised_head else VocabularyHead)(head))
         own = (LayerShard(*(self.block(kind, layer) for kind in architecture.layer_kinds[layer])) for layer in layers)
         shard = StageShard(architecture, embedding, tuple(own), output, tower)
@@ -138,8 +140,9 @@ class _TensorRank(NamedTuple):
         return replace(shard, frozen_layers=[*training, True].index(True))
 
     def block(self, kind: BlockKind, layer: int) -> Block:
-        names, hidden, epsilon = self.architecture.names, self.architecture.hidden_size, self.architecture.norm_epsilon
-        return kind.shard(BlockTensors(names, layer, hidden, epsilon, self.tp, self.tensor_index, self.tuning))
+        model = self.architecture
+        sizes = (model.hidden_size, model.norm_epsilon, model.zero_centred_norms)
+        return kind.shard(BlockTensors(model.names, layer, *sizes, self.tp, self.tensor_index, self.tuning))
 
     def _vocabulary_matrix(self, module: str) -> Parameter:
         shape = self.architecture.vocabulary_size, self.architecture.hidden_size

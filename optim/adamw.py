@@ -27,11 +27,11 @@ class AdamW(Optimizer):
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
     adam_epsilon: float = 1e-8
-    weight_decay: float = 0.0  # for matrices; never for biases and norms
+    weight_decay: float = 0.0  # never for biases and norms
     own_cpu_kernel: bool = False
 
-    def updater(self, operands: Sequence[Operands], matrices: bool, offloaded: bool) -> Update:
-        own = self if matrices else replace(self, weight_decay=0.0)
+    def updater(self, operands: Sequence[Operands], decayed: bool, offloaded: bool) -> Update:
+        own = self if decayed else replace(self, weight_decay=0.0)
         if offloaded and self.own_cpu_kernel:
             kernel = cpu_adamw.in_one_pass(operands)
         elif not offloaded and fusing():
@@ -100,11 +100,11 @@ class ApexAdamW(AdamW):
         optimizer, notices = AdamW(**vars(self)).for_offload(control)
         return optimizer, ["The offloaded update runs on the CPU, so apex is not used.", *notices]
 
-    def updater(self, operands: Sequence[Operands], matrices: bool, offloaded: bool) -> Update:
+    def updater(self, operands: Sequence[Operands], decayed: bool, offloaded: bool) -> Update:
         from apex.optimizers import FusedAdam
 
         masters, grads = [each.master.detach() for each in operands], [each.grad for each in operands]
-        betas, decay = (self.adam_beta1, self.adam_beta2), self.weight_decay * matrices
+        betas, decay = (self.adam_beta1, self.adam_beta2), self.weight_decay * decayed
         optimizer = FusedAdam(masters, betas=betas, eps=self.adam_epsilon, weight_decay=decay)
         for master, each in zip(masters, operands, strict=True):
             master.grad = each.grad

@@ -37,8 +37,8 @@ class Optimizer(ABC):
     state: ClassVar[tuple[str, ...]]  # one value each for a weight. These are their kinds in a checkpoint
 
     @abstractmethod
-    def updater(self, operands: Sequence[Operands], matrices: bool, offloaded: bool) -> Update:
-        """For all matrices, or for all vectors. The update ends by rounding the masters into the weights."""
+    def updater(self, operands: Sequence[Operands], decayed: bool, offloaded: bool) -> Update:
+        """For all that have weight decay, or all the others. It ends by rounding the masters into the weights."""
 
     def check(self, on_gpu: bool) -> None:  # noqa: B027
         """Raises `UserError` if this machine lacks what it needs."""
@@ -51,12 +51,6 @@ class Optimizer(ABC):
     def bytes_per_weight(self) -> int:
         """Of the master and the state."""
         return torch.float32.itemsize * (1 + len(self.state))
-
-
-def by_dimensions(operands: Sequence[Operands]) -> list[tuple[list[Operands], bool]]:
-    """The matrices and the vectors, if there are any, and which they are."""
-    groups = {matrices: [each for each in operands if (each.master.ndim > 1) == matrices] for matrices in (True, False)}
-    return [(group, matrices) for matrices, group in groups.items() if group]
 
 
 def round_masters(operands: Sequence[Operands]) -> None:

@@ -1,7 +1,7 @@
 """An optimizer with fp32 master weights, each DP rank keeping the state of its own rows (ZeRO-1), or offloading it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ..parallel.data.buckets import Slab
 from ..parallel.data.gradients import GradientSync
 from ..parallel.offload.copy_stream import CopyStream, Event
 from ..parallel.partition import fill_in_order
-from .optimizer import Operands, Optimizer, Update, by_dimensions, round_masters
+from .optimizer import Operands, Optimizer, Update, round_masters
 
 STAGED_ELEMENTS = 2**25
 BUCKETS_UNDER_WAY = 3
@@ -24,11 +24,10 @@ class ShardedOptimizer:
         self._gradients, owned = gradients, gradients.owned
         self.updates = 0
         self.operands = {slab: _initial_operands(slab, optimizer, offloaded) for slab in owned}
-        operands = list(self.operands.values())
-        self._on_host = HostUpdate(operands, optimizer) if offloaded and owned else None
-        groups = [] if self._on_host else by_dimensions(operands)
+        self._on_host = HostUpdate(self.operands, optimizer) if offloaded and owned else None
+        groups = [] if self._on_host else _by_decay(self.operands)
         self._updaters: list[Update] = [self._on_host] if self._on_host else []
-        self._updaters += [optimizer.updater(group, matrices, offloaded=False) for group, matrices in groups]
+        self._updaters += [optimizer.updater(group, decayed, offloaded=False) for group, decayed in groups]
 
     def publish_masters(self) -> None:
         """Makes the weights of all replicas from masters that were just loaded."""
@@ -53,6 +52,12 @@ def _initial_operands(slab: Slab, optimizer: Optimizer, offloaded: bool) -> Oper
     return Operands(master, slab.grad, tuple(torch.zeros_like(master) for _ in optimizer.state), slab.data)
 
 
+def _by_decay(operands: Mapping[Slab, Operands]) -> Iterator[tuple[list[Operands], bool]]:
+    for decayed in (True, False):
+        if group := [each for slab, each in operands.items() if slab.parameter.decays == decayed]:
+            yield group, decayed
+
+
 class _Bucket(NamedTuple):
     own: list[Operands]  # with the device's gradients and weights
     staged: list[Operands]  # with their places in a pinned buffer
@@ -65,20 +70,20 @@ class HostUpdate:
     The host thus needs only a few buckets of each, beside the masters and the state.
     """
 
-    def __init__(self, operands: Sequence[Operands], optimizer: Optimizer) -> None:
-        sample = operands[0].weights
+    def __init__(self, operands: Mapping[Slab, Operands], optimizer: Optimizer) -> None:
+        sample = next(iter(operands)).data
         # Just one, so that when a buffer's gradients are down, its last weights are up.
         self._stream = CopyStream(sample.device)
-        size = min(STAGED_ELEMENTS, sum(each.master.numel() for each in operands))
+        size = min(STAGED_ELEMENTS, sum(slab.piece.size for slab in operands))
         buffers = [
             [self._stream.host_buffer(size, dtype) for dtype in (torch.float32, sample.dtype)]
             for _ in range(BUCKETS_UNDER_WAY)
         ]
         self._buckets: list[_Bucket] = []
-        for group, matrices in by_dimensions(operands):
+        for group, decayed in _by_decay(operands):
             for own in fill_in_order(((part, len(part.master)) for part in _flat_parts(group, size)), size):
                 staged = _staged(own, *buffers[len(self._buckets) % BUCKETS_UNDER_WAY])
-                self._buckets.append(_Bucket(own, staged, optimizer.updater(staged, matrices, offloaded=True)))
+                self._buckets.append(_Bucket(own, staged, optimizer.updater(staged, decayed, offloaded=True)))
         # In the caller's thread, the CPUs would wait while it starts the copies.
         self._worker = ThreadPoolExecutor(1, initializer=self._stream.use_its_device)
 

@@ -79,6 +79,8 @@ class Parameter:
 
     pieces: tuple[Piece, ...]
     frozen: frozenset[Piece] = frozenset()
+    initial: Callable[[Tensor], Tensor] | None = None  # a vector's values from scratch, given uniform draws below 1
+    decayed_vector: bool = False  # weight decay otherwise spares vectors
     gradients_per_micro_batch: int = 1
     finish_gradient: Callable[[], None] | None = None  # changes `grad` in place, after the step's last micro-batch
     data: Tensor = field(init=False, repr=False)
@@ -97,6 +99,10 @@ class Parameter:
     @property
     def trains(self) -> bool:
         return len(self.frozen) < len(self.pieces)
+
+    @property
+    def decays(self) -> bool:
+        return len(self.shape) > 1 or self.decayed_vector
 
     def allocate(self, dtype: torch.dtype, device: torch.device) -> None:
         self.data = torch.empty(self.shape, dtype=dtype, device=device)
@@ -124,8 +130,10 @@ class Parameter:
             self.grad.zero_()
 
     def add_gradient(self, gradient: Tensor) -> None:
-        (self.grad.add_ if self.continues_sum() else self.grad.copy_)(gradient)
-        self.on_gradient(self)
+        """A frozen parameter ignores it."""
+        if self.trains:
+            (self.grad.add_ if self.continues_sum() else self.grad.copy_)(gradient)
+            self.on_gradient(self)
 
 
 class Coordinate(NamedTuple):

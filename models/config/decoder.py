@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ...errors import Registered, UserError
 from .families import FAMILIES, Family, Switch
 from .rope import Rope, RopeKeys
-from .sizes import Heads, HeadSize, Labels, Layers, MlpWidth, Positions, Vocabulary, Width
+from .sizes import Heads, HeadSize, Labels, Layers, MlpWidth, Positions, Share, Vocabulary, Width
 from .vision import Vision, read_vision
 
 
@@ -40,11 +40,18 @@ class DecoderKeys(RopeKeys):
     sliding_window: int | None = None
     max_window_layers: int = 0
     layer_types: list[Registered] | None = None
-    partial_rotary_factor: Literal[1] = 1
+    full_attention_interval: PositiveInt = 1
+    partial_rotary_factor: Share = 1
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_dropout: Literal[0] = 0
     emb_dropout_prob: Literal[0] = 0
     quantization_config: None = None
+
+
+class _WholeHeads(BaseModel):
+    """The other families' own code ignores this key, or fails on it."""
+
+    partial_rotary_factor: Literal[1]
 
 
 @dataclass(frozen=True)
@@ -60,10 +67,13 @@ class DecoderConfig:
     def read(cls, values: Mapping[str, Any], family_name: str, mixers: Collection[str]) -> "DecoderConfig":
         """Raises `ValidationError`."""
         family = FAMILIES[family_name]
-        text = text_part(values) if family.has_tower else values
-        keys = DecoderKeys.model_validate(_in_llamas_spelling(text, family), context={"layer_types": mixers})
+        text = _in_llamas_spelling(text_part(values, family), family)
+        keys = DecoderKeys.model_validate(text, context={"layer_types": mixers})
         alibi = family.alibi_without is not None and family.alibi_without not in keys.model_fields_set
         rope = None if alibi else _read_rope(keys, family.has_tower)
+        if not family.hybrid:
+            for share in (keys, rope or keys):
+                _WholeHeads.model_validate(share, from_attributes=True)
         vision = read_vision(family_name, values, keys.rope_in_force) if family.has_tower else None
         return cls(family, keys, rope, vision)
 
@@ -75,9 +85,15 @@ class DecoderConfig:
     @property
     def layer_types(self) -> list[str]:
         keys = self.keys
-        sliding = (index >= keys.max_window_layers for index in range(keys.num_hidden_layers))
-        implied = ["sliding_attention" if slides else "full_attention" for slides in sliding]
-        return implied if keys.layer_types is None else keys.layer_types
+        if keys.layer_types is not None:
+            return keys.layer_types
+        layers = range(keys.num_hidden_layers)
+        if self.family.hybrid:
+            return [
+                "linear_attention" if (index + 1) % keys.full_attention_interval else "full_attention"
+                for index in layers
+            ]
+        return ["sliding_attention" if index >= keys.max_window_layers else "full_attention" for index in layers]
 
 
 def require(holds: bool, rule: str) -> None:
@@ -86,11 +102,13 @@ def require(holds: bool, rule: str) -> None:
         raise UserError(rule)
 
 
-def text_part(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Published configs have the decoder's keys at the top, and transformers 5 moves them into `text_config`."""
+def text_part(values: Mapping[str, Any], family: Family) -> Mapping[str, Any]:
+    """Beside a tower the decoder's keys are in `text_config`, but for those of Qwen2-VL as it was published."""
+    if not family.has_tower:
+        return values
     if not isinstance(text := values.get("text_config"), dict):
         return {**values, "original_max_position_embeddings": None}  # transformers does not move this one
-    tied = values.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    tied = values.get("tie_word_embeddings") or (family.ties_in_text_config and text.get("tie_word_embeddings"))
     return text | {"quantization_config": values.get("quantization_config"), "tie_word_embeddings": tied}
 
 
@@ -105,6 +123,7 @@ def _read_rope(keys: DecoderKeys, has_tower: bool) -> Rope:
     fields = {
         "rope_type": given.get("type", "default"),
         "original_max_position_embeddings": keys.max_position_embeddings,
+        "partial_rotary_factor": keys.partial_rotary_factor,
         **given,
     }
     if keys.original_max_position_embeddings and fields["rope_type"] in ("llama3", "yarn"):

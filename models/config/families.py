@@ -51,7 +51,10 @@ class Family:
     sliding_window: Switch = False
     qk_norm: bool = False
     normalised_head: bool = False
+    hybrid: bool = False  # DeltaNet between gated attention with partial RoPE, and norms that multiply by 1 + weight
     has_tower: bool = False
+    interleaved_mrope: bool = False  # time, row and column take the frequencies in turns, and not in three runs
+    ties_in_text_config: bool = False  # whether `tie_word_embeddings` counts there too
     feed_forward: str = "dense"  # a key of `FEED_FORWARDS`. The mixers follow the config's `layer_types`
     alibi_without: str | None = None  # the config key whose absence means ALiBi in place of RoPE
     mlp_size_divisor: int = 1  # of intermediate_size
@@ -110,30 +113,58 @@ _BAICHUAN1 = Family(
 
 _QWEN2 = Family(qkv_bias=True, output_bias=False, sliding_window="use_sliding_window", config_defaults=_QWEN_DEFAULTS)
 
+_QWEN3 = Family(
+    qkv_bias="attention_bias",
+    output_bias="attention_bias",
+    sliding_window="use_sliding_window",
+    qk_norm=True,
+    config_defaults={**_QWEN_DEFAULTS, "head_dim": 128},
+)
+
+_BESIDE_A_TOWER = TensorNames(prefixes=(("model.", "model.language_model."), ("visual.", "model.visual.")))
+
 _QWEN_VL = replace(
     _QWEN2,
     has_tower=True,
+    ties_in_text_config=True,
     config_defaults={
         **_QWEN_DEFAULTS,
         **{"num_key_value_heads": 8, "max_window_layers": 80, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     },
-    names=TensorNames(prefixes=(("model.", "model.language_model."), ("visual.", "model.visual."))),
+    names=_BESIDE_A_TOWER,
+)
+
+_QWEN3_VL = replace(
+    _QWEN3,
+    sliding_window=False,
+    has_tower=True,
+    interleaved_mrope=True,
+    config_defaults={"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5},
+    unread_keys=("z_loss_weight", "layer_types"),
+    names=_BESIDE_A_TOWER,
+)
+
+_QWEN3_5_TEXT = replace(
+    _QWEN3,
+    sliding_window=False,
+    hybrid=True,
+    config_defaults={
+        **{"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768},
+        **{"partial_rotary_factor": 0.25, "full_attention_interval": 4},
+    },
 )
 
 # By the `model_type` of config.json, except for Baichuan's two generations, which share one.
 FAMILIES = {
     "llama": Family(qkv_bias="attention_bias", output_bias="attention_bias", mlp_bias="mlp_bias"),
     "qwen2": _QWEN2,
-    "qwen3": Family(
-        qkv_bias="attention_bias",
-        output_bias="attention_bias",
-        sliding_window="use_sliding_window",
-        qk_norm=True,
-        config_defaults={**_QWEN_DEFAULTS, "head_dim": 128},
-    ),
+    "qwen3": _QWEN3,
+    "qwen3_5": replace(_QWEN3_5_TEXT, has_tower=True, interleaved_mrope=True, names=_BESIDE_A_TOWER),
+    "qwen3_5_text": _QWEN3_5_TEXT,
     "qwen": _QWEN1,
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,
+    "qwen3_vl": _QWEN3_VL,
     "baichuan1": _BAICHUAN1,
     "baichuan2": replace(_BAICHUAN1, normalised_head=True, unread_keys=_LATER_KEYS),
 }

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator, model_validator
 from torch import Tensor
 
-from .sizes import Positions
+from .sizes import Positions, Share
 
 
 class RopeKeys(BaseModel):
@@ -42,7 +42,7 @@ class Rope(BaseModel):
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"]
     rope_theta: Annotated[float, Field(gt=1)]
     original_max_position_embeddings: Positions
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: Share = 1
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
@@ -60,13 +60,17 @@ class Rope(BaseModel):
             raise ValueError(f"RoPE scaling `{self.rope_type}` needs {', '.join(sorted(missing))}")
         return self
 
-    def token_frequencies(self, head_size: int, lengths: Sequence[int]) -> Tensor:
-        """`[1, head_size / 2]`, or a row for each token where the frequencies depend on its example's length."""
+    def turned(self, head_size: int) -> int:
+        """How many of a head's channels, from the first."""
+        return int(head_size * self.partial_rotary_factor)
+
+    def token_frequencies(self, channels: int, lengths: Sequence[int]) -> Tensor:
+        """`[1, channels / 2]`, or a row for each token where the frequencies depend on its example's length."""
         if self.rope_type != "dynamic":
-            return self._static_frequencies(head_size)[None]
+            return self._static_frequencies(channels)[None]
         stretches = [self.factor * max(0, length / self.original_max_position_embeddings - 1) + 1 for length in lengths]
-        bases = [self.rope_theta * stretch ** (head_size / (head_size - 2)) for stretch in stretches]
-        by_example = torch.stack([_frequencies(base, head_size) for base in bases])
+        bases = [self.rope_theta * stretch ** (channels / (channels - 2)) for stretch in stretches]
+        by_example = torch.stack([_frequencies(base, channels) for base in bases])
         return by_example.repeat_interleave(torch.tensor(lengths), dim=0)
 
     @property
@@ -81,33 +85,33 @@ class Rope(BaseModel):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
-    def _static_frequencies(self, head_size: int) -> Tensor:
+    def _static_frequencies(self, channels: int) -> Tensor:
         """Every kind blends the plain frequencies with those slowed by `factor`."""
-        plain = _frequencies(self.rope_theta, head_size)
+        plain = _frequencies(self.rope_theta, channels)
         if self.rope_type == "default":
             return plain
         if self.rope_type == "llama3":
             turns = plain * (self.original_max_position_embeddings / math.tau)
             slowed = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
         elif self.rope_type == "yarn":
-            slowed = self._yarn_ramp(head_size)
+            slowed = self._yarn_ramp(channels)
         else:
             slowed = torch.ones_like(plain)
         return torch.lerp(plain, plain / self.factor, slowed.clamp(0, 1))
 
-    def _yarn_ramp(self, head_size: int) -> Tensor:
+    def _yarn_ramp(self, channels: int) -> Tensor:
         def channel_that_turns(times: float) -> float:
             """Within the original context."""
-            return head_size / 2 * math.log(self.original_max_position_embeddings / times / math.tau, self.rope_theta)
+            return channels / 2 * math.log(self.original_max_position_embeddings / times / math.tau, self.rope_theta)
 
         first, last = channel_that_turns(self.beta_fast), channel_that_turns(self.beta_slow)
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, head_size - 1)
-        return (torch.arange(head_size // 2) - first) / (last - first or 1e-3)
+        first, last = max(first, 0), min(last, channels - 1)
+        return (torch.arange(channels // 2) - first) / (last - first or 1e-3)
 
 
-def _frequencies(base: float, head_size: int) -> Tensor:
+def _frequencies(base: float, channels: int) -> Tensor:
     # In fp32, as published models were trained: at late positions, exact frequencies would give other angles.
-    frequencies: Tensor = 1.0 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    frequencies: Tensor = 1.0 / base ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
     return frequencies

@@ -14,6 +14,8 @@ Width = Annotated[int, Field(gt=0, le=2**17)]
 MlpWidth = Annotated[int, Field(gt=0, le=2**20)]
 Vocabulary = Annotated[int, Field(gt=0, le=2**22)]
 Positions = Annotated[int, Field(gt=0, le=2**40)]
+Share = Annotated[float, Field(gt=0, le=1)]
+ConvolutionWidth = Annotated[int, Field(gt=0, le=2**4)]
 Labels = Annotated[int, Field(le=2**16)]  # unused, but transformers names each while it opens the tokenizer
 TowerFactor = Annotated[int, Field(gt=0, le=2**6)]  # a patch's side and frames, how many merge, the MLP's ratio
 TowerWindow = Annotated[int, Field(gt=0, le=2**12)]

@@ -1,4 +1,4 @@
-"""Softmax attention with grouped KV heads, and RoPE or ALiBi. TP ranks hold whole heads."""
+"""Softmax attention with grouped KV heads, RoPE or ALiBi, and perhaps an output gate. TP ranks hold whole heads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ...parallel.device import to_device
 from ...parallel.partition import Heads, partition_heads, scaled
-from ...parallel.shards import Parameter
 from ..config.decoder import DecoderConfig, require
 from ..config.rope import Rope
 from ..micro_batch import MicroBatch
 from .alibi import alibi_attention, alibi_slopes, has_kernel, widened_head_size
 from .block import BlockKind, Context, Inner, LinearBlock, with_gradients
-from .costs import Conditions, Costs, Size, Work
-from .pointwise import rotate, rotate_backward
+from .costs import Conditions, Costs, Size, Work, total
+from .norm import Norm
+from .pointwise import gate_heads, gate_heads_backward, rotate, rotate_backward
 from .sdpa import attend
 from .tensors import BlockTensors
 
@@ -29,10 +29,12 @@ class Attention(BlockKind):
     head_size: int
     rope: Rope | None  # None for ALiBi
     mrope_section: tuple[int, ...]  # the frequencies that time, row and column each turn
+    interleaved_mrope: bool
     window: int | None  # how many keys a query sees, itself included; None for all
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool
+    gated: bool  # each head's rows of the query's projection are followed by those of its gate
 
     @classmethod
     def read(cls, config: DecoderConfig, layer: int) -> "Attention":
@@ -42,11 +44,16 @@ class Attention(BlockKind):
         slides = config.is_on(family.sliding_window) and config.layer_types[layer] == "sliding_attention"
         window = keys.sliding_window if slides else None
         require(heads % groups == 0, "num_key_value_heads must divide num_attention_heads")
+        turned, interleaved = config.rope.turned(size) if config.rope else size, family.interleaved_mrope
         require(size > 0 and size % 2 == 0, "the size of a head must be even")
+        require(turned > 0 and turned % 2 == 0, "partial_rotary_factor must give an even number of a head's channels")
         require(window is None or 0 < window < 2**63, "sliding_window must be a number of tokens")
-        require(not sections or 2 * sum(sections) == size, "mrope_section must add up to half the size of a head")
-        biases = config.is_on(family.qkv_bias), config.is_on(family.output_bias)
-        return cls(heads, groups, size, config.rope, sections, window, *biases, family.qk_norm)
+        require(
+            interleaved or not sections or 2 * sum(sections) == size,
+            "mrope_section must add up to half the size of a head",
+        )
+        switches = config.is_on(family.qkv_bias), config.is_on(family.output_bias), family.qk_norm, family.hybrid
+        return cls(heads, groups, size, config.rope, sections, interleaved, window, *switches)
 
     @property
     def max_tensor_ranks(self) -> int:
@@ -55,13 +62,15 @@ class Attention(BlockKind):
     def shard(self, tensors: BlockTensors) -> "AttentionBlock":
         names, size = tensors.names, self.head_size
         heads = partition_heads(self.query_heads, self.key_value_heads, tensors.tp, tensors.tensor_index)
-        queries = (self.query_heads * size, scaled(heads.query, size))
+        rows = size * (1 + self.gated)
+        queries = (self.query_heads * rows, scaled(heads.query, rows))
         keys = (self.key_value_heads * size, scaled(heads.key_value, size))
-        norm = tensors.plain(f"{names.attention_norm}.weight", (tensors.hidden_size,))
+        norm = tensors.norm(names.attention_norm, tensors.hidden_size)
         qkv = tensors.column([(names.query, *queries), (names.key, *keys), (names.value, *keys)], self.qkv_bias)
-        normed = (names.query_norm, names.key_norm) if self.qk_norm else ()
-        qk_norms = [tensors.plain(f"{module}.weight", (size,)) for module in normed]
-        output = tensors.row(names.attention_output, *queries, self.output_bias)
+        qk_norms = [tensors.norm(module, size) for module in (names.query_norm, names.key_norm) if self.qk_norm]
+        output = tensors.row(
+            names.attention_output, self.query_heads * size, scaled(heads.query, size), self.output_bias
+        )
         return AttentionBlock(tensors, norm, qkv, output, self, heads, qk_norms)
 
 
@@ -69,37 +78,45 @@ class Attention(BlockKind):
 class AttentionBlock(LinearBlock):
     kind: Attention
     heads: Heads
-    qk_norms: list[Parameter]  # the query's and the key's, or none
+    qk_norms: list[Norm]  # the query's and the key's, or none
 
     def inner(self, features: Tensor, context: Context) -> Inner:
         kind, query_heads, examples = self.kind, len(self.heads.query), context.batch.examples
         if kind.rope is None:
             return context.once(kind, self._alibi)(features)
         qkv = features.view(features.shape[0], -1, kind.head_size)
-        norms = [norm.data for norm in self.qk_norms]
-        settings = (norms, self.tensors.norm_epsilon, *context.once((kind.rope, kind.head_size), self._cos_and_sin))
-        rotated = rotate(qkv, query_heads, *settings)
-        inputs = (rotated[:, :query_heads], rotated[:, query_heads:], qkv[:, rotated.shape[1] :])
+        key_heads, norms = len(self.heads.key_value), [norm.gain for norm in self.qk_norms]
+        settings = (norms, self.norm.epsilon, *context.once((kind.rope, kind.head_size), self._cos_and_sin))
+        rotated = rotate(qkv, query_heads, key_heads, *settings)
+        inputs = (rotated[:, :query_heads], rotated[:, query_heads:], qkv[:, -key_heads:])
         output, back_through_attention = with_gradients(lambda q, k, v: attend(q, k, v, examples, kind.window), inputs)
+        gates = slice(1, 2 * query_heads, 2)
+
+        def gated() -> Tensor:
+            return gate_heads(output, qkv[:, gates], None, 0.0)
 
         def backward(output_grad: Tensor) -> Tensor:
-            qkv_grad, norm_grads = rotate_backward(qkv, back_through_attention(output_grad), *settings)
+            qkv_grad = torch.empty_like(qkv)
+            if kind.gated:
+                output_grad, _ = gate_heads_backward(output, qkv[:, gates], None, 0.0, output_grad, qkv_grad[:, gates])
+            norm_grads = rotate_backward(qkv, back_through_attention(output_grad), qkv_grad, *settings)
             for norm, gradient in zip(self.qk_norms, norm_grads, strict=True):
-                if norm.trains:
-                    norm.add_gradient(gradient)
+                norm.weight.add_gradient(gradient)
             return qkv_grad.flatten(1)
 
-        return Inner(output.flatten(1), backward)
+        return Inner(gated(), backward, gated) if kind.gated else Inner(output.flatten(1), backward)
 
     def inner_costs(self, conditions: Conditions) -> Costs:
         kind, heads, (value_bytes, fused, generation, _) = self.kind, self.heads, conditions
+        gates = self.last.weight.shape[1] * kind.gated
         has_own = generation is None or (fused and has_kernel(generation, value_bytes, kind.head_size))
         widened = not (kind.rope or has_own)
         size = widened_head_size(kind.head_size) if widened else kind.head_size
-        flops, moved = 2 * len(heads.query) * size, 2 * self.first.weight.shape[0]  # by the rotation
+        flops, moved = 2 * len(heads.query) * size, 2 * (self.first.weight.shape[0] - gates)  # by the rotation
         saved = (3 if self.qk_norms else 2) * (len(heads.query) + len(heads.key_value)) * size
         saved += self.last.weight.shape[1] * widened  # the output again, cut back
-        return Costs(Work(0, flops, moved, 3), Work(0, 2.5 * flops, 1.5 * moved, 3), size=Size(saved=saved))
+        costs = Costs(Work(0, flops, moved, 3), Work(0, 2.5 * flops, 1.5 * moved, 3), size=Size(saved=saved + gates))
+        return total([costs, self.gate_costs()]) if kind.gated else costs
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
         """They fit where the MLP's kept values were, unless that runs in chunks and keeps none."""
@@ -109,15 +126,23 @@ class AttentionBlock(LinearBlock):
     def _cos_and_sin(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         rope, positions = self.kind.rope, batch.positions
         assert rope is not None
+        turned = rope.turned(self.kind.head_size)
         if positions.ndim == 1:
             positions = positions[:, None]
         else:
-            sections = zip(positions.split(1, dim=1), self.kind.mrope_section, strict=True)
-            positions = torch.cat([axis.expand(-1, count) for axis, count in sections], dim=1)
-        frequencies = rope.token_frequencies(self.kind.head_size, batch.examples.lengths)
+            positions = positions[:, to_device(self._axes(turned // 2), positions.device)]
+        frequencies = rope.token_frequencies(turned, batch.examples.lengths)
         angles = (positions * to_device(frequencies, positions.device))[:, None]
         return angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
 
+    def _axes(self, frequencies: int) -> Tensor:
+        """Which of time, row and column turns each."""
+        sections = torch.tensor(self.kind.mrope_section)
+        if not self.kind.interleaved_mrope:
+            return torch.arange(3).repeat_interleave(sections)
+        rounds, axes = torch.arange(frequencies) // 3, torch.arange(frequencies) % 3
+        return axes * (rounds < sections[axes])
+
     def _alibi(self, batch: MicroBatch) -> Callable[[Tensor], Inner]:
         slopes = alibi_slopes(self.kind.query_heads)[self.heads.query.start : self.heads.query.stop]
-        return alibi_attention(slopes, self.kind.head_size, batch.positions, batch.examples, self.norm.data.dtype)
+        return alibi_attention(slopes, self.kind.head_size, batch.positions, batch.examples, self.norm.gain.dtype)

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ...parallel.shards import Parameter
 from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
 from ...parallel.tensor.sequence import TokenSplit
 from ..config.decoder import DecoderConfig
 from ..micro_batch import MicroBatch
 from .costs import Conditions, Costs, Size, Work, size_of, total
-from .pointwise import add_and_norm, norm_backward
+from .norm import Norm
 from .tensors import BlockTensors
 
 Shared = TypeVar("Shared")
@@ -98,7 +97,7 @@ class Inner(NamedTuple):
 class LinearBlock(Block):
     """A norm, a column-parallel linear layer, an inner operation on all tokens, and a row-parallel linear layer."""
 
-    norm: Parameter
+    norm: Norm
     first: ColumnLinear
     last: RowLinear
 
@@ -132,16 +131,23 @@ class LinearBlock(Block):
         costs = total([Costs(size=size_of(self.tensors.parameters)), of_norm, *linears, self.inner_costs(conditions)])
         return costs._replace(again=costs.forward.plus(matmul_work(self.last, calls=1, collectives=1), times=-1))
 
+    def gate_costs(self) -> Costs:
+        """Of an inner operation's end that multiplies values by gates, and gives its result `again`."""
+        width, kept = self.last.weight.shape[1], int(self.last.keeps_inputs)
+        size = Size(saved=kept * width, cheap=kept * width, regained=kept * width)
+        gate = Work(moved=3 * width, calls=1)
+        return Costs(gate, gate._replace(moved=4.5 * width), cheap_recompute=Work().plus(gate, kept), size=size)
+
     def _up_to_last(
         self, stream: Tensor, update: Tensor | None, context: Context, recompute_cheap: bool
     ) -> tuple[Tensor, Tensor, Callable[[Tensor | None, Tensor], Tensor]]:
-        norm, epsilon, first, last, split = self.norm, self.tensors.norm_epsilon, self.first, self.last, context.split
-        stream, normed = add_and_norm(stream, update, norm.data, epsilon)
+        norm, first, last, split = self.norm, self.first, self.last, context.split
+        stream, normed = norm.forward(stream, update)
         widened, first_hidden = first.forward(normed, split)
         features, inner_backward, features_again = self.inner(widened, context)
 
         def normed_again() -> Tensor:
-            return add_and_norm(stream, None, norm.data, epsilon)[1]
+            return norm.forward(stream)[1]
 
         first_input = _for_later(normed, first.keeps_inputs, normed_again if recompute_cheap else None)
         last_input = _for_later(features, last.keeps_inputs, features_again if recompute_cheap else None)
@@ -149,7 +155,7 @@ class LinearBlock(Block):
         def backward(last_hidden: Tensor | None, stream_grad: Tensor) -> Tensor:
             gradient = inner_backward(last.backward(stream_grad, last_input(), last_hidden, split))
             gradient = first.backward(gradient, first_input(), first_hidden, split)
-            return back_through_norm(stream, norm, epsilon, gradient, stream_grad)
+            return norm.backward(stream, gradient, stream_grad)
 
         return stream, features, backward
 
@@ -166,15 +172,6 @@ def with_gradients(
             return torch.autograd.grad(output, leaves, output_grad.view_as(output))
 
     return output.detach(), backward
-
-
-def back_through_norm(
-    stream: Tensor, norm: Parameter, epsilon: float, normed_grad: Tensor, stream_grad: Tensor | None
-) -> Tensor:
-    gradient, weight_grad = norm_backward(stream, norm.data, epsilon, normed_grad, stream_grad, norm.trains)
-    if weight_grad is not None:
-        norm.add_gradient(weight_grad)
-    return gradient
 
 
 def matmul_work(linear: Linear, calls: int, collectives: int = 0) -> Work:

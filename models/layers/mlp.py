@@ -14,9 +14,9 @@ from ...parallel.partition import chunk_length, partition_aligned
 from ...parallel.tensor.linear import Linear
 from ...parallel.tensor.sequence import TokenSplit
 from ..config.decoder import DecoderConfig, require
-from .block import Backward, BlockKind, Context, Inner, LinearBlock, back_through_norm, matmul_work
-from .costs import Conditions, Costs, Size, Work
-from .pointwise import add_and_norm, swiglu, swiglu_backward
+from .block import Backward, BlockKind, Context, Inner, LinearBlock, matmul_work
+from .costs import Conditions, Costs, Size, total
+from .pointwise import swiglu, swiglu_backward
 from .tensors import BlockTensors
 
 # Values of gate and up that exist at once. Unfused operations make several copies in fp32.
@@ -41,7 +41,7 @@ class Mlp(BlockKind):
 
     def shard(self, tensors: BlockTensors) -> "MlpBlock":
         names, own = tensors.names, (self.mlp_size, partition_aligned(self.mlp_size, tensors.tp, tensors.tensor_index))
-        norm = tensors.plain(f"{names.mlp_norm}.weight", (tensors.hidden_size,))
+        norm = tensors.norm(names.mlp_norm, tensors.hidden_size)
         gate_up = tensors.column([(names.gate, *own), (names.up, *own)], self.mlp_bias)
         return MlpBlock(tensors, norm, gate_up, tensors.row(names.down, *own, self.mlp_bias))
 
@@ -58,7 +58,7 @@ class MlpBlock(LinearBlock):
     ) -> tuple[Tensor, Tensor, Backward]:
         if not context.mlp_chunk_tokens:
             return super().forward(stream, update, context, recompute_cheap)
-        stream, normed = add_and_norm(stream, update, self.norm.data, self.tensors.norm_epsilon)
+        stream, normed = self.norm.forward(stream, update)
         inputs = context.split.gather(normed).wait()
         output = torch.empty_like(inputs)
         for rows, chunk in context.split.chunks(context.mlp_chunk_tokens):
@@ -74,16 +74,12 @@ class MlpBlock(LinearBlock):
         stream = stream if update is None else stream + update
 
         def backward(stream_grad: Tensor) -> Tensor:
-            normed_grad = self._back_through_chunks(stream, stream_grad, context)
-            return back_through_norm(stream, self.norm, self.tensors.norm_epsilon, normed_grad, stream_grad)
+            return self.norm.backward(stream, self._back_through_chunks(stream, stream_grad, context), stream_grad)
 
         return backward
 
     def inner_costs(self, conditions: Conditions) -> Costs:
-        width, kept = self.last.weight.shape[1], int(self.last.keeps_inputs)
-        size = Size(saved=(2 + kept) * width, cheap=kept * width, regained=kept * width)
-        gate = Work(moved=3 * width, calls=1)
-        return Costs(gate, gate._replace(moved=4.5 * width), cheap_recompute=Work().plus(gate, kept), size=size)
+        return total([self.gate_costs(), Costs(size=Size(saved=self.first.weight.shape[0]))])
 
     def costs(self, conditions: Conditions) -> Costs:
         costs, share = super().costs(conditions), self.tensors.hidden_size / self.tensors.tp
@@ -106,7 +102,7 @@ class MlpBlock(LinearBlock):
 
     def _back_through_chunks(self, stream: Tensor, stream_grad: Tensor, context: Context) -> Tensor:
         first, last, split = self.first, self.last, context.split
-        gathering = split.gather(add_and_norm(stream, None, self.norm.data, self.tensors.norm_epsilon)[1])
+        gathering = split.gather(self.norm.forward(stream)[1])
         output_grad, inputs = split.overlap(split.gather(stream_grad)), gathering.wait()
         input_grad, bias_grads = torch.empty_like(inputs), list[Tensor]()
         for rows, chunk in split.chunks(context.mlp_chunk_tokens):

@@ -27,28 +27,62 @@ def norm_backward(
 
 
 @fused("rotation")
-def rotate(qkv: Tensor, query_heads: int, norms: Sequence[Tensor], epsilon: float, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(
+    qkv: Tensor, query_heads: int, key_heads: int, norms: Sequence[Tensor], epsilon: float, cos: Tensor, sin: Tensor
+) -> Tensor:
     """The query's heads and then the key's, of a contiguous `[tokens, all heads, head size]`.
 
-    Without `norms`, whose gradients would need the old values, they are rotated in place.
+    Without `norms`, whose gradients would need the old values, they are rotated in place. With them, a gate may follow
+    each of the query's heads.
     """
-    heads = qkv[:, : (qkv.shape[1] + query_heads) // 2]
     if not norms:
-        return heads.copy_(_rotated(heads, cos, sin))
-    parts = zip(heads.tensor_split([query_heads], 1), norms, strict=True)
+        return qkv[:, :-key_heads].copy_(_rotated(qkv[:, :-key_heads], cos, sin))
+    parts = zip(_split_heads(qkv, query_heads, key_heads), norms, strict=False)
     return _rotated(torch.cat([_unit(part, epsilon)[0] * norm for part, norm in parts], 1), cos, sin).to(qkv.dtype)
 
 
 @fused("rotation")
 def rotate_backward(
-    qkv: Tensor, grads: Sequence[Tensor], norms: Sequence[Tensor], epsilon: float, cos: Tensor, sin: Tensor
-) -> tuple[Tensor, Sequence[Tensor]]:
-    """From the gradients of query, key and value, those of `qkv` and of the norms."""
+    qkv: Tensor,
+    grads: Sequence[Tensor],
+    qkv_grad: Tensor,
+    norms: Sequence[Tensor],
+    epsilon: float,
+    cos: Tensor,
+    sin: Tensor,
+) -> Sequence[Tensor]:
+    """From the gradients of query, key and value, fills their part of `qkv_grad`, and gives those of the norms."""
+    heads = grads[0].shape[1], grads[1].shape[1]
     parts, norm_grads = [_rotated(grad, cos, -sin) for grad in grads[:2]], []
-    for index, (source, norm) in enumerate(zip(qkv.split([grad.shape[1] for grad in grads], 1), norms, strict=False)):
+    for index, (source, norm) in enumerate(zip(_split_heads(qkv, *heads), norms, strict=False)):
         parts[index], norm_grad = _back_through_norm(source, norm, epsilon, parts[index])
         norm_grads.append(norm_grad)
-    return torch.cat([part.to(qkv.dtype) for part in (*parts, grads[2])], 1), norm_grads
+    for target, part in zip(_split_heads(qkv_grad, *heads), (*parts, grads[2]), strict=True):
+        target.copy_(part)
+    return norm_grads
+
+
+@fused("output_gate")
+def gate_heads(heads: Tensor, gates: Tensor, norm: Tensor | None, epsilon: float) -> Tensor:
+    """Attention's output times the gates' sigmoid or, with a `norm`, DeltaNet's normed output times their SiLU."""
+    if norm is None:
+        return (heads * gates.float().sigmoid()).to(heads.dtype).flatten(1)
+    return (_unit(heads, epsilon)[0] * norm * F.silu(gates.float())).to(heads.dtype).flatten(1)
+
+
+@fused("output_gate")
+def gate_heads_backward(
+    heads: Tensor, gates: Tensor, norm: Tensor | None, epsilon: float, output_grad: Tensor, gates_grad: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Fills `gates_grad`, and gives the gradients of the heads and of the norm."""
+    gates, sigmoid = gates.float(), gates.float().sigmoid()
+    common = output_grad.view_as(heads) * sigmoid
+    if norm is None:
+        gates_grad.copy_(common * heads * (1 - sigmoid))
+        return common.to(heads.dtype), None
+    gates_grad.copy_(common * _unit(heads, epsilon)[0] * norm * (1 + gates * (1 - sigmoid)))
+    gradient, norm_grad = _back_through_norm(heads, norm, epsilon, common * gates)
+    return gradient.to(heads.dtype), norm_grad
 
 
 @fused("swiglu")
@@ -79,6 +113,12 @@ def _back_through_norm(x: Tensor, weight: Tensor, epsilon: float, output_grad: T
     return gradient, (output_grad * unit).flatten(0, -2).sum(0)
 
 
+def _split_heads(qkv: Tensor, query_heads: int, key_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    queries, key, value = qkv.split([qkv.shape[1] - 2 * key_heads, key_heads, key_heads], 1)
+    return queries[:, :: queries.shape[1] // query_heads], key, value
+
+
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    """Channels past twice the number of angles stay as they are."""
+    first, second, rest = x.float().tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -2,11 +2,13 @@
 
 from .attention import Attention
 from .block import BlockKind
+from .deltanet import DeltaNet
 from .mlp import Mlp
 
 MIXERS: dict[str, type[BlockKind]] = {  # by the `layer_types` of config.json
     "full_attention": Attention,
     "sliding_attention": Attention,
+    "linear_attention": DeltaNet,
 }
 FEED_FORWARDS: dict[str, type[BlockKind]] = {  # by a family's `feed_forward`
     "dense": Mlp,

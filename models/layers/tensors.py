@@ -9,6 +9,7 @@ from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
 from ...parallel.tensor.quantised import QuantisedParameter
 from ..config.families import TensorNames
 from ..tuning import Tuning, adapter_for
+from .norm import Norm
 
 Projection = tuple[str, int, range]  # a module, its number of rows, and those that this rank holds
 
@@ -24,16 +25,24 @@ class BlockTensors:
     layer: int
     hidden_size: int
     norm_epsilon: float
+    zero_centred_norms: bool
     tp: int
     tensor_index: int
     tuning: Tuning
     parameters: list[Parameter] = field(default_factory=list)
     linears: list[Linear] = field(default_factory=list)
 
-    def plain(self, name: str, shape: tuple[int, ...], *box: range | None) -> Parameter:
-        """A tensor that is no linear layer's, such as a norm's weight. `box` is this rank's rows, and columns."""
-        self.parameters.append(Parameter((self._piece(name, shape, *box),)))
+    def plain(self, name: str, shape: tuple[int, ...], *rows: range) -> Parameter:
+        """A tensor that is no linear layer's or norm's. This rank holds these runs of its rows, or all."""
+        pieces = (self._piece(name, shape, own) for own in rows or [range(shape[0])])
+        self.parameters.append(Parameter(tuple(pieces)))
         return self.parameters[-1]
+
+    def norm(self, module: str, size: int) -> Norm:
+        """Of the family's kind."""
+        norm = Norm.of(self._piece(f"{module}.weight", (size,)), self.norm_epsilon, self.zero_centred_norms)
+        self.parameters.append(norm.weight)
+        return norm
 
     def column(self, projections: Sequence[Projection], bias: bool) -> ColumnLinear:
         """Projections of the hidden state, fused into one matmul."""

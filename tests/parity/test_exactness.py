@@ -20,7 +20,7 @@ def check(folder, steps, setup):
 
 
 @pytest.mark.parametrize("layout", [(1, 1, 1), (2, 1, 1), (1, 3, 1), (1, 1, 2), (4, 2, 1), (2, 2, 2)], ids=str)
-@pytest.mark.parametrize("kind", ["llama", "qwen2-tied", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2-tied", "qwen3", "qwen3_5"])
 def test_every_family_in_every_layout(tiny_model, kind, layout):
     check(tiny_model(kind), random_steps(LENGTHS, VOCABULARY), Setup(layout))
 
@@ -80,7 +80,7 @@ def test_grouping_does_not_weigh_short_answers_differently(tiny_model, setup):
     check(tiny_model("llama"), [[with_answer(length) for length in (1, 5, 50, 200, 0)] for _ in range(3)], setup)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2-window", "alibi"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2-window", "alibi", "qwen3_5"])
 def test_an_example_does_not_see_its_neighbours(tiny_model, kind):
     folder, family = (GOLDEN / "baichuan2-13b", "baichuan2") if kind == "alibi" else (tiny_model(kind), None)
     check_neighbours_are_unseen(folder, [12, 30, 7], Setup(family=family))

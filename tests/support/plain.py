@@ -9,6 +9,16 @@ from .engine import ADAM, LEARNING_RATE, MAX_GRAD_NORM, Trace
 
 VOCABULARY = 259  # divides by no number of ranks that the tests use
 _TINY = {"vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 4}
+HYBRID = {
+    "head_dim": 16,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 5,
+    "linear_num_value_heads": 10,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    # DeltaNet's norm meets outputs near zero in so small a model. With 1e-6, AdamW's steps would amplify rounding.
+    "rms_norm_eps": 1e-3,
+}
 MODELS = {
     "llama": {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 3},
     "llama-mha": {"model_type": "llama", "num_attention_heads": 6, "num_hidden_layers": 7},
@@ -36,6 +46,7 @@ MODELS = {
         "max_window_layers": 2,
     },
     "qwen3": {"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+    "qwen3_5": {"model_type": "qwen3_5_text", "num_attention_heads": 6, "num_key_value_heads": 2, **HYBRID},
 }
 
 
@@ -45,7 +56,7 @@ def save_model(folder, kind, deviation=0.1, **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{**_TINY, **MODELS[kind], **changes}))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(float("norm" in name), deviation)
+            parameter.normal_(float("norm" in name and bool(parameter.any())), deviation)  # some multiply by 1 + weight
     model.save_pretrained(folder)
     return folder
 
@@ -61,7 +72,7 @@ def plain_trace(folder, steps, device="cpu", dtype=torch.float32, load=load_mode
     model = load(folder, dtype).to(device).train()
     z_loss_weight = getattr(model.config, "z_loss_weight", 0)
     named = {_plain_name(name): value for name, value in model.named_parameters() if value.requires_grad}
-    undecayed = [name for name, value in named.items() if value.ndim == 1]
+    undecayed = [name for name, value in named.items() if value.ndim == 1 and "A_log" not in name]
     groups = [
         {"params": [value for name, value in named.items() if name not in undecayed]},
         {"params": [named[name] for name in undecayed], "weight_decay": 0.0},

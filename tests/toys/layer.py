@@ -25,7 +25,7 @@ class RunningMean(BlockKind):
 
     def shard(self, tensors):
         own = partition(self.width, tensors.tp, tensors.tensor_index)
-        norm = tensors.plain("input_layernorm.weight", (tensors.hidden_size,))
+        norm = tensors.norm("input_layernorm", tensors.hidden_size)
         first = tensors.column([("self_attn.in_proj", self.width, own)], bias=False)
         scales = tensors.plain("self_attn.scales", (self.width,), own)  # split
         gain = tensors.plain("self_attn.gain", (1,))  # copied
@@ -47,8 +47,7 @@ class RunningMeanBlock(LinearBlock):
         def backward(output_grad):
             features_grad, *own_grads = back(output_grad)
             for parameter, gradient in zip(self.own, own_grads, strict=True):
-                if parameter.trains:
-                    parameter.add_gradient(gradient)
+                parameter.add_gradient(gradient)
             return features_grad
 
         return Inner(output, backward)

@@ -13,10 +13,10 @@ class Momentum(Optimizer):
     adam_beta1: float
     weight_decay: float
 
-    def updater(self, operands, matrices, offloaded):
+    def updater(self, operands, decayed, offloaded):
         def update(number, learning_rate, divisor):
             for master, grad, (momentum,), _ in operands:
-                momentum.mul_(self.adam_beta1).add_(grad / divisor + master * self.weight_decay * matrices)
+                momentum.mul_(self.adam_beta1).add_(grad / divisor + master * self.weight_decay * decayed)
                 master.sub_(momentum, alpha=learning_rate)
             round_masters(operands)
 

@@ -91,24 +91,27 @@ def test_swiglu(dtype, width):
 
 
 @every_dtype
-@pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("queries", "keys", "size"), [(28, 4, 128), (3, 3, 6), (1, 1, 64)])
-def test_rotation(dtype, normed, queries, keys, size):
-    qkv, angles = random(dtype, TOKENS, queries + 2 * keys, size), 9 * random(torch.float32, TOKENS, 1, size // 2)
-    norms = [random(dtype, size) for _ in range(2 * normed)]
+@pytest.mark.parametrize(("normed", "step"), [(False, 1), (True, 1), (True, 2)], ids=["plain", "normed", "gated"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "turned"), [(28, 4, 128, 128), (3, 3, 6, 6), (1, 1, 256, 64), (3, 1, 10, 4)]
+)
+def test_rotation(dtype, normed, step, queries, keys, size, turned):
+    qkv = random(dtype, TOKENS, queries * step + 2 * keys, size)
+    angles, norms = 9 * random(torch.float32, TOKENS, 1, turned // 2), [random(dtype, size) for _ in range(2 * normed)]
     grads = [random(dtype, TOKENS, heads, size) for heads in (queries, keys, keys)]
     x, *gains = exact(qkv.clone(), *norms)
-    query, key, value = x.split([queries, keys, keys], 1)
+    query, key, value = x.split([queries * step, keys, keys], 1)
+    query = query[:, ::step]
     if normed:
         query, key = (F.rms_norm(part, [size], gain, EPSILON) for part, gain in zip((query, key), gains, strict=True))
-    both, turns = torch.cat([query, key], 1), angles.double().repeat(1, 1, 2)
-    expected = both * turns.cos() + rotate_half(both) * turns.sin()
+    (both, rest), turns = torch.cat([query, key], 1).tensor_split([turned], 2), angles.double().repeat(1, 1, 2)
+    expected = torch.cat([both * turns.cos() + rotate_half(both) * turns.sin(), rest], 2)
     torch.cat([expected, value], 1).backward(torch.cat(grads, 1).double())
 
-    settings = (norms, EPSILON, angles.cos(), angles.sin())
-    assert_rounded_once(rotation.rotate(qkv, queries, *settings), expected)
+    settings, qkv_grad = (norms, EPSILON, angles.cos(), angles.sin()), torch.zeros_like(qkv)
+    assert_rounded_once(rotation.rotate(qkv, queries, keys, *settings), expected)
     assert torch.equal(qkv[:, -keys:].double(), value)
-    qkv_grad, norm_grads = rotation.rotate_backward(qkv, grads, *settings)
+    norm_grads = rotation.rotate_backward(qkv, grads, qkv_grad, *settings)
     for ours, leaf in zip([qkv_grad, *norm_grads], [x, *gains], strict=True):
         assert_rounded_once(ours, leaf.grad)
 

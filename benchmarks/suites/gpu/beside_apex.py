@@ -46,7 +46,7 @@ def time_updates() -> list[float]:
         Operands.of(rand_like(slab.grad), slab.grad, rand_like(slab.grad), rand_like(slab.grad), slab.data)
         for slab in slabs
     ]
-    updates = [optimizer.updater(states, matrices=True, offloaded=False) for optimizer in (AdamW(), ApexAdamW())]
+    updates = [optimizer.updater(states, decayed=True, offloaded=False) for optimizer in (AdamW(), ApexAdamW())]
     return [milliseconds(lambda update=update: update(1, job.LEARNING_RATE, 1.01)) for update in updates]  # type: ignore[misc]
 
 

@@ -1,0 +1,141 @@
+"""Gated DeltaNet, the linear attention of Qwen3.5. TP ranks hold whole key heads, each with its value heads."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel
+from torch import Tensor
+
+from ...parallel.partition import partition, scaled
+from ...parallel.shards import Parameter
+from ..config.decoder import DecoderConfig, require
+from ..config.sizes import ConvolutionWidth, Heads, HeadSize
+from .block import BlockKind, Context, Inner, LinearBlock, with_gradients
+from .convolution import convolve, convolve_backward
+from .costs import Conditions, Costs, Size, Work, total
+from .delta_rule import CHUNK, Chunks, delta_rule
+from .pointwise import gate_heads, gate_heads_backward
+from .tensors import BlockTensors
+
+MODULE = "linear_attn"
+
+
+class _Keys(BaseModel):
+    linear_num_key_heads: Heads = 16
+    linear_num_value_heads: Heads = 32
+    linear_key_head_dim: HeadSize = 128
+    linear_value_head_dim: HeadSize = 128
+    linear_conv_kernel_dim: ConvolutionWidth = 4
+
+
+@dataclass(frozen=True)
+class DeltaNet(BlockKind):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution_width: int
+
+    @classmethod
+    def read(cls, config: DecoderConfig, layer: int) -> "DeltaNet":
+        require(config.family.hybrid, "this model_type has no `linear_attention` layers")
+        kind = cls(*_Keys.model_validate(config.keys.model_extra).model_dump().values())
+        require(kind.value_heads % kind.key_heads == 0, "linear_num_key_heads must divide linear_num_value_heads")
+        return kind
+
+    @property
+    def max_tensor_ranks(self) -> int:
+        return self.key_heads
+
+    def shard(self, tensors: BlockTensors) -> "DeltaNetBlock":
+        key_heads = partition(self.key_heads, tensors.tp, tensors.tensor_index)
+        heads, all_heads = scaled(key_heads, self.value_heads // self.key_heads), range(self.value_heads)
+        keys = (self.key_heads * self.key_size, scaled(key_heads, self.key_size))
+        values = (self.value_heads * self.value_size, scaled(heads, self.value_size))
+        projections = [(f"{MODULE}.in_proj_qkv", *part) for part in (keys, keys, values)]
+        projections.append((f"{MODULE}.in_proj_z", *values))
+        # Every rank has all rows of these two. Its own few would give the matmul a width that fast kernels refuse.
+        projections += [(f"{MODULE}.in_proj_{name}", self.value_heads, all_heads) for name in "ba"]
+
+        norm = tensors.norm(tensors.names.attention_norm, tensors.hidden_size)
+        first = tensors.column(projections, bias=False)
+        qkv = first.weight.pieces[:3]
+        taps_shape = (qkv[0].whole_shape[0], 1, self.convolution_width)
+        taps = tensors.plain(f"{MODULE}.conv1d.weight", taps_shape, *(piece.rows for piece in qkv))
+        log_rates, step_bias = (
+            tensors.plain(f"{MODULE}.{name}", (self.value_heads,), heads) for name in ("A_log", "dt_bias")
+        )
+        log_rates.initial, log_rates.decayed_vector = _initial_log_rates, True  # both as in transformers
+        head_norm = tensors.plain(f"{MODULE}.norm.weight", (self.value_size,))
+        last = tensors.row(f"{MODULE}.out_proj", *values, bias=False)
+        return DeltaNetBlock(
+            tensors, norm, first, last, self, len(key_heads), heads, taps, log_rates, step_bias, head_norm
+        )
+
+
+@dataclass
+class DeltaNetBlock(LinearBlock):
+    kind: DeltaNet
+    key_heads: int
+    heads: range  # of values
+    taps: Parameter
+    log_rates: Parameter
+    step_bias: Parameter
+    head_norm: Parameter  # it multiplies by its weight, whatever the family's other norms do
+
+    def inner(self, features: Tensor, context: Context) -> Inner:
+        chunks, (qkv, gates, controls) = context.once(Chunks, Chunks.of), self._parts(features)
+        convolution = (qkv, self.taps.data, chunks.places, self.key_heads, self.kind.key_size)
+        query, key, value = convolve(*convolution)
+        rates, back_to_controls = with_gradients(
+            _rates, (controls, self.log_rates.data.float(), self.step_bias.data.float())
+        )
+        output, back_through_rule = delta_rule(query, key, value.unflatten(1, (len(self.heads), -1)), rates, chunks)
+        gating = (output, gates, self.head_norm.data, self.norm.epsilon)
+
+        def backward(output_grad: Tensor) -> Tensor:
+            features_grad = torch.empty_like(features)
+            features_grad[:, -2 * self.kind.value_heads :] = 0  # the other ranks' controls
+            qkv_grad, gates_grad, controls_grad = self._parts(features_grad)
+            output_grad, norm_grad = gate_heads_backward(*gating, output_grad, gates_grad)
+            *grads, rates_grad = back_through_rule(output_grad)
+            own_controls_grad, log_rates_grad, step_bias_grad = back_to_controls(rates_grad)
+            controls_grad.copy_(own_controls_grad)
+            assert norm_grad is not None
+            self.head_norm.add_gradient(norm_grad)
+            self.step_bias.add_gradient(step_bias_grad)
+            self.log_rates.add_gradient(log_rates_grad)
+            self.taps.add_gradient(convolve_backward(*convolution, grads, qkv_grad))
+            return features_grad
+
+        return Inner(gate_heads(*gating), backward, lambda: gate_heads(*gating))
+
+    def inner_costs(self, conditions: Conditions) -> Costs:
+        channels, width = self.taps.shape[0], self.last.weight.shape[1]
+        saved = self.first.weight.shape[0] + channels + width + CHUNK * len(self.heads)
+        forward, backward = (
+            Work(moved=2 * channels + 20 * width, calls=14),
+            Work(moved=5 * channels + 50 * width, calls=28),
+        )
+        return total([Costs(forward, backward, size=Size(saved=saved)), self.gate_costs()])
+
+    def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
+        return tokens * 12 * self.last.weight.shape[1] * conditions.working_bytes
+
+    def _parts(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What the convolution takes, the output's gates by head, and this rank's `[tokens, b and a, heads]`."""
+        widths = [self.taps.shape[0], self.last.weight.shape[1], 2 * self.kind.value_heads]
+        qkv, gates, controls = features.split(widths, 1)
+        own = controls.unflatten(1, (2, -1))[..., self.heads.start : self.heads.stop]
+        return qkv, gates.unflatten(1, (len(self.heads), -1)), own
+
+
+def _rates(controls: Tensor, log_rates: Tensor, step_bias: Tensor) -> Tensor:
+    """`[2, tokens, heads]` in fp32: how strongly a token writes, and the logarithm of the state's decay."""
+    write, step = controls.float().unbind(1)
+    return torch.stack([write.sigmoid(), -log_rates.exp() * F.softplus(step + step_bias)])
+
+
+def _initial_log_rates(draws: Tensor) -> Tensor:
+    return (0.01 + 15.99 * draws).log()

@@ -13,7 +13,7 @@ from ..checkpoints_tools.stored_model import StoredModel, open_stored_model, war
 from ..checkpoints_tools.weights import dtype_name, dtype_named
 from ..corpus.text.jinja_format import own_template, own_templates
 from ..corpus.text.saved_template import keys_of
-from ..corpus.text.saved_tokenizer import stopping_as, template_files
+from ..corpus.text.saved_tokenizer import class_correction, stopping_as, template_files
 from ..corpus.text.tokenizer_kinds import tokenizer_files
 from ..runtime.display import Display
 from ..training.config.method_keys import ExportSettings
@@ -75,4 +75,4 @@ def _companions(
             files.pop(TEMPLATE_FILE, None)  # it would win over one in the adapter's tokenizer_config.json
         files |= {name: content for name, content in read_companions(adapter.folder).items() if name != CONFIG}
         files |= stopping_as(folder, adapter.folder)
-    return files
+    return files | class_correction(files)

@@ -52,7 +52,9 @@ class ChatEncoder:
         self._settings, self._folder, self._vocabulary_size = settings, model_folder, vocabulary_size
         self._tokenizer = open_tokenizer(model_folder)
         self._markers = processor.markers(self._tokenizer) if processor else {}
-        options = ChatOptions(settings.default_system, settings.enable_thinking, settings.forgets_thoughts)
+        options = ChatOptions(
+            settings.default_system, settings.enable_thinking, settings.forgets_thoughts, settings.preserve_thinking
+        )
         self._format = choose_format(model_folder, self._tokenizer, settings.template, options)
         require_embedding(self._format.stop_token[1], vocabulary_size, model_folder)
         self._labeller = Labeller(
@@ -70,6 +72,11 @@ class ChatEncoder:
         facts.notices.append(f"Template: {chat.description}. An answer ends with {chat.stop_token[0]}.")
         if chat.thinks:
             facts.notices.append(f"Thinking: {_THINKING[chat.options.enable_thinking]}.")
+        if chat.thinks_only_if_asked:
+            facts.notices.append(
+                "That template thinks only if passed `enable_thinking=True`. For an output that thinks by default, "
+                "set `enable_thinking: null`."
+            )
         if not own and self._settings.template is None:
             facts.notices.append(
                 "Warning: the model has no chat template, so prompts and answers are joined with nothing between "

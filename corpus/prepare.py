@@ -178,7 +178,7 @@ def _template_of_saved(settings: CorpusSettings, model_folder: Path, vocabulary_
         return facts.model_dump()
 
     options = ["template", settings.template, settings.default_system, vocabulary_size]
-    options += [settings.enable_thinking, settings.forgets_thoughts]
+    options += [settings.enable_thinking, settings.forgets_thoughts, settings.preserve_thinking]
     return Facts.model_validate(cached_folder(describing_files(model_folder), options, describe)[1])
 
 

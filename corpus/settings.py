@@ -123,7 +123,7 @@ class CorpusSettings(HubKeys):
     enable_thinking: Thinking = True
     """False removes [thinking](templates.md#thinking) from the answers. Null, unlike no key, learns it where it is"""
     preserve_thinking: bool = False
-    """For `qwen3` and `deepseekr1`: earlier answers keep their thinking under `mask_history` and in `dpo`"""
+    """Earlier answers keep their thinking under `mask_history`, in `dpo`, and in Qwen3.6's own template"""
     tokenized_path: Text | None = None
     """A folder of [tokenised data](data.md#tokenized_path): loaded if it holds any, and otherwise written"""
     preprocessing_batch_size: PositiveInt = 1000

@@ -20,7 +20,7 @@ from ...models.media import Medium
 from ..datasets.row_counts import Facts
 from ..rows.example import Example, Ids
 
-CACHE_VERSION = 8  # raise it whenever the same input would give other files
+CACHE_VERSION = 9  # raise it whenever the same input would give other files
 
 _ARRAYS = ("ids", "labels", "offsets", "row_starts", "media", "media_offsets")
 _DROPPED = "dropped-rows.txt"

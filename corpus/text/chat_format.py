@@ -21,6 +21,7 @@ class ChatOptions:
     default_system: str | None = None
     enable_thinking: bool | None = True  # None: each answer thinks if it has thinking
     forgets_thoughts: bool = False  # those before the first answer that is trained
+    preserve_thinking: bool = False  # asks a model's own template to keep those that it would remove
 
 
 class ChatFormat(ABC):
@@ -31,6 +32,7 @@ class ChatFormat(ABC):
     stop_token: tuple[str, int]
     efficient_eos = False
     drops_thoughts = False  # even from the last answer
+    thinks_only_if_asked = False
 
     @abstractmethod
     def parts(self, conversation: Conversation) -> list[Segments]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ...checkpoints_tools.hf_folder import PROCESSORS_TEMPLATE_FILE, TOKENIZER_CONFIG, jinja_templates
@@ -52,9 +53,12 @@ class JinjaFormat(ChatFormat):
         self.default_system = options.default_system or ""
         self.thinks = not options.enable_thinking or any("enable_thinking" in source for source in templates.values())
         self._markups = functools.cache(self._new_markup)
-        usual = self.markup(name_for(templates, has_tools="default" not in templates))
+        name = name_for(templates, has_tools="default" not in templates)
+        usual = self.markup(name)
         self.stop_token = usual.stop, tokenizer.special_ids[usual.stop]
         self.drops_thoughts = usual.drops_thoughts and options.enable_thinking is not False
+        with suppress(RenderError):  # a template may refuse to be asked
+            self.thinks_only_if_asked = bool(options.enable_thinking) and usual.leads != self._markups(name, True).leads
 
     def markup(self, name: str, thinks: bool = True) -> JinjaMarkup:
         """For a conversation with thinking, or one without: `enable_thinking: null` tells them apart."""
@@ -82,7 +86,9 @@ class JinjaFormat(ChatFormat):
     def _new_markup(self, name: str, enable_thinking: bool | None) -> JinjaMarkup:
         if name not in self.templates:
             raise RenderError(f"none is named `{name}`, only {', '.join(map(str, self.templates))}")
-        return JinjaMarkup(self.templates[name], self._tokenizer, enable_thinking, needs_tools=name == "tool_use")
+        switches = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        switches |= {"preserve_thinking": True} if self.options.preserve_thinking else {}
+        return JinjaMarkup(self.templates[name], self._tokenizer, switches, needs_tools=name == "tool_use")
 
     def _adapted(self, conversation: Conversation, markup: JinjaMarkup) -> Conversation:
         """`saved_template.own_jinja` does the same in Jinja."""

@@ -16,17 +16,18 @@ from .jinja import RenderError, render
 from .tokenizer_kinds import Tokenizer
 
 _MARK, _PROBE = "\ufdd0", "\ufdd1"  # Unicode keeps them for a program's own use
+# Qwen's templates take a user's message that ends with this tag for a tool's reply, so a mark must not follow it.
+_REPLY_END = "</tool_response>"
 _PLAIN_TURN = Turn(("Question",), False, "Answer")
 _CALLING_TURN = _PLAIN_TURN._replace(calls=({"type": "function", "function": {"name": "called", "arguments": {}}},))
 _TOOL = {"type": "function", "function": {"name": "listed", "description": "", "parameters": {"properties": {}}}}
 
 
 class JinjaMarkup:
-    def __init__(self, source: str, tokenizer: Tokenizer, enable_thinking: bool | None, needs_tools: bool) -> None:
-        """`enable_thinking` is passed to the template unless it is None. The one named tool_use `needs_tools`."""
+    def __init__(self, source: str, tokenizer: Tokenizer, switches: dict[str, bool], needs_tools: bool) -> None:
+        """The `switches` are passed to the template. The one named tool_use `needs_tools`."""
         self._source, self.needs_tools = source, needs_tools
-        switch = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
-        self._variables = {**tokenizer.named_tokens, **switch}
+        self._variables = {**tokenizer.named_tokens, **switches}
         closing = self._render(self._chat(_PLAIN_TURN._replace(answer=_PROBE))).partition(_PROBE)[2]
         if not (found := [token for token in tokenizer.special_ids if token.strip() and token in closing]):
             raise RenderError("it puts no special token after an answer, so the model could not learn to stop")
@@ -89,7 +90,8 @@ class JinjaMarkup:
         return all(text in rendered for text in texts)
 
     def _render(self, conversation: Conversation, marked: bool = False) -> str:
-        return self._render_messages(messages_of(conversation, marked), conversation.tools or None, prompting=False)
+        text = self._render_messages(messages_of(conversation, marked), conversation.tools or None, prompting=False)
+        return text.replace(_MARK * 2 + _REPLY_END, _REPLY_END + _MARK)
 
     def _render_messages(self, messages: list[Json], tools: list[Json] | None, prompting: bool) -> str:
         chat = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompting}
@@ -101,15 +103,20 @@ def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
+def _marked(prompt: str) -> str:
+    """Before trailing whitespace, which the template may trim. A double mark is moved past its tag once rendered."""
+    text = prompt.rstrip()
+    marked = text.removesuffix(_REPLY_END) + _MARK * 2 + _REPLY_END if text.endswith(_REPLY_END) else text + _MARK
+    return marked + prompt[len(text) :]
+
+
 def messages_of(conversation: Conversation, marked: bool = False) -> list[Json]:
     """As `apply_chat_template` hands them to a template."""
     messages: list[Json] = [{"role": "system", "content": conversation.system}] if conversation.system else []
     for turn in conversation.turns:
         messages += [{"role": "tool" if turn.from_tools else "user", "content": text} for text in turn.prompts]
-        if marked:  # before trailing whitespace, which the template may trim
-            text = turn.prompts[-1]
-            end = len(text.rstrip())
-            messages[-1]["content"] = text[:end] + _MARK + text[end:]
+        if marked:
+            messages[-1]["content"] = _marked(turn.prompts[-1])
         messages.append({"role": "assistant", "content": turn.answer})
         if turn.thought:
             messages[-1] |= {"reasoning_content": turn.thought.text, "thinking": turn.thought.text}

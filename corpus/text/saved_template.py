@@ -38,8 +38,8 @@ _PARTS_AS_TEXT = """\
 {%- endfor %}
 {%- set messages = joined.messages %}
 """
-_THINKING_SWITCH = """\
-{{%- set enable_thinking = enable_thinking if enable_thinking is boolean else {default} %}}
+_SWITCH = """\
+{{%- set {name} = {name} if {name} is boolean else {default} %}}
 """
 _WITHOUT_BLOCKS = """\
 {%- macro without_blocks(answer) %}
@@ -199,6 +199,8 @@ def own_jinja(chat: JinjaFormat, name: str, with_tools: bool) -> str:
         steps.append(_DEFAULT_SYSTEM.format(text=literal(chat.default_system)))
     if not thinking:
         steps.append(_switch(chat))
+    if chat.options.preserve_thinking and "preserve_thinking" in source:
+        steps.append(_SWITCH.format(name="preserve_thinking", default="true"))
     if thinking is False:
         steps += [_WITHOUT_BLOCKS, _NO_THINKING.format(fields=list(FIELDS))]
     with contextlib.suppress(RenderError):  # then no row was trained with this one
@@ -241,7 +243,7 @@ def named_jinja(chat: NamedFormat) -> str:
 
 
 def _switch(chat: ChatFormat) -> str:
-    return _THINKING_SWITCH.format(default="false" if chat.options.enable_thinking is False else "true")
+    return _SWITCH.format(name="enable_thinking", default="false" if chat.options.enable_thinking is False else "true")
 
 
 def _thinking(chat: NamedFormat) -> str:

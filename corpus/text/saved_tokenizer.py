@@ -17,12 +17,12 @@ from .jinja import RenderError, render
 from .jinja_format import choose_format, name_for, own_templates
 from .jinja_markup import messages_of
 from .saved_template import trained_templates
-from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, token_text, tokenizer_files
+from .tokenizer_kinds import Tokenizer, open_tokenizer, optional_json, required_class, token_text, tokenizer_files
 
 GENERATION_CONFIG = "generation_config.json"
 
-# Only with one does vLLM leave it to the template where media go.
-_LOOP_OVER_PARTS = re.compile(r"for \w+ in \w+(\.content|\[.content.\])")
+# Only with one does vLLM leave it to the template where media go. Qwen3.5's is in a macro, over its parameter.
+_LOOP_OVER_PARTS = re.compile(r"for \w+ in (\w+\.content|\w+\[.content.\]|content\b)")
 
 # A model's chat templates stay as they are if they render these as the trained ones do.
 _TURNS = [
@@ -79,6 +79,16 @@ def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
         return {}
     after = before | _stopping_at(stop_id, before, optional_json(model_folder / hf_folder.CONFIG))
     return {GENERATION_CONFIG: (json.dumps(after, indent=2) + "\n").encode()} if after != before else {}
+
+
+def class_correction(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """What goes over a model's `files`. transformers finds the class for some model types, but never for an adapter."""
+    required = required_class(str(json.loads(files[hf_folder.CONFIG]).get("model_type")))
+    if not required or hf_folder.TOKENIZER_CONFIG not in files:
+        return {}
+    before = json.loads(files[hf_folder.TOKENIZER_CONFIG])
+    after = before | {"tokenizer_class": required}
+    return {hf_folder.TOKENIZER_CONFIG: _as_file(after).encode()} if after != before else {}
 
 
 def new_templates(
@@ -143,13 +153,19 @@ def changed_files(folder: Path, tokenizer: Tokenizer, chat: ChatFormat, template
     if "default" in templates and hf_folder.PROCESSORS_TEMPLATE_FILE in companions:
         files[hf_folder.PROCESSORS_TEMPLATE_FILE] = json.dumps({"chat_template": templates["default"]}, indent=2) + "\n"
     changed = ((name, values) for name, values in zip(names, after, strict=True) if values != before[name])
-    return files | {name: json.dumps(values, indent=2, ensure_ascii=False) + "\n" for name, values in changed}
+    return files | {name: _as_file(values) for name, values in changed}
+
+
+def _as_file(values: Json) -> str:
+    return json.dumps(values, indent=2, ensure_ascii=False) + "\n"
 
 
 def _stopping_at(stop_id: int, generation: dict[str, Any], model_config: dict[str, Any]) -> dict[str, Any]:
     """transformers takes the ids from config.json only while there is no generation_config.json."""
     names = ("eos_token_id",) if generation else ("bos_token_id", "eos_token_id", "pad_token_id")
-    ids = {name: value for name in names if (value := generation.get(name, model_config.get(name))) is not None}
+    stated = {name: value for name, value in model_config.items() if value is not None}
+    stated = (stated.get("text_config") or {}) | stated | generation
+    ids = {name: stated[name] for name in names if stated.get(name) is not None}
     stops = ids.get("eos_token_id", [])
     stops = stops if isinstance(stops, list) else [stops]
     return ids if stop_id in stops else ids | {"eos_token_id": [stop_id, *stops]}

@@ -41,6 +41,11 @@ def tokenizer_files(folder: Path) -> list[str]:
     return [name for name in names if (folder / name).is_file()]
 
 
+def required_class(model_type: str) -> str | None:
+    """Qwen3.5's files name Qwen2's class, which puts in its own pattern and so parts letters from combining marks."""
+    return "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else None
+
+
 def open_tokenizer(folder: Path) -> Tokenizer:
     remedy = "Put the model's tokenizer files there, or train on rows of input_ids."
     config = optional_json(folder / "tokenizer_config.json")
@@ -61,10 +66,13 @@ def open_tokenizer(folder: Path) -> Tokenizer:
 
 class TransformersTokenizer:
     def __init__(self, folder: Path, config: dict[str, Any], named: str) -> None:
+        import transformers
         from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
 
         self._tokenizer: Any
-        if not named.lower().startswith(("qwen", "gpt2")) and _is_byte_level(folder):
+        if required := required_class(model_type_of(folder)):
+            self._tokenizer = getattr(transformers, required).from_pretrained(folder)
+        elif not named.lower().startswith(("qwen", "gpt2")) and _is_byte_level(folder):
             # A class rebuilds the tokenizer around its vocabulary, and one for SentencePiece would lose every space.
             self._tokenizer = TokenizersBackend.from_pretrained(folder)
         elif named == "LLaMATokenizer":  # the first community conversions, which also left the special tokens empty

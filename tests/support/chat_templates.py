@@ -57,6 +57,53 @@ REASONING = r"""{{- '<|im_start|>tools\n' ~ tools | tojson ~ '<|im_end|>\n' if t
     {{- '<|im_start|>assistant\n' ~ ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}
 {%- endif %}
 """
+# As Qwen3.6's: tools before the system text, calls in tags, parts read in a macro, and a prompt that opens a thought.
+# Every answer since the last query has a block, and a user's message that is a tool's reply is no query.
+TAGGED = r"""{%- macro shown(content) %}
+    {%- if content is string %}{{ content }}
+    {%- else %}
+        {%- for part in content %}
+            {{- part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}
+        {%- endfor %}
+    {%- endif %}
+{%- endmacro %}
+{%- set query = namespace(place=0) %}
+{%- for message in messages %}
+    {%- if message.role == 'user' and not (shown(message.content) | trim).endswith('</tool_response>') %}
+        {%- set query.place = loop.index %}
+    {%- endif %}
+{%- endfor %}
+{%- set system = shown(messages[0].content) | trim if messages[0].role == 'system' else '' %}
+{%- set opening = [tools | tojson if tools else '', system] | select | join('\n\n') %}
+{{- '<|im_start|>system\n' ~ opening ~ '<|im_end|>\n' if opening else '' }}
+{%- for message in messages %}
+    {%- set text = shown(message.content) | trim %}
+    {%- if message.role == 'assistant' %}
+        {%- set inline = text.split('</think>')[0].split('<think>')[-1] if '</think>' in text else '' %}
+        {{- '<|im_start|>assistant\n' }}
+        {%- if preserve_thinking or loop.index > query.place %}
+            {{- '<think>\n' ~ (message.reasoning_content or inline) | trim ~ '\n</think>\n\n' }}
+        {%- endif %}
+        {{- text.split('</think>')[-1] | trim }}
+        {%- for call in message.tool_calls or [] %}
+            {{- '<tool_call>\n<function=' ~ call.function.name ~ '>\n' }}
+            {%- for key, value in call.function.arguments.items() %}
+                {{- '<parameter=%s>\n%s\n</parameter>\n' % (key, value) }}
+            {%- endfor %}
+            {{- '</function>\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\n' }}
+    {%- elif message.role != 'system' %}
+        {%- set text = '<tool_response>\n' ~ text ~ '\n</tool_response>' if message.role == 'tool' else text %}
+        {{- '<|im_start|>user\n' ~ text ~ '<|im_end|>\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>\n' ~ ('\n</think>\n\n' if enable_thinking is false else '') }}
+{%- endif %}
+"""
+# It thinks only if it is asked to, as Qwen3.5-0.8B's.
+QUIET = TAGGED.replace("enable_thinking is false", "enable_thinking is not true")
 # It removes all thinking, and opens a thought when it prompts.
 R1 = r"""{{- bos_token }}
 {%- for message in messages %}
@@ -95,6 +142,18 @@ def r1_distill(folder):
         text = text.replace(old, new)
     (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     return folder
+
+
+def with_a_marked_letter(folder):
+    """Gives the tokenizer there one token for a letter and a combining mark that NFC leaves apart. Returns both."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    vocabulary, letter, (first, second) = tokenizer["model"]["vocab"], "q", "\u00cc\u0123"  # the bytes of U+0301
+    vocabulary |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}  # or their ids would move
+    for pair in ([letter, first], [letter + first, second]):
+        vocabulary["".join(pair)] = len(vocabulary)
+        tokenizer["model"]["merges"].append(pair)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return "q\u0301", len(vocabulary) - 1
 
 
 def saved(folder, model, changes):

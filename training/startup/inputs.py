@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...corpus.batches.examples import Examples
 from ...corpus.batches.order import BatchOrder
 from ...corpus.prepare import Corpus
+from ...corpus.text.saved_tokenizer import class_correction
 from ...parallel.comm.control import Control
 from ...runtime.display import Display
 from ...runtime.world import World, check_ranks_agree
@@ -91,6 +92,7 @@ def vet_sources(
     (model, base, resumed), control = sources, world.control
     world.supervision.begin("while comparing the nodes")
     model, tuning = model.with_files(corpus.tokenizer_changes), model.method.tuning
+    model = model.with_files(class_correction(model.companions))
     with control.together():
         warnings = warn_of_stop_token(corpus.stop_token, base, model.architecture, tuning) if base else []
     sets = {"The data": corpus.train, "The validation data": corpus.validation}

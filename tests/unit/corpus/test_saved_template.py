@@ -230,7 +230,7 @@ def _having(source, base=own.QWEN3):
     return lambda folder: model_with(folder, base, chat_template=source)
 
 
-OWN = {"plain": own.PLAIN, "switch": own.SWITCH, "reasoning": own.REASONING}
+OWN = {"plain": own.PLAIN, "switch": own.SWITCH, "reasoning": own.REASONING, "tagged": own.TAGGED}
 MODELS = {name: _having(source) for name, source in (OWN | {"bare": None}).items()}
 MODELS |= {
     "list": own.with_named_list,
@@ -243,6 +243,7 @@ OTHERS = [name for name in TEMPLATES if not name.startswith(("qwen", "deepseek",
 JOBS = [(model, None) for model in (*OWN, "list", "files", "r1")] + [("llama", name) for name in OTHERS]
 JOBS += [(model, name) for model in ("bare", "plain", "reasoning", "files") for name in ("qwen3", "qwen3_nothink")]
 JOBS += [("switch", "qwen"), ("list", "qwen2_vl"), ("r1", "deepseekr1"), ("r1", "deepseek3")]
+JOBS += [("tagged", "qwen3_5"), ("bare", "qwen3_5_nothink"), ("reasoning", "qwen3_vl")]
 ROWS = 12
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..models.config.families import TensorNames
 from ..models.shards import piece_holders, shard_model, tensor_shapes
 from ..parallel.shards import Coordinate, Piece
 from .adapters.adapter import Adapter
@@ -18,7 +19,7 @@ from .owned_folder import new_folder
 from .shards.manifest import Manifest, write_manifest
 from .shards.writer import Share, write_shard_files
 from .stored_model import StoredModel
-from .weights import Kind, Progress, dtype_name, dtype_named, in_bands, in_threads
+from .weights import Kind, Progress, SourceTensor, dtype_named, in_bands, in_threads, in_type
 
 
 def convert(
@@ -69,12 +70,10 @@ def merge(
     architecture, tensors = model.architecture, dict(model.weights.tensors)
     companions = companions or model.companions()
     if any(adapter.tuning.unties for adapter in adapters):
-        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
-        tensors |= {name: replace(tensors[embedding], names=(name,)) for name in (embedding, head)}
+        tensors |= _embedding_and_head(tensors, architecture.names)
         architecture, companions = replace(architecture, tied=False), untied(companions)
     if dtype is not None:
-        tensors |= {name: replace(tensors[name], dtype=dtype_name(dtype)) for name in tensor_shapes(architecture)}
-        companions = with_dtype(companions, dtype)
+        tensors, companions = in_type(tensors, architecture, dtype), with_dtype(companions, dtype)
     bands = in_bands(Piece.of(name, tensor.shape) for name, tensor in tensors.items())
     item_bytes = {name: dtype_named(tensor.dtype).itemsize * len(tensor.names) for name, tensor in tensors.items()}
     sizes = {band: band.size * item_bytes[band.name] for band in bands}
@@ -85,6 +84,14 @@ def merge(
     with new_folder(out, sum(sizes.values())) as staging:
         writer = HFWriter(staging, tensors, companions, file_bytes)
         in_threads(lambda band: writer.write(band, read(band)), sizes, on_progress)
+
+
+def _embedding_and_head(tensors: Mapping[str, SourceTensor], names: TensorNames) -> dict[str, SourceTensor]:
+    """Of a tied matrix, which the source may have stored only as the head."""
+    embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
+    tied = tensors[embedding]
+    spelled = next((name for name in tied.names if name != head), names.in_files(embedding))
+    return {embedding: replace(tied, names=(spelled,)), head: replace(tied, names=(head,))}
 
 
 def _pieces_by_coordinate(model: StoredModel, tp: int, layers: Sequence[int]) -> dict[Coordinate, list[Piece]]:

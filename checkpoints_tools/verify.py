@@ -12,7 +12,7 @@ from ..models.inference import stream_logits
 from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece, PieceReader
 from .stored_model import StoredModel
-from .weights import Progress, in_bands, in_threads
+from .weights import DRAFT_LAYER, Progress, in_bands, in_threads
 
 PROBE_TOKENS = 32
 
@@ -35,7 +35,7 @@ def compare(a: StoredModel, b: StoredModel, progress: Callable[[str], Progress])
             model.require(model.shards.manifest.kinds)
             model.shards.check_all(progress(f"Checking {model.folders[0]}"))
     read_a, read_b = _reader(a, b), _reader(b, a)
-    shapes_a, shapes_b = tensor_shapes(a.architecture), tensor_shapes(b.architecture)
+    shapes_a, shapes_b = _compared_shapes(a), _compared_shapes(b)
     mismatches = differences(a.architecture, b.architecture)
     shared = []
     for name in shapes_a | shapes_b:
@@ -56,6 +56,11 @@ def compare(a: StoredModel, b: StoredModel, progress: Callable[[str], Progress])
     logits_a = stream_logits(a.architecture, read_a, ids, progress(f"Running {a.folders[0]}"))
     logits_b = stream_logits(b.architecture, read_b, ids, progress(f"Running {b.folders[0]}"))
     return Comparison(mismatches, tensors, _gap(logits_a, logits_b))
+
+
+def _compared_shapes(model: StoredModel) -> dict[str, tuple[int, ...]]:
+    drafting = {name: tensor.shape for name, tensor in model.weights.tensors.items() if name.startswith(DRAFT_LAYER)}
+    return tensor_shapes(model.architecture) | drafting
 
 
 def _reader(model: StoredModel, other: StoredModel) -> PieceReader:

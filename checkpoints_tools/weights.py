@@ -1,5 +1,6 @@
 """What Hugging Face files and shards have in common: named whole tensors that are read piece by piece."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from ..parallel.shards import Piece
 
 BAND_ELEMENTS = 2**23  # what is read, checked or written at once. Larger bands would each get fresh pages from malloc
 THREADS = 4  # reading, checksums and writing all let go of the GIL
+WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16")
+DRAFT_LAYER = "mtp."  # predicts one more token for speculative decoding. Serving needs it, and training does not
 
 Kind = str  # of a stored value: "weights", or one of an optimizer's `state`
 Progress = Callable[[int, int], None]  # done, and the total, in bytes
@@ -30,6 +33,10 @@ class SourceTensor:
     shape: tuple[int, ...]
     dtype: str
     names: tuple[str, ...]  # a tied matrix may be stored as the embedding, as the head, or as both
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * dtype_named(self.dtype).itemsize * len(self.names)
 
 
 class Weights(Protocol):
@@ -68,8 +75,31 @@ def check_holds_model(folder: Path, tensors: Mapping[str, SourceTensor], archite
                 f"{name} in {folder} has shape {list(tensors[name].shape)}, but config.json implies {list(shape)}. "
                 "Use the config that belongs to these weights."
             )
-        if tensors[name].dtype not in ("float64", "float32", "float16", "bfloat16"):
+        if tensors[name].dtype not in WEIGHT_TYPES:
             raise UserError(f"{name} in {folder} is quantised ({tensors[name].dtype}). Use the unquantised model.")
+
+
+def plain_tensors(architecture: Architecture, dtype: torch.dtype) -> dict[str, SourceTensor]:
+    """Of a model that has no files yet. A tied matrix is stored once."""
+    shapes, names = tensor_shapes(architecture), architecture.names
+    return {name: SourceTensor(shape, dtype_name(dtype), (names.in_files(name),)) for name, shape in shapes.items()}
+
+
+def kept_in_float32(tensors: Mapping[str, SourceTensor], architecture: Architecture) -> frozenset[str]:
+    """The exceptions in a 16-bit model, which its publisher found to need the bits. The embedding tells its type."""
+    if dtype_named(tensors[f"{architecture.names.embedding}.weight"].dtype).itemsize > 2:
+        return frozenset()
+    return frozenset(name for name in tensor_shapes(architecture) if tensors[name].dtype == "float32")
+
+
+def in_type(
+    tensors: Mapping[str, SourceTensor], architecture: Architecture, dtype: torch.dtype
+) -> dict[str, SourceTensor]:
+    """As exported. Those exceptions keep their type, and so do tensors that are not the model's."""
+    changing = tensor_shapes(architecture).keys() - kept_in_float32(tensors, architecture)
+    return {
+        name: replace(each, dtype=dtype_name(dtype)) if name in changing else each for name, each in tensors.items()
+    }
 
 
 def as_stored(piece: Piece, architecture: Architecture) -> Piece:
@@ -88,6 +118,11 @@ def unused_tensors(weights: Weights, architecture: Architecture) -> list[str]:
     """Those that the model does not have, but for the RoPE buffers of old conversions."""
     shapes = tensor_shapes(architecture)
     return [name for name in weights.tensors if name not in shapes and not name.endswith(".inv_freq")]
+
+
+def unexpected_tensors(weights: Weights, architecture: Architecture) -> list[str]:
+    """They may mean that the config is not the weights' own."""
+    return [name for name in unused_tensors(weights, architecture) if not name.startswith(DRAFT_LAYER)]
 
 
 def in_threads(work: Callable[[Item], Result], sizes: Mapping[Item, int], on_progress: Progress) -> dict[Item, Result]:

@@ -103,20 +103,23 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
     try:
         if settings.dataset == (NO_DATASET,):
             raise UserError("The job names no dataset.")
-        sampling = settings
+        sampling, maps_media = settings, False
         if saved_sources(settings) is None:
             here = find_sources(settings.dataset, settings, ["train"], download=False, sees=bool(processor))
             if len(here) < max(1, len(settings.dataset)):
                 raise UserError("The data is not on this machine.")
+            maps_media = any(source.schema.media for source in here if not source.recognised)
             most = min(ROWS_READ, settings.max_samples or ROWS_READ)
             only_training = {"tokenized_path": None, "eval_dataset": (), "val_size": 0}
             sampling = settings.model_copy(update={"max_samples": most, **only_training})
         vocabulary_size = model.architecture.vocabulary_size
-        examples = prepare_corpus(sampling, model.folder, vocabulary_size, lambda *_: None, processor).train
+        corpus = prepare_corpus(sampling, model.folder, vocabulary_size, lambda *_: None, processor)
     except UserError as error:
         assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
         assumed += " All tokens are taken to be a video's." * bool(processor)
         return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
+    # Rows that were not read may have media, if dataset_info.json maps a column of them.
+    model, examples = model if corpus.has_media or maps_media else model.for_text(), corpus.train
     workload = job_workload(settings, model, global_batch, examples)
     found = f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."
     # Allowing for rows that were read and dropped.

@@ -33,6 +33,10 @@ class Corpus:
     stop_token: tuple[str, int] | None  # the text and the id that end an answer
     tokenizer_changes: dict[str, bytes]  # files that go over or beside the model's own in the output
 
+    @property
+    def has_media(self) -> bool:
+        return self.train.have_media or bool(self.validation and self.validation.have_media)
+
 
 def check_datasets(settings: CorpusSettings, vision_processor: VisionProcessor | None = None) -> None:
     """Names, files and first rows. It needs no tokenizer, and downloads nothing."""

@@ -1,20 +1,21 @@
 """A run's side of checkpoints: when one is due, what goes into it, and what a failure means."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import torch
 from rich.filesize import decimal
 
 from .. import __version__
 from ..checkpoints_tools.adapters.adapter import config_file
 from ..checkpoints_tools.hf_writer import with_dtype
+from ..checkpoints_tools.weights import SourceTensor
 from ..errors import UserError
 from ..runtime.display import Display
 from ..runtime.world import World
+from .checkpoint.export import trained_adapter
+from .checkpoint.inventory import Inventory
 from .checkpoint.log_file import shortened
-from .checkpoint.output import export_bytes, trained_adapter
 from .checkpoint.replacing import Result, Worth
 from .checkpoint.saved_state import NEXT_EXAMPLES, STATE_FILE, DataIdentity, SavedState
 from .checkpoint.saver import Contents, Saver
@@ -37,8 +38,8 @@ class Checkpointing:
         contents = _contents(run)
         whole = [save.age for save in run.lineage.earlier_saves if not save.lacking]
         self._saver = Saver(world, run.output, contents, whole, settings.checkpoints_kept)
-        self._export_bytes = export_bytes(settings, run.model)
-        self._own_bytes = sum(held.piece.size for held in contents.held) * contents.dtype.itemsize
+        self._export_bytes = sum(tensor.bytes for tensor in run.inventory.exported.values())
+        self._own_bytes = contents.own_bytes
         if run.model.method.tuning.lora and world.control.rank == 0:
             self._own_bytes += self._export_bytes
 
@@ -88,7 +89,7 @@ class Checkpointing:
             validation=DataIdentity.of(run.data.corpus.validation) if run.data.corpus.validation else None,
             release=__version__,
         )
-        adapter = trained_adapter(run.engine, run.model, self._control) if lora else {}
+        adapter = trained_adapter(run.engine, run.model, run.inventory, self._control) if lora else {}
         self._saver.save(state, {STATE_FILE: report.state_file(state.history.log_lines), **adapter}, best_step)
 
     def finish(self, wait: bool = True) -> None:
@@ -139,17 +140,26 @@ def save_steps(settings: CheckpointKeys, steps: int, steps_per_epoch: int) -> li
 
 
 def _contents(run: Run) -> Contents:
-    settings, model, engine = run.settings, run.model, run.engine
+    settings, model, engine, inventory = run.settings, run.model, run.engine, run.inventory
     # The config of a model that is trained from scratch describes no weights yet.
     files = with_dtype(model.companions, settings.dtype) if settings.train_from_scratch else model.companions
     held = engine.state(["weights"] if settings.save_only_model else engine.kinds, each_once=True)
-    dtype = torch.float32
+    tensors = inventory.saved
+    dtype: str | None = "float32"
     if model.method.adapter_config:
         files = files | config_file(model.method.adapter_config)
     else:
         if settings.save_only_model:
-            held, dtype = engine.rounded_weights(), settings.dtype
-        held += engine.frozen_weights(each_once=True)
+            held = [each for each in held if each.piece.name in inventory.masters]
+            held += [each for each in engine.rounded_weights() if each.piece.name not in inventory.masters]
+            tensors, dtype = _as_exported(inventory)
+        held += [each for each in engine.frozen_weights(each_once=True) if each.piece.name not in inventory.carried]
     worth = Worth.WEIGHTS if settings.save_only_model else Worth.RESUMABLE
     files = files | run.reference.files()
-    return Contents(model.architecture.family, run.lineage.saved_tensors, files, dtype, held, worth)
+    return Contents(model.architecture.family, tensors, files, dtype, held, inventory.spool, worth)
+
+
+def _as_exported(inventory: Inventory) -> tuple[Mapping[str, SourceTensor], str | None]:
+    """A manifest can name the source's types only beside one type for all pieces."""
+    dtype, *others = {tensor.dtype for tensor in inventory.exported.values()}
+    return (inventory.exported, None) if others else (inventory.saved, dtype)

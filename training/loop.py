@@ -11,8 +11,9 @@ from ..runtime.probe.speed import peak_flops
 from ..runtime.stop_signal import catching_sigterm
 from ..runtime.supervision import Supervision
 from ..runtime.world import World, join_world
+from .checkpoint.export import export
 from .checkpoint.log_file import begin_log
-from .checkpoint.output import export, writing
+from .checkpoint.output import writing
 from .checkpoint.replacing import Result, Worth
 from .checkpointing import Checkpointing, SaveFailed
 from .config.learning_rate import warn_of_rates
@@ -101,7 +102,7 @@ def _write_results(world: World, run: Run, display: Display, report: Report, ste
         report.finish()
     learned = any(run.learning_rates) and not _failure(run)
     result = Result(run.lineage.origin, report.step, Worth.FINISHED if learned else Worth.WEIGHTS)
-    export(run.output, run.model, run.engine, settings.dtype, result, world.control)
+    export(run.output, run.model, run.engine, run.inventory, result, world.control)
     kind = "adapter" if run.model.method.tuning.lora else "model"
     display.say(f"Saved the {kind} in {settings.output_dir}" + (" on node 0" if world.control.rank else ""))
     display.say(*warn_of_rates(settings, run.learning_rates))

@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from ...errors import UserError, describe_invalid
 from ...parallel.shards import Piece
 from ..hf_folder import is_file_name, read_json_object, weight_entry
 from ..tensor_files import TYPE_CODES
-from ..weights import Kind, SourceTensor
+from ..weights import WEIGHT_TYPES, Kind, SourceTensor, dtype_named
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 3  # each only adds to the one before
@@ -75,6 +76,11 @@ class Manifest(StrictModel):
     def to_json(self) -> dict[str, Any]:
         values = self.model_dump(mode="json")
         return {**values, "sha256": _digest(values)}
+
+
+def type_of_pieces(tensor: SourceTensor, piece_dtype: str | None) -> torch.dtype:
+    """A count or a mask that lies beside the weights keeps its own."""
+    return dtype_named(piece_dtype if piece_dtype and tensor.dtype in WEIGHT_TYPES else tensor.dtype)
 
 
 def holds_shards(folder: Path) -> bool:

@@ -14,8 +14,8 @@ from torch import Tensor
 from ...errors import UserError
 from ...parallel.shards import Piece
 from ..tensor_files import MappedFiles, checksum, header_checksum
-from ..weights import Kind, Progress, dtype_named, in_threads
-from .manifest import Manifest
+from ..weights import Kind, Progress, in_threads
+from .manifest import Manifest, type_of_pieces
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class ShardReader:
         self._header_checksum = functools.cache(header_checksum)
 
     def dtype_of(self, name: str) -> torch.dtype:
-        return dtype_named(self.manifest.piece_dtype or self.tensors[name].dtype)
+        return type_of_pieces(self.tensors[name], self.manifest.piece_dtype)
 
     def fingerprint(self) -> str:
         return self.manifest.source or self.manifest.sha256[:16]

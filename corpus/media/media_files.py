@@ -78,7 +78,11 @@ class MediaFiles:
         has_videos = any(is_video for _, is_video, _ in self._wanted)
         if has_videos and importlib.util.find_spec("av") is None:
             raise UserError("Videos need PyAV. Run `pip install av`, or install Shardline with its extra `vision`.")
-        digest.update(repr(list(map(version, ["pillow", *["av"] * has_videos]))).encode())
+        if self._wanted and importlib.util.find_spec("PIL") is None:
+            raise UserError(
+                "Media need Pillow. Run `pip install pillow`, or install Shardline with its extra `vision`."
+            )
+        digest.update(repr(list(map(version, ["pillow"] * bool(self._wanted) + ["av"] * has_videos))).encode())
         self.identity = digest.hexdigest()
 
     def look_up(self, location: Location, is_video: bool) -> tuple[str, Probe]:

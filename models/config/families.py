@@ -30,10 +30,17 @@ class TensorNames:
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
     prefixes: tuple[tuple[str, str], ...] = ()  # as published, and in transformers 5's modules, where the two differ
+    published_as_modules: bool = False  # the files have the second of those too, and transformers reads no other
+    aliases: tuple[tuple[str, str], ...] = ()  # a prefix, and another that only some files have for it
 
     def published(self, name: str) -> str:
-        """Files have either spelling. This is the one that Shardline goes by."""
-        return next((old + name.removeprefix(new) for old, new in self.prefixes if name.startswith(new)), name)
+        """Files have any spelling. This is the one that Shardline goes by."""
+        spellings = (*self.prefixes, *self.aliases)
+        return next((old + name.removeprefix(new) for old, new in spellings if name.startswith(new)), name)
+
+    def in_files(self, name: str) -> str:
+        """For a tensor that has no source to follow."""
+        return self.in_transformers(name) if self.published_as_modules else name
 
     def in_transformers(self, name: str) -> str:
         """PEFT goes by this."""

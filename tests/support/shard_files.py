@@ -19,11 +19,22 @@ def assemble(*folders, kind="weights"):
         for piece in file["pieces"]:
             box = [slice(start, start + size) for start, size in zip(piece["start"], piece["shape"], strict=True)]
             value = stored[f"{piece['tensor']}[{','.join(f'{axis.start}:{axis.stop}' for axis in box)}]"]
-            assert zlib.crc32(value.view(torch.uint8).numpy()) == piece["crc32"]
+            assert zlib.crc32(value.reshape(-1).view(torch.uint8).numpy()) == piece["crc32"]
             if piece["tensor"] not in tensors:
-                tensors[piece["tensor"]] = value.new_full(manifest["tensors"][piece["tensor"]]["shape"], torch.nan)
+                shape = manifest["tensors"][piece["tensor"]]["shape"]
+                tensors[piece["tensor"]] = value.new_full(shape, torch.nan if value.is_floating_point() else 0)
             tensors[piece["tensor"]][tuple(box)] = value
     return tensors
+
+
+def assert_same_bits(ours, theirs):
+    def as_bytes(tensors):
+        return {
+            name: (x.dtype, x.shape, x.reshape(-1).view(torch.uint8).numpy().tobytes()) for name, x in tensors.items()
+        }
+
+    assert ours.keys() == theirs.keys()
+    assert [name for name, value in as_bytes(ours).items() if value != as_bytes({name: theirs[name]})[name]] == []
 
 
 def flip_byte(path, place, bits=1):

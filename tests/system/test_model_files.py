@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from shardline.checkpoints_tools.hf_folder import locate_model, read_json_object
 from shardline.checkpoints_tools.hf_reader import HFWeights
-from shardline.checkpoints_tools.weights import unused_tensors
+from shardline.checkpoints_tools.weights import unexpected_tensors
 from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
 from shardline.models.shards import tensor_shapes
@@ -110,10 +110,11 @@ def test_a_tied_model_may_store_only_its_head(folder):
     assert torch.equal(read_all(folder)["model.embed_tokens.weight"], head)
 
 
-def test_extra_tensors_are_reported_but_old_frequency_buffers_are_not(folder):
-    change_weights(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3), "score": torch.ones(3)})
+def test_extra_tensors_are_reported_but_old_frequency_buffers_and_the_draft_layer_are_not(folder):
+    extra = ("model.layers.0.self_attn.rotary_emb.inv_freq", "score", "mtp.norm.weight")
+    change_weights(folder, dict.fromkeys(extra, torch.ones(3)))
     architecture = read_architecture(read_json_object(folder / "config.json"), "config.json")
-    assert unused_tensors(HFWeights(folder, architecture), architecture) == ["score"]
+    assert unexpected_tensors(HFWeights(folder, architecture), architecture) == ["score"]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
-"""output_dir on all nodes: who looks after each folder, whether it has room, and the export into it."""
+"""output_dir on all nodes: who looks after each folder, and whether it has room."""
 
 import shutil
 import tempfile
 import uuid
-from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,22 +11,18 @@ from pathlib import Path
 import torch
 from rich.filesize import decimal
 
-from ...checkpoints_tools.adapters.adapter import config_file, weights_file
-from ...checkpoints_tools.hf_folder import ADAPTER_CONFIG, CONFIG, weight_entry
-from ...checkpoints_tools.hf_writer import HFWriter, earlier_model_files, with_dtype
+from ...checkpoints_tools.hf_folder import ADAPTER_CONFIG, weight_entry
 from ...checkpoints_tools.owned_folder import WORK_FOLDER, OwnedFolder
 from ...checkpoints_tools.shards.manifest import holds_shards
 from ...errors import UserError
 from ...models.shards import parameter_count
 from ...parallel.comm.control import Control
-from ...parallel.shards import Piece
 from ...runtime.display import Display
 from ..config.method_keys import MethodKeys, ModelSettings
 from ..config.settings import OutputSettings
-from ..engine.engine import Engine
-from ..inputs.model import Model, plain_tensors
+from ..inputs.model import Model
 from .folders import CHECKPOINT_NAME, recover
-from .replacing import EarlierResults, Result, note_model
+from .replacing import EarlierResults
 
 
 @dataclass(frozen=True)
@@ -80,7 +75,7 @@ def check_output_folder(folder: Path, settings: ModelSettings, model: Model) -> 
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         left_by_a_kill = sum(path.lstat().st_size for path in (folder / WORK_FOLDER).glob("*/**/*"))  # cleared later
-    needed, free = export_bytes(settings, model), shutil.disk_usage(folder).free + left_by_a_kill
+    needed, free = _export_bytes(settings, model), shutil.disk_usage(folder).free + left_by_a_kill
     if needed > free:
         raise UserError(
             f"The trained model will take {decimal(needed)}, and the disk of output_dir {folder} has "
@@ -88,7 +83,8 @@ def check_output_folder(folder: Path, settings: ModelSettings, model: Model) -> 
         )
 
 
-def export_bytes(settings: MethodKeys, model: Model) -> int:
+def _export_bytes(settings: MethodKeys, model: Model) -> int:
+    """As far as the config tells."""
     if model.method.tuning.lora:
         return parameter_count(model.architecture, model.method.tuning) * torch.float32.itemsize
     return parameter_count(model.architecture) * settings.dtype.itemsize
@@ -127,37 +123,3 @@ def _try_to_keep(path: Path, claim: Path, rank: int) -> OwnedFolder | None:
             file.write(str(rank))
         return OwnedFolder(path, Display(visible=True).say)
     return None
-
-
-def trained_adapter(engine: Engine, model: Model, control: Control) -> dict[str, bytes]:
-    """Its file of weights on rank 0, and nothing elsewhere."""
-    tensors = dict(engine.whole_masters(control))
-    if not (tensors and model.provenance):
-        return {}
-    copies = model.method.continued.copies if model.method.continued else {}
-    tensors |= {copy: tensors[name] for copy, name in copies.items()}
-    return weights_file(tensors, model.architecture, model.provenance)
-
-
-def export(output: Output, model: Model, engine: Engine, dtype: torch.dtype, result: Result, control: Control) -> None:
-    config = model.method.adapter_config
-    adapter = trained_adapter(engine, model, control) if config else {}
-    tensors = iter(()) if config else engine.whole_tensors(control)
-    with control.together(), writing(f"the model in {output.path}"):
-        try:
-            if control.rank == 0 and output.kept:
-                keeps = output.earlier.keeps_model_from(result)
-                reason = "it belongs to a model that this one may not replace" if keeps else None
-                with output.kept.staging(earlier_model_files(output.path), reason) as staging:
-                    if config:
-                        for name, content in (model.companions | config_file(config) | adapter).items():
-                            if name != CONFIG:  # or the folder would pass for a whole model
-                                (staging / name).write_bytes(content)
-                    else:
-                        writer = HFWriter(staging, plain_tensors(model, dtype), with_dtype(model.companions, dtype))
-                        for name, tensor in tensors:
-                            writer.write(Piece.of(name, tuple(tensor.shape)), tensor)
-                    note_model(output.kept, None)  # a kill must not leave one model with the other's note
-                note_model(output.kept, result)
-        finally:
-            deque(tensors, maxlen=0)  # the other ranks send here, and after a failure must still be heard out

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ...checkpoints_tools.owned_folder import sync, sync_folder
-from ...checkpoints_tools.shards.manifest import MANIFEST, Manifest, write_manifest
+from ...checkpoints_tools.shards.manifest import MANIFEST, Manifest, type_of_pieces, write_manifest
 from ...checkpoints_tools.shards.writer import Share, write_shard_files
-from ...checkpoints_tools.weights import Kind, SourceTensor, dtype_name, in_bands
+from ...checkpoints_tools.weights import Kind, SourceTensor, in_bands
 from ...errors import UserError
 from ...parallel.comm.control import Control
 from ...parallel.shards import Piece
@@ -30,6 +30,7 @@ from .log_file import LOG_FILE
 from .output import Output, writing
 from .replacing import Result, Worth
 from .saved_state import Origin, SavedState
+from .spool import Spool
 
 SNAPSHOT_SHARE = 0.8  # of the spare host memory; a larger snapshot is not taken
 
@@ -41,9 +42,18 @@ class Contents:
     family: str
     tensors: Mapping[str, SourceTensor]
     model_files: Mapping[str, bytes]
-    dtype: torch.dtype  # of the pieces
+    piece_dtype: str | None  # as in the manifest
     held: Sequence[Held]  # this rank's pieces, as views of the engine's tensors
+    spool: Spool  # and those that it carries
     worth: Worth
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return type_of_pieces(self.tensors[name], self.piece_dtype)
+
+    @property
+    def own_bytes(self) -> int:
+        pieces = [*(piece for _, piece, _ in self.held), *self.spool.bands]
+        return sum(piece.size * self.dtype_of(piece.name).itemsize for piece in pieces)
 
 
 class Saver:
@@ -104,17 +114,19 @@ class Saver:
         values = {
             (band, kind): value[band.slices_in(piece)] for kind, piece, value in held for band in in_bands([piece])
         }
-        owner = f"rank{self._background.rank}"
+        contents, owner = self._contents, f"rank{self._background.rank}"
         kinds = dict.fromkeys(kind for _, kind in values)
         shares = [Share(owner, kind, [band for band, its in values if its == kind]) for kind in kinds]
+        shares.append(Share("carried", "weights", contents.spool.bands))
 
         def read(band: Piece, kind: Kind) -> Tensor:
-            if values[band, kind].is_cuda:  # a new thread starts on GPU 0, where every rank would open a context
-                torch.cuda.set_device(values[band, kind].device)
-            return values[band, kind].to(self._contents.dtype)
+            value = values[band, kind] if (band, kind) in values else contents.spool.read(band)
+            if value.is_cuda:  # a new thread starts on GPU 0, where every rank would open a context
+                torch.cuda.set_device(value.device)
+            return value.to(contents.dtype_of(band.name))
 
         folder.mkdir(exist_ok=True)
-        described = write_shard_files(folder, shares, read, lambda name: self._contents.dtype)
+        described = write_shard_files(folder, shares, read, contents.dtype_of)
         for name in described:
             sync(folder / name)
         return {name: file.model_dump(mode="json") for name, file in described.items()}
@@ -170,7 +182,7 @@ class Saver:
         values = {
             "model_family": contents.family,
             "tensors": contents.tensors,
-            "piece_dtype": dtype_name(contents.dtype),
+            "piece_dtype": contents.piece_dtype,
             "files": {name: file for files in shard_files for name, file in files.items()},
             "model_files": dict(sorted(set.intersection(*(set(files.items()) for files in model_files)))),
             "removable_files": sorted({name for files in [*model_files, *report_names] for name in files}),

@@ -1,7 +1,7 @@
 """One optimizer step, or one pass without gradients, on one rank."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -160,20 +160,21 @@ class Engine:
         """Those that train, in the run's precision. Over all ranks, each element once."""
         return [Held("weights", slab.piece, slab.data) for slab in self.gradients.first_copies]
 
-    def whole_tensors(self, control: Control) -> Iterator[tuple[str, Tensor]]:
-        """The model in the run's precision, on rank 0 and from its own replica."""
+    def whole_tensors(self, names: Container[str], control: Control) -> Iterator[tuple[str, Tensor]]:
+        """In the run's precision, on rank 0 and from its own replica."""
         mesh = self._mesh
         held = {
             piece: parameter.data[rows]
             for parameter in self.parameters
             for piece, rows in parameter.placed_pieces()
-            if (self._holders[piece][0], mesh.layout.place_of(0)[1]) == (mesh.coordinate, mesh.replica)
+            if piece.name in names
+            and (self._holders[piece][0], mesh.layout.place_of(0)[1]) == (mesh.coordinate, mesh.replica)
         }
         return gather_whole(held, self.parameters[0].data.dtype, control)
 
-    def whole_masters(self, control: Control) -> Iterator[tuple[str, Tensor]]:
-        """The tensors that train, in fp32 and on rank 0."""
-        held = {piece: value for _, piece, value in self.state(["weights"], each_once=True)}
+    def whole_masters(self, names: Container[str], control: Control) -> Iterator[tuple[str, Tensor]]:
+        """Of tensors that train, in fp32 and on rank 0."""
+        held = {piece: value for _, piece, value in self.state(["weights"], each_once=True) if piece.name in names}
         return gather_whole(held, torch.float32, control)
 
     def micro_batches(self, examples: Sequence[Example], together: int) -> list[list[list[int]]]:

@@ -52,14 +52,9 @@ class Base:
 
 def load_base(engine: Engine, base: Base, seed: int, control: Control, rounding: Rounding = "stochastic") -> None:
     """LoRA gets its first values, with which it changes nothing."""
-    architecture = engine.workload.architecture
 
     def read(own: Sequence[Held]) -> None:
-        if base.weights:
-            read_stored(own, base.weights, base.name, architecture, control)
-        else:
-            for _, piece, value in own:
-                value.copy_(random_piece(architecture, seed, as_stored(piece, architecture)))
+        read_base(own, base, engine.workload.architecture, seed, control)
 
     def fill(own: Sequence[Held]) -> None:
         """A merged master is rounded to the run's type too, or the copy that runs would lose the adapters."""
@@ -93,6 +88,15 @@ def _load_quantised(
         fill([Held("weights", band, whole[band.slices]) for band in in_bands([piece])])
         parameter.load(piece.name, whole, quantisation)
         del whole
+
+
+def read_base(own: Sequence[Held], base: Base, architecture: Architecture, seed: int, control: Control) -> None:
+    """Fills each value with its piece, without the adapters."""
+    if base.weights:
+        read_stored(own, base.weights, base.name, architecture, control)
+    else:
+        for _, piece, value in own:
+            value.copy_(random_piece(architecture, seed, as_stored(piece, architecture)))
 
 
 def read_stored(own: Sequence[Held], weights: Weights, name: str, architecture: Architecture, control: Control) -> None:

@@ -37,7 +37,7 @@ def job_workload(settings: Settings, model: Model, global_batch: int, items: Exa
         step = typical_step(sample, round(global_batch * len(sample) / len(indices)))  # a pack holds several rows
         longest, media = items.longest, _media_load(examples)
     return Workload(
-        model.architecture,
+        model.held_architecture,
         step,
         longest * together,
         settings.dtype.itemsize,

@@ -60,7 +60,8 @@ def _lora(settings: ModelSettings, architecture: Architecture) -> Method:
         tuning = replace(tuning, quantisation=settings.quantisation)
         _check_quantised_are_frozen(architecture, tuning)
     config = {**config, "base_model_name_or_path": settings.model_name_or_path, "inference_mode": True}
-    if architecture.vision and tuning.lora:  # whole paths, as the tower and the decoder share names
+    # Whole paths, as the tower and the decoder share names, and a continued adapter's may be spelled otherwise.
+    if tuning.lora and (architecture.vision or architecture.names.aliases):
         config["target_modules"] = sorted(map(architecture.names.in_transformers, tuning.lora.modules))
     return Method(tuning, merged, continued, adapter_config=config)
 

@@ -1,24 +1,24 @@
 """Opens and checks what a job names: its model and its data. No rank talks to another here."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from ...checkpoints_tools import stored_model
 from ...checkpoints_tools.adapters.adapter import Provenance
 from ...checkpoints_tools.hf_folder import CONFIG, locate_model, read_companions
-from ...checkpoints_tools.weights import SourceTensor, Weights, dtype_name, unused_tensors
+from ...checkpoints_tools.weights import unexpected_tensors
 from ...corpus.media.media_rows import VisionProcessor
 from ...corpus.prepare import Corpus, prepare_corpus
 from ...corpus.text.saved_tokenizer import template_files
 from ...corpus.text.templates import takes_media
 from ...errors import UserError
 from ...models.architecture import Architecture, differences
-from ...models.shards import tensor_shapes, trained_shapes
+from ...models.config.vision import TOWER
+from ...models.shards import trained_shapes
 from ...runtime.display import Display
-from ..config.method_keys import MethodKeys, ModelKeys, ModelSettings
+from ..config.method_keys import ModelKeys, ModelSettings
 from ..config.settings import DataSettings, Settings
 from ..engine.loading import Base
 from .markup import Markup, trained_markup, with_adapters_markup, with_markup
@@ -33,6 +33,17 @@ class Model:
     method: Method
     vision_processor: VisionProcessor | None  # None if the job takes no media
     provenance: Provenance | None = None  # of the adapter that trains, once the weights are open
+
+    @functools.cached_property
+    def held_architecture(self) -> Architecture:
+        """What the ranks hold. That leaves out a tower which neither sees anything nor trains."""
+        trained = trained_shapes(self.architecture, self.method.tuning) if self.architecture.vision else ()
+        needs_tower = self.vision_processor or any(name.startswith(TOWER) for name in trained)
+        return self.architecture if needs_tower else replace(self.architecture, vision=None)
+
+    def for_text(self) -> "Model":
+        """Once the data is known to have no media."""
+        return replace(self, vision_processor=None)
 
     def with_files(self, changes: Mapping[str, bytes]) -> "Model":
         return replace(self, companions={**self.companions, **changes})
@@ -88,10 +99,10 @@ def open_base(settings: ModelSettings, model: Model, display: Display) -> Base:
         return Base(settings.model_name_or_path, None, model.method.merged)
     weights = stored_model.open_weights([_locate(settings, weights=True)], model.architecture)
     display.say(*stored_model.warnings_about(weights, model.folder))
-    if unused := unused_tensors(weights, model.architecture):
+    if unused := unexpected_tensors(weights, model.architecture):
         display.say(
             f"Warning: {len(unused)} stored tensors, such as {unused[0]}, are not part of the model in {CONFIG}. "
-            "They are neither trained nor saved."
+            "They are not trained, and an exported model has them as they are."
         )
     return Base(settings.model_name_or_path, weights, model.method.merged)
 
@@ -109,21 +120,6 @@ def open_reference_model(settings: ModelSettings, model: Model) -> Base | None:
         return None
     folder, architecture = locate_reference_model(settings.ref_model, settings, model, weights=True)
     return Base(settings.ref_model, stored_model.open_weights([folder], architecture), model.method.reference_adapters)
-
-
-def plain_tensors(model: Model, dtype: torch.dtype) -> dict[str, SourceTensor]:
-    """The model's tensors in one type, and a tied matrix once."""
-    shapes = tensor_shapes(model.architecture)
-    return {name: SourceTensor(shape, dtype_name(dtype), (name,)) for name, shape in shapes.items()}
-
-
-def saved_tensors(settings: MethodKeys, model: Model, source: Weights | None) -> dict[str, SourceTensor]:
-    """Those of a checkpoint: LoRA's adapter, or the whole model in the types of its source."""
-    if model.method.tuning.lora:
-        shapes = trained_shapes(model.architecture, model.method.tuning)
-        return {name: SourceTensor(shape, "float32", (name,)) for name, shape in shapes.items()}
-    tensors = plain_tensors(model, settings.dtype)
-    return {name: source.tensors[name] for name in tensors} if source and not settings.train_from_scratch else tensors
 
 
 def open_corpus(settings: DataSettings, model: Model, display: Display, resuming: bool = False) -> Corpus:

@@ -55,6 +55,6 @@ def _checksums(weights: HFWeights, names: Sequence[str]) -> dict[str, int]:
     for name in names:
         tensor, checksum = weights.tensors[name], 0
         for band in in_bands([Piece.of(name, tensor.shape)]):
-            checksum = zlib.crc32(weights.read(band).contiguous().view(torch.uint8).numpy().data, checksum)
+            checksum = zlib.crc32(weights.read(band).contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
         checksums[f"{name} ({tensor.dtype})"] = checksum
     return checksums

@@ -112,10 +112,15 @@ def _describe_tower(settings: ModelSettings, model: Model, corpus: Corpus) -> li
         lines.append("Warning: `freeze_vision_tower` is false, but the adapter has no module in the tower.")
     if not (projector or settings.freeze_multi_modal_projector):
         lines.append("Warning: with LoRA, the projector trains only with `additional_target: visual.merger`.")
+    if model.held_architecture.vision is None:
+        lines[0] = "The data has no images or videos, so the vision tower is not loaded. An export still has it."
     if settings.train_from_scratch and not (tower and projector):
         lines.append("Warning: what is frozen of them stays random. Set both `freeze_` keys of the tower to false.")
     if trained and not corpus.train.have_media:
-        lines.append("Warning: the data has no images or videos, so they will learn nothing.")
+        lines.append(
+            "Warning: the data has no images or videos, so they will learn nothing. If nothing of them trained, they "
+            "would take no memory."
+        )
     return lines
 
 

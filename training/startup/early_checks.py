@@ -41,7 +41,7 @@ def check_on_all_ranks(settings: Settings, resumed: Checkpoint | None, world: Wo
             raise UserError(f"The {torch.cuda.get_device_name()} has no bf16. Set `fp16: true` instead.")
         model = _check_job(settings, world.cluster.node_of_rank, control.rank, resumed, display)
         if control.rank == 0:
-            assumed = job_workload(settings, model, settings.global_batch(control.size), None)
+            assumed = job_workload(settings, model.for_text(), settings.global_batch(control.size), None)
             check_weights_fit(assumed, world.cluster, job_constraints(settings))
     check_ranks_agree(world, {"The model's config": str(facts(model.architecture))})
     return model

@@ -35,6 +35,14 @@ class Sources(NamedTuple):
     def fingerprint(self) -> str | None:
         return self.base.fingerprint(self.model.method.continued) if self.base else None
 
+    @property
+    def whole_model(self) -> Base:
+        """Where the weights are that no adapter holds."""
+        if self.base:
+            return self.base
+        assert self.resumed is not None
+        return Base(self.resumed.name, self.resumed.shards, ())
+
 
 @dataclass(frozen=True)
 class Data:

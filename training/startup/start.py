@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...checkpoints_tools.adapters.rounding import Rounding
-from ...checkpoints_tools.weights import SourceTensor
 from ...parallel.comm.control import Control
 from ...parallel.mesh import Mesh
 from ...planner.spec.plan import Plan
@@ -15,17 +14,18 @@ from ...runtime.display import Display
 from ...runtime.out_of_memory import remedy_in_a_step
 from ...runtime.restarts import LAUNCH_NOTE
 from ...runtime.world import World, ready_for_offload
+from ..checkpoint.inventory import Inventory, take_inventory
 from ..checkpoint.output import Output, open_output, writing
 from ..checkpoint.resume import describe_resume, merge_rounding, resumed_history
 from ..checkpoint.resume_choice import Checkpoint, Choice, NodeView, choose_checkpoint, look_around
 from ..checkpoint.saved_state import History, Origin
 from ..config.learning_rate import warn_of_rates
-from ..config.method_keys import ModelSettings, TowerKeys
+from ..config.method_keys import TowerKeys
 from ..config.settings import OutputSettings, Settings
 from ..engine.engine import Engine
 from ..engine.pixel_feed import PixelFeed, share_of_cores
 from ..inputs.job_plan import job_workload
-from ..inputs.model import Model, saved_tensors
+from ..inputs.model import Model
 from ..objectives.reference import Reference
 from ..objectives.registry import objective_of
 from .announce import describe_devices, describe_job
@@ -43,7 +43,6 @@ class Lineage:
     origin: Origin
     history: History  # of the steps before this start
     earlier_saves: list[Checkpoint]  # in output_dir
-    saved_tensors: dict[str, SourceTensor]  # of a checkpoint, as merging it will restore them
     frozen_source: str | None  # the fingerprint of the weights under a LoRA adapter
     merge_rounding: Rounding
 
@@ -58,6 +57,7 @@ class Run:
     engine: Engine
     reference: Reference
     output: Output
+    inventory: Inventory
     lineage: Lineage
 
 
@@ -74,6 +74,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         settings, model, resumed = open_resumed(settings, model, choice.resumed, world, display)
         base = open_weights(settings, model, resumed, not settings.resume_from_checkpoint, control, display)
         data = prepare_data(settings, model, resumed, world, live=not settings.disable_tqdm)
+        model = model if data.corpus.has_media else model.for_text()
         rates = share_learning_rates(settings, data.steps.stop, control)
         sources, warnings = vet_sources(settings, Sources(model, base, resumed), data.corpus, world, display)
         display.say(*describe_job(settings, sources, data, control.size), *warnings, *warn_of_rates(settings, rates))
@@ -90,10 +91,11 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         sets = [data.corpus.train, data.validation] if settings.has_reference(vars(settings)) else []
         reference = Reference(filter(None, sets), settings.examples_together)
         FirstWeights(engine, sources, settings.seed, world).load(reference, settings, data, display)
+        inventory = take_inventory(settings, model, sources.whole_model, settings.seed, output, control)
         history, lines = resumed_history(resumed, settings, data.corpus.validation, control)
         display.say(*lines)
-        lineage = _lineage(settings, sources, choice, name, history, done=not data.steps)
-    return Run(settings, sources.model, data, rates, plan, engine, reference, output, lineage)
+        lineage = _lineage(sources, choice, name, history, done=not data.steps)
+    return Run(settings, sources.model, data, rates, plan, engine, reference, output, inventory, lineage)
 
 
 def _choose_checkpoint(settings: Settings, world: World, display: Display) -> Choice:
@@ -133,11 +135,10 @@ def _build_engine(
     return engine
 
 
-def _lineage(keys: ModelSettings, sources: Sources, choice: Choice, name: str, history: History, done: bool) -> Lineage:
+def _lineage(sources: Sources, choice: Choice, name: str, history: History, done: bool) -> Lineage:
     model, base, resumed = sources
     origin = choice.origin(name, sources.fingerprint)
     if resumed and done:  # the model is then the checkpoint's own
         origin = resumed.state.origin
-    tensors = saved_tensors(keys, model, resumed.shards if resumed else base.weights if base else None)
     frozen = base.fingerprint() if base and model.method.tuning.lora else None
-    return Lineage(origin, history, choice.in_output, tensors, frozen, merge_rounding(resumed))
+    return Lineage(origin, history, choice.in_output, frozen, merge_rounding(resumed))

@@ -25,7 +25,7 @@ from support.jobs import (
     write_examples,
 )
 from support.plain import load_model
-from support.shard_files import assemble, flip_byte
+from support.shard_files import assemble, assert_same_bits, flip_byte
 
 pytestmark = pytest.mark.slow
 
@@ -39,16 +39,6 @@ FAMILIES = [
     "baichuan2-7b",
     "baichuan2-13b",
 ]
-
-
-def assert_same_bits(ours, theirs):
-    def as_bytes(tensors):
-        return {
-            name: (x.dtype, x.shape, x.reshape(-1).view(torch.uint8).numpy().tobytes()) for name, x in tensors.items()
-        }
-
-    assert ours.keys() == theirs.keys()
-    assert [name for name, value in as_bytes(ours).items() if value != as_bytes({name: theirs[name]})[name]] == []
 
 
 def refusal(*arguments):

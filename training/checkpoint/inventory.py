@@ -1,0 +1,86 @@
+"""The tensors of a run's checkpoints and export: their names and types, and those that are carried from the source.
+
+A tensor is carried if the engine does not hold it, as with `mtp.*` or an idle tower, or holds it frozen and perhaps
+rounded although it must stay fp32.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+import torch
+
+from ...checkpoints_tools.weights import (
+    SourceTensor,
+    in_bands,
+    in_type,
+    kept_in_float32,
+    plain_tensors,
+    unused_tensors,
+)
+from ...models.shards import tensor_shapes, trained_shapes
+from ...parallel.comm.control import Control
+from ...parallel.partition import fill_in_order
+from ...parallel.shards import Piece
+from ..config.method_keys import MethodKeys
+from ..engine.engine import Held
+from ..engine.loading import Base, read_base
+from ..inputs.model import Model
+from .output import Output, writing
+from .spool import Spool
+
+ELEMENTS_IN_MEMORY = 2**25
+
+
+@dataclass(frozen=True)
+class Inventory:
+    saved: Mapping[str, SourceTensor]  # of a checkpoint, as merging it will restore them
+    exported: Mapping[str, SourceTensor]  # the same, in the types of the run's own export
+    masters: frozenset[str]  # those that train and stay fp32
+    carried: frozenset[str]
+    spool: Spool  # rank 0's has the values of those
+
+
+def take_inventory(
+    keys: MethodKeys, model: Model, source: Base, seed: int, output: Output, control: Control
+) -> Inventory:
+    """All ranks call it together. The source is not needed afterwards: it may be a checkpoint that the run deletes."""
+    architecture, tuning, spool = model.architecture, model.method.tuning, Spool(output.path)
+    if tuning.lora:
+        shapes = trained_shapes(architecture, tuning)
+        adapter = {name: SourceTensor(shape, "float32", (name,)) for name, shape in shapes.items()}
+        return Inventory(adapter, adapter, frozenset(adapter), frozenset(), spool)
+
+    saved = _as_on_rank_0(_saved_tensors(keys, model, source), control)
+    precise = kept_in_float32(saved, architecture)
+    masters = frozenset(filter(tuning.trains, precise))
+    carried = frozenset(saved.keys() - tensor_shapes(model.held_architecture).keys()) | (precise - masters)
+
+    def room_for(band: Piece) -> Held:
+        dtype = source.weights.dtype_of(band.name) if source.weights else torch.float32
+        return Held("weights", band, torch.empty(band.shape, dtype=dtype))
+
+    bands = in_bands(Piece.of(name, tensor.shape) for name, tensor in saved.items() if name in carried)
+    for turn in fill_in_order(((band, band.size) for band in bands), ELEMENTS_IN_MEMORY):
+        own = list(map(room_for, turn)) if control.rank == 0 else []
+        read_base(own, source, architecture, seed, control)
+        with control.together(), writing(f"to output_dir {output.path}"):
+            for _, band, value in own:
+                spool.add(band, value)
+    return Inventory(saved, in_type(saved, architecture, keys.dtype), masters, carried, spool)
+
+
+def _saved_tensors(keys: MethodKeys, model: Model, source: Base) -> dict[str, SourceTensor]:
+    """The model's in the order of their use, and then the source's others."""
+    tensors = plain_tensors(model.architecture, keys.dtype)
+    if source.weights:
+        stored = [*([] if keys.train_from_scratch else tensors), *unused_tensors(source.weights, model.architecture)]
+        tensors |= {name: source.weights.tensors[name] for name in stored}
+    return tensors
+
+
+def _as_on_rank_0(tensors: Mapping[str, SourceTensor], control: Control) -> dict[str, SourceTensor]:
+    """The nodes' copies of a model may differ in names, types and extra tensors."""
+    shared = control.share({name: asdict(tensor) for name, tensor in tensors.items()})
+    return {
+        name: SourceTensor(tuple(each["shape"]), each["dtype"], tuple(each["names"])) for name, each in shared.items()
+    }

@@ -51,7 +51,7 @@ class ChatEncoder:
     ) -> None:
         self._settings, self._folder, self._vocabulary_size = settings, model_folder, vocabulary_size
         self._tokenizer = open_tokenizer(model_folder)
-        self._markers = processor.markers(self._tokenizer) if processor else {}
+        self._markers = processor.markers(self._tokenizer) if processor else None
         options = ChatOptions(
             settings.default_system, settings.enable_thinking, settings.forgets_thoughts, settings.preserve_thinking
         )
@@ -118,10 +118,11 @@ class ChatEncoder:
             conversations = list(map(self._to_train, conversations_of(record.fields, schema, reader)))
             versions = list(map(self._format.parts, conversations))
             unused = reader.unused.union(*map(self._unused_thoughts, conversations, versions))
-            if media is None:
+            if media is None or self._markers is None:
                 return _Draft(record.where, conversations, versions, unused)
-            versions = [[list(map(self._with_markers_spelled, part)) for part in parts] for parts in versions]
-            return _Draft(record.where, conversations, versions, unused, media.media_of(record))
+            times = media.vision_processor.stamped_times(own := media.media_of(record))
+            versions = [self._markers.spelled(parts, times) for parts in versions]
+            return _Draft(record.where, conversations, versions, unused, own)
         except BadRowError as fault:
             return _Draft(record.where, fault=str(fault))
         except RenderError as error:
@@ -147,11 +148,6 @@ class ChatEncoder:
                 text = turn.thought.text.strip()
                 if target.removeprefix(source).count(text) <= turn.answer.count(text):
                     yield f"`{turn.thought.field}` in a message, which is not used: {cause}"
-
-    def _with_markers_spelled(self, segment: str | int) -> str | int:
-        for marker, spelled in self._markers.items():
-            segment = segment.replace(marker, spelled) if isinstance(segment, str) else segment
-        return segment
 
     def _sequences(
         self, draft: _Draft, encoded: dict[str, list[int]], media: MediaRows | None, counts: RowCounts

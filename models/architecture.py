@@ -47,6 +47,11 @@ class Architecture:
         return list(dict.fromkeys(kind for layer in self.layer_kinds for kind in layer))
 
     @property
+    def deep_levels(self) -> int:
+        """After each of so many first layers, DeepStack adds features to the media's tokens."""
+        return min(self.vision.deep_levels, self.layers) if self.vision else 0
+
+    @property
     def max_tensor_ranks(self) -> int:
         return min(self.vocabulary_size, *(kind.max_tensor_ranks for kind in self.block_kinds))
 

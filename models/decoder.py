@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from ..parallel.comm.group import Group
 from ..parallel.offload.activations import ActivationOffload, OffloadedActivation
-from ..parallel.partition import share_length
 from ..parallel.tensor.sequence import TokenSplit
-from ..parallel.tensor.vocabulary import VocabularyEmbedding, VocabularyHead
+from ..parallel.tensor.vocabulary import VocabularyHead
 from .layers.block import Backward, Context
 from .media import share_of
 from .micro_batch import MicroBatch
 from .shards import LayerShard, StageShard
+from .vision.deepstack import DeepStack
 from .vision.tower import Encoded, Tower
 
 # Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient,
@@ -47,19 +48,22 @@ class DecoderPass:
 
     def __post_init__(self) -> None:
         self._split = TokenSplit(self.group, len(self.batch.ids), self.batch.dropout_keys)
-        self.boundary_shape = (share_length(len(self.batch.ids), self.group.size), self.shard.architecture.hidden_size)
+        architecture, layers = self.shard.architecture, self.shard.layer_indices
+        self._deep = DeepStack(architecture.deep_levels, self.batch, self._split)
+        self.input_shape = (self._deep.message_rows(layers.start), architecture.hidden_size)
+        self.output_shape = (self._deep.message_rows(layers.stop), architecture.hidden_size)
         # The backward pass takes these out again, which frees the memory.
         self._backwards: list[Backward] = []
         self._output_grad: Tensor | None = None
         self._encoded: list[Encoded] = []
 
     def forward(self, activation: Tensor | None) -> Tensor:
-        shard, split = self.shard, self._split
-        stream = self._embed(shard.embedding) if shard.embedding else activation
-        assert stream is not None
+        shard, split, deep = self.shard, self._split, self._deep
+        stream = self._first_stream(activation)
         training, context, update = torch.is_grad_enabled(), Context(self.batch, split, self.mlp_chunk_tokens), None
         (whole, cheap, offloaded), parked = self.recomputed, None
-        for number, layer in enumerate(shard.layers, start=-shard.frozen_layers):
+        for index, layer in zip(shard.layer_indices, shard.layers, strict=True):
+            number = index - shard.layer_indices.start - shard.frozen_layers
             keeps = training and number >= whole
             if training and 0 <= number < whole:
                 stream, update = stream if update is None else stream + update, None
@@ -72,8 +76,11 @@ class DecoderPass:
                     del backward
             if parked and number < offloaded:
                 parked.let_go()
+            if index < deep.levels:
+                stream = deep.add_level(stream)
+                self._backwards += [deep.note_gradient] * (training and number >= 0)
         if not shard.output:
-            return stream if update is None else stream + update
+            return deep.pack(stream if update is None else stream + update)
         stream, normed = shard.output.norm.forward(stream, update)
         del update
         self._output_grad = self.criterion(shard.output.head, normed, split)
@@ -85,7 +92,9 @@ class DecoderPass:
 
     def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
         self._split.deferring = defer_weight_gradients
-        gradient, self._output_grad = self._output_grad if output_grad is None else output_grad, None
+        gradient, self._output_grad = self._output_grad, None
+        if output_grad is not None:
+            gradient = self._deep.unpack_gradient(output_grad, self.shard.layer_indices.stop)
         assert gradient is not None
         while self._backwards:
             gradient = self._backwards.pop()(gradient)
@@ -96,17 +105,22 @@ class DecoderPass:
             if embedding:
                 embedding.backward(self.batch.ids, gathered)
             if tower:
-                tower.backward(self._encoded, gathered)
-        return gradient
+                tower.backward(self._encoded, chain([gathered], self._deep.gradients_for_tower()))
+        return self._deep.pack_gradient(gradient)
 
     def weight_gradients(self) -> None:
         self._split.compute_weight_gradients()
 
-    def _embed(self, embedding: VocabularyEmbedding) -> Tensor:
+    def _first_stream(self, activation: Tensor | None) -> Tensor:
+        if not (embedding := self.shard.embedding):
+            assert activation is not None
+            return self._deep.unpack(activation, self.shard.layer_indices.start)
         group, tower = self._split.group, self.tower
         encoded = tower.encode(share_of(self.batch.media, group.size, group.index), self._split) if tower else []
-        self._encoded = [part for part in encoded if part.features.requires_grad]
-        return embedding.forward(self.batch.ids, self._split, encoded)
+        self._encoded = encoded if torch.is_grad_enabled() and self.shard.tower and self.shard.tower.trains else []
+        stream = embedding.forward(self.batch.ids, self._split, (part[:2] for part in encoded))
+        self._deep.take_from_tower(encoded, stream)
+        return stream
 
 
 def _run_again(layer: LayerShard, kept: Tensor | OffloadedActivation, context: Context, gradient: Tensor) -> Tensor:

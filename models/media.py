@@ -19,6 +19,7 @@ class MediaSource(NamedTuple):
     stored_frames: int = 0  # in a video's file; 0 for pictures
     sampled_frames: int = 1
     sizes: tuple[tuple[int, int], ...] = ()  # the widths and heights that a frame goes through, before its last
+    frame_rate: float = 0.0  # in a video's file
 
 
 class Medium(NamedTuple):
@@ -31,6 +32,7 @@ class Medium(NamedTuple):
     step_seconds: float = 1.0
     start: int = 0  # its first token's place in its example
     source: MediaSource | None = None  # None for noise, with which memory and time are tried
+    gaps: tuple[int, ...] = ()  # if text stands between its steps, the tokens of each such text
 
     @property
     def step_tokens(self) -> int:
@@ -40,6 +42,16 @@ class Medium(NamedTuple):
     def tokens(self) -> int:
         return self.steps * self.step_tokens
 
+    @property
+    def runs(self) -> list[range]:
+        """The places of its tokens: all in one run, or a run for each step."""
+        length = self.step_tokens if self.gaps else self.tokens
+        starts = itertools.accumulate((length + gap for gap in self.gaps), initial=self.start)
+        return [range(start, start + length) for start in starts]
+
+    def at(self, runs: Sequence[range]) -> "Medium":
+        return self._replace(start=runs[0].start, gaps=tuple(b.start - a.stop for a, b in itertools.pairwise(runs)))
+
 
 class Clip(NamedTuple):
     """Some steps of a medium. In the tower no step sees another, so they can run anywhere."""
@@ -48,10 +60,14 @@ class Clip(NamedTuple):
     steps: range
 
     @property
-    def places(self) -> range:
+    def places(self) -> NDArray[np.int64]:
         """Of its tokens."""
-        medium = self.medium
-        return range(*(medium.start + step * medium.step_tokens for step in (self.steps.start, self.steps.stop)))
+        return places_of([self.medium]).reshape(self.medium.steps, -1)[self.steps].ravel()
+
+
+def places_of(media: Sequence[Medium]) -> NDArray[np.int64]:
+    """Of all their tokens. There must be a medium."""
+    return np.concatenate([np.arange(run.start, run.stop, dtype=np.int64) for each in media for run in each.runs])
 
 
 def end_to_end(lengths: Sequence[int], by_example: Sequence[Sequence[Medium]]) -> list[Medium]:
@@ -63,14 +79,14 @@ def end_to_end(lengths: Sequence[int], by_example: Sequence[Sequence[Medium]]) -
 def positions_of(vision: Vision, length: int, media: Sequence[Medium]) -> NDArray[np.int64]:
     """`[length, 3]`: time, row and column. Text has one position on all, and goes on after the largest before it."""
     parts, done, position = [], 0, 0
-    for medium in media:
-        parts.append(_text_positions(position, medium.start - done))
-        position += medium.start - done
-        grid = np.indices((medium.steps, medium.rows, medium.columns)).reshape(3, -1).T
+    for medium, run in ((each, run) for each in media for run in each.runs):
+        parts.append(_text_positions(position, run.start - done))
+        position += run.start - done
+        grid = np.indices((len(run) // medium.step_tokens, medium.rows, medium.columns)).reshape(3, -1).T
         if vision.tokens_per_second and medium.is_video:  # in fp32, as transformers rounds it
             grid[:, 0] = grid[:, 0].astype(np.float32) * np.float32(vision.tokens_per_second * medium.step_seconds)
         parts.append(position + grid)
-        position, done = position + int(grid.max()) + 1, medium.start + medium.tokens
+        position, done = position + int(grid.max()) + 1, run.stop
     return np.concatenate([*parts, _text_positions(position, length - done)])
 
 

@@ -13,7 +13,7 @@ from ..parallel.device import to_device
 from ..parallel.tensor.low_rank import random_keys
 from ..parallel.tensor.vocabulary import NO_ID
 from .config.vision import Vision
-from .media import Medium, end_to_end, positions_of
+from .media import Medium, end_to_end, places_of, positions_of
 
 Ids = NDArray[np.int32]
 
@@ -48,9 +48,8 @@ class MicroBatch:
         return cls(to_device(ids, device), to_device(positions, device), boundaries, dropout_keys)
 
     def with_media(self, vision: Vision, by_example: Sequence[Sequence[Medium]]) -> "MicroBatch":
-        lengths, ids = self.examples.lengths, self.ids.clone()
+        lengths, device = self.examples.lengths, self.ids.device
         positions = torch.from_numpy(np.concatenate(list(map(partial(positions_of, vision), lengths, by_example))))
         media = end_to_end(lengths, by_example)
-        for medium in media:
-            ids[medium.start : medium.start + medium.tokens] = NO_ID
-        return replace(self, ids=ids, positions=to_device(positions, ids.device), media=media)
+        ids = self.ids.index_fill(0, to_device(torch.from_numpy(places_of(media)), device), NO_ID)
+        return replace(self, ids=ids, positions=to_device(positions, device), media=media)

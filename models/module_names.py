@@ -24,17 +24,21 @@ def all_tensors(architecture: Architecture) -> list[str]:
     return list(dict.fromkeys([*tensor_shapes(architecture), f"{architecture.names.head}.weight"]))
 
 
-def lora_modules(architecture: Architecture, targets: Sequence[str]) -> list[str]:
-    """As in PEFT, a target is the last parts of a path."""
+def lora_modules(
+    architecture: Architecture, targets: Sequence[str], is_frozen: Callable[[str], bool] = lambda _: False
+) -> list[str]:
+    """As in PEFT, a target is the last parts of a path. Frozen modules are left out."""
     modules = projections(architecture)
     if list(targets) == ["all"]:
-        return [module for module in modules if not module.startswith(PROJECTOR)]
+        # As in LLaMA-Factory, this names none of the projector's modules, but reaches those that have a namesake.
+        names = {_last(path) for path in modules if not (path.startswith(PROJECTOR) or is_frozen(path))}
+        return [path for path in modules if _last(path) in names and not is_frozen(path)]
     hint = "Use `all`, or some of: {}. The embedding, the head and norms train through `additional_target`."
 
     def matches(path: str, name: str) -> bool:
         return any(f".{spelled}".endswith(f".{name}") for spelled in _spellings(architecture, path))
 
-    return _select("lora_target", targets, modules, matches, hint)
+    return [path for path in _select("lora_target", targets, modules, matches, hint) if not is_frozen(path)]
 
 
 def additional_tensors(architecture: Architecture, targets: Sequence[str]) -> list[str]:

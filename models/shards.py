@@ -43,6 +43,7 @@ class StageShard:
     layers: tuple[LayerShard, ...]
     output: OutputShard | None
     tower: TowerShard | None
+    layer_indices: range  # in the model
     frozen_layers: int = 0  # the first so many need no backward pass, as nothing trains in or before them
 
     def parameters(self) -> list[Parameter]:
@@ -131,7 +132,7 @@ class _TensorRank(NamedTuple):
             norm = Norm.of(gains, architecture.norm_epsilon, architecture.zero_centred_norms)
             output = OutputShard(norm, (NormalisedHead if architecture.normalised_head else VocabularyHead)(head))
         own = (LayerShard(*(self.block(kind, layer) for kind in architecture.layer_kinds[layer])) for layer in layers)
-        shard = StageShard(architecture, embedding, tuple(own), output, tower)
+        shard = StageShard(architecture, embedding, tuple(own), output, tower, layers)
         for parameter in shard.parameters():
             parameter.frozen = frozenset(piece for piece in parameter.pieces if not self.tuning.trains(piece.name))
         if (embedding and embedding.weight.trains) or (tower and tower.trains):

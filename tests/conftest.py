@@ -14,7 +14,7 @@ from support.cluster import LoopbackNodes, WiredNodes
 from support.engine import random_steps
 from support.jobs import REFERENCE, write_examples
 from support.plain import VOCABULARY, save_model
-from support.vision import save_vision_model, write_dataset
+from support.vision import NEWER, save_vision_model, write_dataset
 
 
 def pytest_addoption(parser):
@@ -85,6 +85,13 @@ def vision_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vision_data(tmp_path_factory):
     return write_dataset(tmp_path_factory.mktemp("media"))
+
+
+@pytest.fixture(scope="session")
+def data_for(tmp_path_factory, vision_data):
+    """Those rows, with media that fit a generation's tokens."""
+    newer = write_dataset(tmp_path_factory.mktemp("media"), side=32)
+    return lambda generation: newer if generation in NEWER else vision_data
 
 
 def _from_the_hub(name):

@@ -66,7 +66,8 @@ class WaitingPass:
     """As in a real pass, weight gradients that are not deferred hold up the input gradient, and are ready last."""
 
     def __init__(self, inner: StagePass, times: StageTimes) -> None:
-        self._inner, self._times, self.boundary_shape = inner, times, inner.boundary_shape
+        self._inner, self._times = inner, times
+        self.input_shape, self.output_shape = inner.input_shape, inner.output_shape
         self._deferred_seconds = 0.0
 
     def forward(self, activation: Tensor | None) -> Tensor:

@@ -20,7 +20,7 @@ from ...models.media import Medium
 from ..datasets.row_counts import Facts
 from ..rows.example import Example, Ids
 
-CACHE_VERSION = 9  # raise it whenever the same input would give other files
+CACHE_VERSION = 10  # raise it whenever the same input would give other files
 
 _ARRAYS = ("ids", "labels", "offsets", "row_starts", "media", "media_offsets")
 _DROPPED = "dropped-rows.txt"
@@ -146,7 +146,7 @@ def _write(folder: Path, build: Build) -> dict[str, Any]:
                 append("labels", labels.tobytes())
                 if media:
                     media_bytes += files["media"].write(json.dumps(media).encode())
-                    digest.update(json.dumps(list(map(_without_paths, media))).encode())
+                    digest.update(json.dumps(list(map(_to_digest, media))).encode())
                 append("media_offsets", _int64(media_bytes), hashed=False)
             sequences += len(row)
             one_sequence_a_row &= len(row) == 1
@@ -160,9 +160,10 @@ def _write(folder: Path, build: Build) -> dict[str, Any]:
     }
 
 
-def _without_paths(medium: Medium) -> Medium:
-    """Each node may keep its files in another place."""
-    return medium._replace(source=medium.source and medium.source._replace(where="", files=()))
+def _to_digest(medium: Medium) -> list[object]:
+    """Each node may keep its files in another place. Checkpoints hold digests, so what the ids show is not added."""
+    *fields, source, _gaps = medium
+    return [*fields, source and source._replace(where="", files=())[:-1]]
 
 
 def _int64(value: int) -> bytes:

@@ -63,11 +63,9 @@ def _probe_video(file: str) -> dict[str, Any]:
             raise ValueError(f"it is cut off after {last:.1f} of {stated:.1f} seconds")
         measured = ends[stream.index] - float((stream.start_time or 0) * stream.time_base)
         seconds = float(stream.duration * stream.time_base) if stream.duration else measured
-        return {
-            "size": size,
-            "frames": frames,
-            "seconds": seconds if seconds > 0 else frames / float(stream.guessed_rate),
-        }
+        seconds = seconds if seconds > 0 else frames / float(stream.guessed_rate)
+        frame_rate = float(stream.average_rate or frames / seconds)
+        return {"size": size, "frames": frames, "seconds": seconds, "frame_rate": frame_rate}
 
 
 def decode(files: Sequence[str], frames: Sequence[int], sizes: Sequence[Sequence[int]]) -> tuple[bytes, list[int]]:

@@ -26,6 +26,7 @@ class Probe(NamedTuple):
     size: Sequence[int]  # width and height
     frames: int = 0  # 0 for a picture
     seconds: float = 0.0
+    frame_rate: float = 0.0
 
 
 class Decoders:

@@ -1,8 +1,9 @@
 """The sizes and the frames that LLaMA-Factory, and then the model's processor, give an image or a video."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
@@ -28,33 +29,68 @@ class Resizing(BaseModel):
     do_normalize: Literal[True] = True
     resample: Literal[3] = 3  # bicubic
 
-    def tokens_along(self, size: tuple[int, int], side: int) -> tuple[int, int]:
-        """Its width and its height: the nearest whole numbers of a token's `side` that keep within the limits."""
-        counts = [round(length / side) for length in size]
-        if math.prod(counts) * side**2 > self.max_pixels:
-            excess = math.sqrt(math.prod(size) / self.max_pixels)
-            counts = [max(1, math.floor(length / excess / side)) for length in size]
-        elif math.prod(counts) * side**2 < self.min_pixels:
-            growth = math.sqrt(self.min_pixels / math.prod(size))
-            counts = [math.ceil(length * growth / side) for length in size]
-        return counts[0], counts[1]
+    def tokens_along(self, size: tuple[int, int], side: int, frames: int) -> tuple[int, int]:
+        """A frame's width and height, in tokens of this `side`."""
+        return _nearest_within(size, side, 1, self.min_pixels, self.max_pixels)
 
 
-def read_resizing(model_folder: Path, is_video: bool) -> Resizing:
+class WholeVideoResizing(Resizing):
+    """Its limits are for all frames together."""
+
+    cap_pixels_per_frame: bool = False
+    max_video_tokens: PositiveInt = 768  # of a frame, under that cap
+
+    def tokens_along(self, size: tuple[int, int], side: int, frames: int) -> tuple[int, int]:
+        most, growth = self.max_pixels, max(1, side / min(size))
+        if self.cap_pixels_per_frame:
+            most = frames * max(min(self.max_video_tokens * side**2, most // frames), int(self.min_pixels * 1.05))
+        return _nearest_within((int(size[0] * growth), int(size[1] * growth)), side, frames, self.min_pixels, most)
+
+
+def _nearest_within(size: tuple[int, int], side: int, frames: int, fewest: int, most: int) -> tuple[int, int]:
+    """The nearest whole numbers of `side` with which so many frames keep within these limits on their pixels."""
+    counts, pixels = [round(length / side) for length in size], frames * math.prod(size)
+    if frames * math.prod(counts) * side**2 > most:
+        counts = [max(1, math.floor(length / math.sqrt(pixels / most) / side)) for length in size]
+    elif frames * math.prod(counts) * side**2 < fewest:
+        counts = [math.ceil(length * math.sqrt(fewest / pixels) / side) for length in size]
+    return counts[0], counts[1]
+
+
+class Processor(NamedTuple):
+    """One of transformers' classes."""
+
+    is_video: bool
+    resizing: type[Resizing]
+    defaults: Mapping[str, object]
+    unread_keys: tuple[str, ...] = ()
+
+
+IMAGE = Processor(False, Resizing, {"min_pixels": 4 * 28**2, "max_pixels": 1280 * 28**2})
+FRAME = Processor(True, Resizing, {"min_pixels": 128 * 28**2, "max_pixels": 768 * 28**2})
+WHOLE_VIDEO = Processor(
+    True,
+    WholeVideoResizing,
+    {"min_pixels": 128 * 32**2, "max_pixels": 768 * 32**2, "image_mean": (0.5,) * 3, "image_std": (0.5,) * 3},
+    unread_keys=("min_pixels", "max_pixels"),
+)
+
+
+def read_resizing(model_folder: Path, processor: Processor) -> Resizing:
     """transformers 5 nests both configs in one file. Before, videos had their own, or went by that of images."""
-    nested = optional_json(model_folder / "processor_config.json")
+    nested, is_video = optional_json(model_folder / "processor_config.json"), processor.is_video
     found: dict[str, Any] = {"processor_config.json": nested.get("video_processor" if is_video else "image_processor")}
     for name in ("video_preprocessor_config.json",) * is_video + ("preprocessor_config.json",):
         found[name] = optional_json(model_folder / name)
     for name, values in found.items():
         if values and isinstance(values, dict):
             size = values["size"] if isinstance(values.get("size"), dict) else {}
-            usual = {"min_pixels": 128 * 28**2, "max_pixels": 768 * 28**2}
-            usual = usual if is_video else {"min_pixels": 4 * 28**2, "max_pixels": 1280 * 28**2}
             edges = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
-            given = [item for part in (usual, size, edges, values) for item in part.items() if item[1] is not None]
+            read = {key: value for key, value in values.items() if key not in processor.unread_keys}
+            parts = (processor.defaults, size, edges, read)
+            given = {key: value for part in parts for key, value in part.items() if value is not None}
             try:
-                return Resizing.model_validate(dict(given))
+                return processor.resizing.model_validate(given)
             except ValidationError as error:
                 raise UserError(f"{model_folder / name} cannot be used:\n{describe_invalid(error)}") from None
     raise UserError(f"{model_folder} has no preprocessor_config.json, which media need. Copy it from the base model.")

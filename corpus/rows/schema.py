@@ -92,8 +92,8 @@ def refusal_of(column: str) -> str:
     if column.startswith("audio"):
         return f"`{column}`, but audio is not supported. Use data without it."
     return (
-        f"`{column}`, which need a Qwen2-VL or Qwen2.5-VL model, `template: qwen2_vl`, and `stage` sft or dpo. Set "
-        "those, or use data without media."
+        f"`{column}`, which need a Qwen2-VL, Qwen2.5-VL, Qwen3-VL or Qwen3.5 model, `stage` sft or dpo, and the "
+        "model's template, such as `template: qwen2_vl`, `qwen3_vl` or `qwen3_5`. Set those, or use data without media."
     )
 
 

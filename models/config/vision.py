@@ -11,6 +11,7 @@ from .sizes import Heads, Labels, Layers, MlpWidth, TowerFactor, TowerWindow, Vo
 
 TOWER = "visual."
 PROJECTOR = "visual.merger."
+DEEP_MERGERS = "visual.deepstack_merger_list."
 POSITION_TABLE = "visual.pos_embed.weight"
 COLOURS = 3
 
@@ -21,11 +22,14 @@ Shapes = dict[str, tuple[int, ...]]
 class Generation:
     """What a tower's config leaves unsaid."""
 
+    classes: tuple[str, str, str]  # in transformers: the model's package, and the tower's config and module
     defaults: Mapping[str, object]  # of `Vision`. A field that has None there counts only if it is listed here
     mlp: tuple[str, ...]  # a block's modules, of which the last narrows
     merger: tuple[str, str, str] = ("ln_q", "mlp.0", "mlp.2")  # its norm, and its two linear modules
     norm_bias: bool = True  # a LayerNorm, and not an RMSNorm
     patch_bias: bool = False
+    time_stamps: bool = False  # each step of a video is placed like an image, after its time as text
+    whole_video_limits: bool = False  # the processor's limits on pixels are for all of a video's frames together
 
 
 _QWEN3_DEFAULTS = {
@@ -34,16 +38,24 @@ _QWEN3_DEFAULTS = {
 }
 
 _QWEN3_VL = Generation(
+    classes=("qwen3_vl", "Qwen3VLVisionConfig", "Qwen3VLVisionModel"),
     defaults={**_QWEN3_DEFAULTS, "mrope_section": (24, 20, 20), "deepstack_visual_indexes": (8, 16, 24)},
     mlp=("linear_fc1", "linear_fc2"),
     merger=("norm", "linear_fc1", "linear_fc2"),
     patch_bias=True,
+    time_stamps=True,
+    whole_video_limits=True,
 )
 
 # By family.
 GENERATIONS = {
-    "qwen2_vl": Generation(defaults={"hidden_act": "quick_gelu"}, mlp=("fc1", "fc2")),
+    "qwen2_vl": Generation(
+        classes=("qwen2_vl", "Qwen2VLVisionConfig", "Qwen2VisionTransformerPretrainedModel"),
+        defaults={"hidden_act": "quick_gelu"},
+        mlp=("fc1", "fc2"),
+    ),
     "qwen2_5_vl": Generation(
+        classes=("qwen2_5_vl", "Qwen2_5_VLVisionConfig", "Qwen2_5_VisionTransformerPretrainedModel"),
         defaults={
             **{"hidden_size": 3584, "intermediate_size": 3420, "out_hidden_size": 3584, "hidden_act": "silu"},
             **{"window_size": 112, "fullatt_block_indexes": (7, 15, 23, 31), "tokens_per_second": 4},
@@ -94,6 +106,11 @@ class Vision(BaseModel):
     @property
     def generation(self) -> Generation:
         return GENERATIONS[self.family]
+
+    @property
+    def deep_levels(self) -> int:
+        """How many of its blocks give DeepStack a feature."""
+        return sum(index in (self.deepstack_visual_indexes or ()) for index in range(self.depth))
 
     @property
     def patches_per_token(self) -> int:
@@ -169,7 +186,7 @@ def tower_shapes(vision: Vision) -> Shapes:
     for index in range(vision.depth):
         shapes |= {f"{TOWER}blocks.{index}.{name}": shape for name, shape in block.items()}
     for index, _ in enumerate(vision.deepstack_visual_indexes or ()):
-        shapes |= merger(f"{TOWER}deepstack_merger_list.{index}.", merged)
+        shapes |= merger(f"{DEEP_MERGERS}{index}.", merged)
     return shapes | merger(PROJECTOR, width)
 
 

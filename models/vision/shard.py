@@ -8,12 +8,13 @@ import torch
 
 from ...parallel.shards import Parameter, Piece
 from ...parallel.tensor.low_rank import LowRank
-from ..config.vision import COLOURS, PROJECTOR, Vision, is_linear, tower_shapes
+from ..config.vision import COLOURS, DEEP_MERGERS, POSITION_TABLE, PROJECTOR, Vision, is_linear, tower_shapes
 from ..tuning import Tuning, adapter_for
 
 # Values that a block's unfused operations read or write, for each of a patch's hidden values and of its MLP's.
 HIDDEN_TRAFFIC, MLP_TRAFFIC = 62, 7
 RMS_NORM_TRAFFIC = 32  # more than for a fused LayerNorm
+MERGERS = (PROJECTOR, DEEP_MERGERS)
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class TowerShard:
 
     @functools.cached_property
     def blocks_train(self) -> bool:
-        """Or anything else before the projector."""
-        return any(each.trains and not each.pieces[0].name.startswith(PROJECTOR) for each in self.parameters())
+        """Or anything else before the mergers."""
+        return any(each.trains and not each.pieces[0].name.startswith(MERGERS) for each in self.parameters())
 
 
 def shard_tower(vision: Vision, tuning: Tuning) -> TowerShard:
@@ -55,16 +56,17 @@ class TowerCosts:
 
     vision: Vision
     block_weights: int  # that a token is multiplied by
-    projector_weights: int
+    merger_weights: int  # the projector's, and DeepStack's
     trains: bool
     blocks_train: bool
 
     @classmethod
     def of(cls, vision: Vision, shard: TowerShard) -> "TowerCosts":
         matrices = {each.pieces[0].name: each.size for each in shard.parameters() if len(each.shape) > 1}
-        projector = sum(size for name, size in matrices.items() if name.startswith(PROJECTOR))
-        blocks = (sum(matrices.values()) - projector) * vision.patches_per_token
-        return cls(vision, blocks, projector, shard.trains, shard.blocks_train)
+        matrices.pop(POSITION_TABLE, None)  # it is only looked up
+        mergers = sum(size for name, size in matrices.items() if name.startswith(MERGERS))
+        blocks = (sum(matrices.values()) - mergers) * vision.patches_per_token
+        return cls(vision, blocks, mergers, shard.trains, shard.blocks_train)
 
     def attention_flops(self, frame_tokens: float) -> float:
         """Forward, in a frame of so many tokens."""
@@ -79,7 +81,7 @@ class TowerCosts:
     def flops(self, frame_tokens: int) -> int:
         """Of training, with nothing recomputed."""
         blocks = 2 * self.block_weights + round(self.attention_flops(frame_tokens))
-        return blocks * (3 if self.blocks_train else 1) + 2 * self.projector_weights * (3 if self.trains else 1)
+        return blocks * (3 if self.blocks_train else 1) + 2 * self.merger_weights * (3 if self.trains else 1)
 
     @property
     def moved(self) -> int:
@@ -94,11 +96,12 @@ class TowerCosts:
 
     @property
     def saved(self) -> int:
-        """Values, until the backward pass: each block's input, and all of the projector's."""
+        """Values, until the backward pass: each block's input, and all of the mergers'."""
         vision = self.vision
         merged = vision.patches_per_token * vision.hidden_size
         blocks = (vision.depth + 1 + 4 * (not vision.generation.norm_bias)) * merged + self.pixels
-        return (3 * merged + vision.out_hidden_size) * self.trains + blocks * self.blocks_train
+        mergers = (1 + vision.deep_levels) * (3 * merged + vision.out_hidden_size)
+        return mergers * self.trains + blocks * self.blocks_train
 
     @property
     def working(self) -> int:

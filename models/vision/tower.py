@@ -1,9 +1,11 @@
 """Runs transformers' own vision tower on Shardline's weights. Each TP rank has all of it, and a share of the media."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,6 +22,11 @@ from .shard import TowerShard
 
 CHUNK_PATCHES = 2**14  # that run at once, unless one step has more
 ATTENTION = "shardline_flash"  # transformers passes all frames in one call only to a name with `flash` in it
+_CONFIG_KEYS = {
+    *("depth", "hidden_size", "intermediate_size", "out_hidden_size", "num_heads", "hidden_act"),
+    *("patch_size", "temporal_patch_size", "spatial_merge_size"),
+    *("window_size", "fullatt_block_indexes", "num_position_embeddings", "deepstack_visual_indexes"),
+}
 
 Pixels = Callable[[Clip], Tensor]  # `[frames, height, width, colours]`, normalised, on the device
 
@@ -27,6 +34,7 @@ Pixels = Callable[[Clip], Tensor]  # `[frames, height, width, colours]`, normali
 class Encoded(NamedTuple):
     places: Tensor  # in the micro-batch
     features: Tensor  # with their graph, if the tower trains
+    deep: Sequence[Tensor]  # likewise, for each of DeepStack's levels
 
 
 class Tower:
@@ -42,7 +50,7 @@ class Tower:
         self._trained = {parameter: view.requires_grad_() for parameter, view in views.items() if parameter.trains}
         # Its kernel is its stride. As a convolution it would be far slower, and round fp32 to TF32.
         embedding = cast(nn.Conv3d, self._module.get_submodule("patch_embed.proj"))
-        _replace_forward(embedding, lambda patches: F.linear(patches.flatten(1), embedding.weight.flatten(1)))
+        _replace_forward(embedding, lambda x: F.linear(x.flatten(1), embedding.weight.flatten(1), embedding.bias))
         for block in self._module.get_submodule("blocks").children():
             _replace_forward(block, functools.partial(self._keeping_only_inputs, block.forward))
         self._dropout_keys: Tensor | None = None  # of the tokens that are running
@@ -53,24 +61,28 @@ class Tower:
     def encode(self, clips: Sequence[Clip], split: TokenSplit) -> list[Encoded]:
         encoded, merge = [], self._vision.spatial_merge_size
         for chunk in fill_in_order(self._parts(clips), CHUNK_PATCHES):
-            places = torch.cat([torch.arange(part.places.start, part.places.stop) for part, _ in chunk])
-            places = to_device(places, self._device)
+            places = to_device(torch.from_numpy(np.concatenate([part.places for part, _ in chunk])), self._device)
             grids = [(len(steps), medium.rows * merge, medium.columns * merge) for (medium, steps), _ in chunk]
             patches = torch.cat([as_patches(self._vision, frames) for _, frames in chunk])
             self._dropout_keys = None if split.dropout_keys is None else split.dropout_keys[places]
             output = self._module(patches, to_device(torch.tensor(grids), self._device))
-            encoded.append(Encoded(places, output.pooler_output))
+            encoded.append(Encoded(places, output.pooler_output, output.get("deepstack_features", ())))
         return encoded
 
-    def backward(self, encoded: list[Encoded], gradient: Tensor) -> None:
-        """`gradient` is that of all the micro-batch's embeddings. It empties `encoded`."""
+    def backward(self, encoded: list[Encoded], gradients: Iterable[Tensor]) -> None:
+        """`gradients` are of all the micro-batch's tokens: at the embedding, then by level. It empties `encoded`."""
+        by_level = [[gradient[part.places] for part in encoded] for gradient in gradients]
         for parameter in self._trained:
             parameter.clear_if_stale()
         sums, views = [parameter.grad for parameter in self._trained], list(self._trained.values())
         while encoded:
-            places, features = encoded.pop()
-            with torch.autograd.set_multithreading_enabled(False):
-                torch._foreach_add_(sums, torch.autograd.grad(features, views, gradient[places]))
+            _, features, deep = encoded.pop()
+            # A decoder with few layers leaves levels unused, and a merger may be all that trains.
+            pairs = zip([features, *deep], [level.pop() for level in by_level], strict=False)
+            if live := [pair for pair in pairs if pair[0].requires_grad]:
+                outputs, given = zip(*live, strict=True)
+                with torch.autograd.set_multithreading_enabled(False):
+                    torch._foreach_add_(sums, torch.autograd.grad(outputs, views, given, materialize_grads=True))
         for parameter in self._trained:
             parameter.on_gradient(parameter)
 
@@ -124,7 +136,7 @@ def _without_weights(vision: Vision, device: torch.device) -> nn.Module:
     with torch.device("meta"):
         module = _module(vision)
     # Only a module that is built on a real device computes its rotary frequencies.
-    bare = _module(vision.model_copy(update={"depth": 0, "spatial_merge_size": 1}))
+    bare = _module(vision.model_copy(update={"depth": 0, "spatial_merge_size": 1, "deepstack_visual_indexes": None}))
     for name, buffer in bare.named_buffers():
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, buffer.to(device))
@@ -134,22 +146,14 @@ def _without_weights(vision: Vision, device: torch.device) -> nn.Module:
 def _module(vision: Vision) -> nn.Module:
     from transformers import AttentionInterface
 
-    fields = {"depth", "num_heads", "hidden_act", "patch_size", "temporal_patch_size", "spatial_merge_size"}
-    config: Any
-    if vision.window_size:
-        from transformers.models.qwen2_5_vl import configuration_qwen2_5_vl, modeling_qwen2_5_vl
-
-        fields |= {"hidden_size", "intermediate_size", "out_hidden_size", "window_size", "fullatt_block_indexes"}
-        config = configuration_qwen2_5_vl.Qwen2_5_VLVisionConfig(**vision.model_dump(include=fields))
-        build: Callable[[Any], nn.Module] = modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel
-    else:
-        from transformers.models.qwen2_vl import configuration_qwen2_vl, modeling_qwen2_vl
-
-        sizes: dict[str, Any] = {"embed_dim": vision.hidden_size, "hidden_size": vision.out_hidden_size}
-        sizes["mlp_ratio"] = vision.intermediate_size // vision.hidden_size
-        config = configuration_qwen2_vl.Qwen2VLVisionConfig(**vision.model_dump(include=fields) | sizes)
-        build = modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel
-    module = build(config)
+    package, config_class, module_class = vision.generation.classes
+    modeling = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+    keys = vision.model_dump(include=_CONFIG_KEYS, exclude_none=True)
+    if vision.family == "qwen2_vl":
+        keys |= {"embed_dim": vision.hidden_size, "hidden_size": vision.out_hidden_size}
+        keys["mlp_ratio"] = vision.intermediate_size // vision.hidden_size
+    config = getattr(modeling, config_class)(**{"deepstack_visual_indexes": (), **keys})
+    module: nn.Module = getattr(modeling, module_class)(config)
     AttentionInterface.register(ATTENTION, _attention)
     config._attn_implementation = ATTENTION  # only now, or transformers would look for the package flash-attn
     return module

@@ -17,8 +17,12 @@ class StagePass(Protocol):
     """One micro-batch's way through one stage."""
 
     @property
-    def boundary_shape(self) -> tuple[int, ...]:
-        """The shape of what crosses between stages, in either direction."""
+    def input_shape(self) -> tuple[int, ...]:
+        """Of what comes from the stage before, and of the gradient that goes back to it."""
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Likewise, for the stage after."""
 
     def forward(self, activation: Tensor | None) -> Tensor:
         """The first stage is given None."""
@@ -52,12 +56,11 @@ class Executor:
         self._gradients_out = None if stage <= frozen_stages else sender(stage - 1)
 
     def run(self, actions: Sequence[Action], passes: Sequence[StagePass]) -> None:
-        for receiver, kinds in (
-            (self._activations_in, {Pass.FORWARD}),
-            (self._gradients_in, {Pass.BACKWARD, Pass.INPUT_GRADIENT}),
-        ):
-            if receiver:
-                receiver.expect(passes[index].boundary_shape for kind, index in actions if kind in kinds)
+        backward = (Pass.BACKWARD, Pass.INPUT_GRADIENT)
+        if self._activations_in:
+            self._activations_in.expect(passes[index].input_shape for kind, index in actions if kind is Pass.FORWARD)
+        if self._gradients_in:
+            self._gradients_in.expect(passes[index].output_shape for kind, index in actions if kind in backward)
         forward_only = all(kind is Pass.FORWARD for kind, _ in actions)
         for action in actions:
             kind, current = action.kind, passes[action.micro_batch]
@@ -65,7 +68,7 @@ class Executor:
                 _send(self._activations_out, current.forward(self._begin(action, self._activations_in)))
             if forward_only:
                 self._flush(self._activations_out, but=SENDS_AHEAD)
-            if kind in (Pass.BACKWARD, Pass.INPUT_GRADIENT):
+            if kind in backward:
                 defer = kind is Pass.INPUT_GRADIENT
                 _send(self._gradients_out, current.input_gradient(self._begin(action, self._gradients_in), defer))
             if kind in (Pass.BACKWARD, Pass.WEIGHT_GRADIENT):

@@ -113,6 +113,10 @@ class Candidate(Choices):
         stages = (set(devices[start : start + size]) for start in range(0, len(devices), size))
         return list(map(_weakest, stages))
 
+    def deep_levels(self, layer: int = 0) -> int:
+        """DeepStack's, that are still to be added before this layer."""
+        return max(0, self.workload.architecture.deep_levels - layer) if self.workload.media else 0
+
     @functools.cached_property
     def micro_batches(self) -> list[TokenCounts]:
         return micro_batches_of(self.workload, self.layout.dp, self.micro_batch_tokens)

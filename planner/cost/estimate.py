@@ -67,7 +67,7 @@ class Estimate:
     @property
     def least_seconds(self) -> float:
         """What the busiest stage or link needs. It bounds `step_seconds`, and takes no simulation."""
-        candidate, hops = self.candidate, timing.hops(self.candidate)
+        candidate, hops = self.candidate, timing.hops(self.candidate, self.stages)
         sends = [
             (ends, hop.seconds)
             for stage, hop in zip(self.stages, hops, strict=False)
@@ -148,7 +148,7 @@ class Estimate:
         loads = [Load(tokens.length / mean.length, tokens.length / mean.length) for tokens in candidate.micro_batches]
         frozen = sum(map(candidate.model.is_frozen, self.stages))
         schedule = self.plan.schedule(len(loads), frozen)
-        return simulate(schedule, stage_times, timing.hops(candidate), RECEIVES_AHEAD, loads, frozen)
+        return simulate(schedule, stage_times, timing.hops(candidate, self.stages), RECEIVES_AHEAD, loads, frozen)
 
 
 class Zero3(NamedTuple):

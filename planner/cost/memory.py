@@ -55,6 +55,8 @@ def peak_bytes(
         values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
     if workload.media and (tower := workload.flops.tower) and stage.number == 0:
         values += tower.saved / candidate.layout.tp * in_flight
+    arriving, leaving = map(candidate.deep_levels, (stage.layers.start, stage.layers.stop))
+    values += share * (arriving * (stage.number > 0) + leaving)  # DeepStack's features, in the stage's messages
     # The tower runs before its micro-batch's layers keep anything, and backward after they have let it go.
     seeing = _tower_bytes(candidate, stage) - tokens * saved * workload.value_bytes * (not model.is_frozen(stage))
     bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
@@ -87,7 +89,8 @@ def _tower_bytes(candidate: Candidate, stage: Stage) -> float:
         return 0
     own = tokens / candidate.layout.tp
     at_once = min(tokens, max(workload.media.largest_frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
-    values = at_once * tower.working + own * (tower.pixels + workload.architecture.hidden_size)
+    results = (1 + candidate.deep_levels()) * workload.architecture.hidden_size
+    values = at_once * tower.working + own * (tower.pixels + results)
     return (values + candidate.model.tower.trained) * workload.value_bytes
 
 
@@ -100,7 +103,8 @@ def host_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: R
     workload, layout, size = candidate.workload, candidate.layout, candidate.model.size(stage)
     tokens, micro_batches = candidate.heaviest_step
     share = tokens * workload.architecture.hidden_size * workload.value_bytes / layout.tp
-    needed = PROCESS_BYTES + (layout.pp > 1) * 4 * RECEIVES_AHEAD * share  # two channels each way
+    levels = candidate.deep_levels(stage.layers.start) * (stage.number > 0) + candidate.deep_levels(stage.layers.stop)
+    needed = PROCESS_BYTES + (layout.pp > 1) * 2 * (2 + levels) * RECEIVES_AHEAD * share  # two channels each way
     needed += DECODING_BYTES * (workload.media is not None and stage.number == 0)
     inputs = len(candidate.model.offloading(stage, recomputed)) * min(in_flight, micro_batches)
     needed += inputs * -(-share // PAGE_BYTES) * PAGE_BYTES

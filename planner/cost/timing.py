@@ -37,7 +37,7 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
     def forward(work: Work) -> float:
         return seconds(work) + work.collectives * collective
 
-    ends = (stage.number == 0) * collective
+    ends = (stage.number == 0) * (1 + candidate.deep_levels()) * collective
     if stage.is_last:  # the head's backward pass runs with its forward pass
         ends += _head_seconds(candidate, device) + (1 + workload.head_forwards) * collective
     weight_gradient = seconds(costs.weight_gradient, 2 * GRADIENT_BYTES)
@@ -56,10 +56,10 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
     return StageTimes(forward(costs.forward) + ends + copying, input_gradient, weight_gradient)
 
 
-def hops(candidate: Candidate) -> list[Hop]:
+def hops(candidate: Candidate, stages: Sequence[Stage]) -> list[Hop]:
     """For the mean micro-batch of every replica at once."""
     cluster, found = candidate.cluster, []
-    for flows, per_token in zip(candidate.routes.hops, boundary_bytes(candidate), strict=True):
+    for flows, per_token in zip(candidate.routes.hops, boundary_bytes(candidate, stages), strict=True):
         size = candidate.mean.length * per_token / candidate.layout.tp
         if flows:
             link = cluster.between.stages
@@ -124,8 +124,8 @@ def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
     blocks += 2 * tower.block_weights / ((LAYER_MATMUL_SHARE if aligned else UNALIGNED_MATMUL_SHARE) * device.flops)
     blocks = tokens * (blocks + tower.moved * workload.value_bytes / device.bandwidth)
     blocks = max(blocks, TOWER_BLOCK_CALLS * tower.vision.depth * FUSED_CALL_SECONDS)
-    projector = _matmul_seconds(device, tower.projector_weights, tokens, workload.value_bytes)
-    return blocks + projector, 3 * blocks * tower.blocks_train + 2 * projector * tower.trains
+    mergers = _matmul_seconds(device, tower.merger_weights, tokens, workload.value_bytes)
+    return blocks + mergers, 3 * blocks * tower.blocks_train + 2 * mergers * tower.trains
 
 
 def _head_seconds(candidate: Candidate, device: Device) -> float:

@@ -12,15 +12,22 @@ NodeTraffic = defaultdict[tuple[int, int], float]  # bytes, by the sending and t
 GRADIENT_BYTES = 4
 
 
-def boundary_bytes(candidate: Candidate) -> list[float]:
-    """By hop: what a token takes, over all TP ranks."""
+def boundary_bytes(candidate: Candidate, stages: Sequence[Stage]) -> list[float]:
+    """By hop: what the mean token takes, over all TP ranks. One of a medium may have DeepStack's features with it."""
     workload, layout = candidate.workload, candidate.layout
-    hidden = workload.architecture.hidden_size
-    exact = hidden * workload.value_bytes
-    if not workload.compressed:
-        return [exact] * (layout.pp - 1)
-    links = compressed_links(layout, candidate.cluster.node_of_rank)
-    return [compressed_bytes((1, hidden)) if compressed else exact for compressed in links]
+    hidden, media = workload.architecture.hidden_size, workload.media.share if workload.media else 0
+    links = compressed_links(layout, candidate.cluster.node_of_rank) if workload.compressed else [False] * layout.pp
+    return [
+        (compressed_bytes((1, hidden)) if compressed else hidden * workload.value_bytes)
+        * (1 + media * candidate.deep_levels(stage.layers.stop))
+        for stage, compressed in zip(stages[:-1], links, strict=False)
+    ]
+
+
+def first_stage_collectives(candidate: Candidate) -> tuple[int, int]:
+    """Those before its first layer, forward and backward: for the embedding, and for each of DeepStack's levels."""
+    model, levels = candidate.model, candidate.deep_levels()
+    return 1 + levels, 1 + levels if model.tower.trained else bool(model.embedding.trained)
 
 
 def replica_traffic(candidate: Candidate, stages: Sequence[Stage], bytes_per_weight: int) -> NodeTraffic:
@@ -44,13 +51,13 @@ def step_traffic(candidate: Candidate, stages: Sequence[Stage], recomputed: Sequ
     traffic = replica_traffic(candidate, stages, GRADIENT_BYTES + workload.value_bytes)
     _add(traffic, both_ways(routes.first_to_last), tied_bytes(candidate))
     tokens = workload.tokens / (layout.dp * layout.tp)
-    for stage, flows, size in zip(stages, routes.hops, boundary_bytes(candidate), strict=False):
+    for stage, flows, size in zip(stages, routes.hops, boundary_bytes(candidate, stages), strict=False):
         _add(traffic, flows if model.is_frozen(stage) else both_ways(flows), tokens * size)
     one_collective = tokens * (layout.tp - 1) * workload.architecture.hidden_size * workload.value_bytes
     for stage, count in zip(stages, recomputed, strict=True):
         collectives = sum(work.collectives for work in model.costs(stage.layers)[:3])
         collectives += model.costs(model.with_backward(stage)[:count]).again.collectives
-        collectives += (stage.number == 0) * (1 + bool(model.embedding.trained))
+        collectives += (stage.number == 0) * sum(first_stage_collectives(candidate))
         collectives += stage.is_last * (1 + workload.head_forwards)
         _add(traffic, routes.tensor[stage.number], collectives * one_collective)
     return traffic

@@ -30,7 +30,8 @@ class Scheduler:
     def deeper(self, shallowest: Estimate) -> Iterator[Estimate]:
         """Ever more micro-batches in flight before the links that take time, while they fit."""
         period = max(map(sum, shallowest.stage_times))
-        round_trips = [2 * (hop.seconds + hop.latency) / period for hop in timing.hops(self._candidate)]
+        hops = timing.hops(self._candidate, shallowest.stages)
+        round_trips = [2 * (hop.seconds + hop.latency) / period for hop in hops]
         # A link that is busy all the time needs no more than one that just keeps up.
         round_trips = [trip / max(1, max(round_trips) / 2) for trip in round_trips]
         tried = {shallowest.plan.warmup_by_link}

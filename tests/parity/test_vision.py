@@ -14,11 +14,13 @@ from shardline.models.media import Medium, positions_of, share_of
 from shardline.models.shards import parameter_count, tensor_shapes
 from shardline.models.vision import tower
 
+from support import engine
 from support.adapters import save_adapter
-from support.engine import Setup, shardline_trace, trace_rank
+from support.engine import Setup, relative_errors, shardline_trace, trace_rank
 from support.plain import assert_same_training, plain_trace
 from support.vision import (
     GENERATIONS,
+    NEWER,
     ROWS,
     counts_on_after_time,
     inputs_of,
@@ -30,7 +32,10 @@ from support.vision import (
 pytestmark = pytest.mark.slow
 
 STEPS = [[0, 1, 2, 3, 4], [5, 6, 7], [1, 0, 4, 6]]  # in the last, one replica has no medium
-FROZEN = {"frozen": ("visual",), "projector": ("blocks", "patch_embed"), "blocks": ("merger",), "all": ()}
+FROZEN = {
+    **{"frozen": ("visual",), "all": (), "blocks": ("visual.merger",)},
+    "projector": ("blocks", "patch_embed", "pos_embed", "deepstack"),
+}
 ONE, EIGHT = Setup(micro_batch_tokens=200), Setup((2, 2, 2), micro_batch_tokens=150)
 
 
@@ -39,10 +44,15 @@ def in_small_chunks(*arguments):
     return trace_rank(*arguments)
 
 
-def ours(model, data, setup, training="frozen", rank_function=trace_rank):
+def compressing(*arguments):
+    engine.Workload = functools.partial(engine.Workload, compressed=True)
+    return trace_rank(*arguments)
+
+
+def ours(model, data, setup, training="frozen", rank_function=trace_rank, **others):
     frozen = {"frozen": (True, True), "projector": (True, False), "blocks": (False, True), "all": (False, False)}
     keys = dict(zip(("freeze_vision_tower", "freeze_multi_modal_projector"), frozen[training], strict=True))
-    found, corpus = opened(model, dataset=data, **keys)
+    found, corpus = opened(model, dataset=data, **keys, **others)
     steps = [[corpus.train[index][0] for index in step] for step in STEPS]
     setup = replace(setup, trained=found.method.tuning.own_tensors, vision_processor=found.vision_processor)
     return shardline_trace(model, steps, setup, rank_function)
@@ -57,8 +67,8 @@ def theirs(model, data, load):
 @pytest.mark.parametrize("generation", GENERATIONS)
 @pytest.mark.parametrize("training", ["frozen", "all"])
 @pytest.mark.parametrize("setup", [ONE, EIGHT], ids=str)
-def test_loss_and_gradients_are_transformers(vision_model, vision_data, generation, training, setup):
-    model = vision_model(generation)
+def test_loss_and_gradients_are_transformers(vision_model, data_for, generation, training, setup):
+    model, vision_data = vision_model(generation), data_for(generation)
     trace = ours(model, vision_data, setup, training)
     plain = theirs(model, vision_data, functools.partial(load_vision_model, frozen=FROZEN[training]))
     assert_same_training(trace, plain)
@@ -76,13 +86,46 @@ def test_loss_and_gradients_are_transformers(vision_model, vision_data, generati
         ("qwen2_vl", "projector", Setup((3, 1, 1), micro_batch_tokens=500, recompute_layers=2)),
         ("qwen2_5_vl", "blocks", Setup((1, 3, 1), defer=True, warmup=1, mlp_chunk_tokens=16)),
         ("qwen2_5_vl", "all", Setup((2, 1, 2), buffer_size=3000, offload_optimizer=True)),
+        # DeepStack's levels cross one boundary, two or none, and end in layers that are recomputed or offloaded.
+        ("qwen3_vl", "all", Setup((2, 4, 1), defer=True, warmup=1, layers_per_stage=(1, 1, 1, 1))),
+        ("qwen3_vl", "all", Setup((3, 2, 1), 500, (1, 2), (0, 1), (1, 2), layers_per_stage=(1, 3), buffer_size=3000)),
+        ("qwen3_vl", "blocks", Setup((1, 3, 1), recompute_layers=2, layers_per_stage=(3, 1, 0), mlp_chunk_tokens=16)),
+        ("qwen3_vl", "projector", Setup((2, 2, 1), cheap_layers=2, rank_order=(3, 1, 0, 2))),
+        ("qwen3_5", "blocks", Setup((3, 1, 1), micro_batch_tokens=500, recompute_layers=2)),
     ],
     ids=str,
 )
-def test_with_other_plans_and_in_chunks(vision_model, vision_data, generation, training, setup):
-    model = vision_model(generation)
+def test_with_other_plans_and_in_chunks(vision_model, data_for, generation, training, setup):
+    model, vision_data = vision_model(generation), data_for(generation)
     plain = theirs(model, vision_data, functools.partial(load_vision_model, frozen=FROZEN[training]))
     assert_same_training(ours(model, vision_data, setup, training, in_small_chunks), plain)
+
+
+def test_deepstack_passes_through_frozen_stages(vision_model, data_for):
+    """The first two only run forward, and the third gets a level for a layer that is frozen too."""
+    model, data = vision_model("qwen3_vl"), data_for("qwen3_vl")
+    setup = Setup((2, 3, 1), layers_per_stage=(1, 1, 2))
+    frozen = ("visual", "embed_tokens", "layers.0", "layers.1", "layers.2", "model.norm", "lm_head")
+    plain = theirs(model, data, functools.partial(load_vision_model, frozen=frozen))
+    assert_same_training(ours(model, data, setup, finetuning_type="freeze", freeze_trainable_layers=1), plain)
+
+
+def test_a_decoder_with_fewer_layers_than_deepstack_has_levels(tmp_path, data_for):
+    model, data = save_vision_model(tmp_path, "qwen3_vl", num_hidden_layers=2), data_for("qwen3_vl")
+    trace = ours(model, data, Setup((1, 2, 1), layers_per_stage=(1, 1)), "all")
+    plain = theirs(model, data, functools.partial(load_vision_model, frozen=("merger_list.2",)))
+    for name in [name for name in trace.weights if "merger_list.2" in name]:
+        del trace.weights[name]
+        assert not any([gradients.pop(name).any() for gradients in trace.gradients])  # noqa: C419
+    assert_same_training(trace, plain)
+
+
+def test_deepstack_is_compressed_with_the_stream(vision_model, data_for):
+    model, data = vision_model("qwen3_vl"), data_for("qwen3_vl")
+    trace = ours(model, data, Setup((2, 2, 1), layers_per_stage=(1, 3)), "all", compressing)
+    errors = relative_errors(trace.gradients[0], theirs(model, data, load_vision_model).gradients[0])
+    assert 1e-4 < min(error for name, error in errors.items() if "deepstack" in name)
+    assert max(errors.values()) < 0.05
 
 
 def test_a_tied_model(tmp_path, vision_data):
@@ -98,10 +141,13 @@ def test_a_tied_model(tmp_path, vision_data):
         ("qwen2_vl", {"target_modules": ["q_proj", "down_proj"]}),
         ("qwen2_vl", {"target_modules": ["qkv", "fc2"], "modules_to_save": ["merger"]}),
         ("qwen2_5_vl", {"target_modules": ["gate_proj", "attn.proj", "mlp.0"]}),
+        ("qwen3_vl", {"target_modules": ["q_proj", "qkv", "linear_fc1", "linear_fc2"]}),
+        ("qwen3_vl", {"target_modules": ["deepstack_merger_list.2.linear_fc1"]}),
+        ("qwen3_5", {"target_modules": ["in_proj_qkv", "attn.proj", "linear_fc2"]}),
     ],
 )
-def test_lora_is_pefts(tmp_path, vision_model, vision_data, generation, options):
-    model = vision_model(generation)
+def test_lora_is_pefts(tmp_path, vision_model, data_for, generation, options):
+    model, vision_data = vision_model(generation), data_for(generation)
     adapter = save_adapter(tmp_path, model, load=load_vision_model, **options)
 
     def load(folder, dtype):
@@ -110,8 +156,9 @@ def test_lora_is_pefts(tmp_path, vision_model, vision_data, generation, options)
     assert_same_training(ours(model, vision_data, Setup((2, 2, 1), adapter=adapter)), theirs(model, vision_data, load))
 
 
-def test_dropout_in_the_tower_does_not_depend_on_the_layout(tmp_path, vision_model, vision_data):
-    model, targets = vision_model("qwen2_5_vl"), ["qkv", "mlp.2"]
+@pytest.mark.parametrize(("generation", "targets"), [("qwen2_5_vl", ["qkv", "mlp.2"]), ("qwen3_vl", ["linear_fc1"])])
+def test_dropout_in_the_tower_does_not_depend_on_the_layout(tmp_path, vision_model, data_for, generation, targets):
+    model, vision_data = vision_model(generation), data_for(generation)
     dropping, plain = (
         save_adapter(tmp_path / str(share), model, load=load_vision_model, target_modules=targets, lora_dropout=share)
         for share in (0.3, 0)
@@ -121,14 +168,20 @@ def test_dropout_in_the_tower_does_not_depend_on_the_layout(tmp_path, vision_mod
     assert abs(ours(model, vision_data, replace(ONE, adapter=plain)).losses[0] - one.losses[0]) > 1e-4
 
 
-def random_media(chance):
+def random_media(chance, stamped):
     media, start = [], 0
     for _ in range(chance.randint(1, 4)):
         is_video, start = chance.random() < 0.6, start + chance.randint(1, 5)
         sides = (chance.randint(1, 40) if is_video else 1, chance.randint(1, 5), chance.randint(1, 5))
-        media.append(Medium(is_video, *sides, chance.choice([1.0, 0.7, 2 / 1.97, 13.3]), start))
-        start += media[-1].tokens
+        gaps = tuple(chance.randint(1, 9) for _ in range(sides[0] - 1) if stamped)
+        media.append(Medium(is_video, *sides, chance.choice([1.0, 0.7, 2 / 1.97, 13.3]), start, gaps=gaps))
+        start += media[-1].tokens + sum(gaps)
     return media, start + chance.randint(1, 3)
+
+
+def places_in(medium):
+    before = np.cumsum([0, *medium.gaps]) if medium.gaps else [0] * medium.steps
+    return [medium.start + token + int(before[token // medium.step_tokens]) for token in range(medium.tokens)]
 
 
 @pytest.mark.skipif(not counts_on_after_time(), reason="needs a transformers that places text after a video's time")
@@ -137,10 +190,10 @@ def test_positions_are_transformers(vision_model, generation):
     model, chance = load_vision_model(vision_model(generation)).model, random.Random(0)
     vision = read_architecture(model.config.to_dict(), "config").vision
     for _ in range(100):
-        media, length = random_media(chance)
+        media, length = random_media(chance, generation in NEWER)
         kinds, grids = torch.zeros(1, length, dtype=torch.long), ([], [])
         for medium in media:
-            kinds[0, medium.start : medium.start + medium.tokens] = 1 + medium.is_video
+            kinds[0, places_in(medium)] = 1 + medium.is_video
             grids[medium.is_video].append([medium.steps, 2 * medium.rows, 2 * medium.columns])
         seconds = [medium.step_seconds for medium in media if medium.is_video]
         expected, _ = model.get_rope_index(kinds, kinds, *map(torch.tensor, grids), second_per_grid_ts=seconds)
@@ -150,9 +203,9 @@ def test_positions_are_transformers(vision_model, generation):
 def test_tp_ranks_share_all_frames_about_evenly():
     chance = random.Random(1)
     for _ in range(300):
-        (media, _), ranks = random_media(chance), chance.randint(1, 8)
+        (media, _), ranks = random_media(chance, chance.random() < 0.5), chance.randint(1, 8)
         shares = [[place for clip in share_of(media, ranks, rank) for place in clip.places] for rank in range(ranks)]
-        places = [place for medium in media for place in range(medium.start, medium.start + medium.tokens)]
+        places = [place for medium in media for place in places_in(medium)]
         assert [place for share in shares for place in share] == places
         assert max(map(len, shares)) <= len(places) / ranks + max(medium.step_tokens for medium in media)
 

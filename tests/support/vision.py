@@ -26,18 +26,36 @@ from shardline.training.job_keys import read_settings
 from .corpus import QWEN, load_tokenizer, messages
 from .jobs import write_rows
 
-GENERATIONS = ("qwen2_vl", "qwen2_5_vl")
+OLDER, NEWER = ("qwen2_vl", "qwen2_5_vl"), ("qwen3_vl", "qwen3_5")
+GENERATIONS = (*OLDER, *NEWER)
+TEMPLATES = dict.fromkeys(OLDER, "qwen2_vl") | {name: f"{name}_nothink" for name in NEWER}
 START, END, IMAGE, VIDEO = (f"<|{name}|>" for name in ("vision_start", "vision_end", "image_pad", "video_pad"))
+_NEWER_TOWER = {"hidden_size": 32, "intermediate_size": 50, "out_hidden_size": 48, "num_position_embeddings": 25}
 TOWERS = {
     "qwen2_vl": {"embed_dim": 32, "mlp_ratio": 2, "hidden_size": 48},
     "qwen2_5_vl": {
         **{"hidden_size": 32, "intermediate_size": 50, "out_hidden_size": 48},
         **{"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2},
     },
+    "qwen3_vl": _NEWER_TOWER | {"depth": 4, "deepstack_visual_indexes": [0, 1, 2]},
+    "qwen3_5": _NEWER_TOWER,
+}
+_INTERLEAVED = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+_NEWER_TEXT = {
+    "qwen3_vl": {"head_dim": 16, "rope_scaling": _INTERLEAVED},
+    "qwen3_5": {
+        **{"head_dim": 32, "partial_rotary_factor": 0.5, "rope_scaling": _INTERLEAVED, "full_attention_interval": 2},
+        **{"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 6},
+    },
 }
 PROCESSOR = {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "temporal_patch_size": 2, "merge_size": 2}
+NEWER_PROCESSOR = {  # the published one, but for a smallest image of 65,536 pixels
+    **{"size": {"shortest_edge": 4096, "longest_edge": 16777216}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    **{"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2},
+}
+SYSTEM = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
 CHAT_TEMPLATE = (
-    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
@@ -46,17 +64,22 @@ CHAT_TEMPLATE = (
 
 
 def save_vision_model(folder, generation, deviation=0.1, tower=None, **changes):
-    """Qwen2-VL gets its config as it was published, and Qwen2.5-VL as transformers 5 writes it."""
+    """Qwen2-VL and Qwen3-VL get their configs as they were published, and the others as transformers 5 writes them."""
     tokenizer = AutoTokenizer.from_pretrained(QWEN)
     tokenizer.add_tokens([START, END, IMAGE, VIDEO], special_tokens=True)
     tokenizer.save_pretrained(folder)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-    config = {
-        **{"model_type": generation, "vocab_size": 651, "hidden_size": 48, "intermediate_size": 70},
+    text = {
+        **{"vocab_size": 651, "hidden_size": 48, "intermediate_size": 70, "bos_token_id": 635, "eos_token_id": 637},
         **{"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 100.0},
-        **{"rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}, "bos_token_id": 635, "eos_token_id": 637},
+        **_NEWER_TEXT.get(generation, {"rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}}),
+        **changes,
+    }
+    config = {
+        **{"model_type": generation, "tie_word_embeddings": changes.get("tie_word_embeddings", False)},
         **dict(zip(names, tokenizer.convert_tokens_to_ids([START, END, IMAGE, VIDEO]), strict=True)),
-        **{"vision_config": {"depth": 3, "num_heads": 2, **TOWERS[generation], **(tower or {})}, **changes},
+        "vision_config": {"depth": 3, "num_heads": 2, **TOWERS[generation], **(tower or {})},
+        **({"text_config": text} if generation in NEWER else text),
     }
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(0)
@@ -66,13 +89,31 @@ def save_vision_model(folder, generation, deviation=0.1, tower=None, **changes):
             is_scale = parameter.ndim == 1 and name.endswith("weight")
             parameter.normal_(float(is_scale), deviation / (5 if "patch_embed" in name else 1))
     model.save_pretrained(folder)
-    if generation == "qwen2_vl":
+    if generation in ("qwen2_vl", "qwen3_vl"):
         (folder / "config.json").write_text(json.dumps(config))
-    processor = "Qwen2VLProcessor" if generation == "qwen2_vl" else "Qwen2_5_VLProcessor"
-    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": processor}
-    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR | classes))
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    for name, values in _processor_files(generation).items():
+        (folder / name).write_text(json.dumps(values))
     return folder
+
+
+def _processor_files(generation):
+    if generation in OLDER:
+        processor = "Qwen2VLProcessor" if generation == "qwen2_vl" else "Qwen2_5_VLProcessor"
+        classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": processor}
+        system = "{% if messages[0].role != 'system' %}" + SYSTEM + "{% endif %}"
+        template = {"chat_template": system + CHAT_TEMPLATE}
+        return {"preprocessor_config.json": PROCESSOR | classes, "chat_template.json": template}
+    both = NEWER_PROCESSOR | {"processor_class": "Qwen3VLProcessor"}
+    video = {"video_processor_type": "Qwen3VLVideoProcessor", "size": {"shortest_edge": 4096, "longest_edge": 25165824}}
+    return {
+        "preprocessor_config.json": both | {"image_processor_type": "Qwen2VLImageProcessorFast"},
+        "video_preprocessor_config.json": both | video,
+        "chat_template.json": {"chat_template": CHAT_TEMPLATE},
+    }
+
+
+def generation_of(model):
+    return json.loads((model / "config.json").read_text())["model_type"]
 
 
 def load_vision_model(folder, dtype=torch.float32, frozen=()):
@@ -114,57 +155,68 @@ ROWS = [
 ]
 
 
-def write_dataset(folder, rows=ROWS):
-    """Nothing needs resizing, so that `inputs_of` can do without torchvision."""
+def write_dataset(folder, rows=ROWS, side=28):
+    """With tokens of this `side` nothing needs resizing, so that `inputs_of` can do without torchvision."""
     folder.mkdir(parents=True, exist_ok=True)
-    sizes = {"wide.png": (140, 84), "tall.jpg": (56, 112), "small.png": (56, 56)}
-    for seed, (name, size) in enumerate((sizes | {f"{number}.png": (56, 56) for number in range(3)}).items()):
-        picture(*size, seed).save(folder / name)
-    write_video(folder / "long.mp4", 84, 56, 47)
-    write_video(folder / "short.mp4", 56, 112, 13, codec="libx264")
+    sizes = {"wide.png": (5, 3), "tall.jpg": (2, 4), "small.png": (2, 2)}
+    for seed, (name, size) in enumerate((sizes | {f"{number}.png": (2, 2) for number in range(3)}).items()):
+        picture(side * size[0], side * size[1], seed).save(folder / name)
+    write_video(folder / "long.mp4", 3 * side, 2 * side, 47)
+    write_video(folder / "short.mp4", 2 * side, 4 * side, 13, codec="libx264")
     return write_rows(folder / "rows.jsonl", rows)
 
 
 def sampled(path, fps=2, most=128):
-    """The frames of a video by LLaMA-Factory's rule, and their rate."""
+    """The frames of a video by LLaMA-Factory's rule, their rate, and their times."""
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        seconds = float(stream.duration * stream.time_base)
+        seconds, stored_rate = float(stream.duration * stream.time_base), float(stream.average_rate)
         frames = [frame.to_image() for frame in container.decode(stream)]
     count = min(len(frames), most, max(1, math.floor(seconds * fps)))
-    return [frames[int(index)] for index in np.linspace(0, len(frames) - 1, count)], count / seconds
+    chosen = [int(index) for index in np.linspace(0, len(frames) - 1, count)]
+    return [frames[index] for index in chosen], count / seconds, [index / stored_rate for index in chosen]
+
+
+def _video_inputs(video, folder, processor):
+    """Its patches, its grid, the seconds that a step takes, and each step's time."""
+    if isinstance(video, list):
+        frames, rate, times = [Image.open(folder / name) for name in video], 2, np.arange(len(video)) / 2
+    else:
+        frames, rate, times = sampled(folder / video)
+    odd = len(frames) % 2
+    stills = processor(frames + frames[-1:] * odd, return_tensors="pt")
+    steps, (_, rows, columns) = len(stills.image_grid_thw) // 2, stills.image_grid_thw[0].tolist()
+    patches = stills.pixel_values.view(steps, 2, rows * columns, 3, 2, -1)[:, :, :, :, 0]
+    middles = np.append(times, [times[-1]] * odd).reshape(-1, 2).mean(1)
+    return patches.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1), [steps, rows, columns], 2 / rate, middles
 
 
 def inputs_of(row, folder, model):
     """For transformers' model, with none of Shardline's code."""
-    processor, inputs = Qwen2VLImageProcessorPil(**PROCESSOR), {}
+    generation, inputs, spelled = generation_of(model), {}, {"image": [], "video": []}
+    processor = Qwen2VLImageProcessorPil(**(NEWER_PROCESSOR if generation in NEWER else PROCESSOR))
     if images := [Image.open(folder / name) for name in row.get("images", [])]:
         inputs |= processor(images, return_tensors="pt")
-    videos = []
-    for video in row.get("videos", []):
-        listed = isinstance(video, list)
-        frames, rate = ([Image.open(folder / name) for name in video], 2) if listed else sampled(folder / video)
-        stills = processor(frames + frames[-1:] * (len(frames) % 2), return_tensors="pt")
-        steps, (_, rows, columns) = len(stills.image_grid_thw) // 2, stills.image_grid_thw[0].tolist()
-        patches = stills.pixel_values.view(steps, 2, rows * columns, 3, 2, 196)[:, :, :, :, 0]
-        videos.append((patches.permute(0, 2, 3, 1, 4).reshape(-1, 1176), [steps, rows, columns], 2 / rate))
-    if videos:
-        patches, grids, seconds = zip(*videos, strict=True)
+        spelled["image"] = [START + IMAGE * int(grid.prod() // 4) + END for grid in inputs["image_grid_thw"]]
+    if videos := [_video_inputs(video, folder, processor) for video in row.get("videos", [])]:
+        patches, grids, seconds, _ = zip(*videos, strict=True)
         inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
-        if json.loads((model / "config.json").read_text())["model_type"] == "qwen2_5_vl":
-            inputs["second_per_grid_ts"] = list(seconds)
-    grids = {kind: iter(inputs.get(f"{kind}_grid_thw", [])) for kind in ("image", "video")}
+        inputs |= {"second_per_grid_ts": list(seconds)} if generation == "qwen2_5_vl" else {}
+    for _, (steps, rows, columns), _, times in videos:
+        step = VIDEO * (rows * columns // 4)
+        stamped = "".join(f"<{time:.1f} seconds>{START}{step}{END}" for time in times)
+        spelled["video"].append(stamped if generation in NEWER else START + step * steps + END)
     tokenizer, ids, labels = load_tokenizer(model), [], []
     for number, message in enumerate(row["messages"]):
         text, is_answer = message["content"] + "<|im_end|>\n", message["role"] == "assistant"
-        for kind, pad in (("image", IMAGE), ("video", VIDEO)):
+        for kind, waiting in spelled.items():
             while f"<{kind}>" in text:
-                text = text.replace(f"<{kind}>", START + pad * int(next(grids[kind]).prod() // 4) + END, 1)
-        system = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n" * (number == 0)
+                text = text.replace(f"<{kind}>", waiting.pop(0), 1)
+        system = SYSTEM * (number == 0 and generation in OLDER)
         new = tokenizer.encode(text if is_answer else f"{system}<|im_start|>user\n{text}<|im_start|>assistant\n")
         ids, labels = ids + new, labels + (new if is_answer else [-100] * len(new))
     kinds = [{IMAGE: 1, VIDEO: 2}.get(token, 0) for token in tokenizer.convert_ids_to_tokens(ids)]
-    if not counts_on_after_time():
+    if generation in OLDER and not counts_on_after_time():
         inputs["position_ids"] = _positions(kinds, inputs)
     return np.array(ids), np.array(labels), inputs | {"mm_token_type_ids": torch.tensor([kinds])}
 
@@ -193,7 +245,8 @@ def _positions(kinds, inputs):
 
 def opened(model, **keys):
     """A job's model and its corpus."""
-    job = {"model_name_or_path": model, "output_dir": "unused", "template": "qwen2_vl", "finetuning_type": "full"}
+    job = {"model_name_or_path": model, "output_dir": "unused", "finetuning_type": "full"}
+    job["template"] = TEMPLATES[generation_of(model)]
     settings, _ = read_settings(
         {key: str(value) if isinstance(value, Path) else value for key, value in (job | keys).items()}
     )

@@ -77,9 +77,7 @@ def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> N
 
 def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
     whole = module_names.additional_tensors(architecture, settings.additional_target)
-    targeted = [
-        path for path in module_names.lora_modules(architecture, settings.lora_target) if not settings.freezes(path)
-    ]
+    targeted = module_names.lora_modules(architecture, settings.lora_target, settings.freezes)
     if not targeted:
         raise UserError(
             "`lora_target` names only frozen modules. Set `freeze_vision_tower` or `freeze_multi_modal_projector` "

@@ -67,7 +67,7 @@ def prepared(model, folder, rows, **keys):
 def contents(examples):
     """All but where the media lie."""
     return [
-        (ids.tolist(), labels.tolist(), [(*medium[:-1], *medium.source[2:]) for medium in media])
+        (ids.tolist(), labels.tolist(), [medium._replace(source=medium.source[2:]) for medium in media])
         for item in examples
         for ids, labels, media in item
     ]

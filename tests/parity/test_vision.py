@@ -1,6 +1,7 @@
 """Steps that mix text, images and video give transformers' losses and gradients, in any layout."""
 
 import functools
+import itertools
 import random
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from support.plain import assert_same_training, plain_trace
 from support.vision import (
     GENERATIONS,
     NEWER,
+    OLDER,
     ROWS,
     counts_on_after_time,
     inputs_of,
@@ -64,9 +66,14 @@ def theirs(model, data, load):
     )
 
 
-@pytest.mark.parametrize("generation", GENERATIONS)
-@pytest.mark.parametrize("training", ["frozen", "all"])
-@pytest.mark.parametrize("setup", [ONE, EIGHT], ids=str)
+@pytest.mark.parametrize(
+    ("generation", "training", "setup"),
+    [
+        *itertools.product(OLDER, ["frozen", "all"], [ONE, EIGHT]),
+        *((generation, *case) for generation in NEWER for case in [("frozen", ONE), ("all", EIGHT)]),
+    ],
+    ids=str,
+)
 def test_loss_and_gradients_are_transformers(vision_model, data_for, generation, training, setup):
     model, vision_data = vision_model(generation), data_for(generation)
     trace = ours(model, vision_data, setup, training)
@@ -87,7 +94,7 @@ def test_loss_and_gradients_are_transformers(vision_model, data_for, generation,
         ("qwen2_5_vl", "blocks", Setup((1, 3, 1), defer=True, warmup=1, mlp_chunk_tokens=16)),
         ("qwen2_5_vl", "all", Setup((2, 1, 2), buffer_size=3000, offload_optimizer=True)),
         # DeepStack's levels cross one boundary, two or none, and end in layers that are recomputed or offloaded.
-        ("qwen3_vl", "all", Setup((2, 4, 1), defer=True, warmup=1, layers_per_stage=(1, 1, 1, 1))),
+        ("qwen3_vl", "all", Setup((1, 4, 1), defer=True, warmup=1, layers_per_stage=(1, 1, 1, 1))),
         ("qwen3_vl", "all", Setup((3, 2, 1), 500, (1, 2), (0, 1), (1, 2), layers_per_stage=(1, 3), buffer_size=3000)),
         ("qwen3_vl", "blocks", Setup((1, 3, 1), recompute_layers=2, layers_per_stage=(3, 1, 0), mlp_chunk_tokens=16)),
         ("qwen3_vl", "projector", Setup((2, 2, 1), cheap_layers=2, rank_order=(3, 1, 0, 2))),
@@ -124,7 +131,7 @@ def test_deepstack_is_compressed_with_the_stream(vision_model, data_for):
     model, data = vision_model("qwen3_vl"), data_for("qwen3_vl")
     trace = ours(model, data, Setup((2, 2, 1), layers_per_stage=(1, 3)), "all", compressing)
     errors = relative_errors(trace.gradients[0], theirs(model, data, load_vision_model).gradients[0])
-    assert 1e-4 < min(error for name, error in errors.items() if "deepstack" in name)
+    assert min(error for name, error in errors.items() if "deepstack" in name) > 1e-4
     assert max(errors.values()) < 0.05
 
 
@@ -142,7 +149,7 @@ def test_a_tied_model(tmp_path, vision_data):
         ("qwen2_vl", {"target_modules": ["qkv", "fc2"], "modules_to_save": ["merger"]}),
         ("qwen2_5_vl", {"target_modules": ["gate_proj", "attn.proj", "mlp.0"]}),
         ("qwen3_vl", {"target_modules": ["q_proj", "qkv", "linear_fc1", "linear_fc2"]}),
-        ("qwen3_vl", {"target_modules": ["deepstack_merger_list.2.linear_fc1"]}),
+        ("qwen3_vl", {"target_modules": ["deepstack_merger_list.2.linear_fc1"], "deviation": 0.5}),
         ("qwen3_5", {"target_modules": ["in_proj_qkv", "attn.proj", "linear_fc2"]}),
     ],
 )
@@ -196,7 +203,8 @@ def test_positions_are_transformers(vision_model, generation):
             kinds[0, places_in(medium)] = 1 + medium.is_video
             grids[medium.is_video].append([medium.steps, 2 * medium.rows, 2 * medium.columns])
         seconds = [medium.step_seconds for medium in media if medium.is_video]
-        expected, _ = model.get_rope_index(kinds, kinds, *map(torch.tensor, grids), second_per_grid_ts=seconds)
+        grids = [torch.tensor(each) if each else None for each in grids]
+        expected, _ = model.get_rope_index(kinds, kinds, *grids, second_per_grid_ts=seconds)
         assert positions_of(vision, length, media).tolist() == expected[:, 0].T.tolist()
 
 

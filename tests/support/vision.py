@@ -25,6 +25,7 @@ from shardline.training.job_keys import read_settings
 
 from .corpus import QWEN, load_tokenizer, messages
 from .jobs import write_rows
+from .plain import HYBRID
 
 OLDER, NEWER = ("qwen2_vl", "qwen2_5_vl"), ("qwen3_vl", "qwen3_5")
 GENERATIONS = (*OLDER, *NEWER)
@@ -44,9 +45,8 @@ _INTERLEAVED = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_inter
 _NEWER_TEXT = {
     "qwen3_vl": {"head_dim": 16, "rope_scaling": _INTERLEAVED},
     "qwen3_5": {
+        **HYBRID,
         **{"head_dim": 32, "partial_rotary_factor": 0.5, "rope_scaling": _INTERLEAVED, "full_attention_interval": 2},
-        **{"linear_num_key_heads": 4, "linear_num_value_heads": 8},
-        **{"linear_key_head_dim": 8, "linear_value_head_dim": 6},
     },
 }
 PROCESSOR = {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "temporal_patch_size": 2, "merge_size": 2}
@@ -86,7 +86,7 @@ def save_vision_model(folder, generation, deviation=0.1, tower=None, **changes):
     model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_scale = parameter.ndim == 1 and name.endswith("weight")
+            is_scale = parameter.ndim == 1 and name.endswith("weight") and bool(parameter.any())  # not so in 1 + w
             parameter.normal_(float(is_scale), deviation / (5 if "patch_embed" in name else 1))
     model.save_pretrained(folder)
     if generation in ("qwen2_vl", "qwen3_vl"):

@@ -149,7 +149,7 @@ def test_a_tied_model(tmp_path, vision_data):
         ("qwen2_vl", {"target_modules": ["qkv", "fc2"], "modules_to_save": ["merger"]}),
         ("qwen2_5_vl", {"target_modules": ["gate_proj", "attn.proj", "mlp.0"]}),
         ("qwen3_vl", {"target_modules": ["q_proj", "qkv", "linear_fc1", "linear_fc2"]}),
-        ("qwen3_vl", {"target_modules": ["deepstack_merger_list.2.linear_fc1"], "deviation": 0.5}),
+        ("qwen3_vl", {"target_modules": ["deepstack_merger_list.0.linear_fc2"], "r": 16, "lora_alpha": 64}),
         ("qwen3_5", {"target_modules": ["in_proj_qkv", "attn.proj", "linear_fc2"]}),
     ],
 )

@@ -14,6 +14,7 @@ from support.cluster import LoopbackNodes, WiredNodes
 from support.engine import random_steps
 from support.jobs import REFERENCE, write_examples
 from support.plain import VOCABULARY, save_model
+from support.published import save_published
 from support.vision import NEWER, save_vision_model, write_dataset
 
 
@@ -80,6 +81,12 @@ def tiny_model(tmp_path_factory):
 def vision_model(tmp_path_factory):
     """Likewise, for one of `support.vision.GENERATIONS`."""
     return functools.cache(lambda generation: save_vision_model(tmp_path_factory.mktemp(generation), generation))
+
+
+@pytest.fixture(scope="session")
+def published_model(tmp_path_factory):
+    """Likewise, for one of `support.published.RELEASES`."""
+    return functools.cache(lambda name: save_published(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

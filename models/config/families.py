@@ -129,6 +129,8 @@ _QWEN3 = Family(
 )
 
 _BESIDE_A_TOWER = TensorNames(prefixes=(("model.", "model.language_model."), ("visual.", "model.visual.")))
+_AS_MODULES = replace(_BESIDE_A_TOWER, published_as_modules=True)
+_CUT_FROM_A_TOWER = TensorNames(aliases=(("model.", "model.language_model."),))  # or saved by itself
 
 _QWEN_VL = replace(
     _QWEN2,
@@ -148,7 +150,7 @@ _QWEN3_VL = replace(
     interleaved_mrope=True,
     config_defaults={"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5},
     unread_keys=("z_loss_weight", "layer_types"),
-    names=_BESIDE_A_TOWER,
+    names=_AS_MODULES,
 )
 
 _QWEN3_5_TEXT = replace(
@@ -166,8 +168,8 @@ FAMILIES = {
     "llama": Family(qkv_bias="attention_bias", output_bias="attention_bias", mlp_bias="mlp_bias"),
     "qwen2": _QWEN2,
     "qwen3": _QWEN3,
-    "qwen3_5": replace(_QWEN3_5_TEXT, has_tower=True, interleaved_mrope=True, names=_BESIDE_A_TOWER),
-    "qwen3_5_text": _QWEN3_5_TEXT,
+    "qwen3_5": replace(_QWEN3_5_TEXT, has_tower=True, interleaved_mrope=True, names=_AS_MODULES),
+    "qwen3_5_text": replace(_QWEN3_5_TEXT, names=_CUT_FROM_A_TOWER),
     "qwen": _QWEN1,
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,

@@ -1,79 +1,153 @@
 """The gated delta rule over a micro-batch, in chunks.
 
-Each value head has a state `S`, which is zero where an example starts. For each token,
-`S = decay * S`, then `S += beta * outer(key, value - key @ S)`, and the output is `query @ S`. Within a chunk that is
-a triangular system, so only the step from one chunk to the next is sequential.
+Each value head has a state `S`, which is zero where an example starts. A token's controls `b` and `a` give
+`beta = sigmoid(b)` and `decay = exp(-exp(log_rate) * softplus(a + step_bias))`. Then `S = decay * S`, next
+`S += beta * outer(key, value - key @ S)`, and the output is `query @ S`. Within a chunk that is a triangular system,
+so only the step from one chunk to the next is sequential.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...parallel.device import to_device
-from ..micro_batch import MicroBatch
+from ...errors import UserError
+from ...parallel.device import fusing, gpu_generation, to_device
 from .block import with_gradients
 
 CHUNK = 64
+KERNEL_HEAD_SIZES = {64, 128}
+CHECKED_LENGTHS = (200, 3, 64)
+CHECK_TOLERANCE = 0.05  # rounding gives a tenth of it
 
 
-class Chunks(NamedTuple):
-    """Each example starts a new one."""
+class HeadSizes(NamedTuple):
+    key_heads: int
+    heads: int  # of values
+    key_size: int
+    value_size: int
 
-    lengths: tuple[int, ...]  # of the examples
-    places: Tensor  # int32: each token's, in its example
-
-    @classmethod
-    def of(cls, batch: MicroBatch) -> "Chunks":
-        lengths = batch.examples.lengths
-        places = torch.cat([torch.arange(length, dtype=torch.int32) for length in lengths])
-        return cls(lengths, to_device(places, batch.ids.device))
+    @property
+    def widths(self) -> list[int]:
+        """Of query, key and value."""
+        return [self.key_heads * self.key_size] * 2 + [self.heads * self.value_size]
 
 
-def delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, rates: Tensor, chunks: Chunks
-) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
-    """The output, and what turns its gradient into the inputs'. Heads are `[tokens, heads, size]`.
+class Inputs(NamedTuple):
+    mixed: Tensor  # `[tokens, query, key and value]`
+    controls: Tensor  # `[tokens, b and a, heads]`
+    log_rates: Tensor
+    step_bias: Tensor
 
-    `rates` are beta and the decay's logarithm, as `[2, tokens, value heads]` in fp32.
-    """
-    inputs, run = (query, key, value, rates), partial(_in_torch, chunks.lengths)
 
-    def backward(output_grad: Tensor) -> Sequence[Tensor]:
+# Gives `[tokens, heads, size]`, and what turns its gradient into those of the inputs.
+Rule = Callable[[Inputs], tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]]
+
+
+def has_kernel(generation: int, value_bytes: int, sizes: HeadSizes) -> bool:
+    return generation >= 8 and value_bytes == 2 and {sizes.key_size, sizes.value_size} <= KERNEL_HEAD_SIZES
+
+
+def delta_rule(sizes: HeadSizes, lengths: Sequence[int], dtype: torch.dtype, device: torch.device) -> Rule:
+    """For examples of these lengths."""
+    if not (fusing() and has_kernel(gpu_generation(device), dtype.itemsize, sizes)):
+        return in_torch(sizes, lengths)
+    check_kernels(sizes, dtype, device)
+    return by_kernels(sizes, lengths, device)
+
+
+def in_torch(sizes: HeadSizes, lengths: Sequence[int]) -> Rule:
+    chunked = functools.partial(_chunked, sizes, lengths)
+
+    def backward(inputs: Inputs, output_grad: Tensor) -> Sequence[Tensor]:
         with torch.enable_grad():  # autograd would keep twenty times the inputs, so it runs only now
-            return with_gradients(run, inputs)[1](output_grad)
+            return with_gradients(chunked, [inputs.mixed, *(each.float() for each in inputs[1:])])[1](output_grad)
 
-    return run(*inputs), backward
+    return lambda inputs: (chunked(*inputs), functools.partial(backward, inputs))
 
 
-def _in_torch(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor, rates: Tensor) -> Tensor:
-    size, dtype = min(CHUNK, max(lengths)), value.dtype
-    padding = [-length % size for length in lengths]
-    real = torch.cat([torch.arange(length + more) < length for length, more in zip(lengths, padding, strict=True)])
-    slots = to_device(real.nonzero()[:, 0], value.device)
+def by_kernels(sizes: HeadSizes, lengths: Sequence[int], device: torch.device) -> Rule:
+    from ...gpu_kernels.delta_rule import backward, chunks, forward
 
-    def in_chunks(x: Tensor) -> Tensor:
+    offsets = to_device(torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32), device)
+    table = to_device(chunks.chunk_table(lengths), device)
+
+    def rule(inputs: Inputs) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+        mixed, controls, log_rates, step_bias = inputs
+        operands = chunks.Operands(
+            mixed, controls.contiguous(), log_rates, step_bias, offsets, table, chunks.Sizes(*sizes)
+        )
+        output, prepared = forward.forward(operands)
+        return output, functools.partial(backward.backward, operands, prepared)
+
+    return rule
+
+
+@functools.cache
+def check_kernels(sizes: HeadSizes, dtype: torch.dtype, device: torch.device) -> None:
+    """Some versions of Triton have compiled kernels of this kind to wrong gradients, without any error."""
+    tokens, generator = sum(CHECKED_LENGTHS), torch.Generator().manual_seed(0)
+
+    def drawn(*shape: int, mean: float = 0, deviation: float = 1) -> Tensor:
+        return torch.normal(mean, deviation, shape, generator=generator).to(device, dtype)
+
+    mixed, output_grad = drawn(tokens, sum(sizes.widths), deviation=0.08), drawn(tokens, sizes.heads, sizes.value_size)
+    inputs = Inputs(
+        mixed,
+        drawn(tokens, 2, sizes.heads),
+        drawn(sizes.heads, mean=-4, deviation=0.3),
+        drawn(sizes.heads, deviation=0.3),
+    )
+    results = []
+    for rule in (by_kernels(sizes, CHECKED_LENGTHS, device), in_torch(sizes, CHECKED_LENGTHS)):
+        output, backward = rule(inputs)
+        mixed_grad, controls_grad, *_ = backward(output_grad)
+        results.append(
+            [part.float() for part in (output, *mixed_grad.split(sizes.widths, 1), *controls_grad.unbind(1))]
+        )
+    if not all((ours - exact).norm() <= CHECK_TOLERANCE * exact.norm() for ours, exact in zip(*results, strict=True)):
+        raise UserError(
+            "On this GPU, the installed Triton builds DeltaNet's kernels to wrong results. Install another version of "
+            "torch, which brings its own Triton."
+        )
+
+
+def _chunked(
+    sizes: HeadSizes, lengths: Sequence[int], mixed: Tensor, controls: Tensor, log_rates: Tensor, step_bias: Tensor
+) -> Tensor:
+    size = min(CHUNK, max(lengths))
+    real = torch.cat([torch.arange(length + -length % size) < length for length in lengths])
+    slots = to_device(real.nonzero()[:, 0], mixed.device)
+
+    def in_chunks(values: Tensor, heads: int) -> Tensor:
         """`[chunks, value heads, tokens, size]`. Padding neither writes nor decays."""
-        padded = x.new_zeros(len(real), *x.shape[1:], dtype=torch.float32).index_copy(0, slots, x.float())
-        return torch.unflatten(padded, 0, (-1, size)).transpose(1, 2).repeat_interleave(rates.shape[2] // x.shape[1], 1)
+        padded = values.new_zeros(len(real), values.shape[1]).index_copy(0, slots, values)
+        return (
+            padded.view(len(real) // size, size, heads, -1).transpose(1, 2).repeat_interleave(sizes.heads // heads, 1)
+        )
 
-    query, key, value, beta, log_decay = map(in_chunks, (query, key, value, *rates[..., None]))
+    write, step = controls.float().unbind(1)
+    rates = write.sigmoid(), -log_rates.float().exp() * F.softplus(step + step_bias)
+    heads = [sizes.key_heads] * 2 + [sizes.heads] * 3
+    query, key, value, beta, log_decay = map(in_chunks, (*mixed.float().split(sizes.widths, 1), *rates), heads)
     # Each span is summed by itself: a difference of two running sums would lose the digits of a short one.
     between = log_decay.expand(-1, -1, -1, size).tril(-1).cumsum(-2).exp().tril()
     from_start, to_end = log_decay.cumsum(-2).exp(), between[..., -1, :, None]
-    overlaps = beta * between * (key @ key.mT)
-    targets = beta * torch.cat([value, key * from_start], -1)
+    overlaps, targets = beta * between * (key @ key.mT), beta * torch.cat([value, key * from_start], -1)
     solved = torch.linalg.solve_triangular(overlaps, targets, upper=False, unitriangular=True)
-    by_chunk = zip(*solved.tensor_split([value.shape[-1]], -1), (key * to_end).mT, from_start[..., -1:, :], strict=True)
+    by_chunk = zip(
+        *solved.tensor_split([sizes.value_size], -1), (key * to_end).mT, from_start[..., -1:, :], strict=True
+    )
     states, writes = [], []
     for length in lengths:
-        state = key.new_zeros(key.shape[1], key.shape[-1], value.shape[-1])
+        state = key.new_zeros(sizes.heads, sizes.key_size, sizes.value_size)
         for _ in range(0, length, size):
             fresh, recalling, addresses, decay = next(by_chunk)
             states.append(state)
             writes.append(fresh - recalling @ state)
             state = decay * state + addresses @ writes[-1]
     output: Tensor = (query * from_start) @ torch.stack(states) + (between * (query @ key.mT)) @ torch.stack(writes)
-    return output.transpose(1, 2).flatten(0, 1)[slots].to(dtype)
+    return output.transpose(1, 2).flatten(0, 1)[slots].to(mixed.dtype)

@@ -3,22 +3,24 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from pydantic import BaseModel
 from torch import Tensor
 
+from ...parallel.device import to_device
 from ...parallel.partition import partition, scaled
 from ...parallel.shards import Parameter
 from ..config.decoder import DecoderConfig, require
 from ..config.sizes import ConvolutionWidth, Heads, HeadSize
-from .block import BlockKind, Context, Inner, LinearBlock, with_gradients
+from ..micro_batch import MicroBatch
+from .block import BlockKind, Context, Inner, LinearBlock
 from .convolution import convolve, convolve_backward
 from .costs import Conditions, Costs, Size, Work, total
-from .delta_rule import CHUNK, Chunks, delta_rule
+from .delta_rule import CHUNK, HeadSizes, Inputs, Rule, delta_rule
 from .pointwise import gate_heads, gate_heads_backward
 from .tensors import BlockTensors
 
 MODULE = "linear_attn"
+L2_EPSILON = 1e-6
 
 
 class _Keys(BaseModel):
@@ -69,15 +71,14 @@ class DeltaNet(BlockKind):
         log_rates.initial, log_rates.decayed_vector = _initial_log_rates, True  # both as in transformers
         head_norm = tensors.plain(f"{MODULE}.norm.weight", (self.value_size,))
         last = tensors.row(f"{MODULE}.out_proj", *values, bias=False)
-        return DeltaNetBlock(
-            tensors, norm, first, last, self, len(key_heads), heads, taps, log_rates, step_bias, head_norm
-        )
+        sizes = HeadSizes(len(key_heads), len(heads), self.key_size, self.value_size)
+        return DeltaNetBlock(tensors, norm, first, last, self, sizes, heads, taps, log_rates, step_bias, head_norm)
 
 
 @dataclass
 class DeltaNetBlock(LinearBlock):
     kind: DeltaNet
-    key_heads: int
+    sizes: HeadSizes  # this rank's
     heads: range  # of values
     taps: Parameter
     log_rates: Parameter
@@ -85,13 +86,11 @@ class DeltaNetBlock(LinearBlock):
     head_norm: Parameter  # it multiplies by its weight, whatever the family's other norms do
 
     def inner(self, features: Tensor, context: Context) -> Inner:
-        chunks, (qkv, gates, controls) = context.once(Chunks, Chunks.of), self._parts(features)
-        convolution = (qkv, self.taps.data, chunks.places, self.key_heads, self.kind.key_size)
-        query, key, value = convolve(*convolution)
-        rates, back_to_controls = with_gradients(
-            _rates, (controls, self.log_rates.data.float(), self.step_bias.data.float())
+        (places, rule), (qkv, gates, controls) = context.once(self.kind, self._shared), self._parts(features)
+        convolution = (qkv, self.taps.data, places, self.sizes.key_heads, self.sizes.key_size, L2_EPSILON)
+        output, back_through_rule = rule(
+            Inputs(convolve(*convolution), controls, self.log_rates.data, self.step_bias.data)
         )
-        output, back_through_rule = delta_rule(query, key, value.unflatten(1, (len(self.heads), -1)), rates, chunks)
         gating = (output, gates, self.head_norm.data, self.norm.epsilon)
 
         def backward(output_grad: Tensor) -> Tensor:
@@ -99,29 +98,32 @@ class DeltaNetBlock(LinearBlock):
             features_grad[:, -2 * self.kind.value_heads :] = 0  # the other ranks' controls
             qkv_grad, gates_grad, controls_grad = self._parts(features_grad)
             output_grad, norm_grad = gate_heads_backward(*gating, output_grad, gates_grad)
-            *grads, rates_grad = back_through_rule(output_grad)
-            own_controls_grad, log_rates_grad, step_bias_grad = back_to_controls(rates_grad)
+            mixed_grad, own_controls_grad, log_rates_grad, step_bias_grad = back_through_rule(output_grad)
             controls_grad.copy_(own_controls_grad)
             assert norm_grad is not None
             self.head_norm.add_gradient(norm_grad)
             self.step_bias.add_gradient(step_bias_grad)
             self.log_rates.add_gradient(log_rates_grad)
-            self.taps.add_gradient(convolve_backward(*convolution, grads, qkv_grad))
+            self.taps.add_gradient(convolve_backward(*convolution, mixed_grad, qkv_grad))
             return features_grad
 
         return Inner(gate_heads(*gating), backward, lambda: gate_heads(*gating))
 
     def inner_costs(self, conditions: Conditions) -> Costs:
         channels, width = self.taps.shape[0], self.last.weight.shape[1]
-        saved = self.first.weight.shape[0] + channels + width + CHUNK * len(self.heads)
-        forward, backward = (
-            Work(moved=2 * channels + 20 * width, calls=14),
-            Work(moved=5 * channels + 50 * width, calls=28),
-        )
+        saved = self.first.weight.shape[0] + channels + width + 2 * CHUNK * self.sizes.heads
+        forward = Work(moved=2 * channels + 20 * width, calls=14)
+        backward = Work(moved=5 * channels + 50 * width, calls=28)
         return total([Costs(forward, backward, size=Size(saved=saved)), self.gate_costs()])
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
         return tokens * 12 * self.last.weight.shape[1] * conditions.working_bytes
+
+    def _shared(self, batch: MicroBatch) -> tuple[Tensor, Rule]:
+        """Each token's place in its example, and the rule for those examples."""
+        lengths, taps = batch.examples.lengths, self.taps.data
+        places = torch.cat([torch.arange(length, dtype=torch.int32) for length in lengths])
+        return to_device(places, taps.device), delta_rule(self.sizes, lengths, taps.dtype, taps.device)
 
     def _parts(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What the convolution takes, the output's gates by head, and this rank's `[tokens, b and a, heads]`."""
@@ -129,12 +131,6 @@ class DeltaNetBlock(LinearBlock):
         qkv, gates, controls = features.split(widths, 1)
         own = controls.unflatten(1, (2, -1))[..., self.heads.start : self.heads.stop]
         return qkv, gates.unflatten(1, (len(self.heads), -1)), own
-
-
-def _rates(controls: Tensor, log_rates: Tensor, step_bias: Tensor) -> Tensor:
-    """`[2, tokens, heads]` in fp32: how strongly a token writes, and the logarithm of the state's decay."""
-    write, step = controls.float().unbind(1)
-    return torch.stack([write.sigmoid(), -log_rates.exp() * F.softplus(step + step_bias)])
 
 
 def _initial_log_rates(draws: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class ExampleJob(NamedTuple):
 
 QWEN_72B = shape("qwen2", 80, 8192, 29568, 152064, num_key_value_heads=8)
 QWEN2_VL_7B = shape("qwen2_vl", 28, 3584, 18944, 152064, num_key_value_heads=4)  # the tower's sizes are the defaults
+QWEN3_5_27B = shape("qwen3_5_text", 64, 5120, 17408, 248320, num_attention_heads=24, linear_num_value_heads=48)
 JOBS = {
     "qwen2_72b_lora_dpo": ExampleJob(
         QWEN_72B, "--nodes 2 --gpus-per-node 8 --gpu A100-40G --link 3GB/s per_device_train_batch_size=1", (8, 1, 2)
@@ -68,6 +69,11 @@ JOBS = {
         QWEN2_VL_7B,
         "--nodes 2 --gpus-per-node 8 --gpu A100-80G --link 25Gbit/s per_device_train_batch_size=1",
         (2, 2, 4),
+    ),
+    "qwen3_5_27b_full": ExampleJob(
+        QWEN3_5_27B,
+        "--nodes 2 --gpus-per-node 8 --gpu A100-40G --link 3GB/s --host-memory 512GB per_device_train_batch_size=1",
+        (4, 4, 1),
     ),
     "pretrain_72b": ExampleJob(
         QWEN_72B,

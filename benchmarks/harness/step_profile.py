@@ -19,6 +19,8 @@ KINDS = {
     "Attention": r"cudnn|flash",
     "cuBLAS's matmuls": r"nvjet|gemm|cutlass|splitK",
     "Norms, rotation and SwiGLU": r"^_(forward|backward)$",
+    "The delta rule": r"^_(prepare|scan|scan_back|within|across|back_to_controls)$",
+    "DeltaNet's convolution, and output gates": r"^_(convolve|back_to_sums|back_to_inputs|gate|back_through_gate)$",
     "LoRA's kernels": r"^_(narrow|widen|weight_gradients|drop)$",
     "The loss": r"^_(normaliser_and_target|gradient)$",
     "The gradient's norm, and AdamW": r"^_update$|multi_tensor_apply|lpnorm",
@@ -58,5 +60,5 @@ def profiled(tables: list[str]) -> Iterator[None]:
         kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel.key))
         milliseconds[kind] += kernel.device_time_total / 1000
     milliseconds["Idle"] = whole - sum(milliseconds.values())
-    rows = (f"| {kind} | {own:.0f} | {own / whole:.1%} |" for kind, own in milliseconds.items())
+    rows = (f"| {kind} | {own:.0f} | {own / whole:.1%} |" for kind, own in milliseconds.items() if own)
     tables.append("\n".join(["| In one step | ms | Share |", "|---|---|---|", *rows]))

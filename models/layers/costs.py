@@ -32,6 +32,7 @@ class Work(NamedTuple):
     calls: float = 0  # operations that Python starts
     collectives: float = 0  # under TP, each of a hidden state a token
     dequantised: float = 0  # of the weights
+    scanned: float = 0  # steps that must follow each other, over an example's length
 
     def plus(self, other: "Work", times: float = 1) -> "Work":
         return Work(*(own + times * its for own, its in zip(self, other, strict=True)))

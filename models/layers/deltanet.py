@@ -15,12 +15,17 @@ from ..micro_batch import MicroBatch
 from .block import BlockKind, Context, Inner, LinearBlock
 from .convolution import convolve, convolve_backward
 from .costs import Conditions, Costs, Size, Work, total
-from .delta_rule import CHUNK, HeadSizes, Inputs, Rule, delta_rule
+from .delta_rule import CHUNK, HeadSizes, Inputs, Rule, delta_rule, has_kernel
 from .pointwise import gate_heads, gate_heads_backward
 from .tensors import BlockTensors
 
 MODULE = "linear_attn"
 L2_EPSILON = 1e-6
+
+# The rule in plain torch.
+TORCH_CALLS = 80
+TORCH_SCAN_COST = 40  # of a step from chunk to chunk, over the kernel's
+TORCH_TEMPORARY_BYTES = 140  # for each value of the output
 
 
 class _Keys(BaseModel):
@@ -110,14 +115,32 @@ class DeltaNetBlock(LinearBlock):
         return Inner(gate_heads(*gating), backward, lambda: gate_heads(*gating))
 
     def inner_costs(self, conditions: Conditions) -> Costs:
-        channels, width = self.taps.shape[0], self.last.weight.shape[1]
-        saved = self.first.weight.shape[0] + channels + width + 2 * CHUNK * self.sizes.heads
-        forward = Work(moved=2 * channels + 20 * width, calls=14)
-        backward = Work(moved=5 * channels + 50 * width, calls=28)
+        channels, width, tables = self.taps.shape[0], self.last.weight.shape[1], 2 * CHUNK * self.sizes.heads
+        saved = self.first.weight.shape[0] + channels + width + tables * self._has_kernel(conditions)
+        scan = channels + tables + width
+        forward = Work(moved=2 * channels + 2 * scan, calls=5, scanned=1 / CHUNK)
+        backward = Work(moved=5 * channels + 5 * scan + 4 * self._state_values, calls=20, scanned=2 / CHUNK)
+        if not self._has_kernel(conditions):  # it runs forward again, and each chunk takes several operations
+            forward = forward._replace(calls=TORCH_CALLS, scanned=TORCH_SCAN_COST / CHUNK)
+            backward = Work().plus(forward, 3)
         return total([Costs(forward, backward, size=Size(saved=saved)), self.gate_costs()])
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
-        return tokens * 12 * self.last.weight.shape[1] * conditions.working_bytes
+        """The kernels' fit where the MLP's kept values were, unless that runs in chunks and keeps none."""
+        width = self.last.weight.shape[1]
+        if not self._has_kernel(conditions):
+            return tokens * width * TORCH_TEMPORARY_BYTES
+        values = self.first.weight.shape[0] + self.taps.shape[0] + 3 * width + 2 * self._state_values
+        return tokens * (values + self.tensors.hidden_size) * conditions.value_bytes * bool(conditions.mlp_chunk_tokens)
+
+    @property
+    def _state_values(self) -> float:
+        """For a token, where one state is stored for each chunk."""
+        return self.last.weight.shape[1] * self.sizes.key_size / CHUNK
+
+    def _has_kernel(self, conditions: Conditions) -> bool:
+        value_bytes, fused, generation, _ = conditions
+        return generation is None or (fused and has_kernel(generation, value_bytes, self.sizes))
 
     def _shared(self, batch: MicroBatch) -> tuple[Tensor, Rule]:
         """Each token's place in its example, and the rule for those examples."""

@@ -20,6 +20,7 @@ UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
 CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
 FUSED_CALL_SECONDS = 20e-6
+SCAN_STEP_SECONDS = 1.5e-6  # for a recurrent kernel's step, however few heads take it
 TOWER_BLOCK_CALLS = 20
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
 DEQUANTISING_VALUES = 1.3  # for a weight: its code is read, and its value written
@@ -105,6 +106,7 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
     busy = (
         _matmul_seconds(device, work.weights, tokens.length, bytes_per_weight)
         + work.attention * tokens.squares / attention_flops
+        + work.scanned * tokens.squares / max(1, tokens.length) * SCAN_STEP_SECONDS  # examples go side by side
         + _moving_seconds(candidate, device, work.moved * tokens.length + DEQUANTISING_VALUES * work.dequantised)
     )
     starting = work.calls * (FUSED_CALL_SECONDS if candidate.cluster.fused else CALL_SECONDS)

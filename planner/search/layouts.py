@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 from ...errors import UserError
 from ...models.architecture import Architecture
-from ...models.flops import TrainingFlops
+from ...models.layers.costs import Conditions
+from ...models.shards import fullest_shard
 from ...models.tuning import FULL
 from ...parallel.mesh import Layout
 from ...parallel.partition import partition
@@ -82,9 +83,14 @@ def balance(layers: int, stages: int, cost: Callable[[Stage], tuple[float, ...]]
 
 def split_layers(architecture: Architecture, stages: int, length: int) -> tuple[int, ...]:
     """By the FLOPs of full training alone, for when there is no job."""
-    flops = TrainingFlops.of(architecture, FULL)
-    layer, head = flops(length, 0) // architecture.layers, flops(0, length)
-    return balance(architecture.layers, stages, lambda stage: (len(stage.layers) * layer + stage.is_last * head,))
+    costs = fullest_shard(architecture, 1, FULL).layer_costs(Conditions())
+    layers = [round(6 * each.forward.weights + 3 * each.forward.attention * length) for each in costs]
+    head = 6 * architecture.vocabulary_size * architecture.hidden_size
+
+    def flops(stage: Stage) -> tuple[float]:
+        return (sum(layers[stage.layers.start : stage.layers.stop]) + stage.is_last * head,)
+
+    return balance(architecture.layers, stages, flops)
 
 
 def stages_of_node(stages: int, nodes: int, node: int) -> range:

@@ -46,12 +46,21 @@ from support.ranks import run_ranks
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 WIDE = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": 4099, "head_dim": 128, "deviation": 0.03}
+WIDE_HYBRID = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "rms_norm_eps": 1e-6}
+WIDE_HYBRID |= {"linear_num_key_heads": 8, "linear_num_value_heads": 24}
 EQUAL_ROWS, MIXED_ROWS = [256] * 4, [256, 31, 190, 1, 77, 130]
 LONG_ROWS = {"mlp_chunk_tokens": 100, "offloaded_layers": 2, "buffer_size": 300_000}
 
 
 def wide_model(tmp_path, kind):
-    load_model(save_model(tmp_path / "fp32", kind, **WIDE), torch.bfloat16).save_pretrained(tmp_path / "model")
+    hybrid = kind == "qwen3_5"
+    model = load_model(save_model(tmp_path / "fp32", kind, **WIDE | (WIDE_HYBRID if hybrid else {})), torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # some heads remember for many chunks, and others forget at once
+            parameter.data.copy_(torch.linspace(-6, 2, len(parameter)))
+        elif "conv1d" in name:
+            parameter.data.mul_(10)
+    model.save_pretrained(tmp_path / "model")
     return tmp_path / "model"
 
 
@@ -91,6 +100,9 @@ def tuned(layout=(1, 1, 1), dtype=torch.bfloat16, **plan):
         pytest.param("qwen2-tied", MIXED_ROWS, tuned((2, 2, 2), buffer_size=300_000), id="2x2x2"),
         pytest.param("llama", MIXED_ROWS, tuned((2, 1, 1), recompute_layers=3, **LONG_ROWS), id="long-rows"),
         pytest.param("llama", EQUAL_ROWS, tuned((1, 2, 1), defer=True), id="deferred"),
+        pytest.param("qwen3_5", EQUAL_ROWS, tuned(), id="hybrid"),
+        pytest.param("qwen3_5", [1500, *MIXED_ROWS], tuned(recompute_layers=1, cheap_layers=2), id="hybrid-mixed-rows"),
+        pytest.param("qwen3_5", MIXED_ROWS, tuned((2, 2, 2), recompute_layers=1, **LONG_ROWS), id="hybrid-2x2x2"),
     ],
 )
 def test_gradient_error_of_the_tuned_path(tmp_path, kind, lengths, setup):
@@ -112,7 +124,7 @@ def test_gradient_error_with_alibi_a_normalised_head_and_z_loss(tmp_path, rank_f
     check_gradient_error(wide_baichuan(tmp_path), lengths, setup, PlainBaichuan13B, rank_function=rank_function)
 
 
-@pytest.mark.parametrize(("kind", "layout"), [("qwen2-tied", (2, 2, 1)), ("llama", (1, 1, 1))])
+@pytest.mark.parametrize(("kind", "layout"), [("qwen2-tied", (2, 2, 1)), ("llama", (1, 1, 1)), ("qwen3_5", (2, 1, 1))])
 def test_gradient_error_of_lora(tmp_path, kind, layout):
     model = wide_model(tmp_path, kind)
     adapter = save_adapter(tmp_path / "adapter", model, 0.02, r=8)
@@ -168,8 +180,14 @@ def test_lora_drops_the_same_values_as_on_the_cpu(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "lengths"),
-    [("llama", [256] * 3), ("llama", [31, 190, 77]), ("qwen2-window", [31, 190, 77]), ("alibi", [31, 190, 77])],
-    ids=["equal", "mixed", "window", "alibi"],
+    [
+        ("llama", [256] * 3),
+        ("llama", [31, 190, 77]),
+        ("qwen2-window", [31, 190, 77]),
+        ("alibi", [31, 190, 77]),
+        ("qwen3_5", [31, 190, 77]),
+    ],
+    ids=["equal", "mixed", "window", "alibi", "hybrid"],
 )
 def test_an_example_does_not_see_its_neighbours(tmp_path, kind, lengths):
     folder, family = (wide_baichuan(tmp_path), "baichuan2") if kind == "alibi" else (wide_model(tmp_path, kind), None)
@@ -241,7 +259,7 @@ def _train_and_count_builds(folder, steps, setup, cache):
     return builds
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "alibi"])
+@pytest.mark.parametrize("kind", ["qwen3", "alibi", "qwen3_5"])
 def test_later_steps_and_later_runs_build_nothing_and_wait_once(tmp_path, kind):
     folder, family = (wide_baichuan(tmp_path), "baichuan2") if kind == "alibi" else (wide_model(tmp_path, kind), None)
     steps = random_steps([EQUAL_ROWS, MIXED_ROWS, [1], [16], [33, 255, 7], [2]], WIDE["vocab_size"])

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,11 +85,11 @@ def stopping_as(model_folder: Path, adapter: Path) -> dict[str, bytes]:
 def class_correction(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """What goes over a model's `files`. transformers finds the class for some model types, but never for an adapter."""
     required = required_class(str(json.loads(files[hf_folder.CONFIG]).get("model_type")))
-    if not required or hf_folder.TOKENIZER_CONFIG not in files:
-        return {}
-    before = json.loads(files[hf_folder.TOKENIZER_CONFIG])
-    after = before | {"tokenizer_class": required}
-    return {hf_folder.TOKENIZER_CONFIG: _as_file(after).encode()} if after != before else {}
+    with suppress(KeyError, ValueError, TypeError):  # a job that opens no tokenizer may have none, or a broken one
+        before = json.loads(files[hf_folder.TOKENIZER_CONFIG])
+        if required and (after := before | {"tokenizer_class": required}) != before:
+            return {hf_folder.TOKENIZER_CONFIG: _as_file(after).encode()}
+    return {}
 
 
 def new_templates(

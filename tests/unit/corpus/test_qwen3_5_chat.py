@@ -135,7 +135,9 @@ def test_which_earlier_thoughts_the_own_template_keeps(load, serve, prompt, keys
 
 
 @pytest.mark.parametrize(
-    ("source", "setting", "thinks"), [(own.TAGGED, True, True), (own.QUIET, True, False), (own.QUIET, None, True)]
+    ("source", "setting", "thinks"),
+    [(own.TAGGED, True, True), (own.QUIET, True, False), (own.QUIET, None, True)],
+    ids=["thinks", "quiet", "quiet-null"],
 )
 def test_a_job_says_if_the_saved_template_must_be_asked_to_think(load, serve, model, source, setting, thinks):
     (model / "chat_template.jinja").write_text(source)
@@ -175,6 +177,11 @@ def test_a_letter_keeps_its_combining_mark(model, tmp_path, model_type):
     adapter = own.saved(tmp_path / "adapter", model, class_correction(files_in(model)))
     (adapter / "config.json").unlink()
     assert AutoTokenizer.from_pretrained(adapter).encode(text) == [whole]
+
+
+@pytest.mark.parametrize("files", [{}, {"tokenizer_config.json": b"{"}, {"tokenizer_config.json": b"[]"}])
+def test_a_missing_or_broken_tokenizer_config_is_left_alone(files):
+    assert class_correction({"config.json": b'{"model_type": "qwen3_5"}', **files}) == {}
 
 
 def test_qwen3_vl_keeps_qwen2s_pattern(tmp_path):

@@ -17,7 +17,8 @@ from .weights import SourceTensor, dtype_name, dtype_named
 
 # What transformers would load from an earlier model, beside or in place of the new one's files.
 _LOADED_FILE = re.compile(
-    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors|merges\.txt|tokenizer\.model|qwen\.tiktoken|chat_template\.jinja"
+    r"(adapter_)?model((\.safetensors)?-\d+-of-\d+)?\.safetensors"
+    r"|merges\.txt|tokenizer\.model|qwen\.tiktoken|chat_template\.jinja"
     r"|(model\.safetensors\.index|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab"
     r"|chat_template|(video_)?preprocessor_config|processor_config)\.json"
 )

@@ -38,9 +38,10 @@ class ModelSample:
     def signature(self, adapters: Sequence[Adapter] = ()) -> Signature:
         rows = [merged(piece, value, adapters, torch.float32).flatten() for piece, value in self.values.items()]
         some = [row[torch.arange(VALUES_OF_A_TENSOR) * len(row) // VALUES_OF_A_TENSOR] for row in rows]
-        largest = max(self.weights.tensors, key=lambda name: np.prod(self.weights.tensors[name].shape))
+        stored = self.weights.tensors.keys() & {piece.name for piece in self.values}
+        types = sorted({dtype_name(self.weights.dtype_of(name)) for name in stored})
         return Signature(
-            dtype="float32" if adapters else dtype_name(self.weights.dtype_of(largest)),
+            dtype="float32" if adapters else "+".join(types),
             sha256=hashlib.sha256(torch.cat(rows).numpy().tobytes()).hexdigest(),
             values=torch.cat(some).numpy().tobytes(),
         )

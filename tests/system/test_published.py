@@ -203,6 +203,21 @@ def test_the_convolution_takes_no_lora(published_model, job):
     assert "in_proj_qkv" in output
 
 
+def test_an_adapter_accepts_its_base_with_the_fp32_tensors_rounded(published_model, job, tmp_path):
+    model, rounded = published_model("qwen3_5_text"), tmp_path / "rounded"
+    run_job(**job | {"max_steps": 1}, model_name_or_path=model, finetuning_type="lora")
+    load_published(model, dtype=torch.bfloat16).save_pretrained(rounded)
+    merged = stored_tensors(export(tmp_path / "merged", rounded, job["output_dir"]))
+    assert {value.dtype for value in merged.values()} == {torch.bfloat16}
+
+
+def test_a_published_model_in_the_way_is_moved_aside_whole(published_model, job):
+    model = published_model("qwen3_5_text")
+    shutil.copytree(model, job["output_dir"])
+    run_job(**job | {"max_steps": 1}, model_name_or_path=model, overwrite_output_dir=True)
+    assert_same_bits(stored_tensors(job["output_dir"] / "replaced-1"), stored_tensors(model))
+
+
 def text_class(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 

@@ -4,6 +4,7 @@ A tensor is carried if the engine does not hold it, as with `mtp.*` or an idle t
 rounded although it must stay fp32.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
@@ -11,12 +12,14 @@ import torch
 
 from ...checkpoints_tools.weights import (
     SourceTensor,
+    Weights,
     in_bands,
     in_type,
     kept_in_float32,
     plain_tensors,
     unused_tensors,
 )
+from ...models.architecture import Architecture
 from ...models.shards import tensor_shapes, trained_shapes
 from ...parallel.comm.control import Control
 from ...parallel.partition import fill_in_order
@@ -73,9 +76,16 @@ def _saved_tensors(keys: MethodKeys, model: Model, source: Base) -> dict[str, So
     """The model's in the order of their use, and then the source's others."""
     tensors = plain_tensors(model.architecture, keys.dtype)
     if source.weights:
-        stored = [*([] if keys.train_from_scratch else tensors), *unused_tensors(source.weights, model.architecture)]
+        stored = [*([] if keys.train_from_scratch else tensors), *_others(source.weights, model.architecture)]
         tensors |= {name: source.weights.tensors[name] for name in stored}
     return tensors
+
+
+def _others(weights: Weights, architecture: Architecture) -> list[str]:
+    """But for layers past the config's last. Those were cut off on purpose, and may be most of the source."""
+    layer = re.compile(re.escape(architecture.names.layer_prefix.partition("{")[0]) + r"(\d+)\.")
+    found = {name: layer.match(name) for name in unused_tensors(weights, architecture)}
+    return [name for name, match in found.items() if not match or int(match[1]) < architecture.layers]
 
 
 def _as_on_rank_0(tensors: Mapping[str, SourceTensor], control: Control) -> dict[str, SourceTensor]:

@@ -102,7 +102,7 @@ def open_base(settings: ModelSettings, model: Model, display: Display) -> Base:
     if unused := unexpected_tensors(weights, model.architecture):
         display.say(
             f"Warning: {len(unused)} stored tensors, such as {unused[0]}, are not part of the model in {CONFIG}. "
-            "They are not trained, and an exported model has them as they are."
+            "They are not trained."
         )
     return Base(settings.model_name_or_path, weights, model.method.merged)
 

@@ -19,7 +19,7 @@ from shardline.training.engine.engine import Engine
 from support.adapters import export
 from support.baichuan import stored_tensors
 from support.corpus import messages
-from support.jobs import command, job_arguments, logged, run_job, run_on_nodes, write_rows
+from support.jobs import change_config, command, job_arguments, logged, run_job, run_on_nodes, write_rows
 from support.ranks import run_ranks
 from support.shard_files import assemble, assert_same_bits
 from support.vision import ROWS, load_vision_model
@@ -102,6 +102,12 @@ def test_another_type_is_only_for_the_models_usual_tensors(model, tmp_path, dtyp
     command("merge", model, tmp_path / "merged", "--dtype", dtype)
     assert_same_bits(stored_tensors(tmp_path / "merged"), expected)
     assert_same_bits(stored_tensors(export(tmp_path / "exported", model, infer_dtype=dtype)), expected)
+
+
+def test_layers_that_the_config_cuts_off_are_not_carried(job, model):
+    change_config(model, num_hidden_layers=3, layer_types=None)
+    assert "15 stored tensors" in run_job(**job).output
+    assert stored_tensors(job["output_dir"]).keys() == {name for name in stored_tensors(model) if ".3." not in name}
 
 
 def test_verify_notices_a_lost_or_changed_draft_layer(model, tmp_path, capsys):

@@ -19,7 +19,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer,
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from shardline.corpus.prepare import check_datasets, prepare_corpus
+from shardline.models.media import Clip
+from shardline.models.vision.tower import as_patches
 from shardline.runtime.display import Display
+from shardline.training.engine.pixel_feed import PixelFeed
 from shardline.training.inputs.model import open_model
 from shardline.training.job_keys import read_settings
 
@@ -255,6 +258,26 @@ def opened(model, **keys):
     return found, prepare_corpus(
         settings, model, found.architecture.vocabulary_size, lambda *_: None, found.vision_processor
     )
+
+
+def contents(examples):
+    """All but where the media lie."""
+    return [
+        (ids.tolist(), labels.tolist(), [medium._replace(source=medium.source[2:]) for medium in media])
+        for item in examples
+        for ids, labels, media in item
+    ]
+
+
+def patches_of(found, media):
+    feed = PixelFeed(found.vision_processor.vision, torch.device("cpu"), found.vision_processor, decoders=2)
+    feed.expect(clips := [Clip(medium, range(medium.steps)) for medium in media])
+    try:
+        return [
+            as_patches(found.vision_processor.vision, feed(clip).unflatten(0, (len(clip.steps), -1))) for clip in clips
+        ]
+    finally:
+        feed.close()
 
 
 _WITH_TORCHVISION = """

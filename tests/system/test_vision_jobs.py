@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from shardline.cli.main import main
 from shardline.training.engine import pixel_feed
+from shardline.training.startup import plan_choice
 
 from support.baichuan import stored_tensors
 from support.cluster import TORCHRUN, ended
@@ -23,6 +24,7 @@ from support.jobs import (
     change_config,
     command,
     files_in,
+    job_arguments,
     logged,
     read_state,
     run_job,
@@ -33,13 +35,14 @@ from support.ranks import run_ranks
 from support.services import start_slurm
 from support.vision import (
     END,
-    GENERATIONS,
     IMAGE,
     ROWS,
     START,
+    TEMPLATES,
     VIDEO,
     inputs_of,
     load_vision_model,
+    opened,
     picture,
     with_torchvision,
     write_dataset,
@@ -58,6 +61,15 @@ def job(vision_model, vision_data, tmp_path):
         **{"stage": "sft", "global_batch_size": 4, "max_steps": 4, "learning_rate": 3e-3},
         "output_dir": tmp_path / "out",
     }
+
+
+@pytest.fixture
+def job_on(job, vision_model, data_for):
+    def of(generation):
+        own = {"dataset": data_for(generation), "template": TEMPLATES[generation]}
+        return job | own | {"model_name_or_path": vision_model(generation)}
+
+    return of
 
 
 @torch.no_grad()
@@ -81,7 +93,8 @@ def evaluating(job):
 def changed_in_tower(before, after):
     before, after = stored_tensors(before), stored_tensors(after)
     assert before.keys() == after.keys()
-    return {name.split(".")[1] for name in before if name.startswith("visual.") and not before[name].equal(after[name])}
+    changed = (name for name in before if "visual." in name and not before[name].equal(after[name]))
+    return {name.partition("visual.")[2].partition(".")[0] for name in changed}
 
 
 @pytest.mark.parametrize(
@@ -90,11 +103,14 @@ def changed_in_tower(before, after):
         ("qwen2_vl", {}, set()),
         ("qwen2_5_vl", UNFROZEN | {"eval_strategy": "steps", "eval_steps": 1}, {"patch_embed", "blocks", "merger"}),
         ("qwen2_vl", {"finetuning_type": "freeze", "freeze_multi_modal_projector": False}, {"merger"}),
+        ("qwen3_vl", {"freeze_vision_tower": False}, {"patch_embed", "pos_embed", "blocks", "deepstack_merger_list"}),
+        ("qwen3_5", {"freeze_multi_modal_projector": False}, {"merger"}),
     ],
 )
-def test_the_result_is_the_trained_model(job, vision_model, generation, keys, changed):
-    model, out = vision_model(generation), job["output_dir"]
-    run_job((2, 2, 1), **evaluating(job) | keys | {"model_name_or_path": model})
+def test_the_result_is_the_trained_model(job_on, generation, keys, changed):
+    job = job_on(generation)
+    model, out = job["model_name_or_path"], job["output_dir"]
+    run_job((2, 2, 1), **evaluating(job) | keys)
     assert loss_in(load_vision_model(out), out, job["dataset"]) == final_loss(out)
     assert changed_in_tower(model, out) == changed
     assert all(files_in(out)[name] == files_in(model)[name] for name in PROCESSOR_FILES)
@@ -103,10 +119,11 @@ def test_the_result_is_the_trained_model(job, vision_model, generation, keys, ch
 
 
 @pytest.mark.parametrize(
-    ("generation", "system"), list(zip(GENERATIONS, ["You are a helpful assistant.", "Be brief."], strict=True))
+    ("generation", "system"),
+    [("qwen2_vl", "You are a helpful assistant."), ("qwen2_5_vl", "Be brief."), ("qwen3_vl", "Be brief.")],
 )
-def test_the_result_loads_with_its_processor(job, vision_model, tmp_path, generation, system):
-    run_job(**job | {"model_name_or_path": vision_model(generation), "default_system": system, "max_steps": 1})
+def test_the_result_loads_with_its_processor(job_on, tmp_path, generation, system):
+    run_job(**(job := job_on(generation)) | {"default_system": system, "max_steps": 1})
     frames = [picture(56, 56, seed) for seed in range(4)]
     prompt, logits = with_torchvision(tmp_path, "answer", job["output_dir"], frames[0], frames)
     asked = f"<|im_start|>user\n{START}{IMAGE}{END}And{START}{VIDEO}{END}<|im_end|>\n<|im_start|>assistant\n"
@@ -115,14 +132,17 @@ def test_the_result_loads_with_its_processor(job, vision_model, tmp_path, genera
 
 
 @pytest.mark.parametrize(
-    ("keys", "changed"),
+    ("generation", "keys", "changed"),
     [
-        ({"additional_target": "norm"}, set()),
-        (UNFROZEN | {"additional_target": "visual.merger"}, {"blocks", "merger"}),
-        (UNFROZEN | {"lora_target": "up_proj"}, {"blocks"}),
+        ("qwen2_5_vl", {"additional_target": "norm"}, set()),
+        ("qwen2_5_vl", UNFROZEN | {"additional_target": "visual.merger"}, {"blocks", "merger"}),
+        ("qwen2_5_vl", UNFROZEN | {"lora_target": "up_proj"}, {"blocks"}),
+        ("qwen3_vl", UNFROZEN, {"blocks", "deepstack_merger_list", "merger"}),
+        ("qwen3_5", {"additional_target": "visual.merger,pos_embed"}, {"merger", "pos_embed"}),
     ],
 )
-def test_an_adapter_loads_in_peft_and_exports(job, tmp_path, keys, changed):
+def test_an_adapter_loads_in_peft_and_exports(job_on, tmp_path, generation, keys, changed):
+    job = job_on(generation)
     model, out, merged = job["model_name_or_path"], job["output_dir"], tmp_path / "merged"
     output = run_job((2, 1, 1), **evaluating(job), finetuning_type="lora", **keys).output
     assert ("projector trains only with" in output) == (changed == {"blocks"})
@@ -137,8 +157,50 @@ def test_an_adapter_loads_in_peft_and_exports(job, tmp_path, keys, changed):
     assert set(PROCESSOR_FILES) < files_in(merged).keys()
 
 
-@pytest.mark.parametrize("keys", [{}, UNFROZEN, UNFROZEN | {"finetuning_type": "lora"}], ids=["frozen", "all", "lora"])
-def test_resuming_in_another_layout(job, tmp_path, keys):
+@pytest.mark.parametrize(
+    ("tower_frozen", "projector_frozen", "adapted"),
+    [
+        (True, True, set()),
+        (True, False, set()),  # none of the names that `all` finds is one of the projector's
+        (False, True, {"blocks", "deepstack_merger_list"}),
+    ],
+)
+def test_what_lora_target_all_reaches_in_the_tower(vision_model, data_for, tower_frozen, projector_frozen, adapted):
+    keys = {"freeze_vision_tower": tower_frozen, "freeze_multi_modal_projector": projector_frozen}
+    found, _ = opened(vision_model("qwen3_vl"), dataset=data_for("qwen3_vl"), finetuning_type="lora", **keys)
+    assert {path.split(".")[1] for path in found.method.tuning.lora.modules} == {"layers", *adapted}
+
+
+@pytest.mark.parametrize(
+    ("keys", "per_token"), [({}, 48 * 4), ({"pipeline_compression": "int8"}, 48 + 2 * 2)], ids=["exact", "int8"]
+)
+def test_a_link_carries_deepstacks_later_levels_for_the_medias_tokens_alone(job_on, keys, per_token):
+    job = job_on("qwen3_vl") | keys | {"global_batch_size": 8, "max_steps": 1, "layers_per_stage": "1,3"}
+    outcome = run_ranks(2, _predicting_bytes, job_arguments((1, 2, 1), **job), nodes=[0, 1])
+    inputs = (inputs_of(row, job["dataset"].parent, job["model_name_or_path"])[2] for row in ROWS)
+    kinds = torch.cat([each["mm_token_type_ids"][0] for each in inputs])
+    (sent,) = logged(job["output_dir"], "sent_bytes")
+    assert sent == (len(kinds) + 2 * kinds.count_nonzero()) * per_token
+    assert outcome.values[0] == [pytest.approx(sent)]
+
+
+def _predicting_bytes(arguments):
+    predicted, describe = [], plan_choice.describe_prediction
+    plan_choice.describe_prediction = lambda estimate: predicted.append(estimate.sent_bytes) or describe(estimate)
+    main(["train", *arguments])
+    return predicted
+
+
+@pytest.mark.parametrize(
+    ("generation", "keys"),
+    [
+        *(("qwen2_5_vl", keys) for keys in ({}, UNFROZEN, UNFROZEN | {"finetuning_type": "lora"})),
+        ("qwen3_vl", UNFROZEN),
+    ],
+    ids=["frozen", "all", "lora", "deepstack"],
+)
+def test_resuming_in_another_layout(job_on, tmp_path, generation, keys):
+    job = job_on(generation)
     run_job((2, 2, 1), **job, **keys, save_steps=1)
     again = {"output_dir": tmp_path / "again", "resume_from_checkpoint": job["output_dir"] / "checkpoint-1"}
     run_job((1, 1, 2), **job | keys | again)
@@ -166,9 +228,17 @@ def test_convert_and_merge_keep_every_bit_in_either_spelling(job, tmp_path, as_m
 
 
 @pytest.mark.parametrize(
-    "keys", [{"bf16": True, **UNFROZEN}, {"fp16": True}, {"finetuning_type": "lora", "quantization_bit": 4}], ids=str
+    ("generation", "keys"),
+    [
+        ("qwen2_5_vl", {"bf16": True, **UNFROZEN}),
+        ("qwen2_5_vl", {"fp16": True}),
+        ("qwen2_5_vl", {"finetuning_type": "lora", "quantization_bit": 4}),
+        ("qwen3_vl", {"bf16": True, "finetuning_type": "lora", "quantization_bit": 4, **UNFROZEN}),
+    ],
+    ids=str,
 )
-def test_in_less_precision(job, keys):
+def test_in_less_precision(job_on, generation, keys):
+    job = job_on(generation)
     model = job["model_name_or_path"]
     run_job(**job | keys | {"global_batch_size": 8})
     losses = logged(job["output_dir"], "loss")
@@ -176,15 +246,17 @@ def test_in_less_precision(job, keys):
     assert losses[-1] < losses[0]
 
 
-def test_dpo_sees_the_image_in_both_answers(job, tmp_path):
-    pair = {"prompt": "<image>Which?", "chosen": "This one.", "rejected": "No.", "images": ["wide.png"]}
+@pytest.mark.parametrize("generation", ["qwen2_5_vl", "qwen3_vl"])
+def test_dpo_sees_the_media_in_both_answers(job_on, tmp_path, generation):
+    job, media = job_on(generation), {"images": ["wide.png"], "videos": ["long.mp4"]}
+    pair = {"prompt": "<image>Which? <video>", "chosen": "This one.", "rejected": "No.", **media}
     model, data = job["model_name_or_path"], job["dataset"]
     keys = {"stage": "dpo", "dataset": write_rows(tmp_path / "pairs.jsonl", [pair]), "media_dir": data.parent}
     run_job((2, 1, 1), **job | keys | UNFROZEN)
     assert logged(job["output_dir"], "loss")[0] == pytest.approx(0.693147, abs=1e-5)
     for answer in ("chosen", "rejected"):
         turns = [{"role": "user", "content": pair["prompt"]}, {"role": "assistant", "content": pair[answer]}]
-        row = {"messages": turns, "images": pair["images"]}
+        row = {"messages": turns, **media}
         labels = (inputs_of(row, data.parent, model)[1] != -100).sum()
         expected = -labels * loss_in(load_vision_model(model), model, data, [row])
         assert logged(job["output_dir"], f"logps/{answer}")[0] == pytest.approx(expected, abs=1e-3)

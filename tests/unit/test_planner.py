@@ -267,6 +267,26 @@ def test_the_first_stage_pays_for_the_vision_tower():
     assert np.subtract(text.peak_bytes, blind.peak_bytes).tolist() == pytest.approx([2 * published_tower, 0])
 
 
+def test_deepstack_costs_only_the_stages_that_it_crosses():
+    text = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 151936}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+    values = {"model_type": "qwen3_vl", "text_config": text, "vision_config": {"out_hidden_size": 4096}}
+    model, cluster = read_architecture(values, "Qwen3-VL-8B"), cluster_of(2, 8)
+    plain = replace(model, vision=model.vision.model_copy(update={"deepstack_visual_indexes": ()}))
+    workloads = [job(each, media=MediaLoad(0.5, 256, 256)) for each in (model, plain)]
+    for first, levels in ((1, 2), (2, 1), (3, 0), (18, 0)):
+        keys = {"layers_per_stage": (first, 36 - first), "rank_order": tuple(range(16))}
+        plan = best(workloads[0], cluster, tp=8, pp=2, **keys).plan
+        deep, other = (Estimate.of(workload, cluster, plan) for workload in workloads)
+        assert deep.link_bytes == other.link_bytes * (1 + 0.5 * levels)
+        share = deep.candidate.heaviest_step[0] * 4096 * 2 / 8
+        assert deep.peak_bytes[1] - other.peak_bytes[1] == pytest.approx(levels * share)
+    # A token is four patches in the blocks, and one row in each of the four mergers. The positions' table is looked up.
+    block, merger = 4 * 1152**2 + 2 * 1152 * 4304, 4608 * (4608 + 4096)
+    tower = workloads[0].flops.tower
+    assert (tower.block_weights, tower.merger_weights) == (4 * (27 * block + 1152 * 3 * 2 * 16**2), 4 * merger)
+
+
 def test_the_last_stage_gets_fewer_layers():
     assert split_layers(QWEN_7B, 2, 4096) == (15, 13)
 

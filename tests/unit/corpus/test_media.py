@@ -17,10 +17,12 @@ import pytest
 import torch
 from PIL import Image
 
+from shardline.corpus.batches.cache import cached_tokens
 from shardline.corpus.media import decoder_process
 from shardline.corpus.media.decoders import Decoders
+from shardline.corpus.rows.example import Example
 from shardline.errors import UserError
-from shardline.models.media import Clip
+from shardline.models.media import Clip, MediaSource, Medium
 from shardline.models.vision.tower import as_patches
 from shardline.parallel.timeline import Activity, Span
 from shardline.training.engine import pixel_feed
@@ -36,8 +38,10 @@ from support.vision import (
     ROWS,
     START,
     Qwen2VLImageProcessorPil,
+    contents,
     inputs_of,
     opened,
+    patches_of,
     picture,
     sampled,
     with_torchvision,
@@ -64,28 +68,12 @@ def prepared(model, folder, rows, **keys):
     return opened(model, dataset=write_rows(folder / "own.jsonl", rows), **keys)[1]
 
 
-def contents(examples):
-    """All but where the media lie."""
-    return [
-        (ids.tolist(), labels.tolist(), [medium._replace(source=medium.source[2:]) for medium in media])
-        for item in examples
-        for ids, labels, media in item
-    ]
-
-
-def patches_of(found, media):
-    feed = PixelFeed(found.vision_processor.vision, torch.device("cpu"), found.vision_processor, decoders=2)
-    feed.expect(clips := [Clip(medium, range(medium.steps)) for medium in media])
-    try:
-        return [
-            as_patches(found.vision_processor.vision, feed(clip).unflatten(0, (len(clip.steps), -1))) for clip in clips
-        ]
-    finally:
-        feed.close()
-
-
-@pytest.mark.parametrize("template", ["qwen2_vl", None])
-def test_tokens_and_labels(model, vision_data, template):
+@pytest.mark.parametrize(
+    ("generation", "template"),
+    [("qwen2_5_vl", "qwen2_vl"), ("qwen2_5_vl", None), ("qwen3_vl", "qwen3_vl_nothink"), ("qwen3_vl", None)],
+)
+def test_tokens_and_labels(vision_model, data_for, generation, template):
+    model, vision_data = vision_model(generation), data_for(generation)
     corpus = opened(model, dataset=vision_data, template=template)[1]
     for row, (example,) in zip(ROWS, corpus.train, strict=True):
         ids, labels, _ = inputs_of(row, vision_data.parent, model)
@@ -329,24 +317,39 @@ def test_a_changed_or_restored_file_never_meets_a_stale_cache(model, folder):
     assert seen() == whole
 
 
+def test_the_digest_is_the_one_that_older_checkpoints_hold():
+    source = MediaSource("row 1", ("a.mp4",), 7, 40, 4, ((84, 28),), frame_rate=10.0)
+    example = Example(*[np.arange(9, dtype=np.int32)] * 2, (Medium(True, 2, 1, 3, 0.5, 1, source),))
+    digest = cached_tokens([], "one video", lambda *_: [[example]]).digest
+    assert digest == "cf24d5b262a88f996e1ffcd09774d20d7c9dba64ba6186ea34eaed5704e2a15f"
+
+
 def test_nodes_agree_wherever_their_files_lie(model, vision_data, folder):
     assert len({opened(model, dataset=rows)[1].train.digest for rows in (vision_data, folder / "rows.jsonl")}) == 1
 
 
-@pytest.mark.parametrize("keys", [{}, {"mask_history": True}, {"train_on_prompt": True}, {"packing": True}], ids=str)
-def test_no_cutoff_len_cuts_through_a_medium_or_loses_one_unsaid(model, vision_data, keys):
+@pytest.mark.parametrize(
+    ("generation", "keys"),
+    [
+        *(("qwen2_5_vl", keys) for keys in [{}, {"mask_history": True}, {"train_on_prompt": True}, {"packing": True}]),
+        ("qwen3_vl", {"train_on_prompt": True}),
+    ],
+    ids=str,
+)
+def test_no_cutoff_len_cuts_through_a_medium_or_loses_one_unsaid(vision_model, data_for, generation, keys):
+    model, vision_data = vision_model(generation), data_for(generation)
     found, _ = opened(model, dataset=vision_data)
     vision, outcomes = found.vision_processor.vision, set()
-    for limit in range(70, 230, 9):
+    for limit in range(70, 230, 9) if generation == "qwen2_5_vl" else range(110, 340, 19):
         corpus = opened(model, dataset=vision_data, cutoff_len=limit, default_system="", **keys)[1]
         examples = [example for item in corpus.train for example in item]
         for ids, _, media in examples:
             assert len(ids) <= limit
             assert np.isin(ids, found.vision_processor.pad_ids).sum() == sum(medium.tokens for medium in media)
-            for medium in media:
-                run = [found.vision_processor.pad_ids[medium.is_video]] * medium.tokens
-                whole = [vision.vision_start_token_id, *run, vision.vision_end_token_id]
-                assert ids[medium.start - 1 : medium.start + medium.tokens + 1].tolist() == whole
+            for medium, run in ((each, run) for each in media for run in each.runs):
+                pads = [found.vision_processor.pad_ids[medium.is_video]] * len(run)
+                whole = [vision.vision_start_token_id, *pads, vision.vision_end_token_id]
+                assert ids[run.start - 1 : run.stop + 1].tolist() == whole
         notices = "\n".join(corpus.notices)
         dropped = [ROWS[int(number) - 1] for number in re.findall(r"line (\d+): its prompt has .* are media", notices)]
         cut = sum(map(int, re.findall(r"(\d+) more lay in turns", notices)))
@@ -386,6 +389,7 @@ def test_images_inside_a_table(model, folder, tmp_path):
 
 
 PAIRS = [{"prompt": "<image>Which?", "chosen": "This.", "rejected": "No.", "images": ["wide.png"]}]
+PAIRS += [{"prompt": "<video>Which?", "chosen": "This.", "rejected": "No.", "videos": ["long.mp4"]}]
 
 
 @pytest.mark.parametrize(
@@ -393,7 +397,9 @@ PAIRS = [{"prompt": "<image>Which?", "chosen": "This.", "rejected": "No.", "imag
     [(ROWS, {}), (ROWS[:-1], {"packing": True}), (ROWS[-2:], {}), (PAIRS, {"stage": "dpo"}), (None, {})],
     ids=["mixed", "packed", "frames", "pairs", "embedded"],
 )
-def test_tokenized_path_keeps_media(model, folder, tmp_path, rows, keys):
+@pytest.mark.parametrize("generation", ["qwen2_5_vl", "qwen3_vl"])
+def test_tokenized_path_keeps_media(vision_model, folder, tmp_path, generation, rows, keys):
+    model = vision_model(generation)
     if rows:
         write_rows(data := folder / "own.jsonl", rows)
     else:

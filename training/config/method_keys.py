@@ -108,7 +108,7 @@ class TowerKeys(Keys):
     """
 
     freeze_vision_tower: bool = True
-    """False trains the tower's patch embedding and blocks or, with LoRA, adapts the blocks"""
+    """False trains all of the tower but its projector or, with LoRA, adapts its linear modules"""
     freeze_multi_modal_projector: bool = True
     """False trains the projector between the tower and the decoder"""
     dataloader_num_workers: NonNegativeInt = 0

@@ -160,7 +160,8 @@ def test_lora_is_pefts(tmp_path, vision_model, data_for, generation, options):
     def load(folder, dtype):
         return PeftModel.from_pretrained(load_vision_model(folder, dtype), adapter, is_trainable=True)
 
-    assert_same_training(ours(model, vision_data, Setup((2, 2, 1), adapter=adapter)), theirs(model, vision_data, load))
+    setup = replace(EIGHT if generation in NEWER else Setup((2, 2, 1)), adapter=adapter)
+    assert_same_training(ours(model, vision_data, setup), theirs(model, vision_data, load))
 
 
 @pytest.mark.parametrize(("generation", "targets"), [("qwen2_5_vl", ["qkv", "mlp.2"]), ("qwen3_vl", ["linear_fc1"])])

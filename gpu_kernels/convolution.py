@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .launch import blocks, launch, power_of_two
 
-TOKENS = 16  # at once
+TOKENS = 8  # at once
 RUN = 128  # tokens of a program
 WARPS = 4
 

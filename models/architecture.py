@@ -27,7 +27,6 @@ class Architecture:
     family: str
     layers: int
     hidden_size: int
-    attention_heads: int
     layer_kinds: tuple[LayerKind, ...]  # by layer
     vocabulary_size: int
     norm_epsilon: float
@@ -95,7 +94,6 @@ def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
         family=family_name,
         layers=keys.num_hidden_layers,
         hidden_size=keys.hidden_size,
-        attention_heads=keys.num_attention_heads,
         layer_kinds=tuple(kinds),
         vocabulary_size=keys.vocab_size,
         norm_epsilon=keys.rms_norm_eps,
@@ -127,7 +125,7 @@ def facts(architecture: Architecture) -> dict[str, object]:
         for role, kind in layer._asdict().items():
             for name, value in {role: type(kind).__name__, **vars(kind)}.items():
                 by_layer[name].append(value)
-    unrelated = ("names", "vision", "attention_heads", "layer_kinds", "block_kinds")
+    unrelated = ("names", "vision", "layer_kinds", "block_kinds")
     return {
         **{name: value for name, value in vars(architecture).items() if name not in unrelated},
         **{name: values[0] if len(set(values)) == 1 else tuple(values) for name, values in by_layer.items()},

@@ -36,7 +36,7 @@ from .chunks import (
 from .forward import Prepared, scan
 
 SCANNING = (4, 2)  # warps and stages
-WITHIN = (4, 2)
+WITHIN = (4, 1)
 ACROSS = (4, 2)
 WRITE_TERM, WITHIN_TERM, ACROSS_TERMS = map(tl.constexpr, range(3))
 

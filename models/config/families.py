@@ -181,19 +181,20 @@ FAMILIES = {
 _BAICHUAN_VOCABULARIES = {"baichuan1": 64000, "baichuan2": 125696}
 
 
+def _model_type(family: str) -> str:
+    return "baichuan" if family in _BAICHUAN_VOCABULARIES else family
+
+
 def possible_families(config: Mapping[str, Any]) -> list[str]:
-    return [
-        name
-        for name in FAMILIES
-        if config.get("model_type") == ("baichuan" if name in _BAICHUAN_VOCABULARIES else name)
-    ]
+    return [name for name in FAMILIES if config.get("model_type") == _model_type(name)]
 
 
 def identify_family(config: Mapping[str, Any], source: str, chosen: str | None) -> str:
     """The key in `FAMILIES`. `chosen` is the user's `model_family`, and `source` names the config in errors."""
     model_type, candidates = config.get("model_type"), possible_families(config)
     if not candidates:
-        raise UserError(f"{source} has model_type {model_type!r}. Shardline trains: {', '.join(FAMILIES)}.")
+        known = ", ".join(sorted(set(map(_model_type, FAMILIES))))
+        raise UserError(f"{source} has model_type {model_type!r}. Shardline trains: {known}.")
     if chosen is not None:
         if chosen not in candidates:
             raise UserError(

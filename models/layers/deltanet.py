@@ -24,7 +24,7 @@ L2_EPSILON = 1e-6
 
 # The rule in plain torch.
 TORCH_CALLS = 80
-TORCH_SCAN_COST = 40  # of a step from chunk to chunk, over the kernel's
+TORCH_SCAN_COST = 20  # of a step from chunk to chunk, over the kernel's
 TORCH_TEMPORARY_BYTES = 140  # for each value of the output
 
 
@@ -153,7 +153,9 @@ class DeltaNetBlock(LinearBlock):
         widths = [self.taps.shape[0], self.last.weight.shape[1], 2 * self.kind.value_heads]
         qkv, gates, controls = features.split(widths, 1)
         own = controls.unflatten(1, (2, -1))[..., self.heads.start : self.heads.stop]
-        return qkv, gates.unflatten(1, (len(self.heads), -1)), own
+        # `unflatten` would give a single token another stride, for which kernels would be built anew.
+        size = self.kind.value_size
+        return qkv, gates.as_strided((len(gates), len(self.heads), size), (gates.stride(0), size, 1)), own
 
 
 def _initial_log_rates(draws: Tensor) -> Tensor:

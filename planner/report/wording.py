@@ -19,7 +19,7 @@ def describe_plan(plan: Plan) -> str:
     parts = [f"layers_per_stage {list(plan.layers_per_stage)}", words.pop("micro_batch_tokens")]
     parts.append(f"recompute_layers {one_or_each(plan.recompute_by_stage)}")
     if any(plan.cheap_recompute_by_stage):
-        parts.append(f"layers that recompute only norms and SwiGLU {one_or_each(plan.cheap_recompute_by_stage)}")
+        parts.append(f"layers that recompute only norms and gates {one_or_each(plan.cheap_recompute_by_stage)}")
     parts.append(words.pop("mlp_chunk_tokens", ""))
     if any(plan.offload_by_stage):
         parts.append(f"offload_layers {one_or_each(plan.offload_by_stage)}")

@@ -18,8 +18,8 @@ def check_constraints(architecture: Architecture, ranks: int, constraints: PlanC
     tp, pp, counts = constraints.tp, constraints.pp, constraints.layers_per_stage
     if tp and tp > architecture.max_tensor_ranks:
         raise UserError(
-            f"tensor_model_parallel_size is {tp}, but this model ({architecture.attention_heads} attention heads) "
-            f"splits over at most {architecture.max_tensor_ranks} ranks. Lower it."
+            f"tensor_model_parallel_size is {tp}, but this model's heads split over at most "
+            f"{architecture.max_tensor_ranks} ranks. Lower it."
         )
     if pp and pp > architecture.layers:
         raise UserError(f"{pp} pipeline stages are more than the model's {architecture.layers} layers. Use fewer.")

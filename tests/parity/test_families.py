@@ -200,6 +200,15 @@ def test_the_parameter_counts_of_published_configs():
 
 
 @needs_published
+def test_the_parameter_counts_of_todays_qwens():
+    listed = {"Qwen3.5-0.8B": 852_985_920, "Qwen3.5-9B": 9_409_813_744, "Qwen3.5-27B": 27_356_728_560}
+    listed |= {"Qwen3-VL-8B": 8_767_123_696}
+    assert {
+        name: parameter_count(open_architecture(PUBLISHED / "new_configs" / name, None)) for name in listed
+    } == listed
+
+
+@needs_published
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

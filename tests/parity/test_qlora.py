@@ -69,8 +69,9 @@ def test_a_cut_at_block_boundaries_takes_four_and_a_half_bits_a_weight():
         ("qwen2-tied", {}, NF4, {"layout": (2, 2, 2), "recompute_layers": 1, "mlp_chunk_tokens": 9}),
         # At the usual deviation one gradient is as small as Adam's epsilon, which magnifies its rounding.
         ("qwen3", {"deviation": 0.12}, Quantisation("fp4", double=False), {"layout": (3, 1, 1)}),
+        ("qwen3_5", {}, NF4, {"layout": (3, 2, 1)}),
     ],
-    ids=["whole-blocks", "one-rank", "cut-blocks", "fp4"],
+    ids=["whole-blocks", "one-rank", "cut-blocks", "fp4", "hybrid"],
 )
 def test_training_is_that_of_peft_with_bitsandbytes(tmp_path, kind, shape, quantisation, plan):
     model = save_model(tmp_path / "model", kind, **shape)

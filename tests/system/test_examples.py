@@ -13,6 +13,7 @@ from shardline.training.job_keys import read_settings
 from support.baichuan import stored_tensors
 from support.families import golden_with_tokenizer
 from support.jobs import PUBLISHED, REFERENCE, ROOT, command, logged
+from support.published import save_published
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -36,11 +37,13 @@ def settings_of(name, *arguments):
         ("llama_7b_full", LLAMA, "text.jsonl", 1, 2),
         ("qwen2_72b_full_offload", QWEN, "alpaca.json", 1, 2),
         ("qwen2_5_72b_32k", QWEN, "alpaca.json", 2, 1),
+        ("qwen3_5_27b_full", "qwen3_5", "alpaca.json", 2, 2),
     ],
 )
 def test_in_miniature(tmp_path, monkeypatch, name, model, dataset, tp, pp):
     monkeypatch.chdir(tmp_path)
     model = golden_with_tokenizer(tmp_path / "model", *model) if isinstance(model, tuple) else model
+    model = save_published(tmp_path / "model", model) if isinstance(model, str) else model
     settings = settings_of(name)
     changes = f"""model_name_or_path={model} dataset={REFERENCE / "data" / dataset} max_samples=12 cutoff_len=192
         tensor_model_parallel_size={tp} pipeline_model_parallel_size={pp} use_cpu=true max_steps=4 logging_steps=1
@@ -76,6 +79,7 @@ def test_the_video_job_in_miniature(tmp_path, vision_model, vision_data):
         ("qwen2_72b_full_offload", "Qwen2-72B", 2, 8, "--gpu A100-40G --link 3GB/s --host-memory 1TB", [["PP"]]),
         ("qwen2_5_72b_32k", "Qwen2.5-72B", 4, 8, "--gpu A100-80G --link 3GB/s", [["PP"]]),
         ("qwen2_vl_7b_video", "Qwen2-VL-7B", 2, 8, "--gpu A100-80G --link 25Gbit/s cutoff_len=8192", [["DP"], ["PP"]]),
+        ("qwen3_5_27b_full", "../new_configs/Qwen3.5-27B", 2, 8, "--gpu A100-40G --link 3GB/s", [["PP"]]),
     ],
 )
 def test_the_planner_fits_them_to_their_hardware(capsys, name, config, nodes, gpus, hardware, crossing):

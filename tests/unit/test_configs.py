@@ -11,9 +11,11 @@ from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRotaryEmbedding
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
 
 from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
+from shardline.models.layers.registry import MIXERS
 
 from support.jobs import change_config, command, logged, run_job, write_rows
 from support.plain import load_model
@@ -78,6 +80,70 @@ def test_a_run_with_both_spellings_has_the_loss_that_transformers_finds_in_its_e
     outcome = run_job(model_name_or_path=model, dataset=rows, output_dir=out, max_steps=1, learning_rate=0)
     assert logged(out, "loss") == [pytest.approx(load_model(out)(ids, labels=ids).loss.item(), abs=1e-5)]
     assert "theta is 10000, as transformers loads this model, and not the 50.0" in outcome.output
+
+
+HYBRID = TEXT | {"model_type": "qwen3_5_text", "num_hidden_layers": 6}
+
+
+@pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"partial_rotary_factor": 0.5, "full_attention_interval": 2},
+        {"partial_rotary_factor": 0.5, "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75}},
+        {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75}, "rope_scaling": YARN},
+        {"layer_types": ["full_attention", "linear_attention"] * 3, "full_attention_interval": 4, "head_dim": 64},
+    ],
+    ids=["defaults", "beside", "inside wins", "replaced", "listed"],
+)
+def test_a_hybrids_layers_and_partial_rope_are_what_transformers_makes_of_them(keys):
+    config, ours = AutoConfig.for_model(**copy.deepcopy(HYBRID | keys)), read_architecture(HYBRID | keys, "config.json")
+    assert [type(layer.mixer) for layer in ours.layer_kinds] == [MIXERS[name] for name in config.layer_types]
+    frequencies = ours.rope.token_frequencies(ours.rope.turned(config.head_dim), [1])[0]
+    torch.testing.assert_close(frequencies, Qwen3_5TextRotaryEmbedding(config).inv_freq, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_vl"])
+@pytest.mark.parametrize(("outer", "inner"), [(True, False), (False, True)])
+def test_the_newer_families_tie_by_the_outer_key(model_type, outer, inner):
+    values = {
+        "text_config": TEXT | {"tie_word_embeddings": inner},
+        "vision_config": TOWER,
+        "tie_word_embeddings": outer,
+    }
+    values["text_config"]["vocab_size"] = 250_000
+    assert read_architecture(values | {"model_type": model_type}, "config.json").tied == outer
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"linear_num_value_heads": 24}, "linear_num_key_heads must divide linear_num_value_heads"),
+        ({"linear_conv_kernel_dim": 10**8}, "`linear_conv_kernel_dim` is 100000000"),
+        ({"linear_key_head_dim": 0}, "`linear_key_head_dim` is 0"),
+        ({"partial_rotary_factor": 0.001}, "partial_rotary_factor must give an even number"),
+        ({"full_attention_interval": 0}, "`full_attention_interval` is 0"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 6}, "has no `linear_attention` layers"),
+        ({"model_type": "llama", "rope_parameters": {"partial_rotary_factor": 0.5}}, "`partial_rotary_factor` is 0.5"),
+    ],
+    ids=lambda value: next(reversed(value)) if isinstance(value, dict) else "",
+)
+def test_an_impossible_hybrid_is_refused_by_name(change, message):
+    with pytest.raises(UserError, match=message):
+        read_architecture(HYBRID | change, "config.json")
+
+
+@pytest.mark.parametrize("model_type", ["qwen4", "llama4"])
+@pytest.mark.parametrize("line", ["train model_name_or_path=. dataset=d output_dir=out", "convert . ../out"])
+def test_an_unknown_model_type_is_refused_with_the_known_ones(tmp_path, monkeypatch, model_type, line):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NPROC_PER_NODE", "2")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": TEXT}))
+    with pytest.raises(
+        SystemExit, match=f"model_type '{model_type}'. Shardline trains: baichuan, llama, .*qwen3_5_text, qwen3_vl"
+    ):
+        command(*line.split())
 
 
 HUGE = 10**8

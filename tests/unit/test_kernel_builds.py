@@ -15,6 +15,7 @@ def shared_bytes_by_kernel():
     from triton.backends.compiler import GPUTarget
 
     from shardline.gpu_kernels import alibi, low_rank
+    from shardline.models.layers.delta_rule import HeadSizes, Inputs, by_kernels
 
     card = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", A10_CAPABILITY, 32),
@@ -43,6 +44,10 @@ def shared_bytes_by_kernel():
     common = (torch.zeros(1, 3 * 40, 128).half(), alibi.tile_table([1]), torch.zeros(40), alibi.OTHERS)
     output, normalisers = alibi.forward(*common)
     alibi.backward(*common, output, normalisers, output)
+
+    rule = by_kernels(HeadSizes(1, 2, 128, 128), [1], wide.device)
+    output, backward = rule(Inputs(wide[:, :512], torch.zeros(1, 2, 2).half(), thin[0, :2], thin[0, :2]))
+    backward(output)
     return needs
 
 
@@ -51,5 +56,7 @@ def test_the_largest_tiles_fit_an_a10(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with multiprocessing.get_context("spawn").Pool(1) as process:
         needs = process.apply(shared_bytes_by_kernel)
-    assert set(needs) == {"_narrow", "_widen", "_weight_gradients", "_forward", "_query_gradient", "_key_gradient"}
+    assert {"_narrow", "_widen", "_weight_gradients", "_forward", "_query_gradient", "_key_gradient"} <= set(needs)
+    assert {"_prepare", "_scan", "_scan_back", "_within", "_across"} <= set(needs)
+    del needs["_back_to_controls"]  # it multiplies nothing
     assert 0 < min(needs.values()) <= max(needs.values()) <= A10_SHARED_BYTES, needs

@@ -244,7 +244,7 @@ def _trace_with_kernels(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("qwen2-tied", True)])
+@pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("qwen2-tied", True), ("qwen3_5", False)])
 def test_training_through_the_kernels_is_exact_in_fp32(tiny_model, tmp_path, kind, lora):
     steps, folder = random_steps([[5, 4], [3, 2], [6]], VOCABULARY), tiny_model(kind)
     adapter = save_adapter(tmp_path, folder) if lora else None

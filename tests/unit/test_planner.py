@@ -472,7 +472,7 @@ def test_before_the_data_is_read_only_weights_that_cannot_fit_are_refused():
     ("ranks", "constraints", "message"),
     [
         (8, {"tp": 3}, "must divide the number of ranks, which is 8"),
-        (32, {"tp": 32}, "28 attention heads"),
+        (32, {"tp": 32}, "heads split over at most 28 ranks"),
         (32, {"pp": 32}, "28 layers"),
         (2, {"pp": 2, "layers_per_stage": (14, 13)}, "add up to the model's 28"),
         (2, {"pp": 2, "layers_per_stage": (0, 28)}, "Only the last may be 0"),

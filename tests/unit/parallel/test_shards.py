@@ -34,12 +34,26 @@ def random_config(chance):
     }
 
 
-def test_each_element_is_owned_by_one_replica_of_its_first_holder(monkeypatch):
+def random_hybrid(chance):
+    key_heads = chance.randint(1, 7)
+    return random_config(chance) | {
+        "model_type": "qwen3_5_text",
+        "head_dim": 8,
+        "full_attention_interval": chance.randint(1, 3),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": key_heads * chance.randint(1, 3),
+        "linear_key_head_dim": chance.randint(1, 3),
+        "linear_value_head_dim": chance.randint(1, 3),
+    }
+
+
+@pytest.mark.parametrize("draw", [random_config, random_hybrid])
+def test_each_element_is_owned_by_one_replica_of_its_first_holder(monkeypatch, draw):
     monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 60)
     chance = random.Random(0)
     for _ in range(40):
-        architecture = read_architecture(random_config(chance), "config.json")
-        tp, pp = chance.randint(1, min(9, architecture.attention_heads)), chance.randint(1, architecture.layers)
+        architecture = read_architecture(draw(chance), "config.json")
+        tp, pp = chance.randint(1, min(9, architecture.max_tensor_ranks)), chance.randint(1, architecture.layers)
         replicas = tuple(range(chance.randint(1, 5)))
         shards = shard_model(architecture, split_layers(architecture, pp, 16), tp)
         holders = piece_holders(shards)

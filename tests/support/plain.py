@@ -16,8 +16,9 @@ HYBRID = {
     "linear_num_value_heads": 10,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
-    # DeltaNet's norm meets outputs near zero in so small a model. With 1e-6, AdamW's steps would amplify rounding.
-    "rms_norm_eps": 1e-3,
+    # DeltaNet's norm meets outputs near zero in so small a model. With the published 1e-6, AdamW's first step amplifies
+    # rounding so much that transformers' chunked and recurrent rules then differ by 1e-3 in a gradient.
+    "rms_norm_eps": 1e-2,
 }
 MODELS = {
     "llama": {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 3},

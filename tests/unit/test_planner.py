@@ -251,6 +251,19 @@ def test_no_split_has_a_cheaper_dearest_stage():
         assert dearest(chosen) == min(dearest(split) for split in splits if sum(split) == layers)
 
 
+def test_stages_are_cut_by_what_each_kind_of_layer_costs():
+    """Only attention grows with the square of a row's length. Here the second half of the layers has it."""
+    kinds = ["linear_attention"] * 8 + ["full_attention"] * 8
+    model = qwen(16, 4096, 12288, 16, 4, model_type="qwen3_5_text", vocab_size=512, layer_types=kinds)
+    assert split_layers(model, 2, 1024) == (8, 8)
+    assert split_layers(model, 2, 131072)[0] >= 11
+    short, long = (
+        best(job(model, 64, length, tuning=lora(model)), cluster_of(2, 8, 10 * GB), tp=8, pp=2).plan.layers_per_stage
+        for length in (8192, 131072)
+    )
+    assert short[0] <= 8 < 11 <= long[0]
+
+
 def test_the_first_stage_pays_for_the_vision_tower():
     sizes = {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064}
     heads = {"num_attention_heads": 28, "num_key_value_heads": 4}

@@ -99,7 +99,7 @@ class OptimizerKeys(Keys):
     adam_epsilon: PositiveFloat = 1e-8
     """Added to that mean's root"""
     weight_decay: NonNegativeFloat = 0.0
-    """On matrices, embeddings included; never on biases or norms"""
+    """On matrices, embeddings included, and DeltaNet's `A_log`; never on biases or norms"""
     max_grad_norm: NonNegativeFloat = 1.0
     """The limit on the L2 norm of the whole gradient. 0 clips nothing"""
 

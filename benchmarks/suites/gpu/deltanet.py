@@ -38,11 +38,7 @@ TARGET_COLD_SECONDS = 60
 FULL = {"stage": "pt", "finetuning_type": "full", "learning_rate": job.LEARNING_RATE}
 EQUAL_STEPS = [[job.ROW_TOKENS] * job.STEP_ROWS] * job.STEPS
 HEADER = "| | Tokens/s | Slowest to fastest step | Peak GiB |\n|---|---|---|---|"
-RULE_CASES = {
-    "2 rows of 4,096": (HeadSizes(16, 32, 128, 128), [4096] * 2),
-    "8 rows of 1,024": (HeadSizes(16, 32, 128, 128), [1024] * 8),
-    "1 row of 8,192": (HeadSizes(16, 32, 128, 128), [8192]),
-}
+RULE_SIZES, RULE_ROWS = HeadSizes(16, 32, 128, 128), ([1024] * 8, [4096] * 2, [8192])
 
 
 def report(name: str, steps: Sequence[Sequence[int]], seconds: Sequence[float], peak_bytes: float) -> float:
@@ -108,11 +104,15 @@ def rule_milliseconds(sizes: HeadSizes, lengths: Sequence[int]) -> list[float]:
     return [do_bench(run, return_mode="median") for run in (lambda: ours(inputs)[1](output_grad), theirs)]
 
 
+def _all_rule_milliseconds() -> list[list[float]]:
+    return [rule_milliseconds(RULE_SIZES, lengths) for lengths in RULE_ROWS]
+
+
 def rule() -> dict[str, bool]:
     print("| 16 key heads, 32 value heads | Shardline, ms | fla, ms |\n|---|---|---|")
     checks: dict[str, bool] = {}
-    for name, case in RULE_CASES.items():
-        ours, theirs = in_a_process(rule_milliseconds, *case)
+    for lengths, (ours, theirs) in zip(RULE_ROWS, in_a_process(_all_rule_milliseconds), strict=True):
+        name = f"{len(lengths)} x {lengths[0]:,} tokens"
         print(f"| {name} | {ours:.2f} | {theirs:.2f} |", flush=True)
         checks |= at_least(f"times fla on {name}", theirs / ours, 1)
     return checks

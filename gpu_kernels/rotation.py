@@ -65,6 +65,9 @@ def _pairs(
     turns, first, second = pairs < ANGLES, pairs, pairs + HALF
     if ANGLES < HALF:
         first, second = pairs + tl.where(turns, 0, ANGLES), pairs + tl.where(turns, ANGLES, HALF)
+        RUN: tl.constexpr = (ANGLES | HALF) & -(ANGLES | HALF)  # or some versions of Triton load each value alone
+        first = tl.max_contiguous(tl.multiple_of(first, (1, RUN)), (1, RUN))
+        second = tl.max_contiguous(tl.multiple_of(second, (1, RUN)), (1, RUN))
     return (
         first,
         second,

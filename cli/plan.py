@@ -116,7 +116,17 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
         corpus = prepare_corpus(sampling, model.folder, vocabulary_size, lambda *_: None, processor)
     except UserError as error:
         assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
-        assumed += " All tokens are taken to be a video's." * bool(processor)
+        if (
+            processor
+            and processor.vision.generation.mostly_text
+            and "video_max_pixels" not in settings.model_fields_set
+        ):
+            model, assumed = (
+                model.for_text(),
+                f"{assumed} They are taken to be text: for video, set `video_max_pixels`.",
+            )
+        elif processor:
+            assumed += " All tokens are taken to be a video's."
         return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
     # Rows that were not read may have media, if dataset_info.json maps a column of them.
     model, examples = model if corpus.has_media or maps_media else model.for_text(), corpus.train

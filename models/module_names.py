@@ -47,7 +47,9 @@ def additional_tensors(architecture: Architecture, targets: Sequence[str]) -> li
     def matches(tensor: str, name: str) -> bool:
         return any(f".{name}." in f".{spelled}" for spelled in _spellings(architecture, tensor))
 
-    return _select("additional_target", targets, all_tensors(architecture), matches, "Use some of: {}.")
+    tensors = all_tensors(architecture)
+    modules = dict.fromkeys(tensor.split(".")[-2] for tensor in tensors)
+    return _select("additional_target", targets, tensors, matches, f"Use some of: {', '.join(modules)}.")
 
 
 def unambiguous_names(architecture: Architecture, targets: Sequence[str]) -> list[str]:

@@ -30,6 +30,13 @@ class LayerShard(NamedTuple):
         costs = total([mixer._replace(again=mixer.forward), self.feed_forward.costs(conditions)])
         return costs if has_backward else Costs(costs.forward, size=size_of(self.parameters()))
 
+    def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
+        """The mixer's backward pass comes last, and can use the memory of the feed-forward block's inner values."""
+        size, tensors = self.feed_forward.costs(conditions).size, self.feed_forward.tensors
+        freed = size.saved - size.cheap + size.regained - tensors.hidden_size / tensors.tp
+        mixer = self.mixer.temporary_bytes(tokens, conditions) - tokens * freed * conditions.value_bytes
+        return max(mixer, self.feed_forward.temporary_bytes(tokens, conditions))
+
 
 class OutputShard(NamedTuple):
     norm: Norm

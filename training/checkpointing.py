@@ -1,7 +1,7 @@
 """A run's side of checkpoints: when one is due, what goes into it, and what a failure means."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.filesize import decimal
@@ -9,7 +9,6 @@ from rich.filesize import decimal
 from .. import __version__
 from ..checkpoints_tools.adapters.adapter import config_file
 from ..checkpoints_tools.hf_writer import with_dtype
-from ..checkpoints_tools.weights import SourceTensor
 from ..errors import UserError
 from ..runtime.display import Display
 from ..runtime.world import World
@@ -144,7 +143,6 @@ def _contents(run: Run) -> Contents:
     # The config of a model that is trained from scratch describes no weights yet.
     files = with_dtype(model.companions, settings.dtype) if settings.train_from_scratch else model.companions
     held = engine.state(["weights"] if settings.save_only_model else engine.kinds, each_once=True)
-    tensors = inventory.saved
     dtype: str | None = "float32"
     if model.method.adapter_config:
         files = files | config_file(model.method.adapter_config)
@@ -152,14 +150,14 @@ def _contents(run: Run) -> Contents:
         if settings.save_only_model:
             held = [each for each in held if each.piece.name in inventory.masters]
             held += [each for each in engine.rounded_weights() if each.piece.name not in inventory.masters]
-            tensors, dtype = _as_exported(inventory)
+            dtype = _smallest_exact_type(inventory)
         held += [each for each in engine.frozen_weights(each_once=True) if each.piece.name not in inventory.carried]
     worth = Worth.WEIGHTS if settings.save_only_model else Worth.RESUMABLE
     files = files | run.reference.files()
-    return Contents(model.architecture.family, tensors, files, dtype, held, inventory.spool, worth)
+    return Contents(model.architecture.family, inventory.saved, files, dtype, held, inventory.spool, worth)
 
 
-def _as_exported(inventory: Inventory) -> tuple[Mapping[str, SourceTensor], str | None]:
-    """A manifest can name the source's types only beside one type for all pieces."""
+def _smallest_exact_type(inventory: Inventory) -> str | None:
+    """For the export's values. Pieces have either one type, or each the source's."""
     dtype, *others = {tensor.dtype for tensor in inventory.exported.values()}
-    return (inventory.exported, None) if others else (inventory.saved, dtype)
+    return dtype if not others else None if inventory.exported == inventory.saved else "float32"

@@ -30,6 +30,7 @@ class Generation:
     patch_bias: bool = False
     time_stamps: bool = False  # each step of a video is placed like an image, after its time as text
     whole_video_limits: bool = False  # the processor's limits on pixels are for all of a video's frames together
+    mostly_text: bool = False  # the model's usual jobs have no media
 
 
 _QWEN3_DEFAULTS = {
@@ -66,6 +67,7 @@ GENERATIONS = {
     "qwen3_vl": _QWEN3_VL,
     "qwen3_5": replace(
         _QWEN3_VL,
+        mostly_text=True,
         defaults={
             **_QWEN3_DEFAULTS,
             **{"mrope_section": (11, 11, 10), "image_token_id": 248056, "video_token_id": 248057},

@@ -52,8 +52,9 @@ class Attention(BlockKind):
             interleaved or not sections or 2 * sum(sections) == size,
             "mrope_section must add up to half the size of a head",
         )
-        switches = config.is_on(family.qkv_bias), config.is_on(family.output_bias), family.qk_norm, family.hybrid
-        return cls(heads, groups, size, config.rope, sections, interleaved, window, *switches)
+        biases = config.is_on(family.qkv_bias), config.is_on(family.output_bias)
+        positions = config.rope, sections, interleaved
+        return cls(heads, groups, size, *positions, window, *biases, qk_norm=family.qk_norm, gated=family.hybrid)
 
     @property
     def max_tensor_ranks(self) -> int:
@@ -119,9 +120,8 @@ class AttentionBlock(LinearBlock):
         return total([costs, self.gate_costs()]) if kind.gated else costs
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
-        """They fit where the MLP's kept values were, unless that runs in chunks and keeps none."""
         values = BACKWARD_VALUES * self.last.weight.shape[1] + self.tensors.hidden_size
-        return tokens * values * conditions.value_bytes if conditions.mlp_chunk_tokens else 0
+        return tokens * values * conditions.value_bytes
 
     def _cos_and_sin(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         rope, positions = self.kind.rope, batch.positions

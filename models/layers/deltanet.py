@@ -47,9 +47,10 @@ class DeltaNet(BlockKind):
     @classmethod
     def read(cls, config: DecoderConfig, layer: int) -> "DeltaNet":
         require(config.family.hybrid, "this model_type has no `linear_attention` layers")
-        kind = cls(*_Keys.model_validate(config.keys.model_extra).model_dump().values())
-        require(kind.value_heads % kind.key_heads == 0, "linear_num_key_heads must divide linear_num_value_heads")
-        return kind
+        keys = _Keys.model_validate(config.keys.model_extra)
+        heads = keys.linear_num_key_heads, keys.linear_num_value_heads
+        require(heads[1] % heads[0] == 0, "linear_num_key_heads must divide linear_num_value_heads")
+        return cls(*heads, keys.linear_key_head_dim, keys.linear_value_head_dim, keys.linear_conv_kernel_dim)
 
     @property
     def max_tensor_ranks(self) -> int:
@@ -115,23 +116,25 @@ class DeltaNetBlock(LinearBlock):
         return Inner(gate_heads(*gating), backward, lambda: gate_heads(*gating))
 
     def inner_costs(self, conditions: Conditions) -> Costs:
-        channels, width, tables = self.taps.shape[0], self.last.weight.shape[1], 2 * CHUNK * self.sizes.heads
-        saved = self.first.weight.shape[0] + channels + width + tables * self._has_kernel(conditions)
-        scan = channels + tables + width
-        forward = Work(moved=2 * channels + 2 * scan, calls=5, scanned=1 / CHUNK)
-        backward = Work(moved=5 * channels + 5 * scan + 4 * self._state_values, calls=20, scanned=2 / CHUNK)
+        channels, width = self.taps.shape[0], self.last.weight.shape[1]
+        tables = 2 * CHUNK * self.sizes.heads  # what the kernels work out for each pair of a chunk's tokens
+        scan = channels + tables + width  # the values that a pass of the rule reads or writes
+        # Forward, the convolution moves its channels twice and the rule makes two passes. Backward, each takes five,
+        # and the states and their gradients are written and read.
+        forward = Work(moved=2 * (channels + scan), calls=5, scanned=1 / CHUNK)
+        backward = Work(moved=5 * (channels + scan) + 4 * self._state_values, calls=20, scanned=2 / CHUNK)
         if not self._has_kernel(conditions):  # it runs forward again, and each chunk takes several operations
-            forward = forward._replace(calls=TORCH_CALLS, scanned=TORCH_SCAN_COST / CHUNK)
+            forward, tables = forward._replace(calls=TORCH_CALLS, scanned=TORCH_SCAN_COST / CHUNK), 0
             backward = Work().plus(forward, 3)
-        return total([Costs(forward, backward, size=Size(saved=saved)), self.gate_costs()])
+        size = Size(saved=self.first.weight.shape[0] + channels + width + tables)
+        return total([Costs(forward, backward, size=size), self.gate_costs()])
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
-        """The kernels' fit where the MLP's kept values were, unless that runs in chunks and keeps none."""
         width = self.last.weight.shape[1]
         if not self._has_kernel(conditions):
             return tokens * width * TORCH_TEMPORARY_BYTES
-        values = self.first.weight.shape[0] + self.taps.shape[0] + 3 * width + 2 * self._state_values
-        return tokens * (values + self.tensors.hidden_size) * conditions.value_bytes * bool(conditions.mlp_chunk_tokens)
+        gradients = self.tensors.hidden_size + self.first.weight.shape[0] + self.taps.shape[0] + 2 * width
+        return tokens * (gradients + width + 2 * self._state_values) * conditions.value_bytes
 
     @property
     def _state_values(self) -> float:

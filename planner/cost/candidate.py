@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 from ...models.architecture import Architecture
@@ -43,7 +42,7 @@ class RankModel:
         assert shard.output is not None
         self.conditions, self._layers = conditions, shard.layer_costs(conditions)
         self._frozen_layers = shard.frozen_layers
-        self._blocks = dict(zip(chain(*architecture.layer_kinds), chain(*shard.layers), strict=True)).values()
+        self._one_of_each_kind = dict(zip(architecture.layer_kinds, shard.layers, strict=True)).values()
         self._quantised = [each for each in shard.parameters() if isinstance(each, QuantisedParameter)]
         self.largest_quantised = max((math.prod(each.pieces[0].whole_shape) for each in self._quantised), default=0)
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
@@ -55,9 +54,9 @@ class RankModel:
         return total(self._layers[layers.start : layers.stop])
 
     def _temporary_bytes(self, tokens: int) -> float:
-        """The most that a block's backward pass needs."""
+        """The most that a layer's backward pass needs."""
         dequantised = max((each.size for each in self._quantised), default=0) * self.conditions.working_bytes
-        return max(block.temporary_bytes(tokens, self.conditions) for block in self._blocks) + dequantised
+        return max(layer.temporary_bytes(tokens, self.conditions) for layer in self._one_of_each_kind) + dequantised
 
     def size(self, stage: Stage) -> Size:
         size, is_first = self.costs(stage.layers).size, stage.number == 0

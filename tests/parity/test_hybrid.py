@@ -7,6 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
 from shardline.checkpoints_tools.stored_model import open_architecture
+from shardline.errors import UserError
+from shardline.models.module_names import additional_tensors
 from shardline.models.random_weights import random_piece
 from shardline.models.shards import fullest_shard, tensor_shapes
 from shardline.models.tuning import FULL
@@ -102,6 +104,13 @@ def test_weight_decay_takes_the_tensors_that_trainer_takes(model):
     ours = {piece.name for parameter in parameters for piece in parameter.pieces if parameter.decays}
     assert "model.layers.0.linear_attn.A_log" in ours
     assert ours == set(Trainer.get_decay_parameter_names(None, load_model(model))) - {"lm_head.weight"}
+
+
+def test_a_tensor_that_is_no_module_is_refused_with_the_name_that_trains_it(model):
+    architecture = open_architecture(model, None)
+    with pytest.raises(UserError, match=r"has `A_log`.* Use some of: (?!.*A_log).*linear_attn"):
+        additional_tensors(architecture, ["A_log"])
+    assert "model.layers.0.linear_attn.A_log" in additional_tensors(architecture, ["linear_attn"])
 
 
 def test_from_scratch_it_starts_as_in_transformers(tmp_path):

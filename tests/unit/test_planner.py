@@ -13,6 +13,7 @@ import pytest
 from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
 from shardline.models.flops import TrainingFlops
+from shardline.models.layers.costs import Conditions
 from shardline.models.module_names import lora_modules
 from shardline.models.shards import shard_model, trained_shapes
 from shardline.models.tuning import FULL, Lora, Tuning
@@ -262,6 +263,14 @@ def test_stages_are_cut_by_what_each_kind_of_layer_costs():
         for length in (8192, 131072)
     )
     assert short[0] <= 8 < 11 <= long[0]
+
+
+def test_the_temporaries_of_a_deltanet_count_where_it_is_wider_than_its_mlp():
+    """Qwen3.5-0.8B's shape."""
+    model = qwen(4, 1024, 3584, 8, 2, model_type="qwen3_5_text", linear_num_value_heads=16)
+    (layer, *_), conditions = shard_model(model, [4], 1)[Coordinate(0, 0)].layers, Conditions()
+    states = 2 * 16 * 128 * 128 // 64 * conditions.value_bytes
+    assert layer.temporary_bytes(1, conditions) > layer.feed_forward.temporary_bytes(1, conditions) + states / 2
 
 
 def test_the_first_stage_pays_for_the_vision_tower():

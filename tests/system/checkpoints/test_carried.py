@@ -20,6 +20,7 @@ from support.adapters import export
 from support.baichuan import stored_tensors
 from support.corpus import messages
 from support.jobs import change_config, command, job_arguments, logged, run_job, run_on_nodes, write_rows
+from support.published import save_published
 from support.ranks import run_ranks
 from support.shard_files import assemble, assert_same_bits
 from support.vision import ROWS, load_vision_model
@@ -90,9 +91,13 @@ def test_a_checkpoint_of_only_the_model_is_the_export(job, model, tmp_path, prec
     exported, dtype = stored_tensors(out), {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     assert types(exported) == dict.fromkeys(source, dtype) | types(only(source, [*EXTRA, TRAINS, FROZEN]))
     assert_same_bits(only(exported, [*EXTRA, FROZEN]), only(source, [*EXTRA, FROZEN]))
-    assert_same_bits(assemble(out / "checkpoint-6"), exported)
+    stored = assemble(out / "checkpoint-6")
+    assert_same_bits(stored, {name: value.to(stored[name].dtype) for name, value in exported.items()})
+    assert (types(stored) == types(source)) == (precision == "bf16")  # fp16 does not fit into the source's types
+    command("merge", out / "checkpoint-6", tmp_path / "same", "--dtype", str(dtype).removeprefix("torch."))
+    assert_same_bits(stored_tensors(tmp_path / "same"), exported)
     command("merge", out / "checkpoint-6", tmp_path / "merged")
-    assert_same_bits(stored_tensors(tmp_path / "merged"), exported)
+    assert types(stored_tensors(tmp_path / "merged")) == types(source)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -234,6 +239,17 @@ def test_text_needs_neither_the_vision_packages_nor_the_processors_files(text_jo
     assert len(logged(text_job["output_dir"], "loss")) == 2
     images = {"dataset": write_rows(tmp_path / "images.jsonl", [ROWS[3]]), "media_dir": vision_data.parent}
     assert "pip install pillow" in train(**images, output_dir=tmp_path / "other").stderr
+
+
+def test_a_plan_without_data_takes_qwen3_5_to_read_text(tmp_path, capsys):
+    model = f"model_name_or_path={save_published(tmp_path, 'qwen3_5')}"
+    peaks = []
+    for keys in ([], ["video_max_pixels=65536"]):
+        command("plan", model, *keys, "--nodes", 1, "--gpus-per-node", 1, "--gpu", "A100-80G", "--json")
+        result = capsys.readouterr()
+        assert ("taken to be text" in result.err, "taken to be a video's" in result.err) == (not keys, bool(keys))
+        peaks.append(json.loads(result.out)["layouts"][0]["peak_gpu_bytes"])
+    assert peaks[0] < peaks[1]
 
 
 def test_a_plan_counts_the_tower_only_if_there_may_be_media(text_job, tmp_path, capsys):

@@ -244,9 +244,17 @@ def _trace_with_kernels(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("qwen2-tied", True), ("qwen3_5", False)])
-def test_training_through_the_kernels_is_exact_in_fp32(tiny_model, tmp_path, kind, lora):
-    steps, folder = random_steps([[5, 4], [3, 2], [6]], VOCABULARY), tiny_model(kind)
+@pytest.mark.parametrize(
+    ("kind", "lora", "lengths"),
+    [
+        ("qwen3", False, [[5, 4], [3, 2], [6]]),
+        ("qwen2-tied", True, [[5, 4], [3, 2], [6]]),
+        # After an update from so few tokens, transformers' gradients in fp32 are 1.5e-5 from its own in fp64.
+        ("qwen3_5", False, [[5, 4, 3, 2]]),
+    ],
+)
+def test_training_through_the_kernels_is_exact_in_fp32(tiny_model, tmp_path, kind, lora, lengths):
+    steps, folder = random_steps(lengths, VOCABULARY), tiny_model(kind)
     adapter = save_adapter(tmp_path, folder) if lora else None
     setup = Setup((2, 1, 1), 5, recompute_layers=1, cheap_layers=2, adapter=adapter, gpu=ON_GPU)
     plain = plain_trace(folder, steps, load=with_adapter(adapter)) if lora else plain_trace(folder, steps)

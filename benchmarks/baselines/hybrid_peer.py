@@ -59,7 +59,10 @@ def time_steps(name: str, model: Any, loss: Callable[[Tensor], Tensor], rows: in
 def with_fsdp() -> Iterator[Timing]:
     """Full training, with fp32 master weights and cuDNN's attention."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from transformers.integrations import hub_kernels
 
+    # Compiled by torch 2.11, transformers believes that it is being exported, and drops fla for its slow reference.
+    hub_kernels.is_torchdynamo_exporting = lambda: False  # type: ignore[attr-defined]
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     model, policy = random_model(CONFIG, torch.float32), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for part in (*model.model.layers, model):

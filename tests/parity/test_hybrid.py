@@ -71,7 +71,7 @@ def test_full_training(model, plain, setup):
     ids=["all", "some", "whole-norm"],
 )
 def test_lora(model, tmp_path, setup, config):
-    adapter = save_adapter(tmp_path, model, 0.05, **config)
+    adapter = save_adapter(tmp_path, model, **config)
     ours = shardline_trace(model, STEPS, replace(setup, adapter=adapter))
     assert_same_training(ours, plain_trace(model, STEPS, load=with_adapter(adapter)))
 

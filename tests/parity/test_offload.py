@@ -47,7 +47,7 @@ def test_the_kernel_takes_the_steps_of_torch_in_fp64_and_stays_within_its_tensor
     weights, exact = torch.zeros(sum(sizes), dtype=dtype), master.normal_().double()[:-5]
     master[-5:] = 0
     parts = list(map(Operands.of, *(tensor.split(sizes) for tensor in (*whole, weights))))
-    update = adamw.AdamW(0.8, 0.9, 1e-3, 0.1, own_cpu_kernel=True).updater(parts[:-1], matrices=True, offloaded=True)
+    update = adamw.AdamW(0.8, 0.9, 1e-3, 0.1, own_cpu_kernel=True).updater(parts[:-1], decayed=True, offloaded=True)
     optimizer = torch.optim.AdamW([exact], 0.01, (0.8, 0.9), 1e-3, 0.1)
     for number in (1, 2, 3):
         exact.grad = grad.normal_().double()[:-5] / 3

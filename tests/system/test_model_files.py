@@ -124,7 +124,7 @@ def test_extra_tensors_are_reported_but_old_frequency_buffers_and_the_draft_laye
         ({"rope_scaling": {"type": "su"}}, "`rope_type` is 'su'"),
         ({"rope_scaling": {"type": "linear"}}, "needs factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "mixtral"}, "'mixtral'.*llama, qwen2, qwen3"),
+        ({"model_type": "mixtral"}, "'mixtral'.*llama, .*qwen2, .*qwen3"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

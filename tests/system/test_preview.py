@@ -71,7 +71,7 @@ def test_a_job_file_with_validation(monkeypatch, capsys):
         ('lr_scheduler_type=cosine lr_scheduler_kwargs={"cycles":1}', "cannot be used.*cycles"),
         ("max_steps=1000000000000", "at most 100,000,000 steps"),
         ("dataloader_drop_last=true", "drops all 1 examples"),
-        ("tensor_model_parallel_size=64", "splits over at most"),
+        ("tensor_model_parallel_size=64", "split over at most"),
         ("pipeline_model_parallel_size=64", "64 pipeline stages are more"),
         ("layers_per_stage=30,30", "layers_per_stage is"),
         ("optim=adamw_apex_fused use_cpu=true", "needs NVIDIA's apex"),

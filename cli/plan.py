@@ -116,20 +116,17 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
         corpus = prepare_corpus(sampling, model.folder, vocabulary_size, lambda *_: None, processor)
     except UserError as error:
         assumed = f"{step}, and `cutoff_len` {settings.cutoff_len:,} stands in for their lengths."
-        if (
-            processor
-            and processor.vision.generation.mostly_text
-            and "video_max_pixels" not in settings.model_fields_set
-        ):
-            model, assumed = (
-                model.for_text(),
-                f"{assumed} They are taken to be text: for video, set `video_max_pixels`.",
-            )
+        asks_for_video = "video_max_pixels" in settings.model_fields_set
+        if processor and processor.vision.generation.mostly_text and not asks_for_video:
+            model = model.for_text()
+            assumed += " They are taken to be text: for video, set `video_max_pixels`."
         elif processor:
             assumed += " All tokens are taken to be a video's."
         return job_workload(settings, model, global_batch, None), f"{assumed} {error}"
     # Rows that were not read may have media, if dataset_info.json maps a column of them.
-    model, examples = model if corpus.has_media or maps_media else model.for_text(), corpus.train
+    if not (corpus.has_media or maps_media):
+        model = model.for_text()
+    examples = corpus.train
     workload = job_workload(settings, model, global_batch, examples)
     found = f"{step}, with {workload.tokens:,.0f} tokens on average in the {examples.rows:,} rows read."
     # Allowing for rows that were read and dropped.

@@ -162,8 +162,9 @@ def _write(folder: Path, build: Build) -> dict[str, Any]:
 
 def _to_digest(medium: Medium) -> list[object]:
     """Each node may keep its files in another place. Checkpoints hold digests, so what the ids show is not added."""
-    *fields, source, _gaps = medium
-    return [*fields, source and source._replace(where="", files=())[:-1]]
+    source = medium.source
+    pixels = source and ["", [], source.checksum, source.stored_frames, source.sampled_frames, source.sizes]
+    return [medium.is_video, medium.steps, medium.rows, medium.columns, medium.step_seconds, medium.start, pixels]
 
 
 def _int64(value: int) -> bytes:

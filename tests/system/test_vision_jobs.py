@@ -120,7 +120,12 @@ def test_the_result_is_the_trained_model(job_on, generation, keys, changed):
 
 @pytest.mark.parametrize(
     ("generation", "system"),
-    [("qwen2_vl", "You are a helpful assistant."), ("qwen2_5_vl", "Be brief."), ("qwen3_vl", "Be brief.")],
+    [
+        ("qwen2_vl", "You are a helpful assistant."),
+        ("qwen2_5_vl", "Be brief."),
+        ("qwen3_vl", "Be brief."),
+        ("qwen3_5", "Be brief."),
+    ],
 )
 def test_the_result_loads_with_its_processor(job_on, tmp_path, generation, system):
     run_job(**(job := job_on(generation)) | {"default_system": system, "max_steps": 1})

@@ -20,7 +20,7 @@ KINDS = {
     "cuBLAS's matmuls": r"nvjet|gemm|cutlass|splitK",
     "Norms, rotation and SwiGLU": r"^_(forward|backward)$",
     "The delta rule": r"^_(prepare|scan|scan_back|within|across|back_to_controls)$",
-    "DeltaNet's convolution, and output gates": r"^_(convolve|back_to_sums|back_to_inputs|gate|back_through_gate)$",
+    "DeltaNet's convolution, and output gates": r"^_(convolve|convolve_back|gate|back_through_gate)$",
     "LoRA's kernels": r"^_(narrow|widen|weight_gradients|drop)$",
     "The loss": r"^_(normaliser_and_target|gradient)$",
     "The gradient's norm, and AdamW": r"^_update$|multi_tensor_apply|lpnorm",

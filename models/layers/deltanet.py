@@ -119,10 +119,10 @@ class DeltaNetBlock(LinearBlock):
         channels, width = self.taps.shape[0], self.last.weight.shape[1]
         tables = 2 * CHUNK * self.sizes.heads  # what the kernels work out for each pair of a chunk's tokens
         scan = channels + tables + width  # the values that a pass of the rule reads or writes
-        # Forward, the convolution moves its channels twice and the rule makes two passes. Backward, each takes five,
-        # and the states and their gradients are written and read.
+        # Forward, the convolution moves its channels twice and the rule makes two passes. Backward, they take three
+        # and five, and the states and their gradients are written and read.
         forward = Work(moved=2 * (channels + scan), calls=5, scanned=1 / CHUNK)
-        backward = Work(moved=5 * (channels + scan) + 4 * self._state_values, calls=20, scanned=2 / CHUNK)
+        backward = Work(moved=3 * channels + 5 * scan + 4 * self._state_values, calls=19, scanned=2 / CHUNK)
         if not self._has_kernel(conditions):  # it runs forward again, and each chunk takes several operations
             forward, tables = forward._replace(calls=TORCH_CALLS, scanned=TORCH_SCAN_COST / CHUNK), 0
             backward = Work().plus(forward, 3)

@@ -120,9 +120,17 @@ def test_kernels_that_compute_wrongly_are_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [*HALF_DTYPES, torch.float32], ids=str)
-@pytest.mark.parametrize(("sizes", "width"), [(HeadSizes(1, 2, 128, 128), 4), (HeadSizes(2, 2, 6, 5), 3)], ids=str)
-def test_convolution(package, dtype, sizes, width):
-    module, lengths, channels = importlib.import_module(f"{package}.convolution"), [2, 130, 1, 5], sum(sizes.widths)
+@pytest.mark.parametrize(
+    ("sizes", "width", "lengths"),
+    [
+        (HeadSizes(1, 2, 128, 128), 4, [2, 130, 1, 5]),
+        (HeadSizes(1, 2, 6, 5), 7, [56, 3, 1, 3, 9]),  # examples begin where two of the kernel's runs overlap
+        (HeadSizes(2, 2, 256, 5), 1, [3, 6]),
+    ],
+    ids=str,
+)
+def test_convolution(package, dtype, sizes, width, lengths):
+    module, channels = importlib.import_module(f"{package}.convolution"), sum(sizes.widths)
     features, taps = drawn(dtype, sum(lengths), channels + 8), drawn(dtype, channels, 1, width)
     qkv, mixed_grad = features[:, :channels], drawn(dtype, sum(lengths), channels)
     x, w = exact(qkv, taps)

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    # Where these are installed, transformers calls them even on the CPU, which they do not support.
+    sys.modules.update(fla=None, causal_conv1d=None)
     with contextlib.suppress(UserError):
         check_bitsandbytes()  # before PEFT imports it, and lets it fetch code from the hub
     # Ranks inherit this. They outnumber the cores, and lose less time if a thread that wakes does not push in.

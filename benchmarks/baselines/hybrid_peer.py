@@ -68,8 +68,8 @@ def with_fsdp() -> Iterator[Timing]:
     for part in (*model.model.layers, model):
         fully_shard(part, mp_policy=policy, reshard_after_forward=False)
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        for name in ("transformers", "transformers compiled"):
-            for rows in (2, 4):
+        for name, sizes in {"transformers": (2, 4), "transformers compiled": (4, 8)}.items():
+            for rows in sizes:
                 yield from time_steps(name, model, lambda ids: model(ids, labels=ids).loss, rows, job.ROW_TOKENS)
             for layer in model.model.layers:
                 layer.compile(dynamic=False)

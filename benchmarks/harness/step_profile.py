@@ -4,7 +4,7 @@ import contextlib
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,3 +62,14 @@ def profiled(tables: list[str]) -> Iterator[None]:
     milliseconds["Idle"] = whole - sum(milliseconds.values())
     rows = (f"| {kind} | {own:.0f} | {own / whole:.1%} |" for kind, own in milliseconds.items() if own)
     tables.append("\n".join(["| In one step | ms | Share |", "|---|---|---|", *rows]))
+
+
+def kernel_milliseconds(run: Callable[[], object], repeats: int = 50) -> float:
+    """The mean time of a call's kernels. The gaps between them are the host's, and a long step hides those."""
+    run()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            run()
+        torch.cuda.synchronize()
+    return float(sum(kernel.device_time_total for kernel in profile.key_averages()) / 1000 / repeats)

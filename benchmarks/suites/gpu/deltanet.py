@@ -4,7 +4,7 @@ python benchmarks deltanet [full] [lora] [rule] [start]     needs `pip install -
 
 full    8 layers and 16 rows of 4,096 tokens a step, and then as many tokens in rows of 256 to 4,096
 lora    32 layers, rank 8 on every linear module, and 16 rows of 1,024 tokens a step
-rule    the delta rule alone, forward and backward, beside fla's autotuned kernels
+rule    the delta rule alone, forward and backward, beside fla's autotuned kernels, without the host's time
 start   from the command to the end of the first step of `full`, with empty caches
 
 Tokens and weights are random. Rates are medians of the steps after the first two.
@@ -27,7 +27,7 @@ from harness import job
 from harness.gpu_runs import describe_gpu, in_a_process, run_peer, time_training, write_job
 from harness.hybrid_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS, row_flops
 from harness.node_runs import report_checks
-from harness.step_profile import profile_training
+from harness.step_profile import kernel_milliseconds, profile_training
 from suites.gpu.first_step import first_step
 
 TARGET_FLOPS = 450e12
@@ -83,7 +83,6 @@ def lora() -> dict[str, bool]:
 def rule_milliseconds(sizes: HeadSizes, lengths: Sequence[int]) -> list[float]:
     """Ours and fla's. Both get normed keys and queries, shared among value heads, and the controls as they come."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-    from triton.testing import do_bench
 
     drawn, tokens = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda"), sum(lengths)
     query, key = (F.normalize(drawn(tokens, sizes.key_heads, sizes.key_size), dim=2) for _ in range(2))
@@ -101,7 +100,7 @@ def rule_milliseconds(sizes: HeadSizes, lengths: Sequence[int]) -> list[float]:
         output = chunk_gated_delta_rule(*leaves[:5], **options)[0]
         torch.autograd.grad(output, leaves, output_grad.view_as(output))
 
-    return [do_bench(run, return_mode="median") for run in (lambda: ours(inputs)[1](output_grad), theirs)]
+    return [kernel_milliseconds(run) for run in (lambda: ours(inputs)[1](output_grad), theirs)]
 
 
 def _all_rule_milliseconds() -> list[list[float]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from .fp8 import without_quantisation
 
 CONFIG = "config.json"
 SINGLE_WEIGHTS = "model.safetensors"
@@ -145,6 +146,8 @@ def describing_files(folder: Path) -> list[Path]:
 def read_companions(folder: Path) -> dict[str, bytes]:
     """By file name. What is saved has no subfolders, so named chat templates move into the tokenizer's config."""
     files = {path.name: path.read_bytes() for path in describing_files(folder) if path.parent == folder}
+    if CONFIG in files:
+        files[CONFIG] = without_quantisation(files[CONFIG])
     if any(folder.glob(NAMED_TEMPLATES)):
         templates = jinja_templates(folder)
         config = read_json_object(folder / TOKENIZER_CONFIG) if TOKENIZER_CONFIG in files else {}

@@ -1,6 +1,7 @@
 """Reads pieces straight from a Hugging Face folder's safetensors or .bin files."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,9 +11,11 @@ from ..errors import UserError
 from ..models.architecture import Architecture
 from ..models.shards import tensor_shapes
 from ..parallel.shards import Piece
-from .hf_folder import WEIGHT_ENTRIES, is_file_name, read_json_object, weight_entry
+from . import fp8
+from .expert_layouts import places, stack_experts
+from .hf_folder import CONFIG, WEIGHT_ENTRIES, is_file_name, read_json_object, weight_entry
 from .tensor_files import TYPE_CODES, MappedFiles, list_tensors
-from .weights import SourceTensor, check_holds_model, dtype_named, middle_row
+from .weights import SourceTensor, check_holds_model, dtype_name, dtype_named, middle_row
 
 
 class HFWeights:
@@ -25,6 +28,8 @@ class HFWeights:
         self.tensors: dict[str, SourceTensor] = {}
         for path in self.paths:
             self._add_file(path)
+        self._fp8_blocks = self._take_out_scales()
+        stack_experts(self.tensors, architecture, folder)
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         if architecture.tied and (as_head := self.tensors.pop(head, None)):
             tied = self.tensors.get(embedding, as_head)
@@ -51,7 +56,32 @@ class HFWeights:
         return digest.hexdigest()[:16]
 
     def _read(self, stored_name: str, piece: Piece) -> Tensor:
-        return self._files.view(self._file_of[stored_name], stored_name, piece.slices)
+        found = list(places(self.tensors[piece.name], stored_name, piece))
+        if len(found) == 1:
+            return found[0].as_part(self._read_stored(found[0].stored))
+        value = torch.empty(piece.shape, dtype=self.dtype_of(piece.name))
+        for place in found:
+            value[place.part.slices_in(piece)] = place.as_part(self._read_stored(place.stored))
+        return value
+
+    def _read_stored(self, stored: Piece) -> Tensor:
+        if block := self._fp8_blocks.get(stored.name):
+            return fp8.dequantised(stored, block, self._view)
+        return self._view(stored.name, stored.slices)
+
+    def _view(self, name: str, slices: tuple[slice, ...]) -> Tensor:
+        return self._files.view(self._file_of[name], name, slices)
+
+    def _take_out_scales(self) -> dict[str, fp8.Block | None]:
+        """Tensors in FP8 then pass for their dequantised selves."""
+        coded = {name: tensor for name, tensor in self.tensors.items() if tensor.dtype in fp8.CODES}
+        block = fp8.block_of(read_json_object(self._folder / CONFIG)) if coded else None
+        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        for name, tensor in coded.items():
+            fp8.check_scales(name, shapes, block, self._folder)
+            del self.tensors[name + fp8.SCALES]
+            self.tensors[name] = replace(tensor, dtype=dtype_name(fp8.DTYPE))
+        return {tensor.names[0]: block for tensor in coded.values()}
 
     def _add_file(self, path: Path) -> None:
         for name, (shape, dtype) in list_tensors(path).items():

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..parallel.shards import Piece
+from .expert_layouts import Place, places, stored_shapes
 from .hf_folder import CONFIG, SINGLE_WEIGHTS, WEIGHTS_INDEX
 from .tensor_files import TensorFileWriter, fill_files
 from .weights import SourceTensor, dtype_name, dtype_named
@@ -67,9 +69,15 @@ class HFWriter:
     ) -> None:
         self._tensors = tensors
         self._file_of: dict[str, TensorFileWriter] = {}
+        self._unfinished: dict[Piece, list[tuple[int, Tensor]]] = {}
+        self._lock = threading.Lock()
         for name, content in companions.items():
             (folder / name).write_bytes(content)
-        specs = {key: (tensor.shape, dtype_named(tensor.dtype)) for tensor in tensors.values() for key in tensor.names}
+        specs = {
+            key: (shape, dtype_named(tensor.dtype))
+            for tensor in tensors.values()
+            for key, shape in stored_shapes(tensor).items()
+        }
         sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in specs.items()}
         groups = fill_files(sizes, file_bytes)
         for number, keys in enumerate(groups, 1):
@@ -83,5 +91,20 @@ class HFWriter:
             (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
     def write(self, rows: Piece, value: Tensor) -> None:
-        for name in self._tensors[rows.name].names:
-            self._file_of[name].write(name, value, rows.rows.start if rows.box else 0)
+        tensor = self._tensors[rows.name]
+        for place in (place for name in tensor.names for place in places(tensor, name, rows)):
+            key, part = place.stored.name, value[place.part.slices_in(rows)]
+            if not place.transposed:
+                self._file_of[key].write(key, part, [axis.start for axis in place.stored.box])
+            elif (matrix := self._completed(place, part)) is not None:
+                self._file_of[key].write(key, matrix.T, [place.stored.rows.start])
+
+    def _completed(self, place: Place, part: Tensor) -> Tensor | None:
+        """An expert's matrix, once all of its rows are here. In the file they are columns."""
+        with self._lock:
+            parts = self._unfinished.setdefault(place.matrix, [])
+            parts.append((place.part.rows.start, part.clone()))
+            if sum(len(rows) for _, rows in parts) < len(place.matrix.rows):
+                return None
+            del self._unfinished[place.matrix]
+        return torch.cat([rows for _, rows in sorted(parts, key=lambda pair: pair[0])])

@@ -8,7 +8,7 @@ import pickle
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -104,11 +104,12 @@ class TensorFileWriter:
         with path.open("xb") as file:
             file.write(self.header)
 
-    def write(self, key: str, value: Tensor, first_row: int = 0) -> None:
-        """Whole rows, which are rounded to their type in the file. Threads may write at once."""
+    def write(self, key: str, value: Tensor, start: Sequence[int] = ()) -> None:
+        """Values that follow each other from that index on. They are rounded, and threads may write at once."""
         shape, dtype = self._specs[key]
+        before = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(start))
         with self.path.open("r+b") as file:
-            file.seek(len(self.header) + self._offsets[key] + first_row * math.prod(shape[1:]) * dtype.itemsize)
+            file.seek(len(self.header) + self._offsets[key] + before * dtype.itemsize)
             file.write(_bytes_of(value.to(dtype)))
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..errors import UserError
 from ..models.architecture import Architecture
-from ..models.shards import tensor_shapes
+from ..models.shards import stacked_tensors, tensor_shapes
 from ..parallel.shards import Piece
 
 BAND_ELEMENTS = 2**23  # what is read, checked or written at once. Larger bands would each get fresh pages from malloc
@@ -27,12 +27,21 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
+class Stack:
+    """How the files hold a stack of experts' matrices. `expert_layouts.py` describes the layouts."""
+
+    layout: Literal["separate", "fused", "transposed"]
+    experts: int
+
+
+@dataclass(frozen=True)
 class SourceTensor:
     """A whole tensor as the Hugging Face model has it."""
 
     shape: tuple[int, ...]
     dtype: str
     names: tuple[str, ...]  # a tied matrix may be stored as the embedding, as the head, or as both
+    stack: Stack | None = None
 
     @property
     def bytes(self) -> int:
@@ -82,7 +91,12 @@ def check_holds_model(folder: Path, tensors: Mapping[str, SourceTensor], archite
 def plain_tensors(architecture: Architecture, dtype: torch.dtype) -> dict[str, SourceTensor]:
     """Of a model that has no files yet. A tied matrix is stored once."""
     shapes, names = tensor_shapes(architecture), architecture.names
-    return {name: SourceTensor(shape, dtype_name(dtype), (names.in_files(name),)) for name, shape in shapes.items()}
+    layout: Literal["separate", "fused"] = "separate" if names.separate_experts else "fused"
+    stacks = {name: Stack(layout, experts) for name, experts in stacked_tensors(architecture).items()}
+    return {
+        name: SourceTensor(shape, dtype_name(dtype), (names.in_files(name),), stacks.get(name))
+        for name, shape in shapes.items()
+    }
 
 
 def kept_in_float32(tensors: Mapping[str, SourceTensor], architecture: Architecture) -> frozenset[str]:

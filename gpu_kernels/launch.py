@@ -13,7 +13,7 @@ _builds: dict[tuple[object, ...], Any] = {}
 def launch(
     kernel: Any,
     programs: int,
-    tensors: Sequence[Tensor | None],
+    tensors: Sequence[Any],
     counts: Sequence[int],
     constants: tuple[object, ...],
     warps: int = 4,
@@ -21,14 +21,21 @@ def launch(
 ) -> None:
     """The kernel's arguments come in these three runs, and it must be marked not to specialise on `counts`.
 
+    `tensors` may have descriptors, whose blocks must follow from the `constants`, and None.
     Triton would work out at every call which build the arguments need, which takes longer than the launch.
     """
-    key = (id(kernel), warps, stages, constants, *[x is not None and (x.dtype, x.data_ptr() % 16) for x in tensors])
+    key = (id(kernel), warps, stages, constants, *map(_kind_of, tensors))
     if (build := _builds.get(key)) is None:
         # None if interpreted
         _builds[key] = kernel[(programs,)](*tensors, *counts, *constants, num_warps=warps, num_stages=stages)
     else:
         build[programs, 1, 1](*tensors, *counts, *constants)
+
+
+def _kind_of(argument: Any) -> object:
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    return argument and argument.base.dtype
 
 
 def blocks(count: int, size: int) -> int:

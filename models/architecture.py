@@ -39,11 +39,16 @@ class Architecture:
     initial_deviation: float
     names: TensorNames
     vision: Vision | None = None
+    aux_loss_coefficient: float = 0.0  # the config's, for its experts
 
     @functools.cached_property
     def block_kinds(self) -> list[BlockKind]:
         """Each once."""
         return list(dict.fromkeys(kind for layer in self.layer_kinds for kind in layer))
+
+    @property
+    def experts_by_layer(self) -> list[int]:
+        return [layer.feed_forward.experts for layer in self.layer_kinds]
 
     @property
     def deep_levels(self) -> int:
@@ -70,7 +75,8 @@ def read_architecture(values: Mapping[str, Any], source: str, model_family: str 
 def differences(a: Architecture, b: Architecture) -> list[str]:
     """In what the two compute."""
     ours, theirs = facts(a), facts(b)
-    changed = (name for name in ours if name != "initial_deviation" and ours[name] != theirs.get(name, ours[name]))
+    compared = (name for name in ours if name not in ("initial_deviation", "aux_loss_coefficient"))
+    changed = (name for name in compared if ours[name] != theirs.get(name, ours[name]))
     return [f"{name}: {ours[name]} against {theirs[name]}" for name in changed]
 
 
@@ -106,6 +112,7 @@ def _architecture(family_name: str, config: DecoderConfig) -> Architecture:
         initial_deviation=keys.initializer_range,
         names=family.names,
         vision=config.vision,
+        aux_loss_coefficient=keys.router_aux_loss_coef * keys.output_router_logits,
     )
 
 

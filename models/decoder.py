@@ -13,6 +13,7 @@ from ..parallel.comm.group import Group
 from ..parallel.offload.activations import ActivationOffload, OffloadedActivation
 from ..parallel.tensor.sequence import TokenSplit
 from ..parallel.tensor.vocabulary import VocabularyHead
+from .balance import LoadBalance
 from .layers.block import Backward, Context
 from .media import share_of
 from .micro_batch import MicroBatch
@@ -45,6 +46,7 @@ class DecoderPass:
     mlp_chunk_tokens: int  # with 0, the MLP takes all tokens at once
     offload: ActivationOffload
     tower: Tower | None = None
+    balance: LoadBalance | None = None
 
     def __post_init__(self) -> None:
         self._split = TokenSplit(self.group, len(self.batch.ids), self.batch.dropout_keys)
@@ -60,8 +62,8 @@ class DecoderPass:
     def forward(self, activation: Tensor | None) -> Tensor:
         shard, split, deep = self.shard, self._split, self._deep
         stream = self._first_stream(activation)
-        training, context, update = torch.is_grad_enabled(), Context(self.batch, split, self.mlp_chunk_tokens), None
-        (whole, cheap, offloaded), parked = self.recomputed, None
+        training, context = torch.is_grad_enabled(), Context(self.batch, split, self.mlp_chunk_tokens, self.balance)
+        (whole, cheap, offloaded), update, parked = self.recomputed, None, None
         for index, layer in zip(shard.layer_indices, shard.layers, strict=True):
             number = index - shard.layer_indices.start - shard.frozen_layers
             keeps = training and number >= whole

@@ -18,6 +18,8 @@ from .decoder import DecoderPass, Recomputed
 from .micro_batch import MicroBatch
 from .shards import shard_model
 
+READ_ELEMENTS = 2**25
+
 
 @torch.no_grad()
 def stream_logits(
@@ -38,7 +40,8 @@ def stream_logits(
         for parameter in stage.parameters():
             parameter.data = torch.empty(parameter.shape)
             for piece, rows in parameter.placed_pieces():
-                parameter.data[rows] = read(piece)
+                for band in piece.bands(READ_ELEMENTS):
+                    parameter.data[rows][band.slices_in(piece)] = read(band)
         decoder = DecoderPass(stage, batch, alone, keep_logits, Recomputed(), 0, ActivationOffload(cpu))
         activation = decoder.forward(activation)
         for parameter in stage.parameters():

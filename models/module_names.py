@@ -1,21 +1,24 @@
 """From the module names that users write to the model's modules and tensors."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain
 
 from ..errors import UserError
 from .architecture import Architecture
+from .config.families import EXPERTS, EXPERTS_DOWN, STACKS
 from .config.vision import PROJECTOR, is_linear, tower_shapes
 from .shards import fullest_shard, tensor_shapes
 from .tuning import FULL
 
 
 def projections(architecture: Architecture) -> list[str]:
-    """The path of every linear module but the head."""
+    """The path of every linear module but the head, and of the experts' stacks."""
     shard = fullest_shard(architecture, 1, FULL)
     tower = tower_shapes(architecture.vision) if architecture.vision else {}
     in_tower = (name for name, shape in tower.items() if is_linear(name, shape))
-    linears = (linear for layer in shard.layers for block in layer for linear in block.tensors.linears)
-    in_layers = (piece.name for linear in linears for piece in linear.weight.pieces)
+    blocks = (block.tensors for layer in shard.layers for block in layer)
+    weights = (linear.weight for block in blocks for linear in chain(block.linears, block.stacks))
+    in_layers = (piece.name for weight in weights for piece in weight.pieces)
     return list(dict.fromkeys(map(_module_of, [*in_tower, *in_layers])))
 
 
@@ -28,17 +31,36 @@ def lora_modules(
     architecture: Architecture, targets: Sequence[str], is_frozen: Callable[[str], bool] = lambda _: False
 ) -> list[str]:
     """As in PEFT, a target is the last parts of a path. Frozen modules are left out."""
-    modules = projections(architecture)
-    if list(targets) == ["all"]:
+    modules, names = projections(architecture), [name for name in targets if name != "all"]
+    if "all" in targets:
         # As in LLaMA-Factory, this names none of the projector's modules, but reaches those that have a namesake.
-        names = {_last(path) for path in modules if not (path.startswith(PROJECTOR) or is_frozen(path))}
-        return [path for path in modules if _last(path) in names and not is_frozen(path)]
+        names += (
+            _last(path) for path in modules if not (path.startswith(PROJECTOR) or is_frozen(path) or is_stack(path))
+        )
+    names = list(dict.fromkeys(names))
     hint = "Use `all`, or some of: {}. The embedding, the head and norms train through `additional_target`."
 
     def matches(path: str, name: str) -> bool:
-        return any(f".{spelled}".endswith(f".{name}") for spelled in _spellings(architecture, path))
+        if is_stack(path) and name in ("gate_proj", "up_proj", "down_proj"):
+            return architecture.names.separate_experts and (name == "down_proj") == path.endswith(EXPERTS_DOWN)
+        spellings = (*_spellings(architecture, path), *[EXPERTS] * is_stack(path))
+        return any(f".{spelled}".endswith(f".{name}") for spelled in spellings)
 
-    return [path for path in _select("lora_target", targets, modules, matches, hint) if not is_frozen(path)]
+    halves = {"gate_proj", "up_proj"} & set(names)
+    if len(halves) == 1 and architecture.names.separate_experts and any(map(is_stack, modules)):
+        raise UserError(
+            f"`lora_target` has `{halves.pop()}`, but the experts' gate and up are one matrix. Name both, or neither."
+        )
+    return [path for path in _select("lora_target", names, modules, matches, hint) if not is_frozen(path)]
+
+
+def is_stack(path: str) -> bool:
+    """Whether this one of the `projections` is that of routed experts."""
+    return path.endswith(STACKS)
+
+
+def weight_of(path: str) -> str:
+    return path if is_stack(path) else f"{path}.weight"
 
 
 def additional_tensors(architecture: Architecture, targets: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from ..parallel.partition import partition_aligned
 from ..parallel.shards import Coordinate, Holders, Parameter, Piece
 from ..parallel.tensor.vocabulary import NormalisedHead, VocabularyEmbedding, VocabularyHead
 from .architecture import Architecture
+from .config.families import STACKS
 from .layers.block import Block, BlockKind
 from .layers.costs import Conditions, Costs, size_of, total
 from .layers.norm import Norm
@@ -84,9 +85,10 @@ def shard_model(
 
 
 def fullest_shard(architecture: Architecture, tp: int, tuning: Tuning) -> StageShard:
-    """The whole model as one stage, on the TP rank with the most heads."""
+    """The whole model as one stage, on the TP rank with the most heads and experts."""
     ranks = [_TensorRank(architecture, tuning, tp, index) for index in range(tp)]
     kinds = {layer.mixer for layer in architecture.layer_kinds}
+    kinds |= {kind for kind in architecture.block_kinds if kind.experts}
     fullest = max(
         ranks, key=lambda rank: sum(size_of(rank.block(kind, 0).tensors.parameters).weights for kind in kinds)
     )
@@ -106,6 +108,12 @@ def tensor_shapes(architecture: Architecture, tuning: Tuning = FULL) -> dict[str
     """Every whole tensor of the model, and of its adapter. A tied head is not one."""
     pieces = piece_holders(shard_model(architecture, [architecture.layers], 1, tuning))
     return {piece.name: piece.whole_shape for piece in pieces}
+
+
+def stacked_tensors(architecture: Architecture) -> dict[str, int]:
+    """Those that have the matrices of several experts below each other, and how many."""
+    prefix, layers = architecture.names.layer_prefix, enumerate(architecture.experts_by_layer)
+    return {prefix.format(index=index) + name: experts for index, experts in layers if experts for name in STACKS}
 
 
 def trained_shapes(architecture: Architecture, tuning: Tuning) -> dict[str, tuple[int, ...]]:

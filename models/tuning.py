@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..parallel.expert.grouped import StackedLowRank
+from ..parallel.partition import scaled
 from ..parallel.shards import Parameter, Piece
 from ..parallel.tensor.low_rank import Branch, LowRank
 from ..parallel.tensor.quantised import Quantisation
+from .config.families import EXPERTS_GATE_UP
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a module's path, as PEFT names them
 
@@ -20,6 +23,10 @@ class Lora:
     rank: int
     scale: float
     dropout: float = 0.0
+    gate_up: tuple[int, float] | None = None  # another rank and scale, for the experts' fused projection
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        return self.gate_up if self.gate_up and module.endswith(EXPERTS_GATE_UP) else (self.rank, self.scale)
 
 
 @dataclass(frozen=True)
@@ -45,19 +52,31 @@ def adapter_for(weight: Parameter, lora: Lora | None) -> LowRank | None:
     if lora is None:
         return None
     downs: dict[str, Piece] = {}
-    ups, branches, first_row = [], [], 0
+    ups, branches, first_row = [], list[Branch](), 0
     for piece, outputs in weight.placed_pieces():
         module, (height, width), (rows, columns) = piece.name.removesuffix(".weight"), piece.whole_shape, piece.box
         if module in lora.modules:
             downs.setdefault(module, Piece.of(module + DOWN, (lora.rank, width), columns=columns))
             ups.append(Piece.of(module + UP, (height, lora.rank), rows))
             start = list(downs).index(module) * lora.rank
-            branches.append(Branch(slice(start, start + lora.rank), slice(first_row, first_row + len(rows)), outputs))
+            branch = Branch(slice(start, start + lora.rank), slice(first_row, first_row + len(rows)), outputs)
+            follows = branches and (branches[-1].hidden, branches[-1].outputs.stop) == (branch.hidden, outputs.start)
+            branches.append(branches.pop().joined(branch) if follows else branch)
             first_row += len(rows)
     if not downs:
         return None
     down, up = Parameter(tuple(downs.values())), Parameter(tuple(ups))
     return LowRank(down, up, weight.shape[0], tuple(branches), lora.scale, lora.dropout)
+
+
+def stacked_adapter_for(weight: Piece, experts: int, own: range, lora: Lora | None) -> StackedLowRank | None:
+    """Each expert has an A and a B of its own. They are stacked by rows, as the weight is."""
+    if lora is None or weight.name not in lora.modules:
+        return None
+    (rank, scale), (height, width) = lora.rank_and_scale(weight.name), weight.whole_shape
+    down = Piece.of(weight.name + DOWN, (experts * rank, width), scaled(own, rank))
+    up = Piece.of(weight.name + UP, (height, rank), weight.rows)
+    return StackedLowRank(Parameter((down,)), Parameter((up,)), scale)
 
 
 def initial_piece(seed: int, piece: Piece) -> Tensor:

@@ -1,4 +1,4 @@
-"""Brings the whole tensors of a sharded model to one rank, one at a time."""
+"""Brings the whole tensors of a sharded model to one rank, a band of rows at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,9 +9,11 @@ from torch import Tensor
 from .comm.control import Control
 from .shards import Piece
 
+BAND_ELEMENTS = 2**25
 
-def gather_whole(held: Mapping[Piece, Tensor], dtype: torch.dtype, control: Control) -> Iterator[tuple[str, Tensor]]:
-    """Yields every named tensor on rank 0 and nothing elsewhere. Every rank must run it to its end.
+
+def gather_bands(held: Mapping[Piece, Tensor], dtype: torch.dtype, control: Control) -> Iterator[tuple[Piece, Tensor]]:
+    """Yields every tensor's bands in order on rank 0 and nothing elsewhere. Every rank must run it to its end.
 
     Over all ranks, `held` has each element once.
     """
@@ -22,12 +24,16 @@ def gather_whole(held: Mapping[Piece, Tensor], dtype: torch.dtype, control: Cont
             senders[name][Piece(name, tuple(shape), tuple(range(*ends) for ends in box))] = rank
 
     for name, sender_of in senders.items():
-        if control.rank == 0:
-            whole = torch.empty(next(iter(sender_of)).whole_shape, dtype=dtype)
+        for band in Piece.of(name, next(iter(sender_of)).whole_shape).bands(BAND_ELEMENTS):
+            value = torch.empty(band.shape if control.rank == 0 else 0, dtype=dtype)
             for piece, sender in sender_of.items():
-                whole[piece.slices].copy_(held[piece] if sender == 0 else control.receive(piece.shape, dtype, sender))
-            yield name, whole
-        else:
-            for piece, sender in sender_of.items():
-                if sender == control.rank:
-                    control.send(held[piece], 0)
+                if not (part := piece.overlap(band)).size:
+                    continue
+                if sender == control.rank == 0:
+                    value[part.slices_in(band)].copy_(held[piece][part.slices_in(piece)])
+                elif sender == control.rank:
+                    control.send(held[piece][part.slices_in(piece)], 0)
+                elif control.rank == 0:
+                    value[part.slices_in(band)] = control.receive(part.shape, dtype, sender)
+            if control.rank == 0:
+                yield band, value

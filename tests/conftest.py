@@ -12,7 +12,7 @@ from shardline.errors import UserError
 from shardline.parallel.tensor.quantised import check_bitsandbytes
 
 from support.cluster import LoopbackNodes, WiredNodes
-from support.engine import random_steps
+from support.engine import random_steps, soil_new_memory
 from support.jobs import REFERENCE, write_examples
 from support.plain import VOCABULARY, save_model
 from support.published import save_published
@@ -60,6 +60,11 @@ def _isolated(tmp_path_factory, monkeypatch):
             r"\w*NNODES|\w*RANK$|NPROC_PER|MASTER_|SLURM_|MAX_RESTARTS|RDZV_ID|FORCE_TORCHRUN|SHARDLINE_.*OUT", name
         ):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    soil_new_memory(monkeypatch.setattr)
 
 
 @pytest.fixture

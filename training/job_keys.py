@@ -33,6 +33,8 @@ def read_settings(job: Mapping[str, object]) -> tuple[Settings, list[str]]:
     objective = OBJECTIVES.get(str(current.get("stage", "sft")))
     group = objective.settings_class if objective else Settings
     wanted = group.model_fields.keys() - _inapplicable(group, current)
+    if str(given.get("expert_model_parallel_size", 1)) != "1" and given.pop("tensor_model_parallel_size", None):
+        notices.append("Ignoring tensor_model_parallel_size: it was chosen for experts that have ranks of their own.")
     settings, ignoring = _sort(group, {key: implied[key] for key in implied.keys() - current} | given, wanted)
     for key, value in implied.items():
         if getattr(settings, key) != value:

@@ -32,6 +32,12 @@ class ExampleJob(NamedTuple):
 QWEN_72B = shape("qwen2", 80, 8192, 29568, 152064, num_key_value_heads=8)
 QWEN2_VL_7B = shape("qwen2_vl", 28, 3584, 18944, 152064, num_key_value_heads=4)  # the tower's sizes are the defaults
 QWEN3_5_27B = shape("qwen3_5_text", 64, 5120, 17408, 248320, num_attention_heads=24, linear_num_value_heads=48)
+_QWEN3_MOE = {"head_dim": 128, "num_key_value_heads": 4, "norm_topk_prob": True}  # 8 of 128 experts by default
+QWEN3_30B = shape("qwen3_moe", 48, 2048, 6144, 151936, num_attention_heads=32, **_QWEN3_MOE)
+QWEN3_235B = shape(
+    "qwen3_moe", 94, 4096, 12288, 151936, num_attention_heads=64, moe_intermediate_size=1536, **_QWEN3_MOE
+)
+QWEN3_5_35B = shape("qwen3_5_moe_text", 40, 2048, 512, 248320)
 JOBS = {
     "qwen2_72b_lora_dpo": ExampleJob(
         QWEN_72B, "--nodes 2 --gpus-per-node 8 --gpu A100-40G --link 3GB/s per_device_train_batch_size=1", (8, 1, 2)
@@ -74,6 +80,17 @@ JOBS = {
         QWEN3_5_27B,
         "--nodes 2 --gpus-per-node 8 --gpu A100-40G --link 3GB/s --host-memory 512GB per_device_train_batch_size=1",
         (4, 4, 1),
+    ),
+    "qwen3_30b_a3b_lora": ExampleJob(
+        QWEN3_30B, "--nodes 2 --gpus-per-node 2 --gpu RTX4090 --link 1Gbit/s per_device_train_batch_size=1", (1, 4, 1)
+    ),
+    "qwen3_5_35b_a3b_full": ExampleJob(
+        QWEN3_5_35B,
+        "--nodes 2 --gpus-per-node 8 --gpu A100-80G --link 10Gbit/s per_device_train_batch_size=1",
+        (2, 8, 1),
+    ),
+    "qwen3_235b_a22b_lora": ExampleJob(
+        QWEN3_235B, "--nodes 2 --gpus-per-node 8 --gpu H100 --link 25Gbit/s per_device_train_batch_size=1", (4, 4, 1)
     ),
     "pretrain_72b": ExampleJob(
         QWEN_72B,

@@ -82,9 +82,15 @@ def write_job(folder: Path, config: Mapping[str, Any], steps: Sequence[Sequence[
     return [f"{key}={value}" for key, value in (common | keys).items()]
 
 
-def train(folder: Path, arguments: Sequence[str]) -> Training:
+def drawn_on_the_gpu(architecture: Architecture, seed: int, piece: Piece) -> torch.Tensor:
+    if len(piece.shape) == 1:
+        return random_piece(architecture, seed, piece)
+    return torch.empty(piece.shape, device="cuda").normal_(std=architecture.initial_deviation)
+
+
+def train(folder: Path, arguments: Sequence[str], draw: Callable[..., torch.Tensor] = drawn_on_the_gpu) -> Training:
     """Call it `in_a_process`. It takes short cuts before the first step and after the last, where nothing is timed."""
-    loading.random_piece, loop.export = _drawn_on_the_gpu, lambda *_: None  # type: ignore[attr-defined]
+    loading.random_piece, loop.export = draw, lambda *_: None  # type: ignore[attr-defined]
     os.environ["SHARDLINE_CACHE"] = str(folder / "cache")
     main(["train", *arguments])
     state = json.loads((folder / "out" / "trainer_state.json").read_text())
@@ -97,12 +103,6 @@ def train(folder: Path, arguments: Sequence[str]) -> Training:
 def time_training(config: Mapping[str, Any], steps: Sequence[Sequence[int]], **keys: object) -> Training:
     with tempfile.TemporaryDirectory() as folder:
         return in_a_process(train, Path(folder), write_job(Path(folder), config, steps, **keys))
-
-
-def _drawn_on_the_gpu(architecture: Architecture, seed: int, piece: Piece) -> torch.Tensor:
-    if len(piece.shape) == 1:
-        return random_piece(architecture, seed, piece)
-    return torch.empty(piece.shape, device="cuda").normal_(std=architecture.initial_deviation)
 
 
 def _prepare_process() -> None:

@@ -18,6 +18,10 @@ from harness.gpu_runs import Training, in_a_process, train, write_job
 KINDS = {
     "Attention": r"cudnn|flash",
     "cuBLAS's matmuls": r"nvjet|gemm|cutlass|splitK",
+    "The experts' matmuls": r"^_grouped_matmul$",
+    "The experts' weight gradients": r"^_grouped_products$",
+    "The experts' SwiGLU": r"^_weighted(_back)?$",
+    "Routing, sorting and combining": r"^_(choose|choose_back|count|place|list_tiles|combine)$",
     "Norms, rotation and SwiGLU": r"^_(forward|backward)$",
     "The delta rule": r"^_(prepare|scan|scan_back|within|across|back_to_controls)$",
     "DeltaNet's convolution, and output gates": r"^_(convolve|convolve_back|gate|back_through_gate)$",

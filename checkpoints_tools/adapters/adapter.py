@@ -14,19 +14,21 @@ from torch import Tensor
 from ...errors import UserError, describe_invalid
 from ...models.architecture import Architecture
 from ...models.module_names import projections
-from ...models.shards import tensor_shapes
+from ...models.shards import stacked_tensors, tensor_shapes
 from ...models.tuning import DOWN, UP, Lora, Tuning, is_lora
 from ...parallel.shards import Piece
 from ..hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
 from ..tensor_files import MappedFiles, file_content, list_tensors, read_metadata
 from ..weights import dtype_named
+from . import expert_tensors
 
 _PREFIX = "base_model.model."
 METADATA_KEY = "shardline"  # in the file of weights, so it goes where they go, and is gone if PEFT writes them anew
 
 # Each makes the adapter compute something else than B x A, or changes the base model as it loads.
-_VARIANTS = """use_dora lora_bias fan_in_fan_out rank_pattern alpha_pattern layer_replication alora_invocation_tokens
-    trainable_token_indices target_parameters use_qalora arrow_config use_bdlora""".split()  # noqa: SIM905
+_VARIANTS = """use_dora lora_bias fan_in_fan_out layer_replication alora_invocation_tokens
+    trainable_token_indices use_qalora arrow_config use_bdlora""".split()  # noqa: SIM905
+_PATTERNS = ("rank_pattern", "alpha_pattern")  # only the experts' fused projection may differ
 
 
 class AdapterConfig(BaseModel):
@@ -40,10 +42,22 @@ class AdapterConfig(BaseModel):
     ensure_weight_tying: bool = Field(default=False, exclude=True)
     bias: Literal["none"] = "none"
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
+    rank_pattern: dict[str, PositiveInt] = {}
+    alpha_pattern: dict[str, int | FiniteFloat] = {}
+
+    def with_doubled_gate_up(self) -> "AdapterConfig":
+        """As in PEFT, the experts' fused projection gets the rank of the two that it stands for."""
+        pattern = expert_tensors.GATE_UP_PATTERN
+        patterns = {"rank_pattern": {pattern: 2 * self.r}, "alpha_pattern": {pattern: 2 * self.lora_alpha}}
+        return self.model_copy(update=patterns)
 
     def lora(self, modules: Iterable[str]) -> Lora:
-        scale = self.lora_alpha / (math.sqrt(self.r) if self.use_rslora else self.r)
-        return Lora(frozenset(modules), self.r, scale, self.lora_dropout)
+        rank, alpha = [*self.rank_pattern.values(), self.r][0], [*self.alpha_pattern.values(), self.lora_alpha][0]
+        gate_up = (rank, self._scale(rank, alpha)) if self.rank_pattern or self.alpha_pattern else None
+        return Lora(frozenset(modules), self.r, self._scale(self.r, self.lora_alpha), self.lora_dropout, gate_up)
+
+    def _scale(self, rank: int, alpha: float) -> float:
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
 class Relative(BaseModel):
@@ -84,7 +98,10 @@ class Adapter:
             raise UserError(f"{folder} has no {ADAPTER_WEIGHTS[0]}. Training leaves it on node 0: copy it here.")
         self._path, self._files = found_files[0], MappedFiles()
         stored = list_tensors(self._path)
-        self._keys = {architecture.names.published(key.removeprefix(_PREFIX)): key for key in stored}
+        keys = {architecture.names.published(key.removeprefix(_PREFIX)): key for key in stored}
+        renamed = expert_tensors.own_names({name: stored[key][0] for name, key in keys.items()}, architecture)
+        self._keys = {renamed.get(name, name): key for name, key in keys.items()}
+        self._stacks = stacked_tensors(architecture)
         modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]
         config, own = _read_config(self.config, folder), {name for name in self._keys if not is_lora(name)}
         self.lora, self.provenance = config.lora(modules), _read_provenance(self._path)
@@ -99,12 +116,13 @@ class Adapter:
         shapes = tensor_shapes(architecture, self.tuning)
         shapes |= {copy: shapes[name] for copy, name in self.copies.items() if copy in own}
         for name in [*self._keys, *filter(is_lora, shapes)]:
-            found = stored[self._keys[name]][0] if name in self._keys else None
+            found = self._shape_of(name, stored[self._keys[name]][0]) if name in self._keys else None
             if found != shapes.get(name):
                 raise UserError(
                     f"{self._path} does not fit this model: {name} is {_size(found)} there, and "
                     f"{_size(shapes.get(name))} in the model at rank {self.lora.rank}. Give the base model that it was "
-                    "trained on. LoRA on the embedding or the head is not supported: merge such an adapter with PEFT."
+                    "trained on. LoRA on the embedding, the head or a router, or with a module for each expert, is not "
+                    "supported: merge such an adapter with PEFT."
                 )
         if not modules:
             raise UserError(f"{self._path} holds no LoRA matrices. Give the folder of a trained adapter.")
@@ -116,21 +134,32 @@ class Adapter:
         return self.holds(name) or name.removesuffix(".weight") in self.lora.modules
 
     def read(self, piece: Piece) -> Tensor:
+        if self._is_stacked(piece.name):
+            return self._view(piece.name).flatten(0, 1)[piece.slices]
         return self._files.view(self._path, self._keys[self.copies.get(piece.name, piece.name)], piece.slices)
 
-    def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """All of B and A, if it adapts that tensor of the model."""
+    def factors(self, name: str) -> tuple[Tensor, Tensor, float] | None:
+        """All of B and A, and their scale, if it adapts that tensor of the model. A stack's are by expert."""
         if (module := name.removesuffix(".weight")) not in self.lora.modules:
             return None
-        up, down = (self._files.view(self._path, self._keys[module + factor]) for factor in (UP, DOWN))
-        return up, down
+        return self._view(module + UP), self._view(module + DOWN), self.lora.rank_and_scale(module)[1]
 
     def fingerprint(self) -> str:
         """Of its scale and the first row of every tensor."""
-        digest = hashlib.sha256(repr(self.lora.scale).encode())
+        digest = hashlib.sha256(f"{self.lora.scale!r}{self.lora.gate_up or ''}".encode())
         for key in sorted(self._keys.values()):
             digest.update(self._files.view(self._path, key, (slice(1),)).float().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def _is_stacked(self, name: str) -> bool:
+        return name.removesuffix(DOWN).removesuffix(UP) in self._stacks
+
+    def _view(self, name: str) -> Tensor:
+        return expert_tensors.by_expert(name, self._files.view(self._path, self._keys[name]), self._stacks)
+
+    def _shape_of(self, name: str, in_file: tuple[int, ...]) -> tuple[int, ...]:
+        shape = tuple(self._view(name).shape) if self._is_stacked(name) else ()
+        return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else in_file
 
 
 def lora_tuning(architecture: Architecture, lora: Lora, own_tensors: Iterable[str]) -> Tuning:
@@ -142,7 +171,7 @@ def lora_tuning(architecture: Architecture, lora: Lora, own_tensors: Iterable[st
 def new_config(config: AdapterConfig, targets: Iterable[str], modules_to_save: Iterable[str]) -> dict[str, Any]:
     """Only keys that every PEFT since 0.8 knows."""
     return {
-        **config.model_dump(),
+        **config.model_dump(exclude={key for key in _PATTERNS if not getattr(config, key)}),
         "task_type": "CAUSAL_LM",
         "target_modules": sorted(set(targets)),
         "modules_to_save": list(modules_to_save) or None,
@@ -156,6 +185,7 @@ def config_file(config: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture, provenance: Provenance) -> dict[str, bytes]:
+    tensors = expert_tensors.as_in_peft(tensors, architecture)
     stored = {_PREFIX + architecture.names.in_transformers(name): value for name, value in tensors.items()}
     metadata = {METADATA_KEY: provenance.model_dump_json()}
     return {ADAPTER_WEIGHTS[0]: file_content(dict(sorted(stored.items())), metadata)}
@@ -164,7 +194,10 @@ def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture, prov
 def _read_config(values: Mapping[str, Any], folder: Path) -> AdapterConfig:
     try:
         config = AdapterConfig.model_validate({key: value for key, value in values.items() if value is not None})
-        problems = "\n".join(f"  `{key}` is set" for key in _VARIANTS if values.get(key))
+        odd = [
+            key for key in _PATTERNS if [*map(expert_tensors.means_gate_up, getattr(config, key))] not in ([], [True])
+        ]
+        problems = "\n".join(f"  `{key}` is set" for key in (*_VARIANTS, *odd) if values.get(key))
     except ValidationError as error:
         problems = describe_invalid(error)
     if problems:

@@ -1,7 +1,7 @@
 """Adds adapters to a piece of a model, and rounds the sum so that it keeps what they learned."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -23,8 +23,7 @@ def merged(piece: Piece, value: Tensor, adapters: Sequence[Adapter], dtype: torc
         if adapter.holds(piece.name):
             value, updates = _replaced(piece, value, adapter, dtype), []
         elif factors := adapter.factors(piece.name):
-            up, down = (factor.to(value.device) for factor in factors)
-            updates.append((up, down, adapter.lora.scale))
+            updates.append(factors)
     if lies_on_grid(value, dtype):
         return _added(piece, value, updates, dtype)
     return narrowed(piece, _added(piece, value, updates, torch.float32), dtype)
@@ -36,8 +35,8 @@ def merged_to_nearest(piece: Piece, value: Tensor, adapters: Sequence[Adapter]) 
         if adapter.holds(piece.name):
             value = adapter.read(piece).to(value)
         elif factors := adapter.factors(piece.name):
-            (up, down), (rows, columns) = (factor.to(value.device).float() for factor in factors), piece.slices
-            value = value.float().addmm(up[rows], down[:, columns], alpha=adapter.lora.scale).to(value.dtype)
+            (up, down), (rows, columns) = (factor.to(value.device).float() for factor in factors[:2]), piece.slices
+            value = value.float().addmm(up[rows], down[:, columns], alpha=factors[2]).to(value.dtype)
     return value
 
 
@@ -55,7 +54,11 @@ def _replaced(piece: Piece, value: Tensor, adapter: Adapter, dtype: torch.dtype)
 def _added(piece: Piece, value: Tensor, updates: Sequence[_Update], dtype: torch.dtype) -> Tensor:
     if not updates:
         return value.to(dtype)
-    ups, downs, scales = zip(*updates, strict=True)
+    if updates[0][0].ndim == 3:
+        return torch.cat([_added(*of_expert, dtype) for of_expert in _by_expert(piece, value, updates)])
+    ups, downs, scales = zip(
+        *((up.to(value.device), down.to(value.device), scale) for up, down, scale in updates), strict=True
+    )
     down = torch.cat(downs).double()  # in fp64, the order of a matmul's sums does not show in fp32
 
     def rows_of_up(rows: slice) -> Tensor:
@@ -70,3 +73,15 @@ def _added(piece: Piece, value: Tensor, updates: Sequence[_Update], dtype: torch
         return value[rows, columns].to(torch.float64, copy=True).addmm_(up[rows], down[:, columns]).float()
 
     return rounded(piece, value, exact, Deviation(by_row, by_column.where(by_column < QUIET_COLUMN, 1)), dtype)
+
+
+def _by_expert(
+    piece: Piece, value: Tensor, updates: Sequence[_Update]
+) -> Iterator[tuple[Piece, Tensor, list[_Update]]]:
+    """Each matrix of a stack, as a tensor of its own."""
+    height, width = updates[0][0].shape[1], piece.whole_shape[1]
+    for expert in range(piece.rows.start // height, -(-piece.rows.stop // height)):
+        matrix = Piece.of(piece.name, piece.whole_shape, range(expert * height, (expert + 1) * height))
+        part = matrix.overlap(piece)
+        own = Piece.of(f"{piece.name}.{expert}", (height, width), range(height)[part.slices_in(matrix)[0]])
+        yield own, value[part.slices_in(piece)], [(up[expert], down[expert], scale) for up, down, scale in updates]

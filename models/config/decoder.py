@@ -13,6 +13,13 @@ from .sizes import Heads, HeadSize, Labels, Layers, MlpWidth, Positions, Share, 
 from .vision import Vision, read_vision
 
 
+class BlockwiseFp8(BaseModel):
+    """The one quantisation of a model's files that can be read."""
+
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[Width, Width] = (128, 128)
+
+
 class DecoderKeys(RopeKeys):
     """The keys that bear on training. A `Literal` marks a feature that the decoder does not have."""
 
@@ -33,6 +40,7 @@ class DecoderKeys(RopeKeys):
     pad_token_id: int | None = None
     initializer_range: NonNegativeFloat = 0.02
     attention_bias: bool = False
+    qkv_bias: bool = True
     mlp_bias: bool = False
     no_bias: bool = True
     z_loss_weight: NonNegativeFloat = 0.0
@@ -45,7 +53,9 @@ class DecoderKeys(RopeKeys):
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_dropout: Literal[0] = 0
     emb_dropout_prob: Literal[0] = 0
-    quantization_config: None = None
+    output_router_logits: bool = False
+    router_aux_loss_coef: NonNegativeFloat = 0.001
+    quantization_config: BlockwiseFp8 | None = None
 
 
 class _WholeHeads(BaseModel):
@@ -93,7 +103,11 @@ class DecoderConfig:
                 "linear_attention" if (index + 1) % keys.full_attention_interval else "full_attention"
                 for index in layers
             ]
-        return ["sliding_attention" if index >= keys.max_window_layers else "full_attention" for index in layers]
+        alternating = self.family.alternating_window
+        sliding = (
+            layers[: max(0, keys.max_window_layers) : 2] if alternating else layers[max(0, keys.max_window_layers) :]
+        )
+        return ["sliding_attention" if index in sliding else "full_attention" for index in layers]
 
 
 def require(holds: bool, rule: str) -> None:

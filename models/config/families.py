@@ -6,6 +6,10 @@ from typing import Any
 
 from ...errors import UserError
 
+# After a layer's prefix. They are tensors of no module of their own, so their names have no `.weight`.
+EXPERTS = "mlp.experts"
+EXPERTS_GATE_UP, EXPERTS_DOWN = STACKS = f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"
+
 
 @dataclass(frozen=True)
 class TensorNames:
@@ -32,6 +36,7 @@ class TensorNames:
     prefixes: tuple[tuple[str, str], ...] = ()  # as published, and in transformers 5's modules, where the two differ
     published_as_modules: bool = False  # the files have the second of those too, and transformers reads no other
     aliases: tuple[tuple[str, str], ...] = ()  # a prefix, and another that only some files have for it
+    separate_experts: bool = False  # they were published as modules, and PEFT takes an MLP's names for theirs too
 
     def published(self, name: str) -> str:
         """Files have any spelling. This is the one that Shardline goes by."""
@@ -56,9 +61,11 @@ class Family:
     output_bias: Switch
     mlp_bias: Switch = False
     sliding_window: Switch = False
+    alternating_window: bool = False  # every other layer below `max_window_layers` has it, and not all from there on
     qk_norm: bool = False
     normalised_head: bool = False
     hybrid: bool = False  # DeltaNet between gated attention with partial RoPE, and norms that multiply by 1 + weight
+    grouped_deltanet: bool = False  # its projections are stored as two tensors, by key head
     has_tower: bool = False
     interleaved_mrope: bool = False  # time, row and column take the frequencies in turns, and not in three runs
     ties_in_text_config: bool = False  # whether `tie_word_embeddings` counts there too
@@ -163,6 +170,31 @@ _QWEN3_5_TEXT = replace(
     },
 )
 
+
+def _with_experts(dense: Family, sizes: tuple[int, int, int], shared: int | None, **defaults: object) -> Family:
+    """`sizes` are the default numbers of experts and of a token's choices, and an expert's width."""
+    defaults |= zip(("num_experts", "num_experts_per_tok", "moe_intermediate_size"), sizes, strict=True)
+    defaults = {**dense.config_defaults, "shared_expert_intermediate_size": shared, **defaults}
+    unread = (*dense.unread_keys, *["shared_expert_intermediate_size"] * (shared is None))
+    return replace(dense, feed_forward="experts", config_defaults=defaults, unread_keys=unread)
+
+
+def _fixing(family: Family, **values: object) -> Family:
+    """Its own code has these, whatever the config says."""
+    defaults = {**family.config_defaults, **values}
+    return replace(family, config_defaults=defaults, unread_keys=(*family.unread_keys, *values))
+
+
+_SEPARATE = TensorNames(separate_experts=True)
+_QWEN2_MOE = _with_experts(_QWEN2, (60, 4, 1408), 5632, num_key_value_heads=16)
+_QWEN3_MOE = _with_experts(_QWEN3, (128, 8, 768), None, num_key_value_heads=4, head_dim=None)
+_QWEN3_NEXT = _with_experts(_QWEN3_5_TEXT, (512, 10, 512), 512, num_key_value_heads=2, norm_topk_prob=True)
+_QWEN3_VL_MOE = _with_experts(_QWEN3_VL, (60, 4, 1408), None, num_key_value_heads=16, head_dim=None)
+_QWEN3_5_MOE_TEXT = _fixing(
+    _with_experts(_QWEN3_5_TEXT, (256, 8, 512), 512, num_key_value_heads=2),
+    **{"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None, "intermediate_size": 1},
+)
+
 # By the `model_type` of config.json, except for Baichuan's two generations, which share one.
 FAMILIES = {
     "llama": Family(qkv_bias="attention_bias", output_bias="attention_bias", mlp_bias="mlp_bias"),
@@ -174,6 +206,12 @@ FAMILIES = {
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_vl": _QWEN3_VL,
+    "qwen2_moe": replace(_QWEN2_MOE, qkv_bias="qkv_bias", alternating_window=True, names=_SEPARATE),
+    "qwen3_moe": _fixing(replace(_QWEN3_MOE, names=_SEPARATE), max_window_layers=0, layer_types=None),
+    "qwen3_next": replace(_QWEN3_NEXT, grouped_deltanet=True, names=_SEPARATE),
+    "qwen3_vl_moe": _fixing(_QWEN3_VL_MOE, norm_topk_prob=True),
+    "qwen3_5_moe": replace(_QWEN3_5_MOE_TEXT, has_tower=True, interleaved_mrope=True, names=_AS_MODULES),
+    "qwen3_5_moe_text": replace(_QWEN3_5_MOE_TEXT, names=_CUT_FROM_A_TOWER),
     "baichuan1": _BAICHUAN1,
     "baichuan2": replace(_BAICHUAN1, normalised_head=True, unread_keys=_LATER_KEYS),
 }

@@ -12,6 +12,8 @@ Heads = Annotated[int, Field(gt=0, le=2**10)]
 HeadSize = Annotated[int, Field(gt=0, le=2**12)]
 Width = Annotated[int, Field(gt=0, le=2**17)]
 MlpWidth = Annotated[int, Field(gt=0, le=2**20)]
+Experts = Annotated[int, Field(gt=0, le=2**11)]
+Choices = Annotated[int, Field(gt=0, le=2**6)]  # of experts, for a token
 Vocabulary = Annotated[int, Field(gt=0, le=2**22)]
 Positions = Annotated[int, Field(gt=0, le=2**40)]
 Share = Annotated[float, Field(gt=0, le=1)]

@@ -75,6 +75,7 @@ GENERATIONS = {
         },
     ),
 }
+GENERATIONS |= {f"{dense}_moe": GENERATIONS[dense] for dense in ("qwen3_vl", "qwen3_5")}
 
 
 class Vision(BaseModel):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
 from ...parallel.tensor.sequence import TokenSplit
+from ..balance import LoadBalance
 from ..config.decoder import DecoderConfig
 from ..micro_batch import MicroBatch
 from .costs import Conditions, Costs, Size, Work, size_of, total
@@ -32,6 +33,7 @@ class Context:
     batch: MicroBatch
     split: TokenSplit
     mlp_chunk_tokens: int
+    balance: LoadBalance | None = None  # in a training step of a model with experts
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[MicroBatch], Shared]) -> Shared:
@@ -54,6 +56,11 @@ class BlockKind(ABC):
 
     @abstractmethod
     def shard(self, tensors: BlockTensors) -> "Block": ...
+
+    @property
+    def experts(self) -> int:
+        """How many it routes its tokens to."""
+        return 0
 
     def chunk_tokens(self, tp: int, fused: bool) -> int | None:
         """The `mlp_chunk_tokens` that suit it, if it can take long rows in chunks."""
@@ -127,7 +134,7 @@ class LinearBlock(Block):
             cheap_recompute=Work(moved=2 * share * norms, calls=norms),
             size=Size(saved=share * (1 + norms), cheap=share * norms),
         )
-        linears = map(_linear_costs, (self.first, self.last))
+        linears = map(linear_costs, (self.first, self.last))
         costs = total([Costs(size=size_of(self.tensors.parameters)), of_norm, *linears, self.inner_costs(conditions)])
         return costs._replace(again=costs.forward.plus(matmul_work(self.last, calls=1, collectives=1), times=-1))
 
@@ -180,7 +187,7 @@ def matmul_work(linear: Linear, calls: int, collectives: int = 0) -> Work:
     return Work(size.weights, calls=calls, collectives=collectives, dequantised=size.quantised)
 
 
-def _linear_costs(linear: Linear) -> Costs:
+def linear_costs(linear: Linear) -> Costs:
     matrices, moved, calls = [linear.weight], 0, 0
     if adapter := linear.adapter:
         matrices, moved = [linear.weight, adapter.down, adapter.up], sum(linear.weight.shape)

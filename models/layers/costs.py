@@ -33,6 +33,7 @@ class Work(NamedTuple):
     collectives: float = 0  # under TP, each of a hidden state a token
     dequantised: float = 0  # of the weights
     scanned: float = 0  # steps that must follow each other, over an example's length
+    unused: float = 0  # weights that are read too, for the other tokens' experts
 
     def plus(self, other: "Work", times: float = 1) -> "Work":
         return Work(*(own + times * its for own, its in zip(self, other, strict=True)))

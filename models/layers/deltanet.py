@@ -1,6 +1,8 @@
 """Gated DeltaNet, the linear attention of Qwen3.5. TP ranks hold whole key heads, each with its value heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from pydantic import BaseModel
@@ -17,7 +19,7 @@ from .convolution import convolve, convolve_backward
 from .costs import Conditions, Costs, Size, Work, total
 from .delta_rule import CHUNK, HeadSizes, Inputs, Rule, delta_rule, has_kernel
 from .pointwise import gate_heads, gate_heads_backward
-from .tensors import BlockTensors
+from .tensors import BlockTensors, Projection, as_stored
 
 MODULE = "linear_attn"
 L2_EPSILON = 1e-6
@@ -43,6 +45,7 @@ class DeltaNet(BlockKind):
     key_size: int
     value_size: int
     convolution_width: int
+    grouped_projections: bool  # two tensors hold them all, in groups of rows by key head
 
     @classmethod
     def read(cls, config: DecoderConfig, layer: int) -> "DeltaNet":
@@ -50,7 +53,8 @@ class DeltaNet(BlockKind):
         keys = _Keys.model_validate(config.keys.model_extra)
         heads = keys.linear_num_key_heads, keys.linear_num_value_heads
         require(heads[1] % heads[0] == 0, "linear_num_key_heads must divide linear_num_value_heads")
-        return cls(*heads, keys.linear_key_head_dim, keys.linear_value_head_dim, keys.linear_conv_kernel_dim)
+        sizes = keys.linear_key_head_dim, keys.linear_value_head_dim, keys.linear_conv_kernel_dim
+        return cls(*heads, *sizes, config.family.grouped_deltanet)
 
     @property
     def max_tensor_ranks(self) -> int:
@@ -58,19 +62,18 @@ class DeltaNet(BlockKind):
 
     def shard(self, tensors: BlockTensors) -> "DeltaNetBlock":
         key_heads = partition(self.key_heads, tensors.tp, tensors.tensor_index)
-        heads, all_heads = scaled(key_heads, self.value_heads // self.key_heads), range(self.value_heads)
+        heads = scaled(key_heads, self.value_heads // self.key_heads)
         keys = (self.key_heads * self.key_size, scaled(key_heads, self.key_size))
         values = (self.value_heads * self.value_size, scaled(heads, self.value_size))
-        projections = [(f"{MODULE}.in_proj_qkv", *part) for part in (keys, keys, values)]
-        projections.append((f"{MODULE}.in_proj_z", *values))
-        # Every rank has all rows of these two. Its own few would give the matmul a width that fast kernels refuse.
-        projections += [(f"{MODULE}.in_proj_{name}", self.value_heads, all_heads) for name in "ba"]
+        qkv = as_stored([(f"{MODULE}.in_proj_qkv", *part) for part in (keys, keys, values)])
+        # Every rank has all rows of b and a. Its own few would give the matmul a width that fast kernels refuse.
+        controls = [(f"{MODULE}.in_proj_{name}", self.value_heads, range(self.value_heads)) for name in "ba"]
+        projections = [*qkv, (f"{MODULE}.in_proj_z", *values), *controls]
 
         norm = tensors.norm(tensors.names.attention_norm, tensors.hidden_size)
-        first = tensors.column(projections, bias=False)
-        qkv = first.weight.pieces[:3]
-        taps_shape = (qkv[0].whole_shape[0], 1, self.convolution_width)
-        taps = tensors.plain(f"{MODULE}.conv1d.weight", taps_shape, *(piece.rows for piece in qkv))
+        first = tensors.column_of_rows(self._grouped(key_heads) if self.grouped_projections else projections, False)
+        taps_shape = (qkv[0][1], 1, self.convolution_width)
+        taps = tensors.plain(f"{MODULE}.conv1d.weight", taps_shape, *(rows for *_, rows in qkv))
         log_rates, step_bias = (
             tensors.plain(f"{MODULE}.{name}", (self.value_heads,), heads) for name in ("A_log", "dt_bias")
         )
@@ -79,6 +82,21 @@ class DeltaNet(BlockKind):
         last = tensors.row(f"{MODULE}.out_proj", *values, bias=False)
         sizes = HeadSizes(len(key_heads), len(heads), self.key_size, self.value_size)
         return DeltaNetBlock(tensors, norm, first, last, self, sizes, heads, taps, log_rates, step_bias, head_norm)
+
+    def _grouped(self, key_heads: range) -> list[Projection]:
+        """The rows of all Q, K, V, Z, b and a, in that order."""
+        per_key = self.value_heads // self.key_heads
+
+        def runs(name: str, sizes: Sequence[int], groups: range) -> list[Projection]:
+            height = sum(sizes)
+            return [
+                (f"{MODULE}.in_proj_{name}", self.key_heads * height, range(at * height + start, at * height + stop))
+                for start, stop in pairwise(accumulate(sizes, initial=0))
+                for at in groups
+            ]
+
+        qkvz = runs("qkvz", [self.key_size] * 2 + [per_key * self.value_size] * 2, key_heads)
+        return qkvz + runs("ba", [per_key] * 2, range(self.key_heads))
 
 
 @dataclass

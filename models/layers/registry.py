@@ -4,6 +4,7 @@ from .attention import Attention
 from .block import BlockKind
 from .deltanet import DeltaNet
 from .mlp import Mlp
+from .moe.block import Mixture
 
 MIXERS: dict[str, type[BlockKind]] = {  # by the `layer_types` of config.json
     "full_attention": Attention,
@@ -12,4 +13,5 @@ MIXERS: dict[str, type[BlockKind]] = {  # by the `layer_types` of config.json
 }
 FEED_FORWARDS: dict[str, type[BlockKind]] = {  # by a family's `feed_forward`
     "dense": Mlp,
+    "experts": Mixture,
 }

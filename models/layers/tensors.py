@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...parallel.expert.grouped import GroupedLinear
+from ...parallel.partition import scaled
 from ...parallel.shards import Parameter, Piece
 from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
 from ...parallel.tensor.quantised import QuantisedParameter
 from ..config.families import TensorNames
-from ..tuning import Tuning, adapter_for
+from ..tuning import Tuning, adapter_for, stacked_adapter_for
 from .norm import Norm
 
 Projection = tuple[str, int, range]  # a module, its number of rows, and those that this rank holds
@@ -31,6 +33,7 @@ class BlockTensors:
     tuning: Tuning
     parameters: list[Parameter] = field(default_factory=list)
     linears: list[Linear] = field(default_factory=list)
+    stacks: list[GroupedLinear] = field(default_factory=list)
 
     def plain(self, name: str, shape: tuple[int, ...], *rows: range) -> Parameter:
         """A tensor that is no linear layer's or norm's. This rank holds these runs of its rows, or all."""
@@ -46,7 +49,11 @@ class BlockTensors:
 
     def column(self, projections: Sequence[Projection], bias: bool) -> ColumnLinear:
         """Projections of the hidden state, fused into one matmul."""
-        parts, hidden = _as_stored(projections), self.hidden_size
+        return self.column_of_rows(as_stored(projections), bias)
+
+    def column_of_rows(self, parts: Sequence[Projection], bias: bool) -> ColumnLinear:
+        """Where a module is named several times, each has its whole height, and other rows of it."""
+        hidden = self.hidden_size
         weight = self._matrix(*(self._piece(f"{name}.weight", (size, hidden), own) for name, size, own in parts))
         biases = Parameter(tuple(self._piece(f"{name}.bias", (size,), own) for name, size, own in parts))
         self._add(linear := ColumnLinear(weight, biases if bias else None, adapter_for(weight, self.tuning.lora)))
@@ -59,6 +66,17 @@ class BlockTensors:
         self._add(linear := RowLinear(weight, biases if bias else None, adapter_for(weight, self.tuning.lora)))
         return linear
 
+    def grouped(self, name: str, experts: int, own: range, shape: tuple[int, int], widens: bool) -> GroupedLinear:
+        """One projection of the experts. Whatever the files have, it is one tensor: their matrices below each other."""
+        piece = self._piece(name, (experts * shape[0], shape[1]), scaled(own, shape[0]))
+        # Gate and up are quantised apart, as the modules that they are in most files.
+        alone = shape[0] // 2 if widens else shape[0]
+        weight = QuantisedParameter((piece,), unit_rows=alone) if self.tuning.quantisation else Parameter((piece,))
+        stack = GroupedLinear(weight, len(own), widens, stacked_adapter_for(piece, experts, own, self.tuning.lora))
+        self.stacks.append(stack)
+        self.parameters += stack.parameters()
+        return stack
+
     def _piece(self, name: str, shape: tuple[int, ...], *box: range | None) -> Piece:
         return Piece.of(self.names.layer_prefix.format(index=self.layer) + name, shape, *box)
 
@@ -70,7 +88,7 @@ class BlockTensors:
         self.parameters += linear.parameters()
 
 
-def _as_stored(projections: Sequence[Projection]) -> list[Projection]:
+def as_stored(projections: Sequence[Projection]) -> list[Projection]:
     """Projections of one name lie below each other in one tensor."""
     heights: Counter[str] = Counter()
     placed = []

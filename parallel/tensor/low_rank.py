@@ -25,11 +25,15 @@ MOST_HIDDEN_IN_KERNELS = 64  # the rank times a layer's modules. More would not 
 
 
 class Branch(NamedTuple):
-    """One piece of `up`."""
+    """A run of the rows of `up`."""
 
     hidden: slice  # the rows of `down` that feed it
     rows: slice  # its own, in `up`
     outputs: slice  # the features of the layer that it adds to
+
+    def joined(self, following: "Branch") -> "Branch":
+        rows, outputs = slice(self.rows.start, following.rows.stop), slice(self.outputs.start, following.outputs.stop)
+        return Branch(self.hidden, rows, outputs)
 
 
 @dataclass(frozen=True)

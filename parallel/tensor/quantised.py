@@ -1,4 +1,4 @@
-"""Frozen matrices in 4 bits. bitsandbytes quantises each whole tensor, so that no layout changes its values."""
+"""Frozen matrices in 4 bits. bitsandbytes quantises each whole matrix, so that no layout changes its values."""
 
 import importlib
 import logging
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...errors import UserError
 from ..device import fused
-from ..shards import Parameter
+from ..shards import Parameter, Piece
 
-BLOCK = 64  # values of the flattened whole tensor that share a scale
+SOURCE_ELEMENTS = 2**25
+BLOCK = 64  # values of the flattened whole matrix that share a scale
 LEVELS = 16
 
 
@@ -29,6 +30,7 @@ class Quantisation:
 class QuantisedParameter(Parameter):
     """`data` has the codes, two to a byte with the first in the high half, and each row starts on a byte."""
 
+    unit_rows: int | None = None  # of each matrix, where a tensor is a stack of them
     scales: Tensor = field(init=False, repr=False)
     levels: Tensor = field(init=False, repr=False)  # what each code stands for, before scaling
     dtype: torch.dtype = field(init=False, repr=False)
@@ -44,6 +46,13 @@ class QuantisedParameter(Parameter):
         rows, columns = self.shape
         return rows * (-(-columns // 2) + columns // self.run * torch.float32.itemsize)
 
+    def sources(self) -> list[Piece]:
+        """What `load` must be given: whole tensors or, of a stack, a few whole matrices at a time."""
+        if self.unit_rows is None:
+            return list(dict.fromkeys(Piece.of(piece.name, piece.whole_shape) for piece in self.pieces))
+        unit = self.unit_rows * self.shape[1]
+        return self.pieces[0].bands(max(1, SOURCE_ELEMENTS // unit) * unit)
+
     def allocate(self, dtype: torch.dtype, device: torch.device) -> None:
         rows, columns = self.shape
         self.data = torch.empty(rows, -(-columns // 2), dtype=torch.uint8, device=device)
@@ -53,18 +62,24 @@ class QuantisedParameter(Parameter):
     def values(self) -> Tensor:
         return dequantise(self.data, self.scales, self.levels, self.run, self.dtype)
 
-    def load(self, name: str, whole: Tensor, quantisation: Quantisation) -> None:
-        """Keeps its pieces of that tensor."""
+    def load(self, source: Piece, value: Tensor, quantisation: Quantisation) -> None:
+        """Keeps its part of one of its `sources`."""
+        for matrix in source.bands((self.unit_rows or len(value)) * value.shape[1]):
+            self._load_matrix(matrix, value[matrix.slices_in(source)], quantisation)
+
+    def _load_matrix(self, matrix: Piece, whole: Tensor, quantisation: Quantisation) -> None:
         packed, scales, levels = _quantised(whole, quantisation)
         self.levels.copy_(levels)
         codes = _unpacked(packed)[: whole.numel()].view(whole.shape)
         for piece, rows in self.placed_pieces():
-            if piece.name == name:
-                even = F.pad(codes[piece.slices], (0, piece.shape[1] % 2))
-                self.data[rows] = even[:, ::2] << 4 | even[:, 1::2]
-                row_numbers = torch.arange(piece.rows.start, piece.rows.stop, device=whole.device)
+            if piece.name == matrix.name:
+                part = piece.overlap(matrix)
+                own, in_matrix = part.slices_in(piece)[0], part.slices_in(matrix)
+                even = F.pad(codes[in_matrix], (0, piece.shape[1] % 2))
+                self.data[rows][own] = even[:, ::2] << 4 | even[:, 1::2]
+                row_numbers = torch.arange(in_matrix[0].start, in_matrix[0].stop, device=whole.device)
                 run_starts = torch.arange(piece.box[1].start, piece.box[1].stop, self.run, device=whole.device)
-                self.scales[rows] = scales[(row_numbers[:, None] * whole.shape[1] + run_starts) // BLOCK]
+                self.scales[rows][own] = scales[(row_numbers[:, None] * whole.shape[1] + run_starts) // BLOCK]
 
 
 def check_bitsandbytes() -> None:

@@ -1,7 +1,6 @@
 """What the cost models start from: a workload on a cluster, with a layout and a plan's choices, as one rank has it."""
 
 import functools
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,7 +43,7 @@ class RankModel:
         self._frozen_layers = shard.frozen_layers
         self._one_of_each_kind = dict(zip(architecture.layer_kinds, shard.layers, strict=True)).values()
         self._quantised = [each for each in shard.parameters() if isinstance(each, QuantisedParameter)]
-        self.largest_quantised = max((math.prod(each.pieces[0].whole_shape) for each in self._quantised), default=0)
+        self.largest_quantised = max((each.sources()[0].size for each in self._quantised), default=0)
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
         self.tower = size_of(shard.tower.parameters() if shard.tower else [])
         self.tied = shard.output.head.weight is shard.embedding.weight

@@ -14,6 +14,7 @@ from .workload import Workload
 
 # Larger micro-batches take more memory, and are no faster.
 MOST_GPU_TOKENS = 16384
+MOST_GPU_TOKENS_FOR_EXPERTS = 65536  # each of them gets only a few
 MOST_CPU_TOKENS = 1024
 FEWEST_TOKENS = 64
 
@@ -29,7 +30,8 @@ def _micro_batch_sizes(workload: Workload, cluster: Cluster, layout: Layout) -> 
     """From the largest, each about two thirds of the last."""
     unit = workload.longest if workload.uniform else 1
     all_rows = -(-len(workload.step) // layout.dp) * workload.longest
-    most = max(1, min(MOST_GPU_TOKENS if cluster.on_gpu else MOST_CPU_TOKENS, all_rows) // unit)
+    on_gpu = MOST_GPU_TOKENS_FOR_EXPERTS if any(workload.architecture.experts_by_layer) else MOST_GPU_TOKENS
+    most = max(1, min(on_gpu if cluster.on_gpu else MOST_CPU_TOKENS, all_rows) // unit)
     fewest = max(FEWEST_TOKENS, workload.tokens / len(workload.step)) / unit
     yield most * unit
     ladder = sorted({factor << shift for factor in (1, 3) for shift in range(most.bit_length())}, reverse=True)

@@ -47,6 +47,7 @@ class Workload:
     optimizer: Optimizer = field(default_factory=AdamW)
     together: int = 1  # sequences in each of the step's rows
     head_forwards: int = 1
+    aux_loss_coefficient: float = 0.0
 
     @property
     def longest_sequence(self) -> int:

@@ -38,9 +38,10 @@ from support.engine import (
     shardline_trace,
     trace_rank,
     trace_rank_as_on_ampere,
+    trace_rank_on_dirty_memory,
 )
 from support.jobs import GOLDEN, change_config, job_arguments, logged, read_state, run_job, run_on_nodes, write_rows
-from support.plain import VOCABULARY, assert_same_training, load_model, plain_trace, save_model
+from support.plain import MODELS, VOCABULARY, assert_same_training, load_model, plain_trace, save_model, skew_routers
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,13 +49,16 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 WIDE = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": 4099, "head_dim": 128, "deviation": 0.03}
 WIDE_HYBRID = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "rms_norm_eps": 1e-6}
 WIDE_HYBRID |= {"linear_num_key_heads": 8, "linear_num_value_heads": 24}
+WIDE_EXPERTS = {"num_experts": 13, "num_experts_per_tok": 4, "moe_intermediate_size": 320}
 EQUAL_ROWS, MIXED_ROWS = [256] * 4, [256, 31, 190, 1, 77, 130]
 LONG_ROWS = {"mlp_chunk_tokens": 100, "offloaded_layers": 2, "buffer_size": 300_000}
 
 
-def wide_model(tmp_path, kind):
-    hybrid = kind == "qwen3_5"
-    model = load_model(save_model(tmp_path / "fp32", kind, **WIDE | (WIDE_HYBRID if hybrid else {})), torch.bfloat16)
+def wide_model(tmp_path, kind, **changes):
+    shape = WIDE | (WIDE_HYBRID if "full_attention_interval" in MODELS[kind] else {})
+    shape |= WIDE_EXPERTS if "num_experts" in MODELS[kind] else {}
+    shape |= {"shared_expert_intermediate_size": 384} if "shared_expert_intermediate_size" in MODELS[kind] else {}
+    model = load_model(save_model(tmp_path / "fp32", kind, **shape | changes), torch.bfloat16)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # some heads remember for many chunks, and others forget at once
             parameter.data.copy_(torch.linspace(-6, 2, len(parameter)))
@@ -78,8 +82,8 @@ def wide_baichuan(tmp_path):
 def check_gradient_error(folder, lengths, setup, load=load_model, **options):
     """Against fp32 transformers: each tensor's error is at most twice that of transformers in bf16."""
     steps = random_steps([lengths], WIDE["vocab_size"])
-    exact = plain_trace(folder, steps, "cuda", load=load).gradients[0]
-    theirs = relative_errors(plain_trace(folder, steps, "cuda", torch.bfloat16, load).gradients[0], exact)
+    exact = plain_trace(folder, steps, "cuda", load=load, aux=setup.aux).gradients[0]
+    theirs = relative_errors(plain_trace(folder, steps, "cuda", torch.bfloat16, load, setup.aux).gradients[0], exact)
     ours = relative_errors(shardline_trace(folder, steps, setup, **options).gradients[0], exact)
     ratios = {name: ours[name] / theirs[name] for name in exact}
     print(f"mean error {np.mean([*ours.values()]):.4f} against {np.mean([*theirs.values()]):.4f}", end="; ")
@@ -109,8 +113,42 @@ def test_gradient_error_of_the_tuned_path(tmp_path, kind, lengths, setup):
     check_gradient_error(wide_model(tmp_path, kind), lengths, setup)
 
 
-def test_gradient_error_with_the_kernels_chosen_for_ampere(tmp_path):
-    check_gradient_error(wide_model(tmp_path, "llama"), EQUAL_ROWS, tuned(), rank_function=trace_rank_as_on_ampere)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_gradient_error_with_the_kernels_chosen_for_ampere(tmp_path, kind):
+    check_gradient_error(wide_model(tmp_path, kind), EQUAL_ROWS, tuned(), rank_function=trace_rank_as_on_ampere)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "setup"),
+    [
+        pytest.param("qwen3_moe", {}, tuned(aux=0.1), id="aux"),
+        # Otherwise most of either error comes from tokens whose choice of experts the rounding tips.
+        pytest.param("qwen2_moe", {"num_experts_per_tok": 13}, tuned((2, 1, 1), recompute_layers=1), id="all-chosen"),
+        pytest.param("qwen3_next", {}, tuned((2, 2, 2), defer=True, aux=0.1), id="2x2x2"),
+        pytest.param("qwen3_5_moe", {}, tuned(recompute_layers=2, **LONG_ROWS), id="long-rows"),
+    ],
+)
+def test_gradient_error_of_experts_on_dirty_memory(tmp_path, kind, changes, setup):
+    folder, lengths = wide_model(tmp_path, kind, **changes), [1500, *MIXED_ROWS]
+    check_gradient_error(folder, lengths, setup, rank_function=trace_rank_on_dirty_memory)
+
+
+def test_gradient_error_with_idle_experts_and_a_rank_that_gets_every_token(tmp_path):
+    folder = skew_routers(wide_model(tmp_path, "qwen3_moe"))
+    check_gradient_error(folder, MIXED_ROWS, tuned((3, 1, 1)), rank_function=trace_rank_on_dirty_memory)
+
+
+@pytest.mark.parametrize("layout", [(1, 1, 1), (2, 1, 1)], ids=str)
+def test_gradient_error_of_lora_on_experts(tmp_path, layout):
+    model = wide_model(tmp_path, "qwen3_next")
+    targets = ["q_proj", "in_proj_qkvz", "in_proj_ba", "gate_proj", "up_proj", "down_proj", "shared_expert_gate"]
+    adapter = save_adapter(tmp_path / "adapter", model, 0.02, r=8, target_modules=targets)
+
+    def load(folder, dtype):
+        return with_adapter(adapter)(folder, dtype).to(dtype)
+
+    setup, lengths = tuned(layout, adapter=adapter), [1500, *MIXED_ROWS]
+    check_gradient_error(model, lengths, setup, load, rank_function=trace_rank_on_dirty_memory)
 
 
 def _trace_without_the_alibi_kernel(*arguments):
@@ -186,8 +224,9 @@ def test_lora_drops_the_same_values_as_on_the_cpu(tiny_model, tmp_path):
         ("qwen2-window", [31, 190, 77]),
         ("alibi", [31, 190, 77]),
         ("qwen3_5", [31, 190, 77]),
+        ("qwen2_moe", [31, 190, 77]),
     ],
-    ids=["equal", "mixed", "window", "alibi", "hybrid"],
+    ids=["equal", "mixed", "window", "alibi", "hybrid", "experts"],
 )
 def test_an_example_does_not_see_its_neighbours(tmp_path, kind, lengths):
     folder, family = (wide_baichuan(tmp_path), "baichuan2") if kind == "alibi" else (wide_model(tmp_path, kind), None)
@@ -259,11 +298,11 @@ def _train_and_count_builds(folder, steps, setup, cache):
     return builds
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "alibi", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["qwen3", "alibi", "qwen3_5", "qwen2_moe"])
 def test_later_steps_and_later_runs_build_nothing_and_wait_once(tmp_path, kind):
     folder, family = (wide_baichuan(tmp_path), "baichuan2") if kind == "alibi" else (wide_model(tmp_path, kind), None)
     steps = random_steps([EQUAL_ROWS, MIXED_ROWS, [1], [16], [33, 255, 7], [2]], WIDE["vocab_size"])
-    arguments = (folder, steps, tuned(family=family), tmp_path / "kernels")
+    arguments = (folder, steps, tuned(family=family, aux=0.1), tmp_path / "kernels")
     first, *later = (builds for _ in range(2) for builds in run_ranks(1, _train_and_count_builds, *arguments).values[0])
     assert first
     assert all(builds == first for builds in later)
@@ -292,7 +331,11 @@ def learnable_job(tmp_path_factory):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_eight_nccl_ranks_follow_one(learnable_job, tmp_path, precision):
+@pytest.mark.parametrize("kind", ["dense", "experts"])
+def test_eight_nccl_ranks_follow_one(learnable_job, tmp_path, kind, precision):
+    if kind == "experts":
+        model = wide_model(tmp_path, "qwen2_moe", num_hidden_layers=2, mlp_only_layers=[], head_dim=64)
+        learnable_job = learnable_job | {"model_name_or_path": model, "moe_aux_loss_coef": 0.01}
     for name, layout in (("one", (1, 1, 1)), ("eight", (2, 2, 2))):
         outcome = run_job(layout, output_dir=tmp_path / name, **learnable_job, **{precision: True})
         assert torch.cuda.get_device_name() in outcome.output

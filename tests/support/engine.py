@@ -68,6 +68,7 @@ class Setup:
     trained: frozenset | None = None  # the others are frozen
     quantisation: Quantisation | None = None
     vision_processor: VisionProcessor | None = None
+    aux: float = 0.0  # the weight of the experts' auxiliary loss
 
     @property
     def ranks(self):
@@ -84,6 +85,7 @@ class Trace:
     grad_norms: list = field(default_factory=list)
     gradients: list = field(default_factory=list)  # by step
     weights: dict | list = field(default_factory=list)  # at the end
+    metrics: list = field(default_factory=list)  # by step
 
 
 def random_steps(lengths_by_step, vocabulary_size, seed=0):
@@ -124,7 +126,8 @@ def build_engine(folder, setup, longest):
     adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else ADAM
     adam = ApexAdamW(**vars(adam)) if setup.apex else adam
     pixels = setup.vision_processor and PixelFeed(architecture.vision, world.device, setup.vision_processor)
-    engine = Engine(Workload(architecture, [], longest, tuning=tuning, optimizer=adam), plan, mesh, setup.dtype, pixels)
+    workload = Workload(architecture, [], longest, tuning=tuning, optimizer=adam, aux_loss_coefficient=setup.aux)
+    engine = Engine(workload, plan, mesh, setup.dtype, pixels)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), 0, world.control)
     if adapter:
         load_adapter(engine, adapter, world.control)
@@ -138,6 +141,7 @@ def trace_rank(folder, steps, setup):
         result = engine.compute_gradients(NextTokenLoss(examples, architecture.z_loss_weight), dropout_seed=(0, step))
         trace.losses.append(result.loss)
         trace.grad_norms.append(result.grad_norm)
+        trace.metrics.append(result.metrics)
         trace.gradients.append([(slab.piece, slab.grad.cpu() / result.loss_scale) for slab in engine.gradients.owned])
         engine.update(result, LEARNING_RATE, MAX_GRAD_NORM)
     trace.weights = [
@@ -232,7 +236,29 @@ def check_neighbours_are_unseen(folder, lengths, setup):
     assert [a == b for a, b in zip(one, two, strict=True)] == [False, True, False], (one, two)
 
 
+def soil_new_memory(set_attribute):
+    """Tensors that are made empty then hold NaN, or numbers that are no row's or expert's."""
+
+    def soiling(make):
+        def soiled(*arguments, **options):
+            tensor = make(*arguments, **options)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30 if tensor.itemsize > 2 else 1)
+
+        return soiled
+
+    for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty")):
+        set_attribute(owner, name, soiling(getattr(owner, name)))
+
+
+def trace_rank_on_dirty_memory(*arguments):
+    soil_new_memory(setattr)
+    return trace_rank(*arguments)
+
+
 def trace_rank_as_on_ampere(*arguments):
+    from shardline.gpu_kernels import grouped
+
+    grouped.WIDE = grouped.NARROW
     sdpa.gpu_generation = alibi.gpu_generation = lambda device: 8
     return trace_rank(*arguments)
 
@@ -242,7 +268,8 @@ def shardline_trace(folder, steps, setup, rank_function=trace_rank):
     ranks = run_ranks(setup.ranks, rank_function, folder, steps, setup, nodes=setup.nodes).values
     assert all((rank.losses, rank.grad_norms) == (ranks[0].losses, ranks[0].grad_norms) for rank in ranks)
     gradients = [_assembled(rank.gradients[step] for rank in ranks) for step in range(len(steps))]
-    return Trace(ranks[0].losses, ranks[0].grad_norms, gradients, _assembled(rank.weights for rank in ranks))
+    weights = _assembled(rank.weights for rank in ranks)
+    return Trace(ranks[0].losses, ranks[0].grad_norms, gradients, weights, ranks[0].metrics)
 
 
 def relative_errors(gradients, exact):

@@ -14,7 +14,7 @@ def shared_bytes_by_kernel():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from shardline.gpu_kernels import alibi, low_rank
+    from shardline.gpu_kernels import alibi, grouped, low_rank
     from shardline.models.layers.delta_rule import HeadSizes, Inputs, by_kernels
 
     card = SimpleNamespace(
@@ -48,6 +48,15 @@ def shared_bytes_by_kernel():
     rule = by_kernels(HeadSizes(1, 2, 128, 128), [1], wide.device)
     output, backward = rule(Inputs(wide[:, :512], torch.zeros(1, 2, 2).half(), thin[0, :2], thin[0, :2]))
     backward(output)
+
+    grouped.tiles_for, places = lambda *_: grouped.NARROW, torch.zeros(4, dtype=torch.int32)
+    groups, matrices = (
+        SimpleNamespace(offsets=places, tokens=places, tiles=places, usual_rows=1),
+        wide.new_zeros(1, 4096, 4096),
+    )
+    grouped.grouped_matmul(wide, matrices.mT, groups, True, 1.0, (thin, up[None].mT))
+    grouped.grouped_matmul(wide, matrices, groups, False, 1.0, (thin, down[None]))
+    grouped.add_grouped_products(matrices.float(), wide, wide, groups, (False, True), keep=True)
     return needs
 
 
@@ -57,6 +66,8 @@ def test_the_largest_tiles_fit_an_a10(monkeypatch):
     with multiprocessing.get_context("spawn").Pool(1) as process:
         needs = process.apply(shared_bytes_by_kernel)
     assert {"_narrow", "_widen", "_weight_gradients", "_forward", "_query_gradient", "_key_gradient"} <= set(needs)
-    assert {"_prepare", "_scan", "_scan_back", "_within", "_across"} <= set(needs)
+    assert {"_prepare", "_scan", "_scan_back", "_within", "_across", "_grouped_matmul", "_grouped_products"} <= set(
+        needs
+    )
     del needs["_back_to_controls"]  # it multiplies nothing
     assert 0 < min(needs.values()) <= max(needs.values()) <= A10_SHARED_BYTES, needs

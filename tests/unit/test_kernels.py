@@ -12,7 +12,8 @@ from shardline.parallel.tensor import low_rank
 
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import SLOPES, alibi_attention
-from support.engine import Setup, random_steps, shardline_trace, trace_rank
+from support.engine import Setup, random_steps, shardline_trace, soil_new_memory, trace_rank
+from support.kernels import DEVICE, HALF_DTYPES, ON_GPU, assert_rounded_once, every_dtype, exact, random
 from support.plain import VOCABULARY, assert_same_training, plain_trace
 
 pytest.importorskip("triton")
@@ -23,31 +24,13 @@ adamw, alibi, dequantise, dropout, loss, thin, norm, rotation, swiglu = (
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # the interpreter's numpy, on overflow
 
-ON_GPU = torch.cuda.device_count() > 0
-DEVICE = "cuda" if ON_GPU else "cpu"
-HALF_DTYPES = [torch.bfloat16, torch.float16] if ON_GPU else [torch.float16]
 TOKENS = 301 if ON_GPU else 5  # more than the programs that share a norm's gradient
 EPSILON = 0.01  # large enough to be missed
-every_dtype = pytest.mark.parametrize("dtype", [*HALF_DTYPES, torch.float32], ids=str)
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def random(dtype, *shape):
-    return torch.randn(*shape, device=DEVICE).to(dtype)
-
-
-def exact(*tensors):
-    return [tensor.double().requires_grad_() for tensor in tensors]
-
-
-def assert_rounded_once(ours, expected):
-    """To its own dtype, after arithmetic in fp32."""
-    limits = {"rtol": torch.finfo(ours.dtype).eps, "atol": 3e-6 * float(expected.detach().abs().max())}
-    torch.testing.assert_close(ours.double(), expected.detach(), **limits)
 
 
 @every_dtype
@@ -240,6 +223,7 @@ def assert_close_by_token(ours, expected):
 
 def _trace_with_kernels(*arguments):
     start_fusing()
+    soil_new_memory(setattr)
     return trace_rank(*arguments)
 
 
@@ -251,11 +235,14 @@ def _trace_with_kernels(*arguments):
         ("qwen2-tied", True, [[5, 4], [3, 2], [6]]),
         # After an update from so few tokens, transformers' gradients in fp32 are 1.5e-5 from its own in fp64.
         ("qwen3_5", False, [[5, 4, 3, 2]]),
+        ("qwen2_moe", False, [[5, 4], [2]]),
+        ("qwen3_moe", True, [[5, 4]]),
     ],
 )
 def test_training_through_the_kernels_is_exact_in_fp32(tiny_model, tmp_path, kind, lora, lengths):
     steps, folder = random_steps(lengths, VOCABULARY), tiny_model(kind)
-    adapter = save_adapter(tmp_path, folder) if lora else None
+    targets = {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]} if kind.endswith("moe") else {}
+    adapter = save_adapter(tmp_path, folder, **targets) if lora else None
     setup = Setup((2, 1, 1), 5, recompute_layers=1, cheap_layers=2, adapter=adapter, gpu=ON_GPU)
     plain = plain_trace(folder, steps, load=with_adapter(adapter)) if lora else plain_trace(folder, steps)
     assert_same_training(shardline_trace(folder, steps, setup, _trace_with_kernels), plain)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -21,7 +22,8 @@ from .replacing import Result, note_model
 
 def trained_adapter(engine: Engine, model: Model, inventory: Inventory, control: Control) -> dict[str, bytes]:
     """Its file of weights on rank 0, and nothing elsewhere."""
-    tensors = dict(engine.whole_masters(inventory.masters, control))
+    by_name = groupby(engine.whole_masters(inventory.masters, control), lambda band: band[0].name)
+    tensors = {name: torch.cat([value for _, value in bands]) for name, bands in by_name}
     if not (tensors and model.provenance):
         return {}
     copies = model.method.continued.copies if model.method.continued else {}
@@ -51,7 +53,7 @@ def export(
             deque(tensors, maxlen=0)  # the other ranks send here, and after a failure must still be heard out
 
 
-def _held_tensors(engine: Engine, inventory: Inventory, control: Control) -> Iterator[tuple[str, Tensor]]:
+def _held_tensors(engine: Engine, inventory: Inventory, control: Control) -> Iterator[tuple[Piece, Tensor]]:
     yield from engine.whole_tensors(inventory.saved.keys() - inventory.masters - inventory.carried, control)
     yield from engine.whole_masters(inventory.masters, control)
 
@@ -63,10 +65,10 @@ def _write_adapter(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _write_model(
-    folder: Path, model: Model, dtype: torch.dtype, inventory: Inventory, held: Iterator[tuple[str, Tensor]]
+    folder: Path, model: Model, dtype: torch.dtype, inventory: Inventory, held: Iterator[tuple[Piece, Tensor]]
 ) -> None:
     writer = HFWriter(folder, inventory.exported, with_dtype(model.companions, dtype))
-    for name, tensor in held:
-        writer.write(Piece.of(name, tuple(tensor.shape)), tensor)
+    for band, value in held:
+        writer.write(band, value)
     for band in inventory.spool.bands:
         writer.write(band, inventory.spool.read(band))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 import torch
+from pydantic import TypeAdapter
 
 from ...checkpoints_tools.weights import (
     SourceTensor,
@@ -91,6 +92,4 @@ def _others(weights: Weights, architecture: Architecture) -> list[str]:
 def _as_on_rank_0(tensors: Mapping[str, SourceTensor], control: Control) -> dict[str, SourceTensor]:
     """The nodes' copies of a model may differ in names, types and extra tensors."""
     shared = control.share({name: asdict(tensor) for name, tensor in tensors.items()})
-    return {
-        name: SourceTensor(tuple(each["shape"]), each["dtype"], tuple(each["names"])) for name, each in shared.items()
-    }
+    return TypeAdapter(dict[str, SourceTensor]).validate_python(shared)

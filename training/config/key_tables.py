@@ -20,13 +20,17 @@ IGNORED = {
     "weights are always saved as safetensors, whereas LLaMA-Factory may write .bin files": "save_safetensors",
     "they choose kernels or devices, which changes the result only by rounding": """
         flash_attn enable_liger_kernel torch_compile sequence_parallel bias_activation_fusion apply_rope_fusion
-        export_device""",
+        export_device masked_softmax_fusion cross_entropy_loss_fusion moe_grouped_gemm moe_token_dispatcher_type
+        moe_permute_fusion moe_router_fusion moe_router_dtype moe_shared_expert_overlap""",
+    "experts are spread over each TP group, whose size is the planner's choice unless `tensor_model_parallel_size` is "
+    "given alone": "expert_model_parallel_size",
     "they do not change the result": """
         overwrite_cache data_shared_file_system dataloader_pin_memory dataloader_prefetch_factor
         dataloader_persistent_workers ddp_find_unused_parameters ddp_backend local_rank gradient_checkpointing
         use_reentrant_gc use_unsloth_gc low_cpu_mem_usage include_num_input_tokens_seen
         include_effective_tokens_per_second remove_unused_columns eval_accumulation_steps use_kv_cache
-        print_param_status log_level log_on_each_node use_distributed_optimizer recompute_granularity""",
+        print_param_status log_level log_on_each_node use_distributed_optimizer recompute_granularity
+        recompute_method recompute_num_layers moe_layer_recompute overlap_param_gather overlap_grad_reduce""",
 }
 
 OFF = ("false", "0", "0.0", "no", "none")
@@ -40,6 +44,7 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
         use_dft_loss label_smoothing_factor neftune_noise_alpha freeze_language_model push_to_hub use_swanlab
         virtual_pipeline_model_parallel_size visual_inputs lora_bf16_mode train_mm_proj_only
         eval_on_each_dataset tool_format greater_is_better
+        moe_expert_capacity_factor moe_z_loss_coeff moe_input_jitter_eps moe_pad_expert_input_to_capacity
         export_legacy_format export_quantization_bit export_hub_model_id""".split(),  # noqa: SIM905
         OFF,
     ),
@@ -47,6 +52,7 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "metric_for_best_model": ("eval_loss", "loss"),
     "logging_strategy": ("steps",),
     "context_parallel_size": ("1",),
+    "expert_tensor_parallel_size": ("1",),
     "split": ("train",),
     "reserved_label_len": ("1",),
 }
@@ -68,6 +74,8 @@ OLD_NAMES = {
     "image_dir": "media_dir",
     "image_resolution": "image_max_pixels",
     "video_resolution": "video_max_pixels",
+    "moe_aux_loss_coeff": "moe_aux_loss_coef",
+    "router_aux_loss_coef": "moe_aux_loss_coef",
 }
 
 # Settings for which any of `OFF` is the same as no key.

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ...corpus.settings import HubKeys, Keys, Names, TemplateName, Text, Thinking
+from ...models.architecture import Architecture
 from ...models.config.vision import PROJECTOR, TOWER
 from ...parallel.tensor.quantised import Quantisation
 
@@ -66,7 +67,7 @@ class LoraKeys(Keys):
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """On the inputs of the adapter. It is off in `dpo` and in evaluation"""
     lora_target: Annotated[Names, Field(min_length=1)] = ("all",)
-    """Linear modules by name, such as `q_proj,v_proj`, or `all` but the head"""
+    """Linear modules by name, such as `q_proj,v_proj`, or `all` but the head. `experts` adds the [routed experts](experts.md#lora)"""
     additional_target: Names = ()
     """Modules that train whole and are saved with the adapter, such as `embed_tokens,lm_head`"""
     create_new_adapter: bool = False
@@ -121,6 +122,16 @@ class TowerKeys(Keys):
         return name.startswith(TOWER) and self.freeze_vision_tower
 
 
+class ExpertKeys(Keys):
+    """Experts"""
+
+    moe_aux_loss_coef: NonNegativeFloat | None = None
+    """The weight of the [auxiliary loss](experts.md#the-auxiliary-loss). Left out: as in the model's config"""
+
+    def aux_loss_coefficient(self, architecture: Architecture) -> float:
+        return architecture.aux_loss_coefficient if self.moe_aux_loss_coef is None else self.moe_aux_loss_coef
+
+
 class ReferenceKeys(Keys):
     """Reference model"""
 
@@ -138,7 +149,9 @@ class ReferenceKeys(Keys):
         return self
 
 
-class ModelSettings(ModelKeys, MethodKeys, LoraKeys, QuantisationKeys, FreezeKeys, TowerKeys, ReferenceKeys):
+class ModelSettings(
+    ModelKeys, MethodKeys, LoraKeys, QuantisationKeys, FreezeKeys, TowerKeys, ExpertKeys, ReferenceKeys
+):
     """Which weights are loaded, and what of them trains."""
 
 

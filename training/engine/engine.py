@@ -11,6 +11,7 @@ from torch import Tensor
 from ...checkpoints_tools.weights import Kind
 from ...corpus.batches.order import regroup
 from ...corpus.rows.example import Example
+from ...models.balance import LoadBalance
 from ...models.decoder import DecoderPass
 from ...models.media import Clip, end_to_end, share_of
 from ...models.micro_batch import MicroBatch
@@ -18,7 +19,7 @@ from ...models.shards import piece_holders, shard_model
 from ...models.vision.tower import Tower
 from ...optim.loss_scale import LossScale
 from ...optim.sharded import ShardedOptimizer
-from ...parallel.assembly import gather_whole
+from ...parallel.assembly import gather_bands
 from ...parallel.comm.control import Control, sum_over_world
 from ...parallel.data.buckets import cut_into_slabs
 from ...parallel.data.gradients import GradientSync
@@ -42,7 +43,7 @@ class StepResult:
     loss: float
     grad_norm: float  # before clipping
     loss_scale: float
-    metrics: Mapping[str, float]  # the others that the loss reports
+    metrics: Mapping[str, float]  # the others that the loss reports, and the experts' balance
 
     @property
     def finite(self) -> bool:
@@ -101,7 +102,8 @@ class Engine:
         """Every rank is given all of the step's examples, and finds its own, unless `micro_batches` names them."""
         stage, scale = self._mesh.coordinate.stage, self.loss_scale.value
         self.timeline.begin_step()
-        passes, sums = self._passes(loss, dropout_seed, micro_batches or self._own_micro_batches(loss))
+        balance = self._balance(loss.examples)
+        passes, sums = self._passes(loss, dropout_seed, micro_batches or self._own_micro_batches(loss), balance)
         self.timeline.switch_to(Activity.UPDATE)
         self.gradients.begin_step(len(passes))
         if stage < self._frozen_stages:
@@ -110,11 +112,15 @@ class Engine:
             self._executor.run(self._plan.schedule(len(passes))[stage], passes)
         self.gradients.finish_step()
         self.timeline.switch_to(Activity.UPDATE)
-        terms = torch.cat([self.gradients.squared_norm()[None], self._once(sums)])
+        terms = torch.cat([self.gradients.squared_norm()[None], self._once(sums), *([balance.sums] if balance else [])])
         self.timeline.switch_to(waiting_for_all(self._mesh.layout))
         squared_norm, total, *others = sum_over_world(terms)
         self.timeline.switch_to(Activity.UPDATE)
-        metrics = dict(zip(loss.metrics[1:], others, strict=True))
+        metrics = dict(zip(loss.metrics[1:], others, strict=False))
+        if balance:
+            of_balance = others[len(metrics) :]
+            metrics |= balance.metrics(of_balance)
+            total += balance.coefficient * of_balance[0]
         return StepResult(total, math.sqrt(squared_norm) / scale, scale, metrics)
 
     def foresee(self, examples: Sequence[Example], together: int) -> None:
@@ -160,8 +166,8 @@ class Engine:
         """Those that train, in the run's precision. Over all ranks, each element once."""
         return [Held("weights", slab.piece, slab.data) for slab in self.gradients.first_copies]
 
-    def whole_tensors(self, names: Container[str], control: Control) -> Iterator[tuple[str, Tensor]]:
-        """In the run's precision, on rank 0 and from its own replica."""
+    def whole_tensors(self, names: Container[str], control: Control) -> Iterator[tuple[Piece, Tensor]]:
+        """Band by band, in the run's precision, on rank 0 and from its own replica."""
         mesh = self._mesh
         held = {
             piece: parameter.data[rows]
@@ -170,12 +176,12 @@ class Engine:
             if piece.name in names
             and (self._holders[piece][0], mesh.layout.place_of(0)[1]) == (mesh.coordinate, mesh.replica)
         }
-        return gather_whole(held, self.parameters[0].data.dtype, control)
+        return gather_bands(held, self.parameters[0].data.dtype, control)
 
-    def whole_masters(self, names: Container[str], control: Control) -> Iterator[tuple[str, Tensor]]:
-        """Of tensors that train, in fp32 and on rank 0."""
+    def whole_masters(self, names: Container[str], control: Control) -> Iterator[tuple[Piece, Tensor]]:
+        """Of tensors that train, band by band, in fp32 and on rank 0."""
         held = {piece: value for _, piece, value in self.state(["weights"], each_once=True) if piece.name in names}
-        return gather_whole(held, torch.float32, control)
+        return gather_bands(held, torch.float32, control)
 
     def micro_batches(self, examples: Sequence[Example], together: int) -> list[list[list[int]]]:
         """For each replica, as indices into `examples`."""
@@ -197,11 +203,21 @@ class Engine:
         with self.timeline.interrupted_by(Activity.DATA):
             return self.pixels(clip)
 
+    def _balance(self, examples: Sequence[Example]) -> LoadBalance | None:
+        if not any(experts := self.workload.architecture.experts_by_layer):
+            return None
+        tokens, coefficient = sum(len(example.ids) for example in examples), self.workload.aux_loss_coefficient
+        return LoadBalance.of(experts, tokens, coefficient, self.loss_scale.value, self._mesh.device)
+
     def _passes(
-        self, loss: Loss, dropout_seed: Sequence[int], micro_batches: Sequence[Sequence[int]]
+        self,
+        loss: Loss,
+        dropout_seed: Sequence[int],
+        micro_batches: Sequence[Sequence[int]],
+        balance: LoadBalance | None = None,
     ) -> tuple[list[DecoderPass], Tensor]:
         plan, mesh, examples = self._plan, self._mesh, loss.examples
-        keeping = (plan.recomputed[mesh.coordinate.stage], plan.mlp_chunk_tokens, self._offload, self._tower)
+        keeping = (plan.recomputed[mesh.coordinate.stage], plan.mlp_chunk_tokens, self._offload, self._tower, balance)
         sums = torch.zeros(len(loss.metrics), dtype=torch.float64, device=mesh.device)
         if self.pixels:
             self.pixels.expect(self._own_clips(examples, micro_batches))

@@ -15,7 +15,6 @@ from ...models.architecture import Architecture
 from ...models.random_weights import random_piece
 from ...models.tuning import initial_piece, is_lora
 from ...parallel.comm.control import Control
-from ...parallel.shards import Piece
 from ...parallel.tensor.quantised import Quantisation, QuantisedParameter
 from .engine import Engine, Held
 
@@ -81,12 +80,12 @@ def load_base(engine: Engine, base: Base, seed: int, control: Control, rounding:
 def _load_quantised(
     parameters: Sequence[QuantisedParameter], quantisation: Quantisation, fill: Fill, control: Control
 ) -> None:
-    """One whole tensor at a time."""
-    wanted = {Piece.of(piece.name, piece.whole_shape): each for each in parameters for piece in each.pieces}
+    """One whole tensor at a time, or a few experts."""
+    wanted = {source: parameter for parameter in parameters for source in parameter.sources()}
     for piece, parameter in _in_turns(wanted.items(), fill, control):
         whole = parameter.data.new_empty(piece.shape, dtype=parameter.dtype)
-        fill([Held("weights", band, whole[band.slices]) for band in in_bands([piece])])
-        parameter.load(piece.name, whole, quantisation)
+        fill([Held("weights", band, whole[band.slices_in(piece)]) for band in in_bands([piece])])
+        parameter.load(piece, whole, quantisation)
         del whole
 
 

@@ -10,6 +10,7 @@ from ...checkpoints_tools.hf_folder import locate_adapter
 from ...errors import UserError
 from ...models import module_names
 from ...models.architecture import Architecture
+from ...models.config.families import EXPERTS_GATE_UP
 from ...models.config.vision import TOWER, tower_shapes
 from ...models.shards import tensor_shapes
 from ...models.tuning import FULL, Tuning
@@ -61,13 +62,19 @@ def _lora(settings: ModelSettings, architecture: Architecture) -> Method:
         _check_quantised_are_frozen(architecture, tuning)
     config = {**config, "base_model_name_or_path": settings.model_name_or_path, "inference_mode": True}
     # Whole paths, as the tower and the decoder share names, and a continued adapter's may be spelled otherwise.
-    if tuning.lora and (architecture.vision or architecture.names.aliases):
-        config["target_modules"] = sorted(map(architecture.names.in_transformers, tuning.lora.modules))
+    # With experts, PEFT would take an MLP's names for theirs.
+    if tuning.lora and (architecture.vision or architecture.names.aliases or any(architecture.experts_by_layer)):
+        paths = sorted(map(architecture.names.in_transformers, tuning.lora.modules))
+        config["target_modules"] = list(filterfalse(module_names.is_stack, paths))
+        if stacks := list(filter(module_names.is_stack, paths)):
+            config["target_parameters"] = stacks
     return Method(tuning, merged, continued, adapter_config=config)
 
 
 def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> None:
-    matrices = (f"{module}.weight" for module in module_names.projections(architecture) if not module.startswith(TOWER))
+    matrices = (
+        module_names.weight_of(path) for path in module_names.projections(architecture) if not path.startswith(TOWER)
+    )
     if name := next(filter(tuning.trains, matrices), None):
         raise UserError(
             f"{name} would train whole, but `quantization_bit` keeps it in 4 bits. Remove that key, or take the "
@@ -77,13 +84,13 @@ def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> N
 
 def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
     whole = module_names.additional_tensors(architecture, settings.additional_target)
-    targeted = module_names.lora_modules(architecture, settings.lora_target, settings.freezes)
+    targeted = _targeted(settings, architecture)
     if not targeted:
         raise UserError(
             "`lora_target` names only frozen modules. Set `freeze_vision_tower` or `freeze_multi_modal_projector` "
             "to false."
         )
-    if not (modules := [path for path in targeted if f"{path}.weight" not in whole]):
+    if not (modules := [path for path in targeted if module_names.weight_of(path) not in whole]):
         raise UserError("`additional_target` covers all of `lora_target`, which leaves no LoRA. Change one of them.")
     alpha = settings.lora_alpha or 2 * settings.lora_rank
     config = AdapterConfig(
@@ -92,10 +99,25 @@ def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[T
         lora_dropout=settings.lora_dropout,
         use_rslora=settings.use_rslora,
     )
-    every_module = settings.lora_target == ("all",)
+    if any(path.endswith(EXPERTS_GATE_UP) for path in modules):
+        config = config.with_doubled_gate_up()
+    every_module = "all" in settings.lora_target
     targets = [path.rpartition(".")[2] for path in modules] if every_module else settings.lora_target
     tuning = lora_tuning(architecture, config.lora(modules), whole)
     return tuning, new_config(config, targets, module_names.unambiguous_names(architecture, settings.additional_target))
+
+
+def _targeted(settings: ModelSettings, architecture: Architecture) -> list[str]:
+    """PEFT could not load an adapter that has both dropout and routed experts. So `all` then leaves those out."""
+    targeted = module_names.lora_modules(architecture, settings.lora_target, settings.freezes)
+    if not settings.lora_dropout or not any(map(module_names.is_stack, targeted)):
+        return targeted
+    if settings.lora_target != ("all",):
+        raise UserError(
+            "`lora_target` reaches the routed experts, for which PEFT has no dropout. Set `lora_dropout: 0`, or name "
+            "only other modules."
+        )
+    return list(filterfalse(module_names.is_stack, targeted))
 
 
 def _full(settings: TowerKeys, architecture: Architecture) -> Tuning:

@@ -25,6 +25,7 @@ from .trackers import Trackers
 # An entry of `log_history` is a line of the log without these, and with two keys under other names.
 _ONLY_IN_LINES = ("total_steps", "percentage", "elapsed_time", "remaining_time", "total_tokens", "accuracy")
 _NAMES_IN_HISTORY = {"current_steps": "step", "lr": "learning_rate"}
+_IN_STATUS = {"aux_loss": "aux loss", "expert_imbalance": "expert imbalance"}
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,9 @@ class Report:
         return (
             f"{self.step}/{self.total_steps}  loss {result.loss:.4f}  grad norm {result.grad_norm:.3g}  "
             f"{record.tokens / record.seconds:,.0f} tokens/s"
+            + "".join(
+                f"  {label} {result.metrics[name]:.3g}" for name, label in _IN_STATUS.items() if name in result.metrics
+            )
             + ("" if mfu is None else f"  MFU {mfu:.1%}")
             + f"  {self._time_left()} left"
             + ("" if result.finite else f"  SKIPPED: not finite at loss scale {result.loss_scale:g}")

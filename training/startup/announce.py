@@ -10,12 +10,12 @@ from ...corpus.prepare import Corpus
 from ...corpus.settings import MediaKeys
 from ...models.architecture import lost_theta
 from ...models.config.vision import PROJECTOR, TOWER
-from ...models.shards import parameter_count, trained_shapes
+from ...models.shards import parameter_count, stacked_tensors, trained_shapes
 from ...planner.cost.routes import routes_of
 from ...planner.spec.plan import Plan
 from ...runtime.launch_environment import number
 from ...runtime.world import World
-from ..config.method_keys import ModelSettings, TowerKeys
+from ..config.method_keys import ExpertKeys, ModelSettings, TowerKeys
 from ..config.settings import Settings
 from ..inputs.model import Model
 from .inputs import Data, Sources
@@ -43,6 +43,7 @@ def describe_job(settings: Settings, sources: Sources, data: Data, ranks: int) -
     lines = [
         f"Model: {settings.model_name_or_path}, {parameter_count(model.architecture):,} parameters{origin}",
         *_describe_method(model),
+        *_describe_experts(settings, model),
         *_describe_tower(settings, model, corpus),
         *corpus.notices,
         f"Data: {corpus.train.account()}",
@@ -96,6 +97,23 @@ def _describe_method(model: Model) -> list[str]:
         lines.append(f"The layers' matrices are quantised to {method.tuning.quantisation.kind.upper()} as they load.")
     if method.tuning.unties:
         lines.append("As in PEFT, the embedding and the head are no longer tied.")
+    return lines
+
+
+def _describe_experts(settings: ExpertKeys, model: Model) -> list[str]:
+    architecture, tuning = model.architecture, model.method.tuning
+    if not (stacks := stacked_tensors(architecture)):
+        return ["Ignoring moe_aux_loss_coef: the model has no experts."] if settings.moe_aux_loss_coef else []
+    coefficient = settings.aux_loss_coefficient(architecture)
+    loss = f"The auxiliary loss has weight {coefficient:g}." if coefficient else "There is no auxiliary loss."
+    lines = [f"Experts: {max(stacks.values())} in each of {len(stacks) // 2} layers. {loss}"]
+    if tuning.lora and tuning.lora.modules & stacks.keys():
+        lines.append("The routed experts train: each has LoRA of its own.")
+    elif tuning.lora and any(map(tuning.trains, stacks)):
+        lines.append("The routed experts train whole.")
+    elif tuning.lora:
+        remedy = "`lora_target: all,experts`" + " and `lora_dropout: 0`" * bool(tuning.lora.dropout)
+        lines.append(f"The routed experts do not train. A new adapter with {remedy} would reach them.")
     return lines
 
 

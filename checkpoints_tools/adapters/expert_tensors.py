@@ -1,0 +1,60 @@
+"""How PEFT names and shapes what an adapter has for routed experts, whose stacks it reaches by `target_parameters`.
+
+It wraps the experts' module once for each stack, and gate and up first. A has the experts' rows below each other, as
+here. B is `[out, rank x experts]`, with the experts in turns.
+"""
+
+import re
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ...models.architecture import Architecture
+from ...models.config.families import EXPERTS, EXPERTS_DOWN, EXPERTS_GATE_UP
+from ...models.shards import stacked_tensors, tensor_shapes
+from ...models.tuning import DOWN, UP
+
+WRAPPED = ".base_layer"
+GATE_UP_PATTERN = r".*\.gate_up_proj"  # as PEFT writes it in `rank_pattern` and `alpha_pattern`
+
+
+def means_gate_up(pattern: str) -> bool:
+    """Without running it."""
+    return re.fullmatch(r"(\.\*)?(\\?\.)?((mlp\\?\.)?experts\\?\.)?gate_up_proj", pattern) is not None
+
+
+def own_names(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture) -> dict[str, str]:
+    """For those of a file's tensors that have another here. The shapes tell which stack a pair adapts."""
+    stacks, names = stacked_tensors(architecture), {}
+    whole = tensor_shapes(architecture) if stacks else {}
+    for gate_up in (name for name in stacks if name.endswith(EXPERTS_GATE_UP)):
+        prefix, sides = gate_up.removesuffix(EXPERTS_GATE_UP), (whole[gate_up][0] // stacks[gate_up], whole[gate_up][1])
+        for wrapper in (prefix + EXPERTS + WRAPPED, prefix + EXPERTS):
+            found = (*shapes.get(wrapper + UP, ())[:1], *shapes.get(wrapper + DOWN, ())[1:])
+            stack = gate_up if found == sides or wrapper.endswith(WRAPPED) else prefix + EXPERTS_DOWN
+            names |= {wrapper + factor: stack + factor for factor in (DOWN, UP)}
+    return names
+
+
+def by_expert(name: str, stored: Tensor, stacks: Mapping[str, int]) -> Tensor:
+    """A view of a file's tensor as `[experts, rows, columns]`, if it belongs to a stack and can be one."""
+    if stored.ndim == 2 and (experts := stacks.get(name.removesuffix(DOWN).removesuffix(UP))):
+        if name.endswith(UP) and stored.shape[1] % experts == 0:
+            return stored.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        if name.endswith(DOWN) and len(stored) % experts == 0:
+            return stored.unflatten(0, (experts, -1))
+    return stored
+
+
+def as_in_peft(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
+    result = dict(tensors)
+    for stack, experts in stacked_tensors(architecture).items():
+        if stack in tensors:  # it trains whole
+            result[stack] = tensors[stack].unflatten(0, (experts, -1))
+        if stack + UP in tensors:
+            wrapper = stack.rpartition(".")[0]
+            is_wrapped = stack.endswith(EXPERTS_GATE_UP) and f"{wrapper}.down_proj{UP}" in tensors
+            wrapper += WRAPPED * is_wrapped
+            result[wrapper + DOWN] = result.pop(stack + DOWN)
+            result[wrapper + UP] = result.pop(stack + UP).unflatten(0, (experts, -1)).permute(1, 2, 0).flatten(1)
+    return result

@@ -80,8 +80,12 @@ def deepspeed_engine(job: Job, model: nn.Module, own_rows: int, zero: dict[str, 
 
 
 def zero3(job: Job) -> Step:
-    ranks = dist.get_world_size()
-    engine = deepspeed_engine(job, make_model(job), job.rows_per_step // ranks, {"stage": 3, **job.zero3_settings})
+    from deepspeed.utils import set_z3_leaf_modules
+
+    ranks, model = dist.get_world_size(), make_model(job)
+    if job.experts:  # as LLaMA-Factory does: ranks may choose different experts, but must gather the same
+        set_z3_leaf_modules(model, ["Qwen3MoeSparseMoeBlock"])
+    engine = deepspeed_engine(job, model, job.rows_per_step // ranks, {"stage": 3, **job.zero3_settings})
 
     def step(rows: Tensor) -> None:
         for ids in rows.chunk(ranks)[dist.get_rank()].split(engine.train_micro_batch_size_per_gpu()):

@@ -44,6 +44,10 @@ class Job:
     def steps(self) -> int:
         return self.warm_up_steps + self.timed_steps
 
+    @property
+    def experts(self) -> int:
+        return int(self.config.get("num_experts", 0))
+
     def tokens(self) -> NDArray[np.int64]:
         """By step, row and position. Every contender gets the same."""
         shape = (self.steps, self.rows_per_step, self.row_tokens)
@@ -51,4 +55,6 @@ class Job:
 
     def __str__(self) -> str:
         shape = f"{self.config['num_hidden_layers']} layers of width {self.config['hidden_size']:,}"
+        if self.experts:
+            shape += f" with {self.experts} experts"
         return f"{shape}, {self.dtype}, {self.rows_per_step} rows of {self.row_tokens:,} tokens a step"

@@ -73,13 +73,15 @@ def save_model(folder, kind, deviation=0.1, **changes):
 
 
 def skew_routers(folder):
-    """Every token gets one large channel, for which the routers favour the first four experts."""
+    """Every token gets one channel that no layer changes, for which the routers shun all but the first four experts."""
     model = load_model(folder, "auto")
     with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 10
+        model.get_input_embeddings().weight[:, 0] = 0.3
         for name, parameter in model.named_parameters():
             if name.endswith("mlp.gate.weight"):
-                parameter[:, 0] = torch.where(torch.arange(len(parameter)) < 4, 0.0, -2.0)
+                parameter[:, 0] = torch.where(torch.arange(len(parameter)) < 4, 0.0, -300.0)
+            elif re.search(r"(o|out|down)_proj", name):
+                parameter[..., 0, :] = 0
     model.save_pretrained(folder)
     return folder
 

@@ -1,7 +1,6 @@
 """From the module names that users write to the model's modules and tensors."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import chain
 
 from ..errors import UserError
 from .architecture import Architecture
@@ -16,9 +15,8 @@ def projections(architecture: Architecture) -> list[str]:
     shard = fullest_shard(architecture, 1, FULL)
     tower = tower_shapes(architecture.vision) if architecture.vision else {}
     in_tower = (name for name, shape in tower.items() if is_linear(name, shape))
-    blocks = (block.tensors for layer in shard.layers for block in layer)
-    weights = (linear.weight for block in blocks for linear in chain(block.linears, block.stacks))
-    in_layers = (piece.name for weight in weights for piece in weight.pieces)
+    linears = (linear for layer in shard.layers for block in layer for linear in block.tensors.projections)
+    in_layers = (piece.name for linear in linears for piece in linear.weight.pieces)
     return list(dict.fromkeys(map(_module_of, [*in_tower, *in_layers])))
 
 

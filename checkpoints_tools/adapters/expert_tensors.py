@@ -7,6 +7,7 @@ here. B is `[out, rank x experts]`, with the experts in turns.
 import re
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from ...models.architecture import Architecture
@@ -25,7 +26,7 @@ def means_gate_up(pattern: str) -> bool:
 
 def own_names(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture) -> dict[str, str]:
     """For those of a file's tensors that have another here. The shapes tell which stack a pair adapts."""
-    stacks, names = stacked_tensors(architecture), {}
+    stacks, names = stacked_tensors(architecture), dict[str, str]()
     whole = tensor_shapes(architecture) if stacks else {}
     for gate_up in (name for name in stacks if name.endswith(EXPERTS_GATE_UP)):
         prefix, sides = gate_up.removesuffix(EXPERTS_GATE_UP), (whole[gate_up][0] // stacks[gate_up], whole[gate_up][1])
@@ -40,9 +41,9 @@ def by_expert(name: str, stored: Tensor, stacks: Mapping[str, int]) -> Tensor:
     """A view of a file's tensor as `[experts, rows, columns]`, if it belongs to a stack and can be one."""
     if stored.ndim == 2 and (experts := stacks.get(name.removesuffix(DOWN).removesuffix(UP))):
         if name.endswith(UP) and stored.shape[1] % experts == 0:
-            return stored.unflatten(1, (-1, experts)).permute(2, 0, 1)
+            return torch.unflatten(stored, 1, (-1, experts)).permute(2, 0, 1)
         if name.endswith(DOWN) and len(stored) % experts == 0:
-            return stored.unflatten(0, (experts, -1))
+            return torch.unflatten(stored, 0, (experts, -1))
     return stored
 
 

@@ -35,6 +35,10 @@ class BlockTensors:
     linears: list[Linear] = field(default_factory=list)
     stacks: list[GroupedLinear] = field(default_factory=list)
 
+    @property
+    def projections(self) -> list[Linear | GroupedLinear]:
+        return [*self.linears, *self.stacks]
+
     def plain(self, name: str, shape: tuple[int, ...], *rows: range) -> Parameter:
         """A tensor that is no linear layer's or norm's. This rank holds these runs of its rows, or all."""
         pieces = (self._piece(name, shape, own) for own in rows or [range(shape[0])])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..device import add_matmul, fused
@@ -75,7 +76,7 @@ class GroupedLinear:
             matrix.on_gradient(matrix)
 
     def _matrices(self, stack: Parameter) -> Tensor:
-        return stack.values().unflatten(0, (self.experts, -1))
+        return torch.unflatten(stack.values(), 0, (self.experts, -1))
 
 
 @fused("grouped")
@@ -102,7 +103,7 @@ def grouped_matmul(
 def add_grouped_products(
     total: Tensor, left: Tensor, right: Tensor, dispatch: Dispatch, by_token: tuple[bool, bool], keep: bool
 ) -> None:
-    """`total[expert] += left.T @ right` over its rows. Without `keep`, `total` is not read, and an idle one gets zeros."""
+    """`total[expert] += left.T @ right` over its rows. Without `keep` it is not read, so an idle one gets zeros."""
     for own, rows in zip(total, _rows_by_expert(dispatch), strict=True):
         if rows.stop > rows.start:
             add_matmul(own, _take(left, rows, dispatch, by_token[0]).T, _take(right, rows, dispatch, by_token[1]), keep)

@@ -104,7 +104,8 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
     uneven_on_hopper = device.generation >= 9 and not (workload.uniform and workload.architecture.rope)
     attention_flops = device.flops * (UNEVEN_HOPPER_ATTENTION_SHARE if uneven_on_hopper else ATTENTION_SHARE)
     busy = (
-        _matmul_seconds(device, work.weights, tokens.length, bytes_per_weight, work.unused)
+        _matmul_seconds(device, work.weights, tokens.length, bytes_per_weight)
+        + work.unused * bytes_per_weight / device.bandwidth  # an expert's few rows hide little of that
         + work.attention * tokens.squares / attention_flops
         + work.scanned * tokens.squares / max(1, tokens.length) * SCAN_STEP_SECONDS  # examples go side by side
         + _moving_seconds(candidate, device, work.moved * tokens.length + DEQUANTISING_VALUES * work.dequantised)
@@ -138,10 +139,9 @@ def _head_seconds(candidate: Candidate, device: Device) -> float:
     return seconds + _moving_seconds(candidate, device, LOGIT_PASSES * logits)
 
 
-def _matmul_seconds(device: Device, weights: float, tokens: float, bytes_per_weight: int, unused: float = 0) -> float:
+def _matmul_seconds(device: Device, weights: float, tokens: float, bytes_per_weight: int) -> float:
     """Bound by arithmetic with many tokens, and by fetching the weights with few."""
-    fetching = (weights + unused) * bytes_per_weight / device.bandwidth
-    return math.hypot(2 * weights * tokens / (LAYER_MATMUL_SHARE * device.flops), fetching)
+    return weights * math.hypot(2 * tokens / (LAYER_MATMUL_SHARE * device.flops), bytes_per_weight / device.bandwidth)
 
 
 def _moving_seconds(candidate: Candidate, device: Device, values: float) -> float:

@@ -36,11 +36,17 @@ def check_constraints(architecture: Architecture, ranks: int, constraints: PlanC
 
 
 def layouts(architecture: Architecture, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Layout]:
-    """A TP group is consecutive ranks of a node, as far as it can be. Either stages or replicas then cross nodes."""
+    """A TP group is consecutive ranks of a node, as far as it can be. Either stages or replicas then cross nodes.
+
+    Experts are spread over that group, so with them it leaves a node only if the job demands it.
+    """
     ranks = len(cluster.node_of_rank)
     by_node = sorted(range(ranks), key=lambda rank: cluster.node_of_rank[rank])
     for tp in _sizes(ranks, architecture.max_tensor_ranks, constraints.tp):
         groups = [by_node[start : start + tp] for start in range(0, ranks, tp)]
+        crosses = any(cluster.node_of_rank[group[0]] != cluster.node_of_rank[group[-1]] for group in groups)
+        if crosses and any(architecture.experts_by_layer) and not constraints.tp:
+            continue
         for pp in _sizes(ranks // tp, architecture.layers, constraints.pp):
             orders = [by_node]
             if len(cluster.node_sizes) > 1:

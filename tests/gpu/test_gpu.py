@@ -174,9 +174,11 @@ def test_gradient_error_of_lora(tmp_path, kind, layout):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="needs bitsandbytes")
-def test_qlora_is_that_of_peft_with_bitsandbytes(tmp_path):
-    model, nf4 = wide_model(tmp_path, "llama"), Quantisation()
-    adapter = save_adapter(tmp_path / "adapter", model, 0.02, r=8)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_qlora_is_that_of_peft_with_bitsandbytes(tmp_path, kind):
+    model, nf4 = wide_model(tmp_path, kind), Quantisation()
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    adapter = save_adapter(tmp_path / "adapter", model, 0.02, r=8, target_modules=targets)
     load, steps = quantised_with_adapter(adapter, nf4, "cuda"), random_steps([MIXED_ROWS] * 3, WIDE["vocab_size"])
     setup = tuned((2, 2, 1), adapter=adapter, quantisation=nf4, recompute_layers=2, **LONG_ROWS)
     ours = shardline_trace(model, steps, replace(setup, dtype=torch.float32))

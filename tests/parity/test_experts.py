@@ -4,10 +4,11 @@ import functools
 from dataclasses import replace
 
 import pytest
-import torch
 
-from support.adapters import save_adapter, with_adapter
-from support.engine import Setup, random_steps, shardline_trace, trace_rank_on_dirty_memory
+from shardline.parallel.tensor import quantised
+
+from support.adapters import quantised_with_adapter, save_adapter, with_adapter
+from support.engine import Setup, random_steps, shardline_trace, trace_rank, trace_rank_on_dirty_memory
 from support.plain import VOCABULARY, assert_same_training, plain_trace, save_model, skew_routers
 
 KINDS = ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe")
@@ -129,3 +130,16 @@ def test_lora(models, tmp_path, kind, setup, config):
     ours = shardline_trace(models(kind), STEPS[:2], replace(setup, adapter=adapter))
     theirs = plain_trace(models(kind), STEPS[:2], load=with_adapter(adapter))
     assert_same_training(ours, theirs)
+
+
+def quantising_a_few_at_a_time(*arguments):
+    quantised.SOURCE_ELEMENTS = 3000
+    return trace_rank(*arguments)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("qwen3_moe", (3, 1, 1)), ("qwen3_next", (2, 2, 1))], ids=str)
+def test_qlora(models, tmp_path, kind, layout):
+    adapter, nf4 = save_adapter(tmp_path, models(kind), target_modules=LINEAR + MLP), quantised.Quantisation()
+    setup = Setup(layout, adapter=adapter, quantisation=nf4, recompute_layers=1)
+    ours = shardline_trace(models(kind), STEPS[:2], setup, quantising_a_few_at_a_time)
+    assert_same_training(ours, plain_trace(models(kind), STEPS[:2], load=quantised_with_adapter(adapter, nf4)))

@@ -60,10 +60,9 @@ def ours(model, data, setup, training="frozen", rank_function=trace_rank, **othe
     return shardline_trace(model, steps, setup, rank_function)
 
 
-def theirs(model, data, load):
-    return plain_trace(
-        model, [[inputs_of(ROWS[index], data.parent, model) for index in step] for step in STEPS], load=load
-    )
+def theirs(model, data, load, aux=0.0):
+    steps = [[inputs_of(ROWS[index], data.parent, model) for index in step] for step in STEPS]
+    return plain_trace(model, steps, load=load, aux=aux)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +84,14 @@ def test_loss_and_gradients_are_transformers(vision_model, data_for, generation,
     pairs = zip(trace.gradients, plain.gradients, strict=True)
     worst = max((own[name] - other[name]).abs().max() for own, other in pairs for name in own)
     print(f"\nloss {np.abs(np.subtract(trace.losses, plain.losses)).max():.1e}, gradients {worst:.1e}")
+
+
+@pytest.mark.parametrize("setup", [ONE, EIGHT], ids=str)
+@pytest.mark.parametrize("generation", NEWER)
+def test_with_experts(data_for, tmp_path, generation, setup):
+    model = save_vision_model(tmp_path, generation, experts=True, shared_expert_intermediate_size=26)
+    trace = ours(model, data_for(generation), replace(setup, aux=0.5), "all")
+    assert_same_training(trace, theirs(model, data_for(generation), load_vision_model, aux=0.5))
 
 
 @pytest.mark.parametrize(

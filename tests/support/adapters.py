@@ -27,6 +27,18 @@ def save_adapter(folder, model, deviation=0.1, load=load_model, **config):
     return folder
 
 
+def quantise_experts(model, quantisation):
+    """transformers leaves them whole. They get what bitsandbytes makes of each one's three matrices."""
+    from bitsandbytes import functional
+
+    options = {"blocksize": 64, "compress_statistics": quantisation.double, "quant_type": quantisation.kind}
+    for name, stack in model.named_parameters():
+        for expert in stack.data if ".experts." in name else ():
+            for matrix in expert.chunk(2 if name.endswith("gate_up_proj") else 1):
+                matrix.copy_(functional.dequantize_4bit(*functional.quantize_4bit(matrix, **options)).view_as(matrix))
+    return model
+
+
 def load_quantised(folder, quantisation, dtype=torch.float32, device="cpu"):
     config = BitsAndBytesConfig(
         load_in_4bit=True,
@@ -34,7 +46,8 @@ def load_quantised(folder, quantisation, dtype=torch.float32, device="cpu"):
         bnb_4bit_quant_type=quantisation.kind,
         bnb_4bit_use_double_quant=quantisation.double,
     )
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=config, device_map=device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=config, device_map=device)
+    return quantise_experts(model, quantisation)
 
 
 def quantised_with_adapter(adapter, quantisation, device="cpu"):

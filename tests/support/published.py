@@ -1,4 +1,4 @@
-"""Tiny models of Qwen3.5, Qwen3.6 and Qwen3-VL, in files like their publisher's.
+"""Tiny models of Qwen3.5, Qwen3.6, Qwen3-VL and the mixtures of experts, in files like their publisher's.
 
 `save_pretrained` would drop `mtp.*`, give all tensors one type, and respell the config.
 """
@@ -9,6 +9,10 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from .corpus import QWEN
 
@@ -18,6 +22,15 @@ class Release(NamedTuple):
     tied: bool = False
     in_float32: tuple = ("A_log", "linear_attn.norm.weight")
     text_prefix: str = "model.language_model."
+    experts: tuple = ()  # their layout in the decoder, and in the draft layer
+
+    @property
+    def has_tower(self):
+        return self.model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+
+    @property
+    def is_hybrid(self):
+        return self.model_type.startswith(("qwen3_5", "qwen3_next"))
 
 
 RELEASES = {
@@ -28,6 +41,13 @@ RELEASES = {
     "qwen3_5_text-nested": Release("qwen3_5_text", tied=True),
     "qwen3_vl": Release("qwen3_vl"),
     "qwen3_vl-tied": Release("qwen3_vl", tied=True),
+    "qwen2_moe": Release("qwen2_moe", text_prefix="model.", experts=("separate",)),
+    "qwen3_moe": Release("qwen3_moe", text_prefix="model.", experts=("separate",)),
+    "qwen3_next": Release("qwen3_next", in_float32=(), text_prefix="model.", experts=("separate", "separate")),
+    "qwen3_5_moe": Release("qwen3_5_moe", experts=("fused", "separate")),
+    "qwen3_5_moe-separate": Release("qwen3_5_moe", experts=("separate", "fused")),
+    "qwen3_5_moe_text": Release("qwen3_5_moe_text", experts=("fused", "fused")),
+    "qwen3_vl_moe": Release("qwen3_vl_moe", experts=("transposed",)),
 }
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json")
 MEDIA_TOKENS = {
@@ -43,7 +63,7 @@ _DECODER = {
     **{"eos_token_id": 637, "dtype": "bfloat16", "max_position_embeddings": 262144},
 }
 _HYBRID = {
-    **{"model_type": "qwen3_5_text", "layer_types": ["linear_attention"] * 3 + ["full_attention"]},
+    **{"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
     **{"full_attention_interval": 4, "attn_output_gate": True, "mlp_only_layers": [], "mamba_ssm_dtype": "float32"},
     **{"linear_num_key_heads": 5, "linear_num_value_heads": 10, "linear_conv_kernel_dim": 4},
     **{"linear_key_head_dim": 8, "linear_value_head_dim": 6},
@@ -55,9 +75,10 @@ _HYBRID = {
     },
 }
 _DENSE = {
-    **{"model_type": "qwen3_vl_text", "rope_theta": 5000000},
+    "rope_theta": 5000000,
     "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 3, 3]},
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "norm_topk_prob": True}
 _TOWER = {
     **{"depth": 3, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 48},
     **{"hidden_act": "gelu_pytorch_tanh", "in_channels": 3, "num_position_embeddings": 36},
@@ -73,7 +94,7 @@ def save_published(folder, name, **text_changes):
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in MEDIA_TOKENS.items()}
     _write_json(folder / "config.json", _config(release, ids, text_changes))
     _write_weights(folder, _tensors(folder, release))
-    if release.model_type != "qwen3_5_text":
+    if release.has_tower:
         _write_processor(folder)
     return folder
 
@@ -94,11 +115,14 @@ def _auto_class(folder):
 
 def _config(release, ids, text_changes):
     kind, tied = release.model_type, {"tie_word_embeddings": release.tied}
-    text = _DECODER | (_DENSE if kind == "qwen3_vl" else _HYBRID) | (tied if release.tied else {}) | text_changes
-    if kind == "qwen3_5_text":
-        return {"architectures": ["Qwen3_5ForCausalLM"], **text, **tied}
-    tower = {"model_type": kind, "deepstack_visual_indexes": [0, 1] if kind == "qwen3_vl" else [], **_TOWER}
-    architecture = "Qwen3VLForConditionalGeneration" if kind == "qwen3_vl" else "Qwen3_5ForConditionalGeneration"
+    text = _DECODER | (_HYBRID if release.is_hybrid else _DENSE if release.has_tower else {})
+    if release.experts:
+        text |= _EXPERTS | ({"shared_expert_intermediate_size": 26} if release.is_hybrid or kind == "qwen2_moe" else {})
+    text |= {"model_type": kind + "_text" * release.has_tower} | (tied if release.tied else {}) | text_changes
+    if not release.has_tower:
+        return {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]], **text, **tied}
+    tower = {"model_type": kind, "deepstack_visual_indexes": [] if release.is_hybrid else [0, 1], **_TOWER}
+    architecture = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[kind]
     return {
         **{"architectures": [architecture], "model_type": kind, "text_config": text, "vision_config": tower},
         **{"transformers_version": "4.57.0.dev0", **ids, **tied},
@@ -111,15 +135,29 @@ def _tensors(folder, release):
     model = _auto_class(folder).from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     tensors = {}
     for name, value in model.named_parameters():
-        if release.model_type == "qwen3_5_text" and name.startswith("model."):
+        if not release.has_tower and name.startswith("model."):
             name = release.text_prefix + name.removeprefix("model.")
         tensors[name] = value.detach()
-    if release.model_type != "qwen3_vl":
+    if release.is_hybrid:
         tensors |= _draft_layer(tensors, release.text_prefix)
     noisy = {
         name: value + torch.randn_like(value) / (50 if "patch_embed" in name else 10) for name, value in tensors.items()
     }
-    return {name: value if name.endswith(release.in_float32) else value.bfloat16() for name, value in noisy.items()}
+    typed = {name: value if name.endswith(release.in_float32) else value.bfloat16() for name, value in noisy.items()}
+    return {key: part for name, value in typed.items() for key, part in _laid_out(name, value, release).items()}
+
+
+def _laid_out(name, value, release):
+    layout = release.experts[name.startswith("mtp.")] if ".experts." in name else "fused"
+    if layout != "separate":
+        return {name: value.mT.contiguous() if layout == "transposed" else value}
+    module, _, kind = name.rpartition(".")
+    projections = ("gate", "up") if kind == "gate_up_proj" else ("down",)
+    return {
+        f"{module}.{expert}.{projection}_proj.weight": part.clone()
+        for expert, matrix in enumerate(value)
+        for projection, part in zip(projections, matrix.chunk(len(projections)), strict=True)
+    }
 
 
 def _draft_layer(tensors, prefix):

@@ -28,7 +28,7 @@ from shardline.training.job_keys import read_settings
 
 from .corpus import QWEN, load_tokenizer, messages
 from .jobs import write_rows
-from .plain import HYBRID
+from .plain import EXPERTS, HYBRID
 
 OLDER, NEWER = ("qwen2_vl", "qwen2_5_vl"), ("qwen3_vl", "qwen3_5")
 GENERATIONS = (*OLDER, *NEWER)
@@ -66,7 +66,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def save_vision_model(folder, generation, deviation=0.1, tower=None, **changes):
+def save_vision_model(folder, generation, deviation=0.1, tower=None, experts=False, **changes):
     """Qwen2-VL and Qwen3-VL get their configs as they were published, and the others as transformers 5 writes them."""
     tokenizer = AutoTokenizer.from_pretrained(QWEN)
     tokenizer.add_tokens([START, END, IMAGE, VIDEO], special_tokens=True)
@@ -76,10 +76,14 @@ def save_vision_model(folder, generation, deviation=0.1, tower=None, **changes):
         **{"vocab_size": 651, "hidden_size": 48, "intermediate_size": 70, "bos_token_id": 635, "eos_token_id": 637},
         **{"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 100.0},
         **_NEWER_TEXT.get(generation, {"rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}}),
+        **(EXPERTS if experts else {}),
         **changes,
     }
     config = {
-        **{"model_type": generation, "tie_word_embeddings": changes.get("tie_word_embeddings", False)},
+        **{
+            "model_type": generation + "_moe" * experts,
+            "tie_word_embeddings": changes.get("tie_word_embeddings", False),
+        },
         **dict(zip(names, tokenizer.convert_tokens_to_ids([START, END, IMAGE, VIDEO]), strict=True)),
         "vision_config": {"depth": 3, "num_heads": 2, **TOWERS[generation], **(tower or {})},
         **({"text_config": text} if generation in NEWER else text),
@@ -116,7 +120,7 @@ def _processor_files(generation):
 
 
 def generation_of(model):
-    return json.loads((model / "config.json").read_text())["model_type"]
+    return json.loads((model / "config.json").read_text())["model_type"].removesuffix("_moe")
 
 
 def load_vision_model(folder, dtype=torch.float32, frozen=()):

@@ -11,14 +11,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardline.checkpoints_tools import tensor_files, weights
+from shardline.checkpoints_tools.stored_model import open_architecture
 from shardline.cli.main import main
+from shardline.models.layers.costs import Conditions
+from shardline.models.layers.moe.experts import RoutedExperts
+from shardline.models.shards import fullest_shard
+from shardline.models.tuning import FULL
 from shardline.parallel.comm import channels
+from shardline.parallel.data import buckets
 from shardline.parallel.tensor import linear
 
 from support.adapters import save_adapter
-from support.engine import random_steps
+from support.engine import Setup, random_steps, trace_rank
 from support.jobs import REFERENCE, command, job_arguments, read_state, write_examples, write_rows
-from support.plain import VOCABULARY, save_model
+from support.plain import VOCABULARY, save_model, skew_routers
+from support.published import save_published
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -153,6 +160,52 @@ def test_loading_converting_and_merging_never_hold_the_model(tmp_path):
     growth = np.diff(peaks, axis=0)[0] / np.diff(sizes)
     print(growth)
     assert (growth < [0.25, 0.25, 0.5]).all()
+
+
+def _peak_with_small_bands(arguments):
+    weights.BAND_ELEMENTS = buckets.BUCKET_ELEMENTS = 2**19
+    return _peak_resident_bytes(arguments)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_vl_moe"], ids=["separate", "transposed"])
+def test_loading_converting_and_merging_hold_a_few_experts(tmp_path, name):
+    """One layer with 1,024 experts takes little more memory than with 64, beyond a rank's own share."""
+    rows = write_examples(tmp_path / "rows.jsonl", random_steps([[4]], VOCABULARY)[0])
+    peaks, sizes = [], []
+    for experts in (64, 1024):
+        model, shards, merged, out = (tmp_path / f"{each}-{experts}" for each in ("model", "shards", "merged", "out"))
+        save_published(model, name, num_hidden_layers=1, num_experts=experts, moe_intermediate_size=1024)
+        job = {"model_name_or_path": model, "dataset": rows, "output_dir": out, "finetuning_type": "lora"}
+        training = ["train", *job_arguments((4, 1, 1), **job, bf16=True, max_steps=1)]
+        commands = [(1, ["convert", model, shards, "--tp", 2]), (1, ["merge", shards, merged]), (4, training)]
+        peaks.append([max(run_ranks(ranks, _peak_with_small_bands, line).values) for ranks, line in commands])
+        sizes.append(sum(path.stat().st_size for path in model.glob("*.safetensors")))
+    growth = np.diff(peaks, axis=0)[0] / np.diff(sizes)
+    print(growth)
+    assert (growth < [0.25, 0.25, 0.5]).all()
+
+
+def _kept_by_the_experts(folder, setup):
+    """The bytes that each forward pass keeps for gate and up, and those that they took."""
+    sizes, forward = [], RoutedExperts.forward
+
+    def noting(*arguments):
+        output, kept = forward(*arguments)
+        sizes.append((kept.gate_up.untyped_storage().nbytes(), len(kept.dispatch.tokens) * 40 * 4))
+        return output, kept
+
+    RoutedExperts.forward = noting
+    trace_rank(folder, random_steps([[88]], VOCABULARY), setup)
+    return sizes
+
+
+def test_a_rank_that_gets_every_token_keeps_no_more_than_the_plan_says(tmp_path):
+    folder = skew_routers(save_model(tmp_path, "qwen3_moe"))
+    busiest, *_ = run_ranks(3, _kept_by_the_experts, folder, Setup((3, 1, 1), 88)).values
+    block = fullest_shard(open_architecture(folder, None), 3, FULL).layers[0].feed_forward
+    planned = 88 * 4 * block.costs(Conditions(value_bytes=4)).size.saved
+    assert len(busiest) == 4
+    assert all(kept <= planned < whole == 88 * 3 * 40 * 4 for kept, whole in busiest)
 
 
 def _largest_tensor(arguments):

@@ -38,6 +38,9 @@ def settings_of(name, *arguments):
         ("qwen2_72b_full_offload", QWEN, "alpaca.json", 1, 2),
         ("qwen2_5_72b_32k", QWEN, "alpaca.json", 2, 1),
         ("qwen3_5_27b_full", "qwen3_5", "alpaca.json", 2, 2),
+        ("qwen3_30b_a3b_lora", "qwen3_moe", "alpaca.json", 1, 2),
+        ("qwen3_5_35b_a3b_full", "qwen3_5_moe", "alpaca.json", 2, 1),
+        ("qwen3_235b_a22b_lora", "qwen3_moe", "alpaca.json", 2, 1),
     ],
 )
 def test_in_miniature(tmp_path, monkeypatch, name, model, dataset, tp, pp):
@@ -80,6 +83,9 @@ def test_the_video_job_in_miniature(tmp_path, vision_model, vision_data):
         ("qwen2_5_72b_32k", "Qwen2.5-72B", 4, 8, "--gpu A100-80G --link 3GB/s", [["PP"]]),
         ("qwen2_vl_7b_video", "Qwen2-VL-7B", 2, 8, "--gpu A100-80G --link 25Gbit/s cutoff_len=8192", [["DP"], ["PP"]]),
         ("qwen3_5_27b_full", "../new_configs/Qwen3.5-27B", 2, 8, "--gpu A100-40G --link 3GB/s", [["PP"]]),
+        ("qwen3_30b_a3b_lora", "../new_configs/Qwen3-30B-A3B", 2, 2, "--gpu RTX4090 --link 1Gbit/s", [["PP"]]),
+        ("qwen3_5_35b_a3b_full", "../new_configs/Qwen3.5-35B-A3B", 2, 8, "--gpu A100-80G --link 10Gbit/s", [["PP"]]),
+        ("qwen3_235b_a22b_lora", "../new_configs/Qwen3-235B-A22B", 2, 8, "--gpu H100 --link 25Gbit/s", [["PP"]]),
     ],
 )
 def test_the_planner_fits_them_to_their_hardware(capsys, name, config, nodes, gpus, hardware, crossing):

@@ -1,4 +1,4 @@
-"""Qwen3.5, Qwen3.6 and Qwen3-VL, from files like their publisher's to results that transformers and PEFT load."""
+"""The newer Qwen models, from files like their publisher's to results that transformers and PEFT load."""
 
 import json
 import shutil
@@ -10,7 +10,9 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from support.adapters import export, save_adapter
+from shardline.parallel.tensor.quantised import Quantisation
+
+from support.adapters import export, quantise_experts, save_adapter
 from support.baichuan import stored_tensors
 from support.engine import random_steps
 from support.jobs import REFERENCE, command, files_in, run_job, write_examples, write_rows
@@ -28,7 +30,7 @@ METHODS = {
 TRAINED = {
     "full": lambda name: "visual" not in name,
     "freeze": lambda name: "visual" not in name and ("layers.2" in name or "layers.3" in name),
-    "lora": lambda name: "_proj" in name,
+    "lora": lambda name: "_proj" in name or "shared_expert_gate" in name,
 }
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
@@ -132,6 +134,15 @@ def test_a_rank_holds_the_channels_of_its_key_heads(job, tmp_path):
         slow("qwen3_5_text", "pt", "qlora", False, (3, 1, 1), (1, 2, 1)),
         slow("qwen3_6", "sft", "qlora", True, (1, 2, 1), (2, 1, 1)),
         slow("qwen3_vl", "dpo", "qlora", False, (1, 1, 1), (2, 1, 1)),
+        ("qwen3_moe", "sft", "full", False, (4, 1, 1), (1, 2, 2)),
+        slow("qwen3_vl_moe", "pt", "full", True, (1, 1, 2), (2, 2, 1)),
+        slow("qwen3_5_moe", "dpo", "full", False, (2, 1, 1), (1, 1, 1)),
+        slow("qwen3_next", "pt", "freeze", False, (1, 2, 1), (3, 1, 1)),
+        slow("qwen2_moe", "dpo", "lora", False, (1, 1, 2), (2, 1, 1)),
+        ("qwen3_5_moe-separate", "sft", "lora", False, (2, 1, 1), (1, 2, 1)),
+        slow("qwen3_vl_moe", "pt", "lora", False, (1, 1, 1), (3, 1, 1)),
+        slow("qwen3_next", "sft", "qlora", False, (3, 1, 1), (1, 2, 1)),
+        slow("qwen3_5_moe_text", "dpo", "qlora", True, (1, 2, 1), (2, 1, 1)),
     ],
     ids=str,
 )
@@ -141,6 +152,7 @@ def test_a_job_resumes_in_another_layout_and_its_result_loads(
     model, out, whole = published_model(name), job["output_dir"], tmp_path / "whole"
     job |= {"model_name_or_path": model, "stage": stage, "bf16": bf16, **METHODS[method]}
     job |= on_pairs(tmp_path) if stage == "dpo" else {}
+    job |= {"lora_target": "all,experts", "moe_aux_loss_coef": 0.01} if RELEASES[name].experts else {}
     output = run_job(first, **job | {"output_dir": whole}, save_steps=1).output
     output += run_job(second, **job, resume_from_checkpoint=whole / "checkpoint-1").output
     assert "mtp" not in output
@@ -149,7 +161,8 @@ def test_a_job_resumes_in_another_layout_and_its_result_loads(
 
     if "lora" in method:
         quantised = {"quantization_config": BitsAndBytesConfig(**NF4), "device_map": "cpu"} if method == "qlora" else {}
-        start = loss_in(base := load_published(model, **quantised))
+        base = load_published(model, **quantised)
+        start = loss_in(quantise_experts(base, Quantisation()) if quantised else base)
         trained = PeftModel.from_pretrained(base, out)
         assert_serves_like(export(tmp_path / "merged", model, out), model, TRAINED["lora"])
         load_published(tmp_path / "merged")
@@ -231,6 +244,10 @@ def text_class(folder):
         ("qwen3_5_text", load_published, {"target_modules": ["in_proj_qkv", "in_proj_a", "q_proj"]}),
         ("qwen3_5_text-nested", load_published, {}),
         ("qwen3_vl", load_published, {}),
+        ("qwen3_moe", load_published, {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("qwen3_next", load_published, {"target_modules": ["in_proj_ba", "gate_proj", "up_proj"], "use_rslora": True}),
+        ("qwen2_moe", load_published, {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}),
+        ("qwen3_vl_moe", load_published, {"target_modules": ["q_proj"], "modules_to_save": ["mlp.experts", "gate"]}),
     ],
 )
 def test_an_adapter_of_pefts_is_exported_and_continued(published_model, job, tmp_path, name, load, config):
@@ -255,7 +272,7 @@ def test_a_head_that_an_adapter_unties_is_exported_under_the_sources_names(publi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_text", "qwen3_vl-tied"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_text", "qwen3_vl-tied", "qwen3_next", "qwen3_5_moe"])
 def test_a_model_from_scratch_has_the_published_names(published_model, job, tmp_path, name):
     model, out = shutil.copytree(published_model(name), tmp_path / "model"), job["output_dir"]
     names = {name for name in stored_tensors(model) if not name.startswith("mtp.")}

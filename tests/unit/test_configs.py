@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRotaryEmbedding
@@ -16,9 +16,10 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedd
 from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
 from shardline.models.layers.registry import MIXERS
+from shardline.models.shards import tensor_shapes
 
 from support.jobs import change_config, command, logged, run_job, write_rows
-from support.plain import load_model
+from support.plain import load_model, stacked
 
 TEXT = {
     **{"vocab_size": 160_000, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1},
@@ -197,3 +198,27 @@ def test_every_command_refuses_a_hundred_million_layers(tiny_model, tmp_path, mo
     change_config(shutil.copytree(tiny_model("llama"), tmp_path / "model"), num_hidden_layers=1e8)
     with pytest.raises(SystemExit, match=r"`num_hidden_layers` is 100000000\.0: .* less than or equal to 512"):
         command(*line.split())
+
+
+@pytest.mark.parametrize(
+    "model_type", ["qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "qwen3_5_moe", "qwen3_vl_moe"]
+)
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"num_experts": 20, "decoder_sparse_step": 2, "mlp_only_layers": [3], "shared_expert_intermediate_size": 9}],
+    ids=["defaults", "given"],
+)
+def test_a_mixture_has_the_tensors_of_transformers(model_type, keys):
+    text = {"vocab_size": 250_000, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 6}
+    text |= {"num_attention_heads": 16, **keys}
+    has_tower = model_type in ("qwen3_5_moe", "qwen3_vl_moe")
+    values = {"model_type": model_type, **({"text_config": text, "vision_config": TOWER} if has_tower else text)}
+    ours = read_architecture(values, "config.json")
+    with torch.device("meta"):
+        model_class = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+        model = model_class.from_config(AutoConfig.for_model(**copy.deepcopy(values)))
+    theirs = {ours.names.published(name): value for name, value in model.named_parameters()}
+    assert tensor_shapes(ours) == {name: value.shape for name, value in stacked(theirs, None).items()}
+    router = next(module for module in model.modules() if type(module).__name__.endswith("TopKRouter"))
+    kind = ours.layer_kinds[1].feed_forward
+    assert (kind.experts_per_token, kind.normalised_routing) == (router.top_k, getattr(router, "norm_topk_prob", True))

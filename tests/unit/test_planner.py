@@ -273,6 +273,29 @@ def test_the_temporaries_of_a_deltanet_count_where_it_is_wider_than_its_mlp():
     assert layer.temporary_bytes(1, conditions) > layer.feed_forward.temporary_bytes(1, conditions) + states / 2
 
 
+QWEN3_30B = qwen(48, 2048, 6144, 32, 4, model_type="qwen3_moe", head_dim=128)
+
+
+def test_only_the_chosen_experts_count_as_flops():
+    layer = 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768)
+    assert job(QWEN3_30B).flops.per_token == 6 * 48 * layer
+
+
+def test_experts_stay_inside_a_node_however_fast_the_network():
+    cluster = cluster_of(4, 2, 1000 * GB, "H100")
+    plans = fastest_plans(job(QWEN3_30B, rows=1, length=16384, tuning=lora(QWEN3_30B)), cluster, PlanConstraints(), 99)
+    assert {estimate.plan.layout.tp for estimate in plans} == {1, 2}
+    assert best(job(QWEN3_30B, tuning=lora(QWEN3_30B)), cluster, tp=4).plan.layout.tp == 4
+
+
+def test_experts_get_larger_micro_batches_than_a_dense_mlp():
+    experts, dense = (qwen(4, 2048, 6144, 32, 4, model_type=kind, vocab_size=8192) for kind in ("qwen3_moe", "qwen3"))
+    sizes = [
+        best(job(each, 16, 4096), cluster_of(1, 1, gpu="H100")).plan.micro_batch_tokens for each in (experts, dense)
+    ]
+    assert sizes[0] > 16384 >= sizes[1]
+
+
 def test_the_first_stage_pays_for_the_vision_tower():
     sizes = {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064}
     heads = {"num_attention_heads": 28, "num_key_value_heads": 4}

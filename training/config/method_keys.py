@@ -67,7 +67,7 @@ class LoraKeys(Keys):
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """On the inputs of the adapter. It is off in `dpo` and in evaluation"""
     lora_target: Annotated[Names, Field(min_length=1)] = ("all",)
-    """Linear modules by name, such as `q_proj,v_proj`, or `all` but the head. `experts` adds the [routed experts](experts.md#lora)"""
+    """Linear modules by name, such as `q_proj,v_proj`; `all` but the head; or routed [`experts`](experts.md#lora)"""
     additional_target: Names = ()
     """Modules that train whole and are saved with the adapter, such as `embed_tokens,lm_head`"""
     create_new_adapter: bool = False

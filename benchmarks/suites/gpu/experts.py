@@ -7,8 +7,9 @@ It needs `pip install -e . megatron-core transformer-engine unsloth`, as far as 
 full    4 layers and 16 rows of 4,096 tokens a step: as planned, with a skewed router, and in micro-batches of one row
 lora    16 layers and 16 rows of 1,024 tokens a step: rank 8 on attention, with and without the routed experts
 
-Tokens and weights are random, and the router decides as it would in any run. To skew it, its n-th row is divided by the
-root of n. The imbalance is the busiest expert's tokens over the mean. Rates are medians of the steps after the first two.
+Tokens and weights are random, and no balance is forced. To skew the router further, its n-th row is divided by the
+root of n. The imbalance is the busiest expert's tokens over the mean. Rates are medians of the steps after the first
+two. Under LoRA, Shardline gives the experts' fused gate and up twice the rank, as PEFT does, and Unsloth does not.
 """
 
 import argparse

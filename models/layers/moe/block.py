@@ -149,7 +149,7 @@ class MixtureBlock(Block):
             (chunk if context.mlp_chunk_tokens else split).weight_gradients.extend(pending)
             chunk.compute_weight_gradients()
             del own, pending
-        for linear in (*self.tensors.stacks, *self.tensors.linears):
+        for linear in self.tensors.projections:
             split.weight_gradients.append(linear.announce_weight_gradients)
         input_grad = _joined(input_grads)
         self.router.backward(inputs, routing, _joined(weights_grads), input_grad, context)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ....parallel.expert.grouped import GroupedLinear
 from ..block import linear_costs
-from ..costs import Conditions, Costs, Size, Work, size_of, total
+from ..costs import Conditions, Costs, Work, size_of, total
 from ..tensors import BlockTensors
 from .experts import KEPT_SKEW, RoutedExperts, SharedExpert
 from .router import Router
@@ -78,13 +78,15 @@ class MixtureCosts:
     def _stack_costs(self, stack: GroupedLinear) -> Costs:
         size, rows, conditions = size_of(stack.parameters()), self._rows(USUAL_SKEW), self.conditions
         used = rows / stack.experts / (GROUPED_MATMUL_SHARE if conditions.generation else 1)
+        unused = 1 - rows / stack.experts
         calls = 2 if conditions.fused else stack.experts / 2
         moved = rows * (stack.weight.shape[0] / stack.experts + stack.weight.shape[1]) * bool(stack.adapter)
         either_way = Work(used * size.weights, 0, moved, calls * (1 + bool(stack.adapter)), 0, size.quantised)
-        either_way = either_way._replace(unused=(1 - used) * size.weights)
+        either_way = either_way._replace(unused=unused * size.weights)
         weight_gradient = Work(used * size.trained, 0, moved, calls * len(stack.trained))
-        return Costs(either_way, either_way, weight_gradient._replace(unused=(1 - used) * size.trained))
+        return Costs(either_way, either_way, weight_gradient._replace(unused=unused * size.trained))
 
 
 def _without_collectives(costs: Costs) -> Costs:
-    return Costs(*(work._replace(collectives=0) for work in costs[:5]))
+    forward, backward = (work._replace(collectives=0) for work in (costs.forward, costs.input_gradient))
+    return Costs(forward, backward, costs.weight_gradient)

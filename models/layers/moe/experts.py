@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ....parallel.device import fused
@@ -133,7 +132,7 @@ def weighted_swiglu_backward(
     if len(kept) and kept is not gate_up:
         gate_up[: len(kept)] = kept
     unweighted = swiglu(gate_up.float())
-    weights_grad = torch.linalg.vecdot(unweighted, output_grad.float())
+    weights_grad = (unweighted * output_grad).sum(1)
     gate_up.copy_(swiglu_backward(gate_up, output_grad * weights[:, None]))
     output_grad.copy_(unweighted.mul_(weights[:, None]))
     return weights_grad

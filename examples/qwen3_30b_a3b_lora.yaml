@@ -1,9 +1,9 @@
-# Two nodes of two 24 GB cards. Each card holds a quarter of the layers.
+# Two nodes of two 24 GB cards. Each card holds about a quarter of the layers.
 #   NNODES=2 NODE_RANK=0 MASTER_ADDR=node0 shardline train examples/qwen3_30b_a3b_lora.yaml dataset=chats.jsonl
 model_name_or_path: Qwen/Qwen3-30B-A3B-Instruct-2507
 stage: sft
 finetuning_type: lora
-lora_target: all  # attention. For `all,experts` on these cards, add `quantization_bit: 4`
+lora_target: all  # attention. `all,experts` fits too, and adapts the routed experts
 bf16: true
 
 template: qwen3_nothink

@@ -26,7 +26,9 @@ SHAPES = {
     "Qwen2.5-14B": (48, 5120, 13824, 40, 8),
     "Qwen2.5-32B": (64, 5120, 27648, 40, 8),
     "Qwen2.5-72B": (80, 8192, 29568, 64, 8),
+    "Qwen3-30B-A3B": (48, 2048, 6144, 32, 4),
 }
+OTHER_KEYS = {"Qwen3-30B-A3B": {"model_type": "qwen3_moe", "vocab_size": 151936, "head_dim": 128}}
 
 
 def current_page() -> str:
@@ -34,7 +36,7 @@ def current_page() -> str:
     lines = [f"| Model | Method | {' | '.join(f'GPUs of {size}' for size in GPUS.values())} |", "|---" * 5 + "|"]
     for name, shape in SHAPES.items():
         config = {"model_type": "qwen2", "vocab_size": 152064, **dict(zip(_SHAPE_KEYS, shape, strict=True))}
-        architecture = read_architecture(config, name)
+        architecture = read_architecture(config | OTHER_KEYS.get(name, {}), name)
         for number, (method, (tuning, offloads)) in enumerate(_methods(architecture).items()):
             workload = Workload(architecture, [TokenCounts.of_sequences(ROW_TOKENS)] * ROWS, ROW_TOKENS, tuning=tuning)
             cells = (_needs(workload, gpu, offloads) for gpu in GPUS)

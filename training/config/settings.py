@@ -193,7 +193,7 @@ class PlanKeys(Keys):
     """
 
     tensor_model_parallel_size: PositiveInt | None = None
-    """TP ranks: any number up to the attention heads, and DeltaNet's key heads"""
+    """TP ranks: any number up to the attention heads, DeltaNet's key heads and the experts"""
     pipeline_model_parallel_size: PositiveInt | None = None
     """Stages: any number up to the layers. DP is the ranks that remain"""
     layers_per_stage: Annotated[tuple[NonNegativeInt, ...] | None, pydantic.BeforeValidator(comma_separated)] = None

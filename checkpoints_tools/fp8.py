@@ -10,9 +10,11 @@ from torch import Tensor
 from ..errors import UserError
 from ..models.config.decoder import BlockwiseFp8
 from ..parallel.shards import Piece
+from .weights import WEIGHT_TYPES, SourceTensor
 
 KEY = "quantization_config"
 SCALES = "_scale_inv"  # after a weight's name. Despite that, they multiply
+INPUT_SCALES = "activation_scale"  # they only serve inference in FP8
 CODES = ("float8_e4m3fn", "float8_e5m2")
 DTYPE = torch.bfloat16
 
@@ -34,18 +36,18 @@ def without_quantisation(config: bytes) -> bytes:
     return (json.dumps(values, indent=2) + "\n").encode()
 
 
-def check_scales(name: str, shapes: Mapping[str, tuple[int, ...]], block: Block | None, folder: Path) -> None:
+def check_scales(name: str, tensors: Mapping[str, SourceTensor], block: Block | None, folder: Path) -> None:
     """A block spans the last two axes."""
     if block is None:
         raise UserError(
             f"{name} in {folder} is quantised to FP8, but config.json has no `{KEY}`. Use the config that belongs to "
             "these weights."
         )
-    shape = shapes[name]
+    shape, scales = tensors[name].shape, tensors.get(name + SCALES)
     expected = (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=False)))
-    if len(shape) < 2 or shapes.get(name + SCALES) != expected:
+    if len(shape) < 2 or not scales or scales.shape != expected or scales.dtype not in WEIGHT_TYPES:
         raise UserError(
-            f"{name} in {folder} is quantised to FP8, but has no {name + SCALES} with a scale for each block of "
+            f"{name} in {folder} is quantised to FP8, but has no {name + SCALES} with a float for each block of "
             f"{block[0]} x {block[1]}. Use the model in block-wise FP8 or in 16 bits."
         )
 

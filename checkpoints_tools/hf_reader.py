@@ -74,13 +74,20 @@ class HFWeights:
 
     def _take_out_scales(self) -> dict[str, fp8.Block | None]:
         """Tensors in FP8 then pass for their dequantised selves."""
+        block = fp8.block_of(read_json_object(self._folder / CONFIG))
         coded = {name: tensor for name, tensor in self.tensors.items() if tensor.dtype in fp8.CODES}
-        block = fp8.block_of(read_json_object(self._folder / CONFIG)) if coded else None
-        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         for name, tensor in coded.items():
-            fp8.check_scales(name, shapes, block, self._folder)
+            fp8.check_scales(name, self.tensors, block, self._folder)
             del self.tensors[name + fp8.SCALES]
             self.tensors[name] = replace(tensor, dtype=dtype_name(fp8.DTYPE))
+        for name in list(self.tensors) if block else ():
+            if name.endswith(fp8.SCALES):
+                raise UserError(
+                    f"{self._folder} has {name}, but its weight is not in FP8, so it may or may not have been scaled. "
+                    "Use the model as it was published."
+                )
+            if name.endswith(fp8.INPUT_SCALES):
+                del self.tensors[name]
         return {tensor.names[0]: block for tensor in coded.values()}
 
     def _add_file(self, path: Path) -> None:

@@ -52,7 +52,8 @@ class AdapterConfig(BaseModel):
         return self.model_copy(update=patterns)
 
     def lora(self, modules: Iterable[str]) -> Lora:
-        rank, alpha = [*self.rank_pattern.values(), self.r][0], [*self.alpha_pattern.values(), self.lora_alpha][0]
+        rank = next(iter(self.rank_pattern.values()), self.r)
+        alpha = next(iter(self.alpha_pattern.values()), self.lora_alpha)
         gate_up = (rank, self._scale(rank, alpha)) if self.rank_pattern or self.alpha_pattern else None
         return Lora(frozenset(modules), self.r, self._scale(self.r, self.lora_alpha), self.lora_dropout, gate_up)
 
@@ -99,7 +100,7 @@ class Adapter:
         self._path, self._files = found_files[0], MappedFiles()
         stored = list_tensors(self._path)
         keys = {architecture.names.published(key.removeprefix(_PREFIX)): key for key in stored}
-        renamed = expert_tensors.own_names({name: stored[key][0] for name, key in keys.items()}, architecture)
+        renamed = expert_tensors.own_names({name: stored[key][0] for name, key in keys.items()}, architecture, folder)
         self._keys = {renamed.get(name, name): key for name, key in keys.items()}
         self._stacks = stacked_tensors(architecture)
         modules = [path for path in projections(architecture) if {path + DOWN, path + UP} & self._keys.keys()]
@@ -184,8 +185,9 @@ def config_file(config: Mapping[str, Any]) -> dict[str, bytes]:
     return {ADAPTER_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
 
 
-def weights_file(tensors: Mapping[str, Tensor], architecture: Architecture, provenance: Provenance) -> dict[str, bytes]:
-    tensors = expert_tensors.as_in_peft(tensors, architecture)
+def weights_file(tensors: dict[str, Tensor], architecture: Architecture, provenance: Provenance) -> dict[str, bytes]:
+    """It rearranges `tensors`."""
+    expert_tensors.rearrange_for_peft(tensors, architecture)
     stored = {_PREFIX + architecture.names.in_transformers(name): value for name, value in tensors.items()}
     metadata = {METADATA_KEY: provenance.model_dump_json()}
     return {ADAPTER_WEIGHTS[0]: file_content(dict(sorted(stored.items())), metadata)}

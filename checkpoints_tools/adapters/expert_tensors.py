@@ -6,10 +6,12 @@ here. B is `[out, rank x experts]`, with the experts in turns.
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ...errors import UserError
 from ...models.architecture import Architecture
 from ...models.config.families import EXPERTS, EXPERTS_DOWN, EXPERTS_GATE_UP
 from ...models.shards import stacked_tensors, tensor_shapes
@@ -24,14 +26,20 @@ def means_gate_up(pattern: str) -> bool:
     return re.fullmatch(r"(\.\*)?(\\?\.)?((mlp\\?\.)?experts\\?\.)?gate_up_proj", pattern) is not None
 
 
-def own_names(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture) -> dict[str, str]:
+def own_names(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture, folder: Path) -> dict[str, str]:
     """For those of a file's tensors that have another here. The shapes tell which stack a pair adapts."""
     stacks, names = stacked_tensors(architecture), dict[str, str]()
     whole = tensor_shapes(architecture) if stacks else {}
     for gate_up in (name for name in stacks if name.endswith(EXPERTS_GATE_UP)):
         prefix, sides = gate_up.removesuffix(EXPERTS_GATE_UP), (whole[gate_up][0] // stacks[gate_up], whole[gate_up][1])
+        down_sides = (sides[1], sides[0] // 2)
         for wrapper in (prefix + EXPERTS + WRAPPED, prefix + EXPERTS):
             found = (*shapes.get(wrapper + UP, ())[:1], *shapes.get(wrapper + DOWN, ())[1:])
+            if found == sides[::-1] != sides or (found == down_sides[::-1] != down_sides):
+                raise UserError(
+                    f"{folder} has the experts' A and B the other way round, as PEFT 0.18 wrote them. Merge it with "
+                    "that version, and give the merged model."
+                )
             stack = gate_up if found == sides or wrapper.endswith(WRAPPED) else prefix + EXPERTS_DOWN
             names |= {wrapper + factor: stack + factor for factor in (DOWN, UP)}
     return names
@@ -47,15 +55,14 @@ def by_expert(name: str, stored: Tensor, stacks: Mapping[str, int]) -> Tensor:
     return stored
 
 
-def as_in_peft(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
-    result = dict(tensors)
+def rearrange_for_peft(tensors: dict[str, Tensor], architecture: Architecture) -> None:
+    """In place, as an adapter for experts can have several GB."""
     for stack, experts in stacked_tensors(architecture).items():
         if stack in tensors:  # it trains whole
-            result[stack] = tensors[stack].unflatten(0, (experts, -1))
+            tensors[stack] = tensors[stack].unflatten(0, (experts, -1))
         if stack + UP in tensors:
             wrapper = stack.rpartition(".")[0]
             is_wrapped = stack.endswith(EXPERTS_GATE_UP) and f"{wrapper}.down_proj{UP}" in tensors
             wrapper += WRAPPED * is_wrapped
-            result[wrapper + DOWN] = result.pop(stack + DOWN)
-            result[wrapper + UP] = result.pop(stack + UP).unflatten(0, (experts, -1)).permute(1, 2, 0).flatten(1)
-    return result
+            tensors[wrapper + DOWN] = tensors.pop(stack + DOWN)
+            tensors[wrapper + UP] = tensors.pop(stack + UP).unflatten(0, (experts, -1)).permute(1, 2, 0).flatten(1)

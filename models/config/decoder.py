@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from ...errors import Registered, UserError
 from .families import FAMILIES, Family, Switch
@@ -16,8 +16,16 @@ from .vision import Vision, read_vision
 class BlockwiseFp8(BaseModel):
     """The one quantisation of a model's files that can be read."""
 
-    quant_method: Literal["fp8"]
     weight_block_size: tuple[Width, Width] = (128, 128)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_this_kind(cls, values: Any) -> Any:
+        if not (
+            isinstance(values, dict) and values.get("quant_method") == "fp8" and values.get("weight_block_size", 1)
+        ):
+            raise ValueError("these quantised weights cannot be read: use the model in 16 bits, or in block-wise FP8")
+        return values
 
 
 class DecoderKeys(RopeKeys):

@@ -57,18 +57,17 @@ class GroupedLinear:
     def add_weight_gradients(
         self, inputs: Tensor, hidden: Tensor | None, hidden_grad: Tensor | None, output_grad: Tensor, dispatch: Dispatch
     ) -> None:
-        def add(matrix: Parameter, left: Tensor, right: Tensor) -> None:
-            by_token = (left is output_grad and not self.widens, right is inputs and self.widens)
+        def add(matrix: Parameter, left: Tensor, right: Tensor, by_token: tuple[bool, bool]) -> None:
             total = matrix.grad.unflatten(0, (self.experts, -1))
             add_grouped_products(total, left, right, dispatch, by_token, matrix.continues_sum())
 
         if self.weight.trains:
-            add(self.weight, output_grad, inputs)
+            add(self.weight, output_grad, inputs, (not self.widens, self.widens))
         if self.adapter:
             assert hidden is not None
             assert hidden_grad is not None
-            add(self.adapter.up, output_grad, hidden)
-            add(self.adapter.down, hidden_grad, inputs)
+            add(self.adapter.up, output_grad, hidden, (not self.widens, False))
+            add(self.adapter.down, hidden_grad, inputs, (False, self.widens))
 
     def announce_weight_gradients(self) -> None:
         """Once a micro-batch, when all of its tokens are added."""

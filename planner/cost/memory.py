@@ -11,13 +11,14 @@ from ...parallel.data.buckets import BUCKET_ELEMENTS
 from ...parallel.offload.activations import PAGE_BYTES
 from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
 from ..spec.cluster import Device
-from .candidate import Candidate, Stage
+from .candidate import Candidate, Stage, stages_of
 from .traffic import GRADIENT_BYTES
 
 USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
 CONTEXT_BYTES = 1.25 * 2**30  # CUDA's and NCCL's own
 PROCESS_BYTES = 4 * 2**30  # Python, torch, CUDA's libraries, and the tensors being loaded
 DECODING_BYTES = 2 * 2**30  # the processes that decode media, and the frames that wait
+ADAPTER_BYTES = 8  # for each value, as rank 0 gathers it and makes the file
 USABLE_HOST_SHARE = 0.95  # of what is free. Running out ends in the kernel's silent kill
 
 
@@ -121,4 +122,8 @@ def host_bytes_by_node(candidate: Candidate, by_stage: Sequence[HostBytes]) -> d
     layout, ranks = candidate.layout, dict[int, list[HostBytes]]()
     for place, rank in enumerate(layout.rank_order):
         ranks.setdefault(candidate.cluster.node_of_rank[rank], []).append(by_stage[place // (layout.tp * layout.dp)])
+    if candidate.workload.tuning.lora:
+        (whole,) = stages_of([candidate.workload.architecture.layers])
+        adapter = candidate.model.size(whole).trained * layout.tp * ADAPTER_BYTES
+        ranks[candidate.cluster.node_of_rank[0]].append(HostBytes(adapter, 0))
     return {node: HostBytes(*map(sum, zip(*own, strict=True))) for node, own in ranks.items()}

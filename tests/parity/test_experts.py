@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 
 import pytest
+import torch
 
 from shardline.parallel.tensor import quantised
 
@@ -143,3 +144,16 @@ def test_qlora(models, tmp_path, kind, layout):
     setup = Setup(layout, adapter=adapter, quantisation=nf4, recompute_layers=1)
     ours = shardline_trace(models(kind), STEPS[:2], setup, quantising_a_few_at_a_time)
     assert_same_training(ours, plain_trace(models(kind), STEPS[:2], load=quantised_with_adapter(adapter, nf4)))
+
+
+def test_in_bf16_a_small_auxiliary_gradient_is_kept_on_average(tmp_path):
+    """It is far below the rounding of the chosen experts' own gradients."""
+    folder, steps = save_model(tmp_path, "qwen3_moe", num_hidden_layers=1), random_steps([[200] * 40], VOCABULARY)
+
+    def router_gradient(aux):
+        trace = shardline_trace(folder, steps, Setup(micro_batch_tokens=8000, dtype=torch.bfloat16, aux=aux))
+        return trace.gradients[0]["model.layers.0.mlp.gate.weight"].flatten().double()
+
+    without, small, large = map(router_gradient, (0, 1e-4, 1))
+    whole = large - without
+    assert (small - without) @ whole / (whole @ whole) == pytest.approx(1e-4, rel=0.1)

@@ -1,12 +1,13 @@
 """What a job's keys mean for a mixture of experts, and what its log says."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from shardline.errors import UserError
@@ -83,6 +84,18 @@ def test_an_adapter_on_the_router_is_refused(published_model, tmp_path):
     model = published_model("qwen3_moe")
     adapter = save_adapter(tmp_path / "adapter", model, load=load_published, target_modules=["q_proj", "gate"])
     with pytest.raises(SystemExit, match="or a router"):
+        export(tmp_path / "merged", model, adapter)
+
+
+def test_an_adapter_with_the_sides_of_peft_0_18_is_refused(published_model, tmp_path):
+    model = published_model("qwen3_moe")
+    adapter = save_adapter(tmp_path / "adapter", model, load=load_published, target_modules=["down_proj"])
+    tensors, other = load_file(adapter / "adapter_model.safetensors"), {"A": "B", "B": "A"}
+    swapped = {
+        re.sub("(?<=lora_).", lambda side: other[side[0]], name): x.T.contiguous() for name, x in tensors.items()
+    }
+    save_file(swapped, adapter / "adapter_model.safetensors")
+    with pytest.raises(SystemExit, match=r"as PEFT 0\.18 wrote them"):
         export(tmp_path / "merged", model, adapter)
 
 

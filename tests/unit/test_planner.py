@@ -288,6 +288,12 @@ def test_experts_stay_inside_a_node_however_fast_the_network():
     assert best(job(QWEN3_30B, tuning=lora(QWEN3_30B)), cluster, tp=4).plan.layout.tp == 4
 
 
+def test_the_node_of_rank_0_has_room_to_save_an_adapter_for_experts():
+    tuning = Tuning(frozenset(), Lora(frozenset(lora_modules(QWEN3_30B, ("experts",))), rank=8, scale=2))
+    first, second = best(job(QWEN3_30B, tuning=tuning), cluster_of(2, 1), pp=1).host_bytes_by_node.values()
+    assert first.needed - second.needed == pytest.approx(8 * 48 * 128 * 8 * (2048 + 1536 + 768 + 2048))
+
+
 def test_experts_get_larger_micro_batches_than_a_dense_mlp():
     experts, dense = (qwen(4, 2048, 6144, 32, 4, model_type=kind, vocab_size=8192) for kind in ("qwen3_moe", "qwen3"))
     sizes = [

@@ -53,6 +53,7 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "logging_strategy": ("steps",),
     "context_parallel_size": ("1",),
     "expert_tensor_parallel_size": ("1",),
+    "moe_router_load_balancing_type": ("seq_aux_loss", "aux_loss"),
     "split": ("train",),
     "reserved_label_len": ("1",),
 }

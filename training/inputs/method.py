@@ -84,13 +84,14 @@ def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> N
 
 def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[Tuning, dict[str, Any]]:
     whole = module_names.additional_tensors(architecture, settings.additional_target)
-    targeted = _targeted(settings, architecture)
+    targeted = module_names.lora_modules(architecture, settings.lora_target, settings.freezes)
     if not targeted:
         raise UserError(
             "`lora_target` names only frozen modules. Set `freeze_vision_tower` or `freeze_multi_modal_projector` "
             "to false."
         )
-    if not (modules := [path for path in targeted if module_names.weight_of(path) not in whole]):
+    modules = _allowing_dropout([path for path in targeted if module_names.weight_of(path) not in whole], settings)
+    if not modules:
         raise UserError("`additional_target` covers all of `lora_target`, which leaves no LoRA. Change one of them.")
     alpha = settings.lora_alpha or 2 * settings.lora_rank
     config = AdapterConfig(
@@ -107,9 +108,8 @@ def _new_adapter(settings: ModelSettings, architecture: Architecture) -> tuple[T
     return tuning, new_config(config, targets, module_names.unambiguous_names(architecture, settings.additional_target))
 
 
-def _targeted(settings: ModelSettings, architecture: Architecture) -> list[str]:
+def _allowing_dropout(targeted: list[str], settings: ModelSettings) -> list[str]:
     """PEFT could not load an adapter that has both dropout and routed experts. So `all` then leaves those out."""
-    targeted = module_names.lora_modules(architecture, settings.lora_target, settings.freezes)
     if not settings.lora_dropout or not any(map(module_names.is_stack, targeted)):
         return targeted
     if settings.lora_target != ("all",):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ....parallel.expert.grouped import GroupedLinear
+from ....parallel.tensor.linear import Linear
 from ..block import linear_costs
 from ..costs import Conditions, Costs, Work, size_of, total
 from ..tensors import BlockTensors
@@ -26,15 +27,18 @@ class MixtureCosts:
         hidden, share = self.tensors.hidden_size, self.tensors.hidden_size / self.tensors.tp
         rows, width, shared_width = self._rows(USUAL_SKEW), self._width, self._shared_width
         features, summed = rows * width + shared_width, (rows + 1) * hidden
-        gate_up, down = map(self._stack_costs, self.tensors.stacks)
-        linears = [_without_collectives(linear_costs(each)) for each in (self.router.linear, *self.tensors.linears)]
+        widening = [self._stack_costs(self.routed.gate_up), _local_costs(self.router.linear)]
+        narrowing = [self._stack_costs(self.routed.down)]
+        if self.shared:
+            widening += map(_local_costs, (self.shared.weighing, self.shared.gate_up))
+            narrowing.append(_local_costs(self.shared.down))
         between = Costs(
             forward=Work(moved=4 * share + 3 * features + summed, calls=14, collectives=2),
             input_gradient=Work(moved=8 * share + 6 * features + summed, calls=11, collectives=2),
             weight_gradient=Work(collectives=1),  # the backward pass gathers its inputs again
         )
-        costs = total([between, gate_up, down, *linears])
-        again = total([gate_up, *linears[:3]]).forward.plus(Work(calls=7))  # all up to the experts' gates
+        costs = total([between, *widening, *narrowing])
+        again = total(widening).forward.plus(Work(calls=7))
         size = size_of(self.tensors.parameters)._replace(saved=share)
         if self.conditions.mlp_chunk_tokens:
             return costs._replace(input_gradient=costs.input_gradient.plus(again), size=size)
@@ -87,6 +91,8 @@ class MixtureCosts:
         return Costs(either_way, either_way, weight_gradient._replace(unused=unused * size.trained))
 
 
-def _without_collectives(costs: Costs) -> Costs:
+def _local_costs(linear: Linear) -> Costs:
+    """The block's collectives serve all of its layers at once."""
+    costs = linear_costs(linear)
     forward, backward = (work._replace(collectives=0) for work in (costs.forward, costs.input_gradient))
     return Costs(forward, backward, costs.weight_gradient)

@@ -33,10 +33,11 @@ class Router:
         self, inputs: Tensor, routing: Routing, weights_grad: Tensor, input_grad: Tensor, context: Context
     ) -> None:
         """Adds to `input_grad`."""
-        split, logits_grad = context.split, torch.empty_like(routing.logits, dtype=inputs.dtype)
+        split, logits_grad = context.split, torch.empty_like(routing.logits)
         choose_backward(*routing, weights_grad, self.normalise, logits_grad)
         if context.balance:
             context.balance.add_gradient(logits_grad, *routing[:2], context.batch.examples.offsets, split.group.size)
+        logits_grad = logits_grad.to(inputs.dtype)  # only now: added to rounded values, a small term would vanish
         add_matmul(input_grad, logits_grad, self.linear.weight.data)
         if self.linear.keeps_inputs:
             self.linear.queue_weight_gradients(inputs, None, None, logits_grad, split)

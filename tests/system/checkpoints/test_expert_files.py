@@ -114,7 +114,7 @@ def quantise(folder):
             scale = value[block].abs().amax((-1, -2), keepdim=True) / 448
             stored[name][block], scales[..., row, column] = value[block] / scale, scale[..., 0, 0]
             meant[name][block] = stored[name][block].float() * scale
-    rewrite(folder, stored)
+    rewrite(folder, stored | {"lm_head.activation_scale": torch.ones(())})
     change_config(folder, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": BLOCK})
     return meant
 
@@ -152,7 +152,10 @@ EXPERT = "model.layers.2.mlp.experts.3.up_proj.weight"
         (True, {f"{EXPERT}_scale_inv": None}, {}, f"has no {EXPERT}_scale_inv"),
         (True, {}, {"quantization_config": {"quant_method": "fp8"}}, "each block of 128 x 128"),
         (True, {}, {"quantization_config": None}, "has no `quantization_config`"),
-        (True, {}, {"quantization_config": {"quant_method": "gptq"}}, "'gptq': it should be 'fp8'"),
+        (True, {}, {"quantization_config": {"quant_method": "gptq"}}, "use the model in 16 bits"),
+        (True, {}, {"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "in block-wise FP8"),
+        (True, {f"{EXPERT}_scale_inv": torch.ones(2, 5, dtype=torch.uint8)}, {}, "with a float for each block"),
+        (True, {EXPERT: torch.zeros(20, 48).bfloat16()}, {}, "may or may not have been scaled"),
     ],
 )
 def test_files_that_do_not_fit_are_refused_by_name(published_model, tmp_path, fp8, tensors, config, message):

@@ -24,7 +24,6 @@ class Place(NamedTuple):
 
     part: Piece
     stored: Piece
-    matrix: Piece  # all of the expert's that `part` lies in, or else the whole tensor
     transposed: bool = False
 
     def as_part(self, stored_value: Tensor) -> Tensor:
@@ -33,23 +32,20 @@ class Place(NamedTuple):
 
 def places(tensor: SourceTensor, name: str, piece: Piece) -> Iterator[Place]:
     """Of a piece of any tensor. `name` is one of its `names`."""
-    whole, stack = Piece.of(piece.name, piece.whole_shape), tensor.stack
-    if stack is None:
-        yield Place(piece, Piece(name, piece.whole_shape, piece.box), whole)
+    if (stack := tensor.stack) is None:
+        yield Place(piece, Piece(name, piece.whole_shape, piece.box))
         return
     per_expert = len(_separate_modules(name)) if stack.layout == "separate" else 1
     height, width = tensor.shape[0] // (stack.experts * per_expert), tensor.shape[1]
-    for number in range(piece.rows.start // height, -(-piece.rows.stop // height)):
-        matrix = whole.cut(slice(number * height, (number + 1) * height))
-        part, expert = matrix.overlap(piece), range(number, number + 1)
-        rows, columns = range(height)[part.slices_in(matrix)[0]], part.box[1]
+    for number, part, rows in piece.matrices(height):
+        expert, columns = range(number, number + 1), part.box[1]
         if stack.layout == "separate":
             stored = Piece(_separate_name(name, number), (height, width), (rows, columns))
         elif stack.layout == "fused":
             stored = Piece(name, (stack.experts, height, width), (expert, rows, columns))
         else:
             stored = Piece(name, (stack.experts, width, height), (expert, columns, rows))
-        yield Place(part, stored, matrix, stack.layout == "transposed")
+        yield Place(part, stored, stack.layout == "transposed")
 
 
 def stored_shapes(tensor: SourceTensor) -> dict[str, tuple[int, ...]]:

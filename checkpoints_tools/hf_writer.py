@@ -101,10 +101,11 @@ class HFWriter:
 
     def _completed(self, place: Place, part: Tensor) -> Tensor | None:
         """An expert's matrix, once all of its rows are here. In the file they are columns."""
+        whole = Piece.of(place.stored.name, place.stored.whole_shape, place.stored.rows)
         with self._lock:
-            parts = self._unfinished.setdefault(place.matrix, [])
+            parts = self._unfinished.setdefault(whole, [])
             parts.append((place.part.rows.start, part.clone()))
-            if sum(len(rows) for _, rows in parts) < len(place.matrix.rows):
+            if sum(len(rows) for _, rows in parts) < whole.shape[2]:
                 return None
-            del self._unfinished[place.matrix]
+            del self._unfinished[whole]
         return torch.cat([rows for _, rows in sorted(parts, key=lambda pair: pair[0])])

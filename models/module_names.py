@@ -32,9 +32,8 @@ def lora_modules(
     modules, names = projections(architecture), [name for name in targets if name != "all"]
     if "all" in targets:
         # As in LLaMA-Factory, this names none of the projector's modules, but reaches those that have a namesake.
-        names += (
-            _last(path) for path in modules if not (path.startswith(PROJECTOR) or is_frozen(path) or is_stack(path))
-        )
+        linear = (path for path in modules if not is_stack(path))
+        names += (_last(path) for path in linear if not (path.startswith(PROJECTOR) or is_frozen(path)))
     names = list(dict.fromkeys(names))
     hint = "Use `all`, or some of: {}. The embedding, the head and norms train through `additional_target`."
 

@@ -53,6 +53,13 @@ class Piece:
         height = max(1, elements // math.prod(self.shape[1:]))
         return [self.cut(slice(start, start + height)) for start in range(0, len(self.rows), height)]
 
+    def matrices(self, height: int) -> Iterator[tuple[int, "Piece", range]]:
+        """Of a stack of matrices: each one's number, this piece's part of it, and that part's rows in the matrix."""
+        for number in range(self.rows.start // height, -(-self.rows.stop // height)):
+            first = number * height
+            rows = range(max(first, self.rows.start), min(first + height, self.rows.stop))
+            yield number, replace(self, box=(rows, *self.box[1:])), range(rows.start - first, rows.stop - first)
+
     def overlap(self, other: "Piece") -> "Piece":
         """With another piece of the same tensor. It may be empty."""
         axes = zip(self.box, other.box, strict=True)

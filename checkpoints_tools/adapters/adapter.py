@@ -196,9 +196,7 @@ def weights_file(tensors: dict[str, Tensor], architecture: Architecture, provena
 def _read_config(values: Mapping[str, Any], folder: Path) -> AdapterConfig:
     try:
         config = AdapterConfig.model_validate({key: value for key, value in values.items() if value is not None})
-        odd = [
-            key for key in _PATTERNS if [*map(expert_tensors.means_gate_up, getattr(config, key))] not in ([], [True])
-        ]
+        odd = [key for key in _PATTERNS if not expert_tensors.is_only_gate_up(getattr(config, key))]
         problems = "\n".join(f"  `{key}` is set" for key in (*_VARIANTS, *odd) if values.get(key))
     except ValidationError as error:
         problems = describe_invalid(error)

@@ -5,7 +5,7 @@ here. B is `[out, rank x experts]`, with the experts in turns.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -21,9 +21,10 @@ WRAPPED = ".base_layer"
 GATE_UP_PATTERN = r".*\.gate_up_proj"  # as PEFT writes it in `rank_pattern` and `alpha_pattern`
 
 
-def means_gate_up(pattern: str) -> bool:
-    """Without running it."""
-    return re.fullmatch(r"(\.\*)?(\\?\.)?((mlp\\?\.)?experts\\?\.)?gate_up_proj", pattern) is not None
+def is_only_gate_up(patterns: Collection[str]) -> bool:
+    """By its usual spellings, so that no pattern from a file is run."""
+    spellings = r"(\.\*(\\?\.)?)?((mlp\\?\.)?experts\\?\.)?gate_up_proj"
+    return len(patterns) == 1 and all(re.fullmatch(spellings, pattern) for pattern in patterns)
 
 
 def own_names(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture, folder: Path) -> dict[str, str]:
@@ -35,7 +36,7 @@ def own_names(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture,
         down_sides = (sides[1], sides[0] // 2)
         for wrapper in (prefix + EXPERTS + WRAPPED, prefix + EXPERTS):
             found = (*shapes.get(wrapper + UP, ())[:1], *shapes.get(wrapper + DOWN, ())[1:])
-            if found == sides[::-1] != sides or (found == down_sides[::-1] != down_sides):
+            if found[::-1] in (sides, down_sides) and found not in (sides, down_sides):
                 raise UserError(
                     f"{folder} has the experts' A and B the other way round, as PEFT 0.18 wrote them. Merge it with "
                     "that version, and give the merged model."

@@ -1,7 +1,7 @@
 """Adds adapters to a piece of a model, and rounds the sum so that it keeps what they learned."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -55,10 +55,9 @@ def _added(piece: Piece, value: Tensor, updates: Sequence[_Update], dtype: torch
     if not updates:
         return value.to(dtype)
     if updates[0][0].ndim == 3:
-        return torch.cat([_added(*of_expert, dtype) for of_expert in _by_expert(piece, value, updates)])
-    ups, downs, scales = zip(
-        *((up.to(value.device), down.to(value.device), scale) for up, down, scale in updates), strict=True
-    )
+        return _added_by_expert(piece, value, updates, dtype)
+    updates = [(up.to(value.device), down.to(value.device), scale) for up, down, scale in updates]
+    ups, downs, scales = zip(*updates, strict=True)
     down = torch.cat(downs).double()  # in fp64, the order of a matmul's sums does not show in fp32
 
     def rows_of_up(rows: slice) -> Tensor:
@@ -75,13 +74,10 @@ def _added(piece: Piece, value: Tensor, updates: Sequence[_Update], dtype: torch
     return rounded(piece, value, exact, Deviation(by_row, by_column.where(by_column < QUIET_COLUMN, 1)), dtype)
 
 
-def _by_expert(
-    piece: Piece, value: Tensor, updates: Sequence[_Update]
-) -> Iterator[tuple[Piece, Tensor, list[_Update]]]:
-    """Each matrix of a stack, as a tensor of its own."""
-    height, width = updates[0][0].shape[1], piece.whole_shape[1]
-    for expert in range(piece.rows.start // height, -(-piece.rows.stop // height)):
-        matrix = Piece.of(piece.name, piece.whole_shape, range(expert * height, (expert + 1) * height))
-        part = matrix.overlap(piece)
-        own = Piece.of(f"{piece.name}.{expert}", (height, width), range(height)[part.slices_in(matrix)[0]])
-        yield own, value[part.slices_in(piece)], [(up[expert], down[expert], scale) for up, down, scale in updates]
+def _added_by_expert(piece: Piece, value: Tensor, updates: Sequence[_Update], dtype: torch.dtype) -> Tensor:
+    """Each matrix of a stack is rounded as a tensor of its own."""
+    shape, parts = (updates[0][0].shape[1], piece.whole_shape[1]), []
+    for expert, part, rows in piece.matrices(shape[0]):
+        own = [(up[expert], down[expert], scale) for up, down, scale in updates]
+        parts.append(_added(Piece.of(f"{piece.name}.{expert}", shape, rows), value[part.slices_in(piece)], own, dtype))
+    return torch.cat(parts)

@@ -21,9 +21,8 @@ class BlockwiseFp8(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _is_this_kind(cls, values: Any) -> Any:
-        if not (
-            isinstance(values, dict) and values.get("quant_method") == "fp8" and values.get("weight_block_size", 1)
-        ):
+        is_fp8 = isinstance(values, dict) and values.get("quant_method") == "fp8"
+        if not is_fp8 or values.get("weight_block_size", ()) is None:  # that is one scale a tensor
             raise ValueError("these quantised weights cannot be read: use the model in 16 bits, or in block-wise FP8")
         return values
 
@@ -111,10 +110,8 @@ class DecoderConfig:
                 "linear_attention" if (index + 1) % keys.full_attention_interval else "full_attention"
                 for index in layers
             ]
-        alternating = self.family.alternating_window
-        sliding = (
-            layers[: max(0, keys.max_window_layers) : 2] if alternating else layers[max(0, keys.max_window_layers) :]
-        )
+        limit = max(0, keys.max_window_layers)
+        sliding = layers[:limit:2] if self.family.alternating_window else layers[limit:]
         return ["sliding_attention" if index in sliding else "full_attention" for index in layers]
 
 

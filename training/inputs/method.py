@@ -72,9 +72,8 @@ def _lora(settings: ModelSettings, architecture: Architecture) -> Method:
 
 
 def _check_quantised_are_frozen(architecture: Architecture, tuning: Tuning) -> None:
-    matrices = (
-        module_names.weight_of(path) for path in module_names.projections(architecture) if not path.startswith(TOWER)
-    )
+    in_layers = (path for path in module_names.projections(architecture) if not path.startswith(TOWER))
+    matrices = map(module_names.weight_of, in_layers)
     if name := next(filter(tuning.trains, matrices), None):
         raise UserError(
             f"{name} would train whole, but `quantization_bit` keeps it in 4 bits. Remove that key, or take the "

@@ -55,7 +55,8 @@ class MixtureCosts:
         features = rows * self._width + self._shared_width
         by_row = features + rows * (hidden + 2 * self._width * (not in_place)) + hidden * bool(self.shared)
         eager = 0 if conditions.fused else 2 * features * conditions.working_bytes
-        whole = 2 + 2 * (self.tensors.tp > 1) + (self.tensors.tp == 1) + (chunk < tokens)
+        # Hidden states of all tokens: inputs and two gradients, and more to scatter or to join them.
+        whole = 3 + (self.tensors.tp > 1) + (chunk < tokens)
         return chunk * (by_row * conditions.value_bytes + eager) + tokens * whole * hidden * conditions.value_bytes
 
     @property

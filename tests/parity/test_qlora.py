@@ -50,7 +50,7 @@ def test_any_cut_holds_the_values_of_the_whole_tensor(seed):
     pieces = [Piece.of("w", (height, width), rows, columns) for rows in (range(cut, height), range(cut // 2 + 1))]
     parameter = QuantisedParameter(tuple(pieces), frozen=frozenset(pieces))
     parameter.allocate(dtype, torch.device("cpu"))
-    parameter.load("w", whole, quantisation)
+    parameter.load(*parameter.sources(), whole, quantisation)
     assert parameter.stored_bytes == parameter.data.nbytes + parameter.scales.nbytes
     exact = {"rtol": 0, "atol": 0} if quantisation.kind == "nf4" else {}  # bitsandbytes has two tables for fp4
     torch.testing.assert_close(parameter.values(), torch.cat([expected[piece.slices] for piece in pieces]), **exact)

@@ -34,7 +34,11 @@ class PlainBaichuan13B:
 
     def __init__(self, folder, dtype):
         self.config = SimpleNamespace(**json.loads((folder / "config.json").read_text()))
+        self.config.get_text_config = lambda: self.config
         self._weights = {name: value.to(dtype) for name, value in stored_tensors(folder).items()}
+
+    def modules(self):
+        return []
 
     def to(self, device):
         self._weights = {name: value.to(device).requires_grad_() for name, value in self._weights.items()}

@@ -212,9 +212,9 @@ def test_training_merges_to_the_exports_weights_in_every_layout(model, long_job,
 def _matrices_to_quantise(arguments):
     seen, load = {}, quantised.QuantisedParameter.load
 
-    def noting(self, name, whole, quantisation):
-        seen[name] = whole.clone()
-        load(self, name, whole, quantisation)
+    def noting(self, source, whole, quantisation):
+        seen[source.name] = whole.clone()
+        load(self, source, whole, quantisation)
 
     quantised.QuantisedParameter.load = noting
     command("train", *arguments)

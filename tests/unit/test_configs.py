@@ -142,7 +142,7 @@ def test_an_unknown_model_type_is_refused_with_the_known_ones(tmp_path, monkeypa
     monkeypatch.setenv("NPROC_PER_NODE", "2")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": TEXT}))
     with pytest.raises(
-        SystemExit, match=f"model_type '{model_type}'. Shardline trains: baichuan, llama, .*qwen3_5_text, qwen3_vl"
+        SystemExit, match=f"model_type '{model_type}'. Shardline trains: baichuan, llama, .*qwen3_next, qwen3_vl"
     ):
         command(*line.split())
 

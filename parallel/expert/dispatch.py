@@ -31,7 +31,7 @@ class Dispatch(NamedTuple):
         return F.pad(by_row, (0, 1))[self.rows]
 
 
-@fused("dispatch")
+@fused("experts.dispatch")
 def sort_by_expert(
     choices: Tensor, weights: Tensor, own: range
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
@@ -43,7 +43,7 @@ def sort_by_expert(
     return ends - ends[0], pairs // choices.shape[1], weights.flatten()[pairs], rows, None
 
 
-@fused("dispatch")
+@fused("experts.dispatch")
 def combine(by_row: Tensor, rows: Tensor, start: Tensor | None) -> Tensor:
     """Each token's sum of its rows, in fp32, added to `start`."""
     total = (

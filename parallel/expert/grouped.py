@@ -78,7 +78,7 @@ class GroupedLinear:
         return torch.unflatten(stack.values(), 0, (self.experts, -1))
 
 
-@fused("grouped")
+@fused("experts.grouped")
 def grouped_matmul(
     inputs: Tensor,
     matrices: Tensor,
@@ -98,7 +98,7 @@ def grouped_matmul(
     return output
 
 
-@fused("grouped")
+@fused("experts.grouped")
 def add_grouped_products(
     total: Tensor, left: Tensor, right: Tensor, dispatch: Dispatch, by_token: tuple[bool, bool], keep: bool
 ) -> None:

@@ -256,7 +256,7 @@ def trace_rank_on_dirty_memory(*arguments):
 
 
 def trace_rank_as_on_ampere(*arguments):
-    from shardline.gpu_kernels import grouped
+    from shardline.gpu_kernels.experts import grouped
 
     grouped.WIDE = grouped.NARROW
     sdpa.gpu_generation = alibi.gpu_generation = lambda device: 8

@@ -12,7 +12,7 @@ from support.kernels import DEVICE, ON_GPU, assert_rounded_once, every_dtype, ex
 
 pytest.importorskip("triton")
 dispatch, grouped, router, swiglu = (
-    importlib.import_module(f"shardline.gpu_kernels.{name}")
+    importlib.import_module(f"shardline.gpu_kernels.experts.{name}")
     for name in ("dispatch", "grouped", "router", "weighted_swiglu")
 )
 

@@ -14,7 +14,8 @@ def shared_bytes_by_kernel():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from shardline.gpu_kernels import alibi, grouped, low_rank
+    from shardline.gpu_kernels import alibi, low_rank
+    from shardline.gpu_kernels.experts import grouped
     from shardline.models.layers.delta_rule import HeadSizes, Inputs, by_kernels
 
     card = SimpleNamespace(

@@ -115,13 +115,13 @@ class SharedExpert:
         return input_grad.add_(through_weights), weight_gradients
 
 
-@fused("weighted_swiglu")
+@fused("experts.weighted_swiglu")
 def weighted_swiglu(gate_up: Tensor, weights: Tensor, count: Tensor | None) -> Tensor:
     """Only the first `count` rows need to be computed."""
     return swiglu(gate_up.float()).mul_(weights[:, None]).to(gate_up.dtype)
 
 
-@fused("weighted_swiglu")
+@fused("experts.weighted_swiglu")
 def weighted_swiglu_backward(
     kept: Tensor, gate_up: Tensor, weights: Tensor, count: Tensor | None, output_grad: Tensor
 ) -> Tensor:

@@ -43,7 +43,7 @@ class Router:
             self.linear.queue_weight_gradients(inputs, None, None, logits_grad, split)
 
 
-@fused("router")
+@fused("experts.router")
 def choose(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor]:
     """Each token's likeliest experts, and their weights."""
     choices = logits.topk(count).indices
@@ -51,7 +51,7 @@ def choose(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor]
     return choices.int(), weights
 
 
-@fused("router")
+@fused("experts.router")
 def choose_backward(
     logits: Tensor, choices: Tensor, weights: Tensor, weights_grad: Tensor, normalise: bool, logits_grad: Tensor
 ) -> None:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import blocks, launch, power_of_two, warps_for
+from ..launch import blocks, launch, power_of_two, warps_for
 
 PAIRS = 128  # that one program places, by comparing each with all the others
 TILE_ROWS = 128

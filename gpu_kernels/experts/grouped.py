@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..launch import blocks, launch, power_of_two
 from .dispatch import TILE_ROWS
-from .launch import blocks, launch, power_of_two
 
 NARROWEST = 16  # that `tl.dot` takes
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import blocks, launch, power_of_two
+from ..launch import blocks, launch, power_of_two
 
 LOGITS = 2048  # for one program
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import blocks, launch, multiprocessors
+from ..launch import blocks, launch, multiprocessors
 
 ROWS, COLUMNS = 8, 256
 PROGRAMS_A_MULTIPROCESSOR = 64

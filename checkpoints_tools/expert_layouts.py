@@ -16,7 +16,7 @@ from ..models.architecture import Architecture
 from ..models.config.families import EXPERTS_DOWN, EXPERTS_GATE_UP
 from ..models.shards import stacked_tensors, tensor_shapes
 from ..parallel.shards import Piece
-from .weights import SourceTensor, Stack
+from .weights import SourceTensor, Stack, misfit
 
 
 class Place(NamedTuple):
@@ -80,7 +80,7 @@ def _layouts(
     shapes = {Stack("fused", experts): (experts, height, width), Stack("transposed", experts): (experts, width, height)}
     if fitting := [stack for stack, its in shapes.items() if its == tensors[name].shape]:
         return fitting
-    raise _misfit(folder, name, tensors[name].shape, (experts, height, width))
+    raise misfit(folder, name, tensors[name].shape, (experts, height, width))
 
 
 def _joined(
@@ -92,19 +92,12 @@ def _joined(
         if (matrix := tensors.pop(own, None)) is None:
             raise UserError(f"The weights in {folder} lack {own}, and have no {name}. Download the model again.")
         if matrix.shape != own_shape:
-            raise _misfit(folder, own, matrix.shape, own_shape)
+            raise misfit(folder, own, matrix.shape, own_shape)
         module = matrix.names[0].rsplit(".", 3)[0]  # as the files spell it
         found.add(SourceTensor(shape, matrix.dtype, (f"{module}.{name.rpartition('.')[2]}",), stack))
     if len(found) > 1:
         raise UserError(f"The experts of {name} in {folder} differ in type or prefix. Download the model again.")
     return found.pop()
-
-
-def _misfit(folder: Path, name: str, found: tuple[int, ...], implied: tuple[int, ...]) -> UserError:
-    return UserError(
-        f"{name} in {folder} has shape {list(found)}, but config.json implies {list(implied)}. Use the config that "
-        "belongs to these weights."
-    )
 
 
 def _separate_modules(name: str) -> tuple[str, ...]:

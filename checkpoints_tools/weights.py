@@ -80,12 +80,16 @@ def check_holds_model(folder: Path, tensors: Mapping[str, SourceTensor], archite
         raise UserError(f"The weights in {folder} lack {missing[0]}{others}. Download the model again{tied}.")
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
-            raise UserError(
-                f"{name} in {folder} has shape {list(tensors[name].shape)}, but config.json implies {list(shape)}. "
-                "Use the config that belongs to these weights."
-            )
+            raise misfit(folder, name, tensors[name].shape, shape)
         if tensors[name].dtype not in WEIGHT_TYPES:
             raise UserError(f"{name} in {folder} is quantised ({tensors[name].dtype}). Use the unquantised model.")
+
+
+def misfit(folder: Path, name: str, found: tuple[int, ...], implied: tuple[int, ...]) -> UserError:
+    return UserError(
+        f"{name} in {folder} has shape {list(found)}, but config.json implies {list(implied)}. Use the config that "
+        "belongs to these weights."
+    )
 
 
 def plain_tensors(architecture: Architecture, dtype: torch.dtype) -> dict[str, SourceTensor]:

@@ -47,9 +47,10 @@ class DecoderPass:
     offload: ActivationOffload
     tower: Tower | None = None
     balance: LoadBalance | None = None
+    tp_comm_overlap: bool = False
 
     def __post_init__(self) -> None:
-        self._split = TokenSplit(self.group, len(self.batch.ids), self.batch.dropout_keys)
+        self._split = TokenSplit(self.group, len(self.batch.ids), self.batch.dropout_keys, self.tp_comm_overlap)
         architecture, layers = self.shard.architecture, self.shard.layer_indices
         self._deep = DeepStack(architecture.deep_levels, self.batch, self._split)
         self.input_shape = (self._deep.message_rows(layers.start), architecture.hidden_size)

@@ -35,7 +35,7 @@ class ShardedOptimizer:
             self._on_host.publish_masters()
         else:
             round_masters(list(self.operands.values()))
-        self._gradients.gather_weights()
+        self._gradients.gather_weights(loaded=True)
 
     def step(self, learning_rate: float, gradient_divisor: float) -> None:
         """The divisor undoes the loss scale and clips, inside the update's own pass."""

@@ -120,6 +120,9 @@ class Parameter:
         """In the run's precision, however they are stored."""
         return self.data
 
+    def forget_casts(self) -> None:
+        """`data` has changed, or is about to, so what was made of it is out of date."""
+
     def placed_pieces(self) -> Iterator[tuple[Piece, slice]]:
         """Each piece, with the rows that it takes in `data` and `grad`."""
         start = 0

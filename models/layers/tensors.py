@@ -8,7 +8,7 @@ from ...parallel.expert.grouped import GroupedLinear
 from ...parallel.partition import scaled
 from ...parallel.shards import Parameter, Piece
 from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
-from ...parallel.tensor.quantised import QuantisedParameter
+from ...parallel.tensor.quantised import FourBitParameter
 from ..config.families import TensorNames
 from ..tuning import Tuning, adapter_for, stacked_adapter_for
 from .norm import Norm
@@ -75,7 +75,8 @@ class BlockTensors:
         piece = self._piece(name, (experts * shape[0], shape[1]), scaled(own, shape[0]))
         # Gate and up are quantised apart, as the modules that they are in most files.
         alone = shape[0] // 2 if widens else shape[0]
-        weight = QuantisedParameter((piece,), unit_rows=alone) if self.tuning.quantisation else Parameter((piece,))
+        how = self.tuning.quantisation
+        weight = FourBitParameter((piece,), quantisation=how, unit_rows=alone) if how else Parameter((piece,))
         stack = GroupedLinear(weight, len(own), widens, stacked_adapter_for(piece, experts, own, self.tuning.lora))
         self.stacks.append(stack)
         self.parameters += stack.parameters()
@@ -85,7 +86,8 @@ class BlockTensors:
         return Piece.of(self.names.layer_prefix.format(index=self.layer) + name, shape, *box)
 
     def _matrix(self, *pieces: Piece) -> Parameter:
-        return QuantisedParameter(pieces) if self.tuning.quantisation else Parameter(pieces)
+        how = self.tuning.quantisation
+        return FourBitParameter(pieces, quantisation=how) if how else Parameter(pieces)
 
     def _add(self, linear: Linear) -> None:
         self.linears.append(linear)

@@ -36,7 +36,7 @@ class GradientSync:
         `holders` are those of the pieces that train.
         """
         self._parameters, self._mesh = [parameter for parameter in parameters if parameter.trains], mesh
-        self._timeline = timeline
+        self._all_parameters, self._timeline = parameters, timeline
         slabs = [slab for slab in cut_into_slabs(reversed(parameters)) if slab.source in holders]
         self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
         self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
@@ -82,8 +82,10 @@ class GradientSync:
         for copies in self._copies:
             self._sum(copies)
 
-    def gather_weights(self) -> None:
-        """After the update, gives every replica the rows that the others own."""
+    def gather_weights(self, loaded: bool = False) -> None:
+        """After the update, or once all were `loaded`, gives every replica the rows that the others own."""
+        for parameter in self._all_parameters if loaded else self._parameters:
+            parameter.forget_casts()
         for bucket in self.buckets:
             self._timeline.switch_to(Activity.GRADIENT_SYNC)
             gather_weights(bucket, self._mesh.data)

@@ -30,13 +30,14 @@ class Linear:
         if self.adapter is None:
             return matmul(inputs, self.weight.values().T, bias), None
         # The adapter goes first: the large matmul adds to its result for nothing, and not the other way round.
-        output, hidden = self.adapter.forward(inputs, bias, split)
+        output = inputs.new_empty(len(inputs), self.weight.shape[0])
+        hidden = self.adapter.forward(inputs, bias, split, output, keep=False)
         add_matmul(output, inputs, self.weight.values().T)
         return output, hidden
 
     def adapter_hidden(self, inputs: Tensor, split: TokenSplit) -> Tensor | None:
         """All that the backward pass needs of the forward pass."""
-        return self.adapter.forward(inputs, None, split)[1] if self.adapter else None
+        return self.adapter.hidden(inputs, split) if self.adapter else None
 
     def local_backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor | None]:
         """The gradients of the inputs and of the adapter's hidden values."""

@@ -45,26 +45,29 @@ class LowRank:
     scale: float
     dropout: float
 
-    def forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit) -> tuple[Tensor, Tensor]:
-        """The update of all outputs plus the bias, and the hidden values that `backward` needs."""
-        tokens, kernels = inputs.shape[0], self._kernels
-        hidden, output = inputs.new_empty(tokens, self.down.data.shape[0]), inputs.new_empty(tokens, self.outputs)
-        prefilled = self.up.data.shape[0] < self.outputs or (bias is not None and not kernels)
-        if prefilled:
+    def forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit, output: Tensor, keep: bool) -> Tensor:
+        """Fills `output` with the bias plus the update or, with `keep` and no bias, adds to it. Gives `hidden`."""
+        hidden, kernels = inputs.new_empty(len(inputs), len(self.down.data)), self._kernels
+        prefilled = keep or self.up.data.shape[0] < self.outputs or (bias is not None and not kernels)
+        if prefilled and not keep:
             output[:] = 0 if bias is None else bias
-        if kernels:
+        if kernels and not keep:
             kernels.forward(inputs, bias, hidden, output)
-            return output, hidden
+            return hidden
         for piece, rows in self._masks:
             dropped = self._dropped(inputs, piece, split)
             add_matmul(_columns(hidden, rows), dropped, _rows(self.down.data, rows).T, keep=False, scale=self.scale)
         for own, rows, outputs in self.branches:
             add_matmul(_columns(output, outputs), _columns(hidden, own), _rows(self.up.data, rows).T, prefilled)
-        return output, hidden
+        return hidden
 
-    def backward(self, output_grad: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor]:
-        """Its part of the input's gradient, and the gradient of `down`'s matmul."""
-        if self._kernels:
+    def hidden(self, inputs: Tensor, split: TokenSplit) -> Tensor:
+        """All that the backward pass needs of the forward pass."""
+        return self.forward(inputs, None, split, inputs.new_empty(len(inputs), self.outputs), keep=False)
+
+    def backward(self, output_grad: Tensor, split: TokenSplit, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Its part of the input's gradient, added to `start` in place, and the gradient of `down`'s matmul."""
+        if self._kernels and start is None:
             return self._kernels.backward(output_grad)
         hidden_grad, written = output_grad.new_empty(len(output_grad), len(self.down.data)), []
         for own, rows, outputs in self.branches:
@@ -75,7 +78,7 @@ class LowRank:
             self._dropped(matmul(_columns(hidden_grad, rows), _rows(self.down.data, rows)), piece, split)
             for piece, rows in self._masks
         )
-        return functools.reduce(Tensor.add_, parts), hidden_grad
+        return functools.reduce(Tensor.add_, parts if start is None else (start, *parts)), hidden_grad
 
     def weight_gradients(
         self, inputs: Tensor, hidden: Tensor, hidden_grad: Tensor, output_grad: Tensor, split: TokenSplit

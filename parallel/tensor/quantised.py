@@ -4,6 +4,7 @@ import importlib
 import logging
 import math
 import sys
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,13 +28,32 @@ class Quantisation:
 
 
 @dataclass(eq=False)
-class QuantisedParameter(Parameter):
+class QuantisedParameter(Parameter, ABC):
+    """A frozen matrix that is held only in fewer bits."""
+
+    dtype: torch.dtype = field(init=False, repr=False)  # the run's
+
+    @property
+    @abstractmethod
+    def stored_bytes(self) -> int: ...
+
+    @abstractmethod
+    def sources(self) -> list[Piece]:
+        """What `load` must be given."""
+
+    @abstractmethod
+    def load(self, source: Piece, value: Tensor) -> None:
+        """Keeps its part of one of its `sources`."""
+
+
+@dataclass(eq=False)
+class FourBitParameter(QuantisedParameter):
     """`data` has the codes, two to a byte with the first in the high half, and each row starts on a byte."""
 
+    quantisation: Quantisation = field(kw_only=True)
     unit_rows: int | None = None  # of each matrix, where a tensor is a stack of them
     scales: Tensor = field(init=False, repr=False)
     levels: Tensor = field(init=False, repr=False)  # what each code stands for, before scaling
-    dtype: torch.dtype = field(init=False, repr=False)
 
     @property
     def run(self) -> int:
@@ -47,7 +67,7 @@ class QuantisedParameter(Parameter):
         return rows * (-(-columns // 2) + columns // self.run * torch.float32.itemsize)
 
     def sources(self) -> list[Piece]:
-        """What `load` must be given: whole tensors or, of a stack, a few whole matrices at a time."""
+        """Whole tensors or, of a stack, a few whole matrices at a time."""
         if self.unit_rows is None:
             return list(dict.fromkeys(Piece.of(piece.name, piece.whole_shape) for piece in self.pieces))
         unit = self.unit_rows * self.shape[1]
@@ -62,13 +82,12 @@ class QuantisedParameter(Parameter):
     def values(self) -> Tensor:
         return dequantise(self.data, self.scales, self.levels, self.run, self.dtype)
 
-    def load(self, source: Piece, value: Tensor, quantisation: Quantisation) -> None:
-        """Keeps its part of one of its `sources`."""
+    def load(self, source: Piece, value: Tensor) -> None:
         for matrix in source.bands((self.unit_rows or len(value)) * value.shape[1]):
-            self._load_matrix(matrix, value[matrix.slices_in(source)], quantisation)
+            self._load_matrix(matrix, value[matrix.slices_in(source)])
 
-    def _load_matrix(self, matrix: Piece, whole: Tensor, quantisation: Quantisation) -> None:
-        packed, scales, levels = _quantised(whole, quantisation)
+    def _load_matrix(self, matrix: Piece, whole: Tensor) -> None:
+        packed, scales, levels = _quantised(whole, self.quantisation)
         self.levels.copy_(levels)
         codes = _unpacked(packed)[: whole.numel()].view(whole.shape)
         for piece, rows in self.placed_pieces():

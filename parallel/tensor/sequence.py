@@ -20,10 +20,11 @@ class TokenSplit:
     next backward collective is under way or, if `deferring`, where the pipeline's schedule has room for it.
     """
 
-    def __init__(self, group: Group, tokens: int, dropout_keys: Tensor | None = None) -> None:
+    def __init__(self, group: Group, tokens: int, dropout_keys: Tensor | None = None, overlaps: bool = False) -> None:
         self.group = group
         self.tokens = tokens
         self.dropout_keys = dropout_keys  # a random int32 for each token; None turns dropout off
+        self.overlaps = overlaps
         self.deferring = False
         self.weight_gradients: deque[Callable[[], None]] = deque()
 

@@ -48,11 +48,16 @@ def _optimizer_offloads(workload: Workload, cluster: Cluster, layout: Layout) ->
     return [False, True] if cluster.on_gpu else [False]
 
 
+def _tp_overlaps(workload: Workload, cluster: Cluster, layout: Layout) -> list[bool]:
+    return [False, True] if layout.tp > 1 else [False]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Choices:
     micro_batch_tokens: int = choice(0, _micro_batch_sizes, "micro_batch_tokens {}")
     mlp_chunk_tokens: int = choice(0, _mlp_chunks, "mlp_chunk_tokens {}")  # 0 for no chunks
     offload_optimizer: bool = choice(False, _optimizer_offloads, "optimizer state in host memory")
+    tp_comm_overlap: bool = choice(False, _tp_overlaps, "TP's forward collectives overlapped")
 
     @property
     def choices(self) -> dict[str, Any]:

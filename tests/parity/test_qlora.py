@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from shardline.cli.main import main
 from shardline.errors import UserError
 from shardline.parallel.shards import Piece
-from shardline.parallel.tensor.quantised import Quantisation, QuantisedParameter, check_bitsandbytes
+from shardline.parallel.tensor.quantised import FourBitParameter, Quantisation, check_bitsandbytes
 from shardline.training.job_keys import read_settings
 
 from support.adapters import load_quantised, quantised_with_adapter, save_adapter
@@ -48,16 +48,18 @@ def test_any_cut_holds_the_values_of_the_whole_tensor(seed):
     columns = range(*sorted(chance.sample([*range(0, width, unit), width], 2)))
     cut = chance.randrange(1, height)
     pieces = [Piece.of("w", (height, width), rows, columns) for rows in (range(cut, height), range(cut // 2 + 1))]
-    parameter = QuantisedParameter(tuple(pieces), frozen=frozenset(pieces))
+    parameter = FourBitParameter(tuple(pieces), frozen=frozenset(pieces), quantisation=quantisation)
     parameter.allocate(dtype, torch.device("cpu"))
-    parameter.load(*parameter.sources(), whole, quantisation)
+    parameter.load(*parameter.sources(), whole)
     assert parameter.stored_bytes == parameter.data.nbytes + parameter.scales.nbytes
     exact = {"rtol": 0, "atol": 0} if quantisation.kind == "nf4" else {}  # bitsandbytes has two tables for fp4
     torch.testing.assert_close(parameter.values(), torch.cat([expected[piece.slices] for piece in pieces]), **exact)
 
 
 def test_a_cut_at_block_boundaries_takes_four_and_a_half_bits_a_weight():
-    parameter = QuantisedParameter((Piece.of("w", (5120, 13696), columns=range(6848, 13696)),))
+    parameter = FourBitParameter(
+        (Piece.of("w", (5120, 13696), columns=range(6848, 13696)),), quantisation=Quantisation()
+    )
     assert 8 * parameter.stored_bytes == 4.5 * parameter.size
 
 

@@ -54,6 +54,7 @@ class Setup:
     offloaded_layers: int | tuple = 0  # likewise
     mlp_chunk_tokens: int = 0
     offload_optimizer: bool = False
+    tp_comm_overlap: bool = False
     warmup: int | tuple = 0  # for all links, or by link
     defer: bool | tuple = False  # for the pipeline's depth, or the lag by stage
     layers_per_stage: tuple | None = None

@@ -210,13 +210,13 @@ def test_training_merges_to_the_exports_weights_in_every_layout(model, long_job,
 
 
 def _matrices_to_quantise(arguments):
-    seen, load = {}, quantised.QuantisedParameter.load
+    seen, load = {}, quantised.FourBitParameter.load
 
-    def noting(self, source, whole, quantisation):
+    def noting(self, source, whole):
         seen[source.name] = whole.clone()
         load(self, source, whole, quantisation)
 
-    quantised.QuantisedParameter.load = noting
+    quantised.FourBitParameter.load = noting
     command("train", *arguments)
     return seen
 

@@ -87,7 +87,7 @@ class Engine:
         self.quantised = [parameter for parameter in self.parameters if isinstance(parameter, QuantisedParameter)]
         plain = [parameter for parameter in self.parameters if not isinstance(parameter, QuantisedParameter)]
         self._frozen = [slab for slab in cut_into_slabs(plain) if slab.source in slab.parameter.frozen]
-        self.quantisation, self._offload = tuning.quantisation, ActivationOffload(mesh.device)
+        self._offload = ActivationOffload(mesh.device)
         trained = {piece: holders for piece, holders in self._holders.items() if tuning.trains(piece.name)}
         self.timeline, self.traffic = Timeline(mesh.device), mesh.traffic
         self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
@@ -229,7 +229,7 @@ class Engine:
             if self._vision and any(media):
                 batch = batch.with_media(self._vision, media)
             criterion = loss.criterion(indices, self.loss_scale.value, sums)
-            passes.append(DecoderPass(self._shard, batch, mesh.tensor, criterion, *keeping))
+            passes.append(DecoderPass(self._shard, batch, mesh.tensor, criterion, *keeping, plan.tp_comm_overlap))
         return passes, sums
 
     @torch.no_grad()

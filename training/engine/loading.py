@@ -15,7 +15,7 @@ from ...models.architecture import Architecture
 from ...models.random_weights import random_piece
 from ...models.tuning import initial_piece, is_lora
 from ...parallel.comm.control import Control
-from ...parallel.tensor.quantised import Quantisation, QuantisedParameter
+from ...parallel.tensor.quantised import QuantisedParameter
 from .engine import Engine, Held
 
 Fill = Callable[[Sequence[Held]], None]  # all ranks call it together
@@ -69,23 +69,20 @@ def load_base(engine: Engine, base: Base, seed: int, control: Control, rounding:
                 value.copy_(merged(rows, start, base.merged, engine.dtype)[piece.slices_in(rows)])
 
     fill([held for held in engine.weights() if not is_lora(held.piece.name)])
-    if engine.quantisation:
-        _load_quantised(engine.quantised, engine.quantisation, fill, control)
+    _load_quantised(engine.quantised, fill, control)
     for _, piece, value in engine.state(["weights"]):
         if is_lora(piece.name):
             value.copy_(initial_piece(seed, piece))
     engine.optimizer.publish_masters()
 
 
-def _load_quantised(
-    parameters: Sequence[QuantisedParameter], quantisation: Quantisation, fill: Fill, control: Control
-) -> None:
+def _load_quantised(parameters: Sequence[QuantisedParameter], fill: Fill, control: Control) -> None:
     """One whole tensor at a time, or a few experts."""
     wanted = {source: parameter for parameter in parameters for source in parameter.sources()}
     for piece, parameter in _in_turns(wanted.items(), fill, control):
         whole = parameter.data.new_empty(piece.shape, dtype=parameter.dtype)
         fill([Held("weights", band, whole[band.slices_in(piece)]) for band in in_bands([piece])])
-        parameter.load(piece, whole, quantisation)
+        parameter.load(piece, whole)
         del whole
 
 

@@ -12,17 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from baselines.peer_steps import (
-    Timing,
-    adamw_step,
-    cudnn_attention,
-    fsdp_model,
-    import_unsloth,
-    join_alone,
-    random_model,
-    time_steps,
-    unsloth_model,
-)
+from baselines.peer_steps import Timing, adamw_step, cudnn_attention, fsdp_model, join_alone, random_model, time_steps
+from baselines.unsloth_setup import adapted, import_unsloth, load_base
 from harness import job
 from harness.hybrid_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS
 
@@ -52,7 +43,7 @@ def with_unsloth() -> Iterator[Timing]:
     import_unsloth()
     with tempfile.TemporaryDirectory() as folder:
         random_model(LORA_CONFIG, torch.bfloat16).save_pretrained(folder)
-        model = unsloth_model(folder, VOCABULARY, LORA_ROW_TOKENS, LORA_RANK, LORA_TARGETS)
+        model = adapted(load_base(folder, VOCABULARY, LORA_ROW_TOKENS), LORA_RANK, LORA_TARGETS)
     for rows in (4, 8):
         yield from time_steps("Unsloth", adamw_step(model, autocast=True), VOCABULARY, rows, LORA_ROW_TOKENS)
 

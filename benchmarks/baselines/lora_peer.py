@@ -1,112 +1,66 @@
-"""Times transformers with PEFT in several settings: `python benchmarks lora_peer KIND ROWS.jsonl RESULT.json`.
+"""Times Unsloth on the LoRA job: `python benchmarks lora_peer ROWS NAME... RESULT.json`.
 
-The model is bf16 and the adapter fp32 under autocast, as LLaMA-Factory has them. Nothing is recomputed. Rows are padded
-on the right to a multiple of 8 and get no mask, which causal attention does not need and flash attention cannot take.
+ROWS lists the micro-batches to try, as in 4,8. A setting that fails is left out of the result.
 """
 
+import functools
 import gc
-import json
+import importlib
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from baselines.peer_settings import Setting, write_timings
+from baselines.peer_steps import Step, adamw_step
+from baselines.unsloth_setup import adapted, random_base
+from harness.lora_job import CONFIG, DROPOUT, RANK, RANK_WITH_DROPOUT, ROW_TOKENS
 
-from harness import job
+TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
-CONFIG: dict[str, Any] = job.CONFIG | {"num_hidden_layers": 32}
-RANK = 8
-BATCH = 16
-LEARNING_RATE = 1e-4
-PLAIN = "PEFT, 1 row"
-EQUAL_BATCHES = (4, 8)
-MIXED_BATCHES = (4, 8)
-
-Loss = Callable[[Tensor, Tensor], Tensor]
+_loaded: dict[tuple[int, float], Any] = {}
 
 
-def peft_model() -> Any:
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG, use_cache=False), dtype=torch.bfloat16)
-    return get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()
-
-
-def compiled_loss(model: Any, dynamic: bool) -> Loss:
-    """Each layer is compiled, and so is the head with its loss."""
-    inner = model.get_base_model()
-    for layer in inner.model.layers:
-        layer.compile(dynamic=dynamic)
-
-    @torch.compile(dynamic=dynamic)
-    def head_loss(hidden: Tensor, following: Tensor) -> Tensor:
-        return F.cross_entropy(inner.lm_head(hidden).float().flatten(0, 1), following.flatten(), reduction="sum")
-
-    return lambda ids, labels: head_loss(inner.model(ids).last_hidden_state, F.pad(labels[:, 1:], (0, 1), value=-100))
+def _model(rank: int, dropout: float) -> Any:
+    """One at a time. Unsloth patches the layers for their adapters, so other adapters get a new base."""
+    if (rank, dropout) not in _loaded:
+        if _loaded:
+            for parameter in _loaded.popitem()[1].parameters():  # which frees them, whoever still holds the model
+                parameter.grad, parameter.data = None, parameter.new_empty(0)
+            gc.collect()
+        _loaded[rank, dropout] = adapted(random_base(CONFIG, ROW_TOKENS), rank, TARGETS, dropout)
+    return _loaded[rank, dropout]
 
 
-def time_steps(model: Any, loss: Loss, rows: list[Tensor], size: int, by_length: bool) -> dict[str, list[float]]:
-    """Empty if memory runs out. `by_length` sorts a step's rows, which leaves less padding."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0.0, fused=True)
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    seconds = []
-    for first in range(0, len(rows), BATCH):
-        step = sorted(rows[first : first + BATCH], key=len) if by_length else rows[first : first + BATCH]
-        batches = [_padded(step[start : start + size]) for start in range(0, BATCH, size)]
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        optimizer.zero_grad()
-        try:
-            for ids, labels in batches:
-                with torch.autocast("cuda", torch.bfloat16):
-                    total = loss(ids, labels)
-                (total / sum(map(len, step))).backward()
-        except torch.OutOfMemoryError:
-            return {}
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return {"seconds": seconds, "peak_bytes": [torch.cuda.max_memory_allocated()]}
+def in_bf16(rank: int, dropout: float) -> Step:
+    return adamw_step(_model(rank, dropout), autocast=True)
 
 
-def _padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-    labels = F.pad(labels, (0, -labels.shape[1] % 8), value=-100).cuda()
-    return labels.clamp(min=0), labels
+@functools.cache
+def in_fp8() -> Step:
+    """What `load_in_fp8=True` makes of the frozen weights through torchao, without its round trip through files."""
+    model = _model(RANK, 0.0)
+    loader = importlib.import_module("unsloth.models.loader_utils")
+    quantize = importlib.import_module("torchao.quantization").quantize_
+    quantize(model, loader._get_torchao_fp8_config("row"), lambda module, name: name.endswith(".base_layer"))
+    loader._tag_model_with_fp8_torchao_config(model, "row")
+    return adamw_step(model, autocast=True)
 
 
-def on_equal_rows(model: Any, rows: list[Tensor]) -> dict[str, dict[str, list[float]]]:
-    """Shapes repeat, so each gets a build of its own, and cuDNN's attention."""
-    loss = compiled_loss(model, dynamic=False)
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        return {f"PEFT compiled, {size} rows": time_steps(model, loss, rows, size, False) for size in EQUAL_BATCHES}
+# FP8 is last, as it changes the model of the one before.
+SETTINGS: dict[str, Callable[[], Step]] = {
+    "rank16": functools.partial(in_bf16, RANK_WITH_DROPOUT, DROPOUT),
+    "rank8": functools.partial(in_bf16, RANK, 0.0),
+    "fp8": in_fp8,
+}
 
 
-def on_mixed_rows(model: Any, rows: list[Tensor]) -> dict[str, dict[str, list[float]]]:
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a plan for every new length
-        own_loss: Loss = lambda ids, labels: model(ids, labels=labels, num_items_in_batch=1).loss  # noqa: E731
-        results = {PLAIN: time_steps(model, own_loss, rows, 1, by_length=False)}
-        loss = compiled_loss(model, dynamic=True)
-        for size in MIXED_BATCHES:
-            results[f"PEFT compiled, {size} rows sorted by length"] = time_steps(model, loss, rows, size, True)
-    return results
-
-
-def main(kind: str, rows_file: str, result: str) -> None:
-    rows = [torch.tensor(json.loads(line)["input_ids"]) for line in Path(rows_file).read_text().splitlines()]
-    Path(result).write_text(json.dumps({"equal": on_equal_rows, "mixed": on_mixed_rows}[kind](peft_model(), rows)))
+def main(rows: str, *others: str) -> int:
+    *names, result = others
+    wanted, sizes = [name for name in SETTINGS if name in names], list(map(int, rows.split(",")))
+    settings = [Setting(f"Unsloth {name}", size, SETTINGS[name], ROW_TOKENS) for name in wanted for size in sizes]
+    return write_timings([settings], CONFIG["vocab_size"], Path(result))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]) if len(sys.argv) > 3 and set(sys.argv[2:-1]) <= set(SETTINGS) else __doc__)

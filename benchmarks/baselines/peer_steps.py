@@ -1,8 +1,7 @@
-"""What the peers of the hybrid and the expert job share: their models, their steps and the timing."""
+"""What the peers on one GPU share: their models, their steps and the timing."""
 
-import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +14,6 @@ from harness import job
 
 Step = Callable[[Tensor], Tensor]  # from a step's tokens, by micro-batch, to the loss of the last of those
 Timing = tuple[str, list[float], int]  # the setting, each step's seconds, and the peak bytes
-STEPS = job.WARM_UP_STEPS + 4
 
 
 def join_alone() -> None:
@@ -46,30 +44,6 @@ def fsdp_model(config: Mapping[str, Any], **options: str) -> Any:
     return model
 
 
-def import_unsloth() -> Any:
-    """Call it before importing transformers, which Unsloth patches."""
-    os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
-    from unsloth import FastLanguageModel
-
-    return FastLanguageModel
-
-
-def unsloth_model(folder: str, vocabulary: int, length: int, rank: int, targets: Sequence[str]) -> Any:
-    """The folder's model in bf16 with adapters. The folder gets a tokenizer, which Unsloth demands."""
-    unsloth = import_unsloth()
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({f"<{number}>": number for number in range(vocabulary)}, "<0>"))
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<1>", pad_token="<2>").save_pretrained(folder)
-    options = {"max_seq_length": length, "dtype": torch.bfloat16, "use_gradient_checkpointing": False}
-    base, _ = unsloth.from_pretrained(folder, load_in_4bit=False, **options)
-    lora = {"r": rank, "lora_alpha": 2 * rank, "target_modules": list(targets)}
-    model = unsloth.get_peft_model(base, use_gradient_checkpointing=False, **lora).train()
-    print(f"{sum(each.numel() for each in model.parameters() if each.requires_grad):,} weights train", flush=True)
-    return model
-
-
 def adamw_step(model: Any, autocast: bool = False, announce: Callable[[bool], None] = lambda last: None) -> Step:
     """`announce` hears before each micro-batch whether it is the step's last."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -93,7 +67,7 @@ def time_steps(name: str, step: Step, vocabulary: int, rows: int, length: int) -
     """One timing, or none if memory runs out."""
     name, seconds = f"{name}, {rows} rows", []
     torch.cuda.reset_peak_memory_stats()
-    for _ in range(STEPS):
+    for _ in range(job.BRIEF_STEPS):
         batches = torch.randint(vocabulary, (job.STEP_ROWS // rows, rows, length), device="cuda")
         torch.cuda.synchronize()
         started = time.perf_counter()

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from baselines.lora_peer import RANK, Loss, compiled_loss, time_steps
+from baselines.peft_steps import Loss, compiled_loss, time_steps
 from harness.capped import Figures, HostWatch, cap_the_gpu
 from harness.example_jobs import shape
+from harness.lora_job import RANK
 
 CONFIG = shape("qwen2", 40, 5120, 13696, 152064, num_key_value_heads=40, use_cache=False)
 PLAIN_ROWS, COMPILED_ROWS = 4, 8  # of a micro-batch
@@ -46,13 +47,13 @@ def main(rows_file: str, result: str) -> None:
     cap_the_gpu()
 
     def timed(loss: Loss, size: int) -> Figures | None:
-        seconds = time_steps(model, loss, rows, size, by_length=False).get("seconds")
+        seconds = time_steps(model, loss, rows, size)
         return watch.figures(seconds, []) if seconds else None
 
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         own_loss: Loss = lambda ids, labels: model(ids, labels=labels, num_items_in_batch=1).loss  # noqa: E731
         results = {f"PEFT, {PLAIN_ROWS} rows": timed(own_loss, PLAIN_ROWS)}
-        results[f"PEFT compiled, {COMPILED_ROWS} rows"] = timed(compiled_loss(model, dynamic=False), COMPILED_ROWS)
+        results[f"PEFT compiled, {COMPILED_ROWS} rows"] = timed(compiled_loss(model), COMPILED_ROWS)
     Path(result).write_text(json.dumps(results))
 
 

@@ -24,6 +24,7 @@ LEARNING_RATE = 1e-5
 WARM_UP_STEPS = 2  # compilation, and the first allocation of optimizer state
 TIMED_STEPS = 6
 STEPS = WARM_UP_STEPS + TIMED_STEPS
+BRIEF_STEPS = WARM_UP_STEPS + 4  # where many settings are timed
 
 
 def layer_flops(config: Mapping[str, Any], length: int) -> int:

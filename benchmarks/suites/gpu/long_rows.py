@@ -13,8 +13,8 @@ from pathlib import Path
 from harness.capped import HEADER, train_capped
 from harness.example_jobs import shape
 from harness.gpu_runs import describe_gpu, write_job
+from harness.lora_job import KEYS
 from harness.node_runs import report_checks
-from suites.gpu.lora import KEYS
 
 TARGET_LOSS_ERROR = 1e-3
 CONFIG = shape("qwen2", 28, 3584, 18944, 152064, num_key_value_heads=4)

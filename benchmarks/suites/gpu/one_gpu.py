@@ -1,51 +1,31 @@
-"""Times full training beside its peers on one GPU, checks the targets, and shows where a step's time goes.
+"""Times full training in bf16 and in FP8 beside Megatron-Core with Transformer Engine, and profiles a step.
 
-python benchmarks one_gpu [PEER]...     needs `pip install -e . megatron-core deepspeed`, and NVIDIA's apex
+python benchmarks one_gpu [PART]... [--rows N...]     needs `pip install -e . megatron-core transformer-engine`
 
-Without an argument, it also times Megatron-Core without apex, compiled FSDP2 and ZeRO-3.
+bf16, fp8       Shardline, as it plans the job
+megatron        Megatron-Core in the settings that --recipes names, each with the micro-batches of --rows
+matmul          one large matmul in bf16, as the card's ceiling
 
-All train on random tokens, with fp32 master weights, clipping and AdamW. Figures are medians of 6 steps after 2 warm-up
-steps, and memory is torch's peak allocation. One large bf16 matmul is timed before and after the steps. Shardline's
-times come from its log, so they include reading data and reporting. Megatron-Core's batches are already on the GPU.
-Shardline plans 4 rows a micro-batch, and Megatron-Core takes 2, as it runs out of memory at 4. Both prefer cuDNN
-attention and use expandable segments. Megatron-Core runs its local layers, fused SwiGLU and loss, and apex's
-`FusedAdam` and fused weight gradients.
-
-torch's profiler records one extra step. Its matmuls run at about 700 TFLOP/s, an H100's rate at its power limit. SwiGLU
-is a separate kernel, because fusing it into a Triton matmul is no faster.
+All train Llama-3-8B's shape with 8 layers on 16 rows of 4,096 random tokens a step, with fp32 master weights and
+gradients, clipping and AdamW, and a head in bf16. Figures are medians of 4 steps after 2 warm-up steps, and memory is
+torch's peak allocation. Shardline's times come from its log, so they include reading data and reporting.
+Megatron-Core's batches are already on the GPU. It fuses norms, rotation, SwiGLU, the loss and the weights' gradients,
+and casts its weights once a step. With `fp8_param` it keeps them in FP8, and fuses casts into SwiGLU too.
 """
 
-import statistics
-import subprocess
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from baselines.peers import PEERS
+from baselines.dense_peer import NAMES
 from harness import job
-from harness.gpu_runs import describe_gpu, in_a_process, run_peer
+from harness.contest import Contest, parser_of_parts
+from harness.gpu_runs import describe_gpu, in_a_process
 from harness.node_runs import report_checks
-from harness.step_profile import profile_training
 
-TARGET_SHARE = 0.88  # of the rate of one large matmul
-TARGET_OVER_MEGATRON = 1.2
-STEP_FLOPS = job.STEP_ROWS * job.row_flops(job.CONFIG, job.ROW_TOKENS)
-
-
-class Figures(NamedTuple):
-    seconds: Sequence[float]
-    peak_bytes: int
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.seconds[job.WARM_UP_STEPS :])
-
-    def __str__(self) -> str:
-        timed, tokens = self.seconds[job.WARM_UP_STEPS :], job.STEP_TOKENS
-        rates = f"{tokens / self.median:,.0f} | {tokens / max(timed):,.0f} to {tokens / min(timed):,.0f}"
-        return f"{rates} | {STEP_FLOPS / self.median / 1e12:.0f} | {self.peak_bytes / 2**30:.1f}"
+TARGET_IN_BF16, TARGET_IN_FP8 = 1.047, 1.05
+FULL = {"stage": "pt", "finetuning_type": "full", "learning_rate": job.LEARNING_RATE}
+OURS: dict[str, dict[str, object]] = {"bf16": {}, "fp8": {"fp8": True}}
 
 
 def sustained_flops() -> float:
@@ -57,35 +37,25 @@ def sustained_flops() -> float:
     return 2 * len(tokens) * weights.numel() / milliseconds * 1000
 
 
-def main(peers: list[str]) -> int:
-    if unknown := set(peers) - set(PEERS):
-        raise SystemExit(f"Unknown: {', '.join(unknown)}. The peers are {', '.join(PEERS)}.")
-    print(f"{describe_gpu()}, median of {job.TIMED_STEPS} steps")
-    before = in_a_process(sustained_flops)
-    steps = [[job.ROW_TOKENS] * job.STEP_ROWS] * (job.STEPS + 1)  # the last one is profiled
-    keys = {"stage": "pt", "finetuning_type": "full", "learning_rate": job.LEARNING_RATE}
-    training, profile = profile_training(job.CONFIG, steps, **keys)
-    after = in_a_process(sustained_flops)
-    ours = Figures(training.seconds[:-1], training.peak_bytes)
-    print(f"{profile}\n\nA sustained matmul: {before / 1e12:.0f} TFLOP/s before, and {after / 1e12:.0f} after\n")
-    print("| | Rows a micro-batch | Tokens/s | Slowest to fastest step | TFLOP/s | Peak GiB |\n" + "|---" * 6 + "|")
-    print(f"| shardline | {training.plan['micro_batch_tokens'] // job.ROW_TOKENS} | {ours} |", flush=True)
-
-    share = STEP_FLOPS / ours.median / statistics.mean([before, after])
-    checks = {f"{share:.1%} of the sustained rate, target {TARGET_SHARE:.0%}": share >= TARGET_SHARE}
-    for name in peers:
-        try:
-            results = {rows: values and Figures(*values) for rows, values in run_peer("peers", name).items()}
-        except subprocess.CalledProcessError:
-            checks[f"{name} runs; see the standard error"] = False
-            continue
-        for rows, figures in results.items():
-            print(f"| {name} | {rows} | {figures or 'out of memory'} |", flush=True)
-        if name.startswith("megatron"):
-            ratio = min(figures.median for figures in results.values() if figures) / ours.median
-            checks[f"{ratio:.3f} times {name}, target {TARGET_OVER_MEGATRON}"] = ratio >= TARGET_OVER_MEGATRON
-    return 0 if report_checks(checks) else 1
+def main() -> int:
+    parser = parser_of_parts(__doc__, [*OURS, "megatron", "matmul"])
+    parser.add_argument("--recipes", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--rows", nargs="+", type=int, default=[2, 4], help="8 rows need more than 80 GB")
+    options = parser.parse_args()
+    print(describe_gpu(), flush=True)
+    contest = Contest(job.CONFIG, job.ROW_TOKENS, job.row_flops(job.CONFIG, job.ROW_TOKENS))
+    for part in (part for part in options.parts if part in OURS):
+        contest.time_shardline(f"Shardline {part}", **FULL, **OURS[part])
+    if "matmul" in options.parts:
+        print(f"A sustained matmul in bf16: {in_a_process(sustained_flops) / 1e12:.0f} TFLOP/s", flush=True)
+    if "megatron" in options.parts:
+        contest.time_peer("dense_peer", ",".join(map(str, options.rows)), *options.recipes)
+        contest.expect([f"Megatron-Core {name}" for name in options.recipes])
+    contest.print_table()
+    contest.compare("Shardline bf16", ["Megatron-Core bf16"], TARGET_IN_BF16)
+    contest.compare("Shardline fp8", [f"Megatron-Core {name}" for name in NAMES if name != "bf16"], TARGET_IN_FP8)
+    return 0 if report_checks(contest.checks) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or list(PEERS)))
+    sys.exit(main())

@@ -11,14 +11,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from baselines.lora_peer import BATCH
 from harness.capped import HEADER, Figures, train_capped
 from harness.example_jobs import JOBS
 from harness.gpu_runs import describe_gpu, run_peer, write_job
+from harness.job import STEP_ROWS
+from harness.lora_job import KEYS
 from harness.node_runs import report_checks
-from suites.gpu.lora import KEYS
 
-ROWS = [1024] * BATCH
+ROWS = [1024] * STEP_ROWS
 STEPS = 5
 
 

@@ -5,17 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .fp8 import encoded, new_codes, scale_for
 from .launch import launch, multiprocessors, power_of_two, warps_for
 
 
 def add_and_norm(stream: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    tokens, width = stream.shape
-    stream = stream.contiguous()
-    total, normed = stream if update is None else torch.empty_like(stream), torch.empty_like(stream)
-    update = None if update is None else update.contiguous()
-    constants = (epsilon, width, power_of_two(width))
-    launch(_forward, tokens, (stream, update, weight, total, normed), (), constants, warps_for(width))
-    return total, normed
+    normed = stream.new_empty(stream.shape)
+    return _add_and_norm(stream, update, weight, epsilon, normed, None), normed
+
+
+def add_and_norm_to_fp8(
+    stream: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    codes, scales = new_codes(stream, stream.shape[1])
+    return _add_and_norm(stream, update, weight, epsilon, codes, scales), codes, scales
 
 
 def norm_backward(
@@ -33,6 +36,16 @@ def norm_backward(
     return result, None if parts is None else parts.sum(0)
 
 
+def _add_and_norm(
+    stream: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, normed: Tensor, scales: Tensor | None
+) -> Tensor:
+    (tokens, width), stream = stream.shape, stream.contiguous()
+    total, update = (stream, None) if update is None else (torch.empty_like(stream), update.contiguous())
+    constants = (epsilon, width, power_of_two(width))
+    launch(_forward, tokens, (stream, update, weight, total, normed, scales), (), constants, warps_for(width))
+    return total
+
+
 @triton.jit
 def _forward(
     stream: tl.tensor,
@@ -40,6 +53,7 @@ def _forward(
     weight: tl.tensor,
     total: tl.tensor,
     normed: tl.tensor,
+    scales: tl.tensor,
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -52,7 +66,12 @@ def _forward(
         tl.store(total + at, x, inside)
     x = x.to(tl.float32)
     unit = x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
-    tl.store(normed + at, unit * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+    result = (unit * tl.load(weight + columns, inside, 0.0).to(tl.float32)).to(stream.dtype.element_ty)
+    if scales is not None:
+        scale, inverse = scale_for(tl.max(tl.abs(result.to(tl.float32))))
+        tl.store(scales + tl.program_id(0), scale)
+        result = encoded(result.to(tl.float32) * inverse)
+    tl.store(normed + at, result, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -22,7 +22,8 @@ Ids = NDArray[np.int32]
 class Boundaries:
     lengths: tuple[int, ...]
     offsets: Tensor  # int32, on the device: where each example starts, and then the end
-    full_length: bool  # every example is as long as the job's longest, so this shape will come again
+    longest_in_job: int
+    uniform_job: bool  # nearly all of its examples are that long
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,19 @@ class MicroBatch:
 
     @classmethod
     def of(
-        cls, examples: Sequence[Ids], longest_in_job: int, device: torch.device, seeds: Sequence[Sequence[int]] = ()
+        cls,
+        examples: Sequence[Ids],
+        longest_in_job: int,
+        device: torch.device,
+        seeds: Sequence[Sequence[int]] = (),
+        uniform_job: bool = False,
     ) -> "MicroBatch":
         """Without a dropout seed for each example, nothing is dropped."""
         lengths = tuple(map(len, examples))
         ids = torch.from_numpy(np.concatenate(examples, dtype=np.int64))
         positions = torch.cat([torch.arange(length) for length in lengths])
         offsets = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
-        boundaries = Boundaries(lengths, to_device(offsets, device), set(lengths) == {longest_in_job})
+        boundaries = Boundaries(lengths, to_device(offsets, device), longest_in_job, uniform_job)
         keys = [random_keys(length, *seed) for length, seed in zip(lengths, seeds, strict=False)]
         dropout_keys = to_device(torch.from_numpy(np.concatenate(keys)), device) if keys else None
         return cls(to_device(ids, device), to_device(positions, device), boundaries, dropout_keys)

@@ -35,6 +35,7 @@ class Tuning:
     lora: Lora | None = None
     unties: bool = False  # PEFT trains a copy of the embedding or of the head, which the other then does not follow
     quantisation: Quantisation | None = None  # of the layers' matrices, which must then be frozen
+    fp8: bool = False  # the layers' dense matmuls
 
     def trains(self, name: str) -> bool:
         return self.own_tensors is None or name in self.own_tensors or is_lora(name)

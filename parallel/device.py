@@ -28,11 +28,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`left @ right + bias`. The CPU works in fp32, as its half-precision matmuls are over 20 times slower."""
     if left.is_cuda or left.dtype == torch.float32:
-        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
-    return matmul(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
+        return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+    result = matmul(left.float(), right.float(), None if bias is None else bias.float())
+    return result.to(left.dtype) if out is None else out.copy_(result)
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor, keep: bool = True, scale: float = 1) -> None:

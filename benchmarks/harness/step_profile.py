@@ -23,12 +23,14 @@ KINDS = {
     "The experts' SwiGLU": r"^_weighted(_back)?$",
     "Routing, sorting and combining": r"^_(choose|choose_back|count|place|list_tiles|combine)$",
     "Norms, rotation and SwiGLU": r"^_(forward|backward)$",
+    "Casts to FP8, with SwiGLU": r"^_cast$",
+    "Transposes for FP8": r"^_(transpose|share_shifts)$",
     "The delta rule": r"^_(prepare|scan|scan_back|within|across|back_to_controls)$",
     "DeltaNet's convolution, and output gates": r"^_(convolve|convolve_back|gate|back_through_gate)$",
     "LoRA's kernels": r"^_(narrow|widen|weight_gradients|drop)$",
     "The loss": r"^_(normaliser_and_target|gradient)$",
     "The gradient's norm, and AdamW": r"^_update$|multi_tensor_apply|lpnorm",
-    "Copies": r"CatArray|Memcpy DtoD",
+    "Copies": r"^_pad$|CatArray|Memcpy DtoD",
     "Other kernels": r"",
 }
 

@@ -114,10 +114,12 @@ class AttentionBlock(LinearBlock):
         widened = not (kind.rope or has_own)
         size = widened_head_size(kind.head_size) if widened else kind.head_size
         flops, moved = 2 * len(heads.query) * size, 2 * (self.first.weight.shape[0] - gates)  # by the rotation
-        saved = (3 if self.qk_norms else 2) * (len(heads.query) + len(heads.key_value)) * size
+        saved: float = (3 if self.qk_norms else 2) * (len(heads.query) + len(heads.key_value)) * size
         saved += self.last.weight.shape[1] * widened  # the output again, cut back
+        if self.last.takes_fp8 and self.last.keeps_inputs and not kind.gated:
+            saved += self.last.weight.shape[1] / value_bytes
         costs = Costs(Work(0, flops, moved, 3), Work(0, 2.5 * flops, 1.5 * moved, 3), size=Size(saved=saved + gates))
-        return total([costs, self.gate_costs()]) if kind.gated else costs
+        return total([costs, self.gate_costs(conditions)]) if kind.gated else costs
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
         values = BACKWARD_VALUES * self.last.weight.shape[1] + self.tensors.hidden_size

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
+from ...parallel.tensor.fp8 import Operand
+from ...parallel.tensor.linear import ColumnLinear, RowLinear
 from ...parallel.tensor.sequence import TokenSplit
 from ..balance import LoadBalance
 from ..config.decoder import DecoderConfig
 from ..micro_batch import MicroBatch
 from .costs import Conditions, Costs, Size, Work, size_of, total
+from .linear_costs import linear_costs, matmul_work, operand_share
 from .norm import Norm
 from .tensors import BlockTensors
 
@@ -95,9 +97,9 @@ class Block(ABC):
 class Inner(NamedTuple):
     """What comes of a block's inner operation."""
 
-    features: Tensor
-    backward: Backward
-    again: Callable[[], Tensor] | None = None  # gives the features once more, if that is cheap
+    features: Operand
+    backward: Callable[[Tensor], Operand]
+    again: Callable[[], Operand] | None = None  # gives the features once more, if that is cheap
 
 
 @dataclass
@@ -127,34 +129,37 @@ class LinearBlock(Block):
 
     def costs(self, conditions: Conditions) -> Costs:
         share, norms = self.tensors.hidden_size / self.tensors.tp, int(self.first.keeps_inputs)
+        normed = share * norms * operand_share(self.first, conditions)
         of_norm = Costs(  # only a share of its result is kept, so the weight gradients gather it again
             forward=Work(moved=4 * share, calls=1),
             input_gradient=Work(moved=6 * share, calls=2),
             weight_gradient=Work(collectives=norms),
             cheap_recompute=Work(moved=2 * share * norms, calls=norms),
-            size=Size(saved=share * (1 + norms), cheap=share * norms),
+            size=Size(saved=share + normed, cheap=normed),
         )
-        linears = map(linear_costs, (self.first, self.last))
+        linears = (linear_costs(linear, conditions) for linear in (self.first, self.last))
         costs = total([Costs(size=size_of(self.tensors.parameters)), of_norm, *linears, self.inner_costs(conditions)])
         return costs._replace(again=costs.forward.plus(matmul_work(self.last, calls=1, collectives=1), times=-1))
 
-    def gate_costs(self) -> Costs:
+    def gate_costs(self, conditions: Conditions) -> Costs:
         """Of an inner operation's end that multiplies values by gates, and gives its result `again`."""
         width, kept = self.last.weight.shape[1], int(self.last.keeps_inputs)
-        size = Size(saved=kept * width, cheap=kept * width, regained=kept * width)
+        values = kept * width * operand_share(self.last, conditions)
+        size = Size(saved=values, cheap=values, regained=values)
         gate = Work(moved=3 * width, calls=1)
         return Costs(gate, gate._replace(moved=4.5 * width), cheap_recompute=Work().plus(gate, kept), size=size)
 
     def _up_to_last(
         self, stream: Tensor, update: Tensor | None, context: Context, recompute_cheap: bool
-    ) -> tuple[Tensor, Tensor, Callable[[Tensor | None, Tensor], Tensor]]:
+    ) -> tuple[Tensor, Operand, Callable[[Tensor | None, Tensor], Tensor]]:
         norm, first, last, split = self.norm, self.first, self.last, context.split
-        stream, normed = norm.forward(stream, update)
+        stream, normed = norm.forward_for(first, stream, update)
         widened, first_hidden = first.forward(normed, split)
         features, inner_backward, features_again = self.inner(widened, context)
+        features = last.operand(features)
 
-        def normed_again() -> Tensor:
-            return norm.forward(stream)[1]
+        def normed_again() -> Operand:
+            return norm.forward_for(first, stream)[1]
 
         first_input = _for_later(normed, first.keeps_inputs, normed_again if recompute_cheap else None)
         last_input = _for_later(features, last.keeps_inputs, features_again if recompute_cheap else None)
@@ -181,24 +186,6 @@ def with_gradients(
     return output.detach(), backward
 
 
-def matmul_work(linear: Linear, calls: int, collectives: int = 0) -> Work:
-    """Of its weight alone."""
-    size = size_of([linear.weight])
-    return Work(size.weights, calls=calls, collectives=collectives, dequantised=size.quantised)
-
-
-def linear_costs(linear: Linear) -> Costs:
-    matrices, moved, calls = [linear.weight], 0, 0
-    if adapter := linear.adapter:
-        matrices, moved = [linear.weight, adapter.down, adapter.up], sum(linear.weight.shape)
-        calls = 2 + len(adapter.branches) + (3 * len(adapter.down.pieces) if adapter.dropout else 0)
-    size = size_of(matrices)
-    either_way = Work(size.weights, 0, moved, 2 + calls + bool(size.quantised), 1, size.quantised)
-    weight_gradient = Work(size.trained, 0, moved, sum(matrix.trains for matrix in matrices) + calls / 2)
-    deferred = Size(deferred=sum(linear.weight.shape) * linear.keeps_inputs)
-    return Costs(either_way, either_way, weight_gradient, size=deferred)
-
-
-def _for_later(value: Tensor, needed: bool, again: Callable[[], Tensor] | None) -> Callable[[], Tensor | None]:
+def _for_later(value: Operand, needed: bool, again: Callable[[], Operand] | None) -> Callable[[], Operand | None]:
     """Gives the value once, and then lets it go."""
     return (again or [value].pop) if needed else lambda: None

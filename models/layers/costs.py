@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...parallel.shards import Parameter
-from ...parallel.tensor.quantised import QuantisedParameter
+from ...parallel.tensor.fp8 import Fp8Parameter
+from ...parallel.tensor.quantised import FourBitParameter, QuantisedParameter
 
 EAGER_TEMPORARY_BYTES = 16  # for each value of an unfused operation
 
@@ -34,9 +35,15 @@ class Work(NamedTuple):
     dequantised: float = 0  # of the weights
     scanned: float = 0  # steps that must follow each other, over an example's length
     unused: float = 0  # weights that are read too, for the other tokens' experts
+    fp8: float = 0  # of the weights
+    ringed: float = 0  # of the collectives, those that can go round a ring beside a matmul
+    ringed_weights: float = 0  # those matmuls'
 
     def plus(self, other: "Work", times: float = 1) -> "Work":
         return Work(*(own + times * its for own, its in zip(self, other, strict=True)))
+
+    def local(self) -> "Work":
+        return self._replace(collectives=0, ringed=0, ringed_weights=0)
 
 
 class Size(NamedTuple):
@@ -46,11 +53,13 @@ class Size(NamedTuple):
     cheap: float = 0  # of those, the results of the norms and the gate
     regained: float = 0  # of those, what the backward pass computes again before it frees anything
     deferred: float = 0  # from the backward pass to weight gradients that come later
-    quantised: float = 0  # of the weights
+    four_bit: float = 0  # of the weights
+    fp8: float = 0  # likewise
+    quantised: float = 0  # of both kinds, those that are not also held in the run's precision
     quantised_bytes: float = 0
 
     def weight_bytes(self, value_bytes: int) -> float:
-        return (self.weights - self.quantised) * value_bytes + self.quantised_bytes
+        return (self.weights - self.quantised) * value_bytes + self.quantised_bytes + 2 * self.fp8  # also transposed
 
 
 class Costs(NamedTuple):
@@ -73,6 +82,8 @@ def size_of(parameters: Sequence[Parameter]) -> Size:
     return Size(
         weights=sum(parameter.size for parameter in parameters),
         trained=sum(parameter.size for parameter in parameters if parameter.trains),
+        four_bit=sum(parameter.size for parameter in parameters if isinstance(parameter, FourBitParameter)),
+        fp8=sum(parameter.size for parameter in parameters if isinstance(parameter, Fp8Parameter)),
         quantised=sum(parameter.size for parameter in quantised),
         quantised_bytes=sum(parameter.stored_bytes for parameter in quantised),
     )

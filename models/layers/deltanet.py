@@ -145,7 +145,7 @@ class DeltaNetBlock(LinearBlock):
             forward, tables = forward._replace(calls=TORCH_CALLS, scanned=TORCH_SCAN_COST / CHUNK), 0
             backward = Work().plus(forward, 3)
         size = Size(saved=self.first.weight.shape[0] + channels + width + tables)
-        return total([Costs(forward, backward, size=size), self.gate_costs()])
+        return total([Costs(forward, backward, size=size), self.gate_costs(conditions)])
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
         width = self.last.weight.shape[1]

@@ -6,17 +6,20 @@ gathered tokens, so they add no collective.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...parallel.partition import chunk_length, partition_aligned
+from ...parallel.tensor.fp8 import Fp8, Operand
 from ...parallel.tensor.linear import Linear
 from ...parallel.tensor.sequence import TokenSplit
 from ..config.decoder import DecoderConfig, require
-from .block import Backward, BlockKind, Context, Inner, LinearBlock, matmul_work
+from .block import Backward, BlockKind, Context, Inner, LinearBlock
 from .costs import Conditions, Costs, Size, total
-from .pointwise import swiglu, swiglu_backward
+from .linear_costs import matmul_work
+from .pointwise import swiglu, swiglu_backward, swiglu_backward_to_fp8, swiglu_to_fp8
 from .tensors import BlockTensors
 
 # Values of gate and up that exist at once. Unfused operations make several copies in fp32.
@@ -51,20 +54,18 @@ class Mlp(BlockKind):
 
 class MlpBlock(LinearBlock):
     def inner(self, features: Tensor, context: Context) -> Inner:
-        return Inner(swiglu(features), lambda gradient: swiglu_backward(features, gradient), lambda: swiglu(features))
+        return Inner(self._gated(features), partial(self._back_through_gate, features), partial(self._gated, features))
 
     def forward(
         self, stream: Tensor, update: Tensor | None, context: Context, recompute_cheap: bool
     ) -> tuple[Tensor, Tensor, Backward]:
         if not context.mlp_chunk_tokens:
             return super().forward(stream, update, context, recompute_cheap)
-        stream, normed = self.norm.forward(stream, update)
-        inputs = context.split.gather(normed).wait()
-        output = torch.empty_like(inputs)
+        stream, normed = self.norm.forward_for(self.first, stream, update)
+        inputs = self.first.gather(normed, context.split).wait()
+        output = self.last.new_output(len(inputs), inputs)
         for rows, chunk in context.split.chunks(context.mlp_chunk_tokens):
-            features = swiglu(self._gate_up(inputs[rows], chunk)[0])
-            output[rows] = self.last.local_forward(features, None, chunk)[0]
-            del features
+            self.last.local_forward(self._gated(self._gate_up(inputs[rows], chunk)[0]), None, chunk, output[rows])
         del inputs, normed
         return stream, self.last.share_of(output, context.split), self.backward_from(stream, None, context)
 
@@ -79,7 +80,7 @@ class MlpBlock(LinearBlock):
         return backward
 
     def inner_costs(self, conditions: Conditions) -> Costs:
-        return total([self.gate_costs(), Costs(size=Size(saved=self.first.weight.shape[0]))])
+        return total([self.gate_costs(conditions), Costs(size=Size(saved=self.first.weight.shape[0]))])
 
     def costs(self, conditions: Conditions) -> Costs:
         costs, share = super().costs(conditions), self.tensors.hidden_size / self.tensors.tp
@@ -87,10 +88,10 @@ class MlpBlock(LinearBlock):
             return costs
         repeated = matmul_work(self.first, calls=3)._replace(moved=2 * share + 3 * self.last.weight.shape[1])
         return Costs(
-            costs.forward,
+            costs.forward._replace(ringed=0, ringed_weights=0),
             costs.input_gradient.plus(repeated),
             costs.weight_gradient._replace(collectives=1),
-            again=costs.again.plus(repeated._replace(collectives=1), times=-1),
+            again=costs.again.plus(repeated, times=-1).local(),
             size=costs.size._replace(saved=share, cheap=0, regained=0, deferred=0),
         )
 
@@ -102,15 +103,16 @@ class MlpBlock(LinearBlock):
 
     def _back_through_chunks(self, stream: Tensor, stream_grad: Tensor, context: Context) -> Tensor:
         first, last, split = self.first, self.last, context.split
-        gathering = split.gather(self.norm.forward(stream)[1])
-        output_grad, inputs = split.overlap(split.gather(stream_grad)), gathering.wait()
-        input_grad, bias_grads = torch.empty_like(inputs), list[Tensor]()
+        gathering = first.gather(self.norm.forward_for(first, stream)[1], split)
+        output_grad, inputs = split.overlap(last.gather(stream_grad, split)), gathering.wait()
+        input_grad, bias_grads = last.new_output(len(inputs), inputs), list[Tensor]()
         for rows, chunk in split.chunks(context.mlp_chunk_tokens):
             gate_up, first_hidden = self._gate_up(inputs[rows], chunk)
-            gradient = swiglu_backward(gate_up, self._back_through_last(gate_up, output_grad[rows], chunk))
+            gradient = self._back_through_gate(gate_up, self._back_through_last(gate_up, output_grad[rows], chunk))
             del gate_up
             input_grad[rows] = _back_through(first, inputs[rows], first_hidden, gradient, chunk)
             if first.bias and first.bias.trains:
+                assert isinstance(gradient, Tensor)
                 bias_grads.append(gradient.sum(0, keepdim=True, dtype=torch.float32))
             del gradient
         del gathering, output_grad, inputs
@@ -122,18 +124,29 @@ class MlpBlock(LinearBlock):
             first.add_bias_gradient(torch.cat(bias_grads))
         return scattering.wait()
 
-    def _gate_up(self, inputs: Tensor, chunk: TokenSplit) -> tuple[Tensor, Tensor | None]:
+    def _gated(self, gate_up: Tensor) -> Operand:
+        return Fp8(*swiglu_to_fp8(gate_up), gate_up.dtype) if self.last.takes_fp8 else swiglu(gate_up)
+
+    def _back_through_gate(self, gate_up: Tensor, output_grad: Tensor) -> Operand:
+        if self.first.takes_fp8 and not self.first.bias:
+            return Fp8(*swiglu_backward_to_fp8(gate_up, output_grad), gate_up.dtype)
+        return swiglu_backward(gate_up, output_grad)
+
+    def _gate_up(self, inputs: Operand, chunk: TokenSplit) -> tuple[Tensor, Tensor | None]:
         return self.first.local_forward(inputs, self.first.bias.data if self.first.bias else None, chunk)
 
-    def _back_through_last(self, gate_up: Tensor, output_grad: Tensor, chunk: TokenSplit) -> Tensor:
+    def _back_through_last(self, gate_up: Tensor, output_grad: Operand, chunk: TokenSplit) -> Tensor:
         last = self.last
         if not last.keeps_inputs:
             return last.local_backward(output_grad, chunk)[0]
-        features = swiglu(gate_up)
+        features = self._gated(gate_up)
         return _back_through(last, features, last.adapter_hidden(features, chunk), output_grad, chunk)
 
 
-def _back_through(linear: Linear, inputs: Tensor, hidden: Tensor | None, gradient: Tensor, chunk: TokenSplit) -> Tensor:
+def _back_through(
+    linear: Linear, inputs: Operand, hidden: Tensor | None, gradient: Operand, chunk: TokenSplit
+) -> Tensor:
+    gradient = linear.operand(gradient)
     input_grad, hidden_grad = linear.local_backward(gradient, chunk)
     linear.add_weight_gradients(inputs, hidden, hidden_grad, gradient, chunk)
     return input_grad

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ...parallel.shards import Parameter, Piece
-from .pointwise import add_and_norm, norm_backward
+from ...parallel.tensor.fp8 import Fp8, Operand
+from ...parallel.tensor.linear import Linear
+from .pointwise import add_and_norm, add_and_norm_to_fp8, norm_backward
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Norm:
     def forward(self, stream: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The residual stream with the update, and its norm."""
         return add_and_norm(stream, update, self.gain, self.epsilon)
+
+    def forward_for(self, linear: Linear, stream: Tensor, update: Tensor | None = None) -> tuple[Tensor, Operand]:
+        """Likewise, as that layer takes it."""
+        if not linear.takes_fp8:
+            return self.forward(stream, update)
+        stream, codes, scales = add_and_norm_to_fp8(stream, update, self.gain, self.epsilon)
+        return stream, Fp8(codes, scales, stream.dtype)
 
     def backward(self, stream: Tensor, normed_grad: Tensor, stream_grad: Tensor | None = None) -> Tensor:
         gradient, weight_grad = norm_backward(

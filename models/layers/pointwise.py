@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...parallel.device import fused
+from ...parallel.tensor.fp8 import cast_rows
 
 
 @fused("norm")
@@ -14,6 +15,14 @@ def add_and_norm(stream: Tensor, update: Tensor | None, weight: Tensor, epsilon:
     """The residual stream with the update, and its RMSNorm."""
     total = stream if update is None else stream + update
     return total, (_unit(total, epsilon)[0] * weight).to(total.dtype)
+
+
+@fused("norm")
+def add_and_norm_to_fp8(
+    stream: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    total, normed = add_and_norm(stream, update, weight, epsilon)
+    return total, *cast_rows(normed)
 
 
 @fused("norm")
@@ -97,6 +106,16 @@ def swiglu_backward(gate_up: Tensor, output_grad: Tensor) -> Tensor:
     sigmoid = gate.sigmoid()
     common = output_grad * sigmoid
     return torch.cat([common * up * (1 + gate * (1 - sigmoid)), common * gate], -1).to(gate_up.dtype)
+
+
+@fused("swiglu")
+def swiglu_to_fp8(gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    return cast_rows(swiglu(gate_up))
+
+
+@fused("swiglu")
+def swiglu_backward_to_fp8(gate_up: Tensor, output_grad: Tensor) -> tuple[Tensor, Tensor]:
+    return cast_rows(swiglu_backward(gate_up, output_grad))
 
 
 def _unit(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention over a micro-batch. No example sees another, and nothing is padded."""
+"""Scaled dot-product attention over a micro-batch. No example sees another."""
 
 import functools
 import inspect
@@ -8,10 +8,12 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...parallel.device import gpu_generation
 from ..micro_batch import Boundaries
+from .cudnn_rows import AttendByRow, shortest_row
 
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
@@ -24,10 +26,12 @@ def attend(
         window = None
     if not _has_flash(query):
         return _one_by_one(query, key, value, examples, window, scale)
-    # cuDNN is nearly twice as fast as flash attention from Hopper on, but builds a plan for every new shape.
-    if gpu_generation(query.device) >= 9 and examples.full_length and window is None and scale is None:
-        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-            return _equal_rows(query, key, value, len(examples.lengths), None, None)
+    if gpu_generation(query.device) >= 9 and window is None and scale is None:
+        if not examples.uniform_job and examples.longest_in_job >= shortest_row(query.shape[1]) and _has_cudnn(query):
+            return cast(Tensor, AttendByRow.apply(query, key, value, examples))  # type: ignore[no-untyped-call]
+        if set(examples.lengths) == {examples.longest_in_job}:  # this shape will come again, so it is worth a plan
+            with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+                return _equal_rows(query, key, value, len(examples.lengths), None, None)
     longest = max(examples.lengths)
     reach = (-1 if window is None else window - 1, 0)
     offsets = examples.offsets
@@ -46,6 +50,13 @@ def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor,
 def _has_flash(query: Tensor) -> bool:
     head_size = query.shape[-1]
     return gpu_generation(query.device) >= 8 and query.dtype != torch.float32 and not head_size % 8 and head_size <= 256
+
+
+def _has_cudnn(query: Tensor) -> bool:
+    """For training, which it can do with fewer sizes of head."""
+    row = query.new_empty(1, 1, 128, query.shape[-1], requires_grad=True)
+    with torch.enable_grad():
+        return can_use_cudnn_attention(SDPAParams(row, row, row, None, 0.0, True, False))
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ...parallel.expert.grouped import GroupedLinear
 from ...parallel.partition import scaled
 from ...parallel.shards import Parameter, Piece
+from ...parallel.tensor.fp8 import Fp8Parameter, FrozenFp8Parameter
 from ...parallel.tensor.linear import ColumnLinear, Linear, RowLinear
 from ...parallel.tensor.quantised import FourBitParameter
 from ..config.families import TensorNames
@@ -20,7 +21,7 @@ Projection = tuple[str, int, range]  # a module, its number of rows, and those t
 class BlockTensors:
     """Ask for each in the order of its use. A piece that several ranks hold is a copy, whose gradients are summed.
 
-    The linear layers are LoRA's targets, and are quantised under QLoRA.
+    The linear layers are LoRA's targets, are quantised under QLoRA, and multiply in FP8 if the job does.
     """
 
     names: TensorNames
@@ -86,8 +87,13 @@ class BlockTensors:
         return Piece.of(self.names.layer_prefix.format(index=self.layer) + name, shape, *box)
 
     def _matrix(self, *pieces: Piece) -> Parameter:
-        how = self.tuning.quantisation
-        return FourBitParameter(pieces, quantisation=how) if how else Parameter(pieces)
+        tuning = self.tuning
+        if tuning.quantisation:
+            return FourBitParameter(pieces, quantisation=tuning.quantisation)
+        if not tuning.fp8 or pieces[0].whole_shape[0] == 1 == len(pieces):  # one row weighs an expert, as a router does
+            return Parameter(pieces)
+        is_saved = not tuning.lora or any(tuning.trains(piece.name) for piece in pieces)
+        return Fp8Parameter(pieces) if is_saved else FrozenFp8Parameter(pieces)
 
     def _add(self, linear: Linear) -> None:
         self.linears.append(linear)

@@ -1,12 +1,16 @@
 """Collectives over an ordered set of ranks. A group of one rank costs nothing."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Result = TypeVar("Result", covariant=True)
 
 # torch 2.13 renamed these two, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -27,11 +31,25 @@ class Traffic:
                 self.sent_bytes += size
 
 
+class Awaited(Protocol[Result]):
+    def wait(self) -> Result: ...
+
+
+Work = Awaited[object]
+
+
+class _Unfinished(NamedTuple):
+    finish: Callable[[], object]
+
+    def wait(self) -> object:
+        return self.finish()
+
+
 @dataclass(frozen=True)
 class Pending:
     """A collective under way."""
 
-    work: dist.Work | None
+    work: Work | None
     result: Callable[[], Tensor]
 
     def wait(self) -> Tensor:
@@ -51,6 +69,13 @@ class Group:
     def size(self) -> int:
         return len(self.ranks)
 
+    @functools.cached_property
+    def upstream(self) -> list[int]:
+        """All indices, from this rank's own backwards round the ring. That is the order in which shares arrive."""
+        ring = sorted(self.ranks)
+        own = ring.index(self.ranks[self.index])
+        return [self.ranks.index(ring[own - distance]) for distance in range(self.size)]
+
     def all_gather(self, share: Tensor) -> Pending:
         """Everyone's equal shares, joined along the first axis."""
         if self.size == 1:
@@ -69,6 +94,12 @@ class Group:
         self._count_ring_pass(whole)
         return Pending(self._start_reduce_scatter(share, whole), lambda: share)
 
+    def pass_on(self, outgoing: Tensor) -> Pending:
+        """One step of a ring: sends to the next rank, and gives the like from the one before."""
+        incoming = outgoing.new_empty(outgoing.shape)
+        self.count_sent(self.ranks[self.upstream[-1]], outgoing.nbytes)
+        return Pending(self._start_pass_on(incoming, outgoing.contiguous()), lambda: incoming)
+
     def sum_in_place(self, tensor: Tensor) -> None:
         if self.size > 1:
             self._count_ring_pass(tensor, passes=2)
@@ -80,33 +111,48 @@ class Group:
 
     def _count_ring_pass(self, whole: Tensor, passes: int = 1) -> None:
         """NCCL and gloo hand all shares but one to the next rank of a ring."""
-        ring = sorted(self.ranks)
-        following = ring[(ring.index(self.ranks[self.index]) + 1) % self.size]
-        self.count_sent(following, passes * whole.nbytes * (self.size - 1) // self.size)
+        self.count_sent(self.ranks[self.upstream[-1]], passes * whole.nbytes * (self.size - 1) // self.size)
 
-    def _start_all_gather(self, whole: Tensor, share: Tensor) -> dist.Work | None:
+    def _start_all_gather(self, whole: Tensor, share: Tensor) -> Work | None:
         work: dist.Work | None = _all_gather(whole, share, group=self.handle, async_op=True)
         return work
 
-    def _start_reduce_scatter(self, share: Tensor, whole: Tensor) -> dist.Work | None:
+    def _start_reduce_scatter(self, share: Tensor, whole: Tensor) -> Work | None:
         if not whole.is_cuda:
-            self._sum_round_the_ring(share, whole)
-            return None
+            return self._start_sum_round_the_ring(share, whole)
         work: dist.Work | None = _reduce_scatter(share, whole, group=self.handle, async_op=True)
         return work
 
-    def _sum_round_the_ring(self, share: Tensor, whole: Tensor) -> None:
-        """Gloo's own reduce-scatter moves twice the bytes, and the streams of its all-to-all hold each other up."""
+    def _start_pass_on(self, incoming: Tensor, outgoing: Tensor) -> Work | None:
+        before, after = self.ranks[self.upstream[1]], self.ranks[self.upstream[-1]]
+        if outgoing.is_cuda:  # as one call, for two ranks that both send first would hang
+            taken, given = ([len(outgoing) * (rank == peer) for rank in sorted(self.ranks)] for peer in (before, after))
+            work: dist.Work | None = dist.all_to_all_single(incoming, outgoing, taken, given, self.handle, True)
+            return work
+        # In this order, or the two directions would take turns.
+        transfers = dist.irecv(incoming, before, self.handle), dist.isend(outgoing, after, self.handle)
+        return _Unfinished(functools.cache(lambda: [transfer.wait() for transfer in filter(None, transfers)]))
+
+    def _start_sum_round_the_ring(self, share: Tensor, whole: Tensor) -> Work:
+        """Gloo's own reduce-scatter moves twice the bytes, and the streams of its all-to-all hold each other up.
+
+        Only the first step goes on in the background.
+        """
         ring, terms = sorted(self.ranks), whole.view(self.size, *share.shape)
         own = ring.index(self.ranks[self.index])
-        sums = [*torch.empty_like(terms[2:]), share]
-        # Before any send, or the two directions would take turns.
+        sums, after = [*torch.empty_like(terms[2:]), share], ring[(own + 1) % self.size]
         receives = [dist.irecv(part, ring[own - 1], self.handle) for part in sums]
-        outgoing = terms[own - 1]
-        for distance, (receiving, part) in enumerate(zip(receives, sums, strict=True), start=2):
-            for transfer in filter(None, (dist.isend(outgoing, ring[(own + 1) % self.size], self.handle), receiving)):
-                transfer.wait()
-            outgoing = part.add_(terms[own - distance])
+        sends = [dist.isend(terms[own - 1], after, self.handle)]
+
+        def finish() -> None:
+            for distance, (receiving, part) in enumerate(zip(receives, sums, strict=True), start=2):
+                for transfer in filter(None, (sends.pop(), receiving)):
+                    transfer.wait()
+                part.add_(terms[own - distance])
+                if part is not share:
+                    sends.append(dist.isend(part, after, self.handle))
+
+        return _Unfinished(functools.cache(finish))
 
     def _all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self.handle)

@@ -45,6 +45,10 @@ class QuantisedParameter(Parameter, ABC):
     def load(self, source: Piece, value: Tensor) -> None:
         """Keeps its part of one of its `sources`."""
 
+    @abstractmethod
+    def fill_at_random(self, deviation: float) -> None:
+        """For a rehearsal."""
+
 
 @dataclass(eq=False)
 class FourBitParameter(QuantisedParameter):
@@ -85,6 +89,11 @@ class FourBitParameter(QuantisedParameter):
     def load(self, source: Piece, value: Tensor) -> None:
         for matrix in source.bands((self.unit_rows or len(value)) * value.shape[1]):
             self._load_matrix(matrix, value[matrix.slices_in(source)])
+
+    def fill_at_random(self, deviation: float) -> None:
+        self.data.random_()
+        self.scales.fill_(2 * deviation)
+        self.levels.copy_(torch.linspace(-1, 1, LEVELS))
 
     def _load_matrix(self, matrix: Piece, whole: Tensor) -> None:
         packed, scales, levels = _quantised(whole, self.quantisation)

@@ -11,7 +11,7 @@ from ...models.layers.costs import Conditions, Costs, Size, size_of, total
 from ...models.shards import fullest_shard
 from ...models.tuning import Tuning
 from ...parallel.mesh import Layout
-from ...parallel.tensor.quantised import QuantisedParameter
+from ...parallel.tensor.quantised import FourBitParameter, QuantisedParameter
 from ..spec.choices import Choices
 from ..spec.cluster import Cluster, Device
 from ..spec.workload import TokenCounts, Workload, micro_batches_of
@@ -43,6 +43,7 @@ class RankModel:
         self._frozen_layers = shard.frozen_layers
         self._one_of_each_kind = dict(zip(architecture.layer_kinds, shard.layers, strict=True)).values()
         self._quantised = [each for each in shard.parameters() if isinstance(each, QuantisedParameter)]
+        self._four_bit = [each for each in self._quantised if isinstance(each, FourBitParameter)]
         self.largest_quantised = max((each.sources()[0].size for each in self._quantised), default=0)
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
         self.tower = size_of(shard.tower.parameters() if shard.tower else [])
@@ -54,7 +55,7 @@ class RankModel:
 
     def _temporary_bytes(self, tokens: int) -> float:
         """The most that a layer's backward pass needs."""
-        dequantised = max((each.size for each in self._quantised), default=0) * self.conditions.working_bytes
+        dequantised = max((each.size for each in self._four_bit), default=0) * self.conditions.working_bytes
         return max(layer.temporary_bytes(tokens, self.conditions) for layer in self._one_of_each_kind) + dequantised
 
     def size(self, stage: Stage) -> Size:

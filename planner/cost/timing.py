@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ...models.decoder import Recomputed
 from ...models.layers.costs import Work
+from ...models.layers.cudnn_rows import shortest_row
 from ...parallel.pipeline.simulator import Hop, StageTimes
 from ..spec.cluster import Device
 from ..spec.hardware import HOST_LINK_RATE, HOST_UPDATE_RATE
@@ -12,11 +13,14 @@ from .candidate import Candidate, Stage
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, boundary_bytes, replica_traffic, tied_bytes
 
-# Shares of the speed of large matmuls. Hopper's fast attention kernel takes only rows of one length.
+# Shares of the speed of large matmuls. Hopper's fast attention kernel takes rows of one length, or long ones.
 LAYER_MATMUL_SHARE = 0.9
 UNALIGNED_MATMUL_SHARE = 0.4  # for a width that does not divide by 8, as in Qwen2.5-VL's tower
 ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
+PADDED_ATTENTION_SHARE = 0.53
+FP8_SPEED = 1.75  # times that of bf16
+RING_OVERLAP = 0.8  # of the time for which a transfer and a matmul could run together. Not measured
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
 CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
 FUSED_CALL_SECONDS = 20e-6
@@ -36,7 +40,8 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
         return _work_seconds(candidate, device, work, bytes_per_weight)
 
     def forward(work: Work) -> float:
-        return seconds(work) + work.collectives * collective
+        plain = seconds(work) + work.collectives * collective
+        return _ringed_seconds(candidate, device, work, collective) if candidate.tp_comm_overlap else plain
 
     ends = (stage.number == 0) * (1 + candidate.deep_levels()) * collective
     if stage.is_last:  # the head's backward pass runs with its forward pass
@@ -99,12 +104,40 @@ def update_seconds(candidate: Candidate, stage: Stage) -> float:
     )
 
 
+def _ringed_seconds(candidate: Candidate, device: Device, work: Work, collective: float) -> float:
+    """Each rank's share of the tokens takes a matmul and a transfer of its own. All matmuls but one hide a transfer."""
+    workload, steps = candidate.workload, candidate.layout.tp - 1
+    tokens, hidden = candidate.mean.length / (1 + steps), workload.architecture.hidden_size
+    weights = _as_in_bf16(device, work) * work.ringed_weights / max(1, work.weights)
+    whole, piece = (
+        _matmul_seconds(device, weights, count, workload.value_bytes) for count in (candidate.mean.length, tokens)
+    )
+    sums = 1.5 * hidden * steps / (1 + steps)  # three passes, in every other ring
+    more = Work(moved=sums, calls=work.calls * steps / max(1, 3 * work.ringed), collectives=steps)
+    busy = _work_seconds(candidate, device, work.plus(more, work.ringed), workload.value_bytes)
+    hidden_seconds = RING_OVERLAP * min(work.ringed * collective, steps * piece) * device.is_gpu
+    return busy + (1 + steps) * piece - whole + work.collectives * collective - hidden_seconds
+
+
+def _as_in_bf16(device: Device, work: Work) -> float:
+    """The weights that would take as long."""
+    return work.weights - work.fp8 * (1 - 1 / FP8_SPEED) * device.is_gpu
+
+
+def _attention_share(candidate: Candidate, device: Device) -> float:
+    workload, tokens = candidate.workload, candidate.mean
+    if device.generation < 9 or (workload.uniform and workload.architecture.rope):
+        return ATTENTION_SHARE
+    heads = max(kind.max_tensor_ranks for kind, _ in workload.architecture.layer_kinds) // candidate.layout.tp
+    is_long = workload.architecture.rope and tokens.squares >= shortest_row(max(1, heads)) * tokens.length
+    return PADDED_ATTENTION_SHARE if is_long else UNEVEN_HOPPER_ATTENTION_SHARE
+
+
 def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_weight: int) -> float:
-    tokens, workload = candidate.mean, candidate.workload
-    uneven_on_hopper = device.generation >= 9 and not (workload.uniform and workload.architecture.rope)
-    attention_flops = device.flops * (UNEVEN_HOPPER_ATTENTION_SHARE if uneven_on_hopper else ATTENTION_SHARE)
+    tokens = candidate.mean
+    attention_flops = device.flops * _attention_share(candidate, device)
     busy = (
-        _matmul_seconds(device, work.weights, tokens.length, bytes_per_weight)
+        _matmul_seconds(device, _as_in_bf16(device, work), tokens.length, bytes_per_weight)
         + work.unused * bytes_per_weight / device.bandwidth  # an expert's few rows hide little of that
         + work.attention * tokens.squares / attention_flops
         + work.scanned * tokens.squares / max(1, tokens.length) * SCAN_STEP_SECONDS  # examples go side by side

@@ -132,6 +132,8 @@ def _what_would_fit(workload: Workload, cluster: Cluster, constraints: PlanConst
             break
     if workload.value_bytes == 4 and fits(replace(workload, value_bytes=2)):
         yield "with `bf16: true`"
+    if workload.tuning.fp8 and fits(replace(workload, tuning=replace(workload.tuning, fp8=False))):
+        yield "without `fp8`"
     sequences = workload.together
     for length in (1 << shift for shift in reversed(range((workload.longest // sequences - 1).bit_length()))):
         step = [TokenCounts.of_sequences(length, sequences)] * len(workload.step)
@@ -139,10 +141,13 @@ def _what_would_fit(workload: Workload, cluster: Cluster, constraints: PlanConst
             yield f"with `cutoff_len: {length}`"
             break
     lora = Tuning(frozenset(), Lora(frozenset(lora_modules(architecture, ("all",))), rank=8, scale=2))
+    lora = replace(lora, fp8=workload.tuning.fp8)
     tuning = workload.tuning if workload.tuning.lora else lora
     if tuning is lora and fits(replace(workload, tuning=lora)):
         yield "with `finetuning_type: lora`"
-    elif not tuning.quantisation and fits(replace(workload, tuning=replace(tuning, quantisation=Quantisation()))):
+    elif not (tuning.quantisation or tuning.fp8) and fits(
+        replace(workload, tuning=replace(tuning, quantisation=Quantisation()))
+    ):
         yield f"with {'`finetuning_type: lora` and ' * (tuning is lora)}`quantization_bit: 4`"
 
 

@@ -55,7 +55,7 @@ class Workload:
 
     @functools.cached_property
     def uniform(self) -> bool:
-        return all(row.length == self.longest for row in self.step)
+        return {row.length for row in self.step} == {self.longest}
 
     @functools.cached_property
     def tokens(self) -> float:

@@ -69,6 +69,7 @@ class Setup:
     trained: frozenset | None = None  # the others are frozen
     quantisation: Quantisation | None = None
     vision_processor: VisionProcessor | None = None
+    fp8: bool = False
     aux: float = 0.0  # the weight of the experts' auxiliary loss
 
     @property
@@ -127,7 +128,9 @@ def build_engine(folder, setup, longest):
     adam = ready_for_offload(world, ADAM)[0] if setup.offload_optimizer else ADAM
     adam = ApexAdamW(**vars(adam)) if setup.apex else adam
     pixels = setup.vision_processor and PixelFeed(architecture.vision, world.device, setup.vision_processor)
-    workload = Workload(architecture, [], longest, tuning=tuning, optimizer=adam, aux_loss_coefficient=setup.aux)
+    workload = Workload(
+        architecture, [], longest, tuning=replace(tuning, fp8=setup.fp8), optimizer=adam, aux_loss_coefficient=setup.aux
+    )
     engine = Engine(workload, plan, mesh, setup.dtype, pixels)
     load_base(engine, Base("model", HFWeights(Path(folder), architecture), []), 0, world.control)
     if adapter:

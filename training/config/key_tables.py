@@ -18,6 +18,9 @@ IGNORED = {
     "Shardline has its own kernels, and quantises as the job's keys say, whereas Unsloth may load weights that it has "
     "quantised differently": "use_unsloth",
     "weights are always saved as safetensors, whereas LLaMA-Factory may write .bin files": "save_safetensors",
+    "`fp8` has one recipe here, with its own kernels, and replicas exchange weights in bf16": (
+        "fp8_backend fp8_enable_fsdp_float8_all_gather"
+    ),
     "they choose kernels or devices, which changes the result only by rounding": """
         flash_attn enable_liger_kernel torch_compile sequence_parallel bias_activation_fusion apply_rope_fusion
         export_device masked_softmax_fusion cross_entropy_loss_fusion moe_grouped_gemm moe_token_dispatcher_type
@@ -39,7 +42,7 @@ OFF = ("false", "0", "0.0", "no", "none")
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         """fsdp do_predict predict_with_generate load_best_model_at_end eval_on_start streaming group_by_length
-        resize_vocab add_tokens add_special_tokens rope_scaling shift_attn pure_bf16 fp8 tf32
+        resize_vocab add_tokens add_special_tokens rope_scaling shift_attn pure_bf16 tf32
         use_dora pissa_init loraplus_lr_ratio use_llama_pro use_galore use_apollo use_badam use_adam_mini use_muon
         use_dft_loss label_smoothing_factor neftune_noise_alpha freeze_language_model push_to_hub use_swanlab
         virtual_pipeline_model_parallel_size visual_inputs lora_bf16_mode train_mm_proj_only

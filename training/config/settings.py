@@ -210,6 +210,8 @@ class PlanKeys(Keys):
     """How many of the layers that run again keep their input [in host memory](memory.md#long-rows)"""
     offload_optimizer: Annotated[bool | Literal["auto"], pydantic.BeforeValidator(_offload_choice)] = False
     """Keep [its state in host memory](memory.md#optimizer-offload). `auto` leaves that to the planner, and is the default with a DeepSpeed file that offloads"""  # noqa: E501
+    tp_comm_overlap: bool | Literal["auto"] = "auto"
+    """[Hide TP's collectives](gpu.md#hidden-communication) behind the forward pass's matmuls. `auto` leaves that to the planner"""  # noqa: E501
     pipeline_warmup: NonNegativeInt | None = None
     """Extra micro-batches in flight for each link downstream. More hides a slower link, and takes more memory"""
     use_cpu: bool = False
@@ -256,6 +258,10 @@ class Settings(ModelSettings, DataSettings, OptimizerKeys, OutputSettings, PlanK
     def _consistent(self) -> "Settings":
         if self.bf16 and self.fp16:
             raise ValueError("`bf16` and `fp16` are both set: choose one")
+        if self.fp8 and self.fp16:
+            raise ValueError("`fp8` does not work with `fp16`: set `bf16: true` instead")
+        if self.fp8 and self.quantization_bit:
+            raise ValueError("`fp8` and `quantization_bit` would round the weights twice: choose one")
         if self.disable_gradient_checkpointing and self.recompute_layers:
             raise ValueError("`disable_gradient_checkpointing` contradicts `recompute_layers`: remove one")
         recomputed = 0 if self.disable_gradient_checkpointing else self.recompute_layers

@@ -40,7 +40,7 @@ def choose_method(settings: ModelSettings, architecture: Architecture) -> Method
     reference = open_adapters(settings.ref_model_adapters, architecture, settings.cache_dir)
     if not method.tuning.unties and any(adapter.tuning.unties for adapter in reference):
         raise UserError("`ref_model_adapters` unties the head from the embedding, and the model is tied. Use another.")
-    return replace(method, reference_adapters=reference)
+    return replace(method, tuning=replace(method.tuning, fp8=settings.fp8), reference_adapters=reference)
 
 
 def open_adapters(names: Sequence[str], architecture: Architecture, cache_dir: str | None) -> list[Adapter]:

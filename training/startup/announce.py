@@ -95,6 +95,8 @@ def _describe_method(model: Model) -> list[str]:
         lines.append(f"Training: {how}{parameter_count(model.architecture, method.tuning):,} trainable parameters")
     if method.tuning.quantisation:
         lines.append(f"The layers' matrices are quantised to {method.tuning.quantisation.kind.upper()} as they load.")
+    if method.tuning.fp8:
+        lines.append("The layers' dense matmuls run in FP8.")
     if method.tuning.unties:
         lines.append("As in PEFT, the embedding and the head are no longer tied.")
     return lines

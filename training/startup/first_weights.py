@@ -37,7 +37,8 @@ class FirstWeights:
         """What the checkpoint lacks of it."""
         (model, base, resumed), world, control = self.sources, self.world, self.world.control
         if resumed:
-            reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)
+            if resumed.state.job.get("fp8", False) == keys.fp8:  # or margins would hold the difference in rounding
+                reference.restore(resumed.folders, resumed.shards.manifest.model_files.get(REFERENCE_FILE), control)
             reference.source = resumed.state.reference_source
         lacking = reference.lacking(batches_to_come(data.corpus.train, data.order, data.steps, data.validation))
         if not (any(control.gather(bool(resumed and names_another_reference(resumed)))) or lacking):

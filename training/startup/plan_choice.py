@@ -24,7 +24,7 @@ from ..checkpoint.saved_state import STATE_FILE
 from ..config.settings import PlanKeys
 from ..inputs.job_plan import job_constraints
 
-_KEYS_THAT_PLAN_ANEW = {*PlanKeys.model_fields, "bf16", "fp16", "pipeline_compression"} - {"ddp_timeout"}
+_KEYS_THAT_PLAN_ANEW = {*PlanKeys.model_fields, "bf16", "fp16", "fp8", "pipeline_compression"} - {"ddp_timeout"}
 _WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of ranks must cut a step
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ....parallel.expert.grouped import GroupedLinear
 from ....parallel.tensor.linear import Linear
-from ..block import linear_costs
 from ..costs import Conditions, Costs, Work, size_of, total
+from ..linear_costs import linear_costs
 from ..tensors import BlockTensors
 from .experts import KEPT_SKEW, RoutedExperts, SharedExpert
 from .router import Router
@@ -27,11 +27,11 @@ class MixtureCosts:
         hidden, share = self.tensors.hidden_size, self.tensors.hidden_size / self.tensors.tp
         rows, width, shared_width = self._rows(USUAL_SKEW), self._width, self._shared_width
         features, summed = rows * width + shared_width, (rows + 1) * hidden
-        widening = [self._stack_costs(self.routed.gate_up), _local_costs(self.router.linear)]
+        widening = [self._stack_costs(self.routed.gate_up), self._local_costs(self.router.linear)]
         narrowing = [self._stack_costs(self.routed.down)]
         if self.shared:
-            widening += map(_local_costs, (self.shared.weighing, self.shared.gate_up))
-            narrowing.append(_local_costs(self.shared.down))
+            widening += map(self._local_costs, (self.shared.weighing, self.shared.gate_up))
+            narrowing.append(self._local_costs(self.shared.down))
         between = Costs(
             forward=Work(moved=4 * share + 3 * features + summed, calls=14, collectives=2),
             input_gradient=Work(moved=8 * share + 6 * features + summed, calls=11, collectives=2),
@@ -86,14 +86,12 @@ class MixtureCosts:
         unused = 1 - rows / stack.experts
         calls = 2 if conditions.fused else stack.experts / 2
         moved = rows * (stack.weight.shape[0] / stack.experts + stack.weight.shape[1]) * bool(stack.adapter)
-        either_way = Work(used * size.weights, 0, moved, calls * (1 + bool(stack.adapter)), 0, size.quantised)
+        either_way = Work(used * size.weights, 0, moved, calls * (1 + bool(stack.adapter)), 0, size.four_bit)
         either_way = either_way._replace(unused=unused * size.weights)
         weight_gradient = Work(used * size.trained, 0, moved, calls * len(stack.trained))
         return Costs(either_way, either_way, weight_gradient._replace(unused=unused * size.trained))
 
-
-def _local_costs(linear: Linear) -> Costs:
-    """The block's collectives serve all of its layers at once."""
-    costs = linear_costs(linear)
-    forward, backward = (work._replace(collectives=0) for work in (costs.forward, costs.input_gradient))
-    return Costs(forward, backward, costs.weight_gradient)
+    def _local_costs(self, linear: Linear) -> Costs:
+        """The block's collectives serve all of its layers at once."""
+        costs = linear_costs(linear, self.conditions)
+        return Costs(costs.forward.local(), costs.input_gradient.local(), costs.weight_gradient)

@@ -26,6 +26,9 @@ class FakeMesh(Mesh):
     def receiver(self, stage: int, dtype: torch.dtype) -> Inbox:
         return _RandomReceives(dtype, self.device)
 
+    def _link_directly(self) -> None:
+        """There is no peer to try."""
+
     def _join(self, rank_sets: Iterable[Sequence[int]], backend: str, purpose: str = "collectives") -> list[Group]:
         mine = (tuple(ranks) for ranks in rank_sets if self.rank in ranks)
         return [_FakeGroup(ranks, ranks.index(self.rank), None, self.traffic) for ranks in mine]
@@ -39,6 +42,9 @@ class _FakeGroup(Group):
 
     def _start_reduce_scatter(self, share: Tensor, whole: Tensor) -> None:
         share.copy_(whole.view(self.size, *share.shape)[sorted(self.ranks).index(self.ranks[self.index])])
+
+    def _start_pass_on(self, incoming: Tensor, outgoing: Tensor) -> None:
+        incoming.copy_(outgoing)
 
     def _all_reduce(self, tensor: Tensor) -> None:
         """The rank's own term stands for the sum."""

@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 
 from .comm.channels import Inbox, Outbox, Receiver, Sender
+from .comm.control import Control
+from .comm.direct_channels import DirectReceiver, DirectSender
+from .comm.direct_links import PEER_MEMORY, DirectLinks
 from .comm.group import Group, TieredGroup, Traffic, replicas_per_block
 from .shards import Coordinate
 
@@ -30,6 +33,10 @@ class Layout:
 
     def stage_coordinates(self, stage: int) -> list[Coordinate]:
         return [Coordinate(stage, index) for index in range(self.tp)]
+
+    def neighbours(self) -> list[tuple[int, int]]:
+        """Each rank with its counterpart in the next stage."""
+        return list(zip(self.rank_order, self.rank_order[self.tp * self.dp :], strict=False))
 
     def __str__(self) -> str:
         return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
@@ -59,20 +66,33 @@ class Mesh:
         # A group for each direction: within one gloo group, sending and receiving at once halves the speed.
         (self._downstream,) = self._join(pipelines, "gloo", "downstream")
         (self._upstream,) = self._join(pipelines, "gloo", "upstream")
+        self.direct_links = self._link_directly()
 
     def sender(self, stage: int) -> Outbox:
         """To this rank's counterpart in a neighbouring stage."""
-        return Sender(self._downstream if stage > self.coordinate.stage else self._upstream, stage, self.device)
+        group = self._downstream if stage > self.coordinate.stage else self._upstream
+        if self.direct_links and self.direct_links.joins(group.ranks[stage]):
+            return DirectSender(group, stage, self.direct_links.outbound[group.ranks[stage]])
+        return Sender(group, stage, self.device)
 
     def receiver(self, stage: int, dtype: torch.dtype) -> Inbox:
         """From this rank's counterpart in a neighbouring stage."""
         group = self._downstream if stage < self.coordinate.stage else self._upstream
+        if self.direct_links and self.direct_links.joins(group.ranks[stage]):
+            return DirectReceiver(group, stage, dtype, self.direct_links.inbound[group.ranks[stage]])
         return Receiver(group, stage, dtype, self.device)
 
     def groups_among(self, coordinate_sets: Sequence[Sequence[Coordinate]]) -> dict[tuple[Coordinate, ...], Group]:
         """A group within this replica for each set that this rank belongs to."""
         mine = [tuple(holders) for holders in coordinate_sets if self.coordinate in holders]
         return dict(zip(mine, self._join(self._in_every_replica(coordinate_sets), self._backend), strict=True))
+
+    def _link_directly(self) -> DirectLinks | None:
+        """None unless neighbouring stages have GPUs in one node."""
+        pairs = [pair for pair in self.layout.neighbours() if len({self.node_of_rank[rank] for rank in pair}) == 1]
+        if not pairs or self.device.type not in PEER_MEMORY:
+            return None
+        return DirectLinks(pairs, self.device, Control(self.timeout))
 
     def _join_replicas(self, coordinate: Coordinate) -> list[Group]:
         ranks = tuple(self.layout.rank_at(coordinate, replica) for replica in range(self.layout.dp))

@@ -2,6 +2,7 @@
 
 They run over gloo, through pinned host memory on a GPU. A receive posted ahead in NCCL is a kernel that waits on the
 GPU, and deadlocks with whatever synchronises the device meanwhile: an allocation, a compilation, a kernel's first load.
+Within a host, those of `direct_channels` take their place where they can.
 """
 
 from collections import deque

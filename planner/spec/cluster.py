@@ -28,7 +28,7 @@ class Link(NamedTuple):
 
 class Links(NamedTuple):
     collectives: Link  # TP and DP, which NCCL may carry over NVLink or RDMA
-    stages: Link  # always TCP
+    stages: Link  # TCP, or inside a node from GPU to GPU
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,9 @@ class Cluster:
 
     def with_host_memory(self, size: float) -> "Cluster":
         return replace(self, devices=tuple(device._replace(host_memory=size) for device in self.devices))
+
+    def with_stages_inside(self, link: Link) -> "Cluster":
+        return replace(self, inside=self.inside._replace(stages=link))
 
     def only(self, nodes: Collection[int]) -> "Cluster":
         ranks = [rank for rank, node in enumerate(self.node_of_rank) if node in nodes]

@@ -15,6 +15,7 @@ NVLINK_SHARE = 0.75
 
 PCIE = Link(4e9, 30e-6)  # collectives among several cards, through the host
 TCP_STREAM = Link(2e9, 100e-6)  # one core's worth, on loopback too
+DIRECT_LATENCY = 300e-6  # of a message from GPU to GPU: a thread wakes, and announces it over TCP
 UNMEASURED_NETWORK_RATE = 1.25e9  # 10 Gbit/s
 HOST_LINK_RATE = 12e9  # between a GPU and pinned memory, each way: PCIe 3, or PCIe 4 that two cards share
 HOST_UPDATE_RATE = 3e9  # weights a second that a node's CPUs update, for all of its ranks
@@ -87,8 +88,19 @@ def nominal_device(name: str, memory: int, generation: int, value_bytes: int) ->
 def nominal_cluster(node_of_rank: Sequence[int], devices: Sequence[Device], why_eager: str | None = None) -> Cluster:
     """It is the same at every start, as no measurement would be."""
     known = [gpu.link if (gpu := find_gpu(device.name)) else PCIE for device in devices if device.is_gpu]
-    inside = Links(min(known, default=TCP_STREAM), TCP_STREAM)
+    inside = _inside_links(min(known, default=TCP_STREAM), devices)
     return Cluster(tuple(node_of_rank), tuple(devices), inside, network_links(UNMEASURED_NETWORK_RATE), why_eager)
+
+
+def direct_link(collectives: Link) -> Link:
+    """Stages that copy from GPU to GPU use the same wires as NCCL."""
+    return Link(collectives.rate, DIRECT_LATENCY)
+
+
+def _inside_links(collectives: Link, devices: Sequence[Device]) -> Links:
+    """GeForce cards have no peer access over PCIe."""
+    direct = all(device.is_gpu and not re.search(r"GeForce|^RTX\d", device.name) for device in devices)
+    return Links(collectives, direct_link(collectives) if direct else TCP_STREAM)
 
 
 def network_links(rate: float) -> Links:
@@ -104,5 +116,5 @@ def described_cluster(
 ) -> Cluster:
     nodes = [node for node in range(len(gpu_of_node)) for _ in range(gpus_per_node)]
     cluster = nominal_cluster(nodes, [gpu_of_node[node].device(value_bytes) for node in nodes])
-    inside = Links(PCIE._replace(rate=gpu_rate), TCP_STREAM) if gpu_rate else cluster.inside
+    inside = _inside_links(PCIE._replace(rate=gpu_rate), cluster.devices) if gpu_rate else cluster.inside
     return replace(cluster, inside=inside, between=network_links(network_rate or UNMEASURED_NETWORK_RATE))

@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
 
 from ...errors import UserError
 from ...parallel.comm.control import Control
+from ...parallel.comm.direct_links import PEER_MEMORY, DirectLinks
 from ...parallel.comm.group import Group
 from ...planner.spec.cluster import Cluster, Device, Link, Links
+from ...planner.spec.hardware import TCP_STREAM, direct_link
+from ..display import Display
 from ..world import World
 from .speed import finish, matmul_flops, memory_bandwidth
 
@@ -37,6 +41,7 @@ class Measurements:
     devices: list[Device]  # by rank
     inside: dict[int, Links]  # by node, if it has several ranks
     between: dict[tuple[int, int], Links]  # from each node to the next, and from the last to the first
+    direct: bool = False  # whether stages inside a node can leave TCP, and copy from GPU to GPU
 
     def applied_to(self, cluster: Cluster) -> Cluster:
         """The slowest link of each kind stands for all."""
@@ -44,6 +49,8 @@ class Measurements:
         between = _slowest(self.between.values()) if self.between else cluster.between
         stream_rate = inside.stages.rate if self.inside else between.stages.stream_rate
         between = between._replace(stages=between.stages._replace(stream_rate=stream_rate))
+        if self.direct:
+            inside = inside._replace(stages=direct_link(inside.collectives))
         return replace(cluster, devices=_evened(self.devices), inside=inside, between=between)
 
 
@@ -70,9 +77,31 @@ def measure(world: World, dtype: torch.dtype, collectives_between: bool = True) 
         for place in [*range(1, len(nodes)), 0]
         if rails
     }
+    direct = _can_link_directly(world)
     if cluster.on_gpu:
         torch.cuda.empty_cache()
-    return Measurements(devices, inside, between)
+    return Measurements(devices, inside, between, direct)
+
+
+def with_links_tried(world: World) -> Cluster:
+    """For a job that measures nothing: the nominal cluster itself, unless its stages turn out to need TCP."""
+    nominal = world.cluster
+    as_assumed = nominal.inside.stages == TCP_STREAM or _can_link_directly(world)
+    return nominal if as_assumed else nominal.with_stages_inside(TCP_STREAM)
+
+
+def _can_link_directly(world: World) -> bool:
+    """Whether each rank passes the trial with the next of its node. It is for planning: a mesh tries its own pairs."""
+    nodes = world.cluster.node_of_rank
+    by_node = sorted(range(len(nodes)), key=nodes.__getitem__)
+    pairs = [(rank, following) for rank, following in pairwise(by_node) if nodes[rank] == nodes[following]]
+    if not pairs or world.device.type not in PEER_MEMORY:
+        return False
+    links = DirectLinks(pairs, world.device, world.control)
+    links.release(pairs)
+    if links.stuck:  # now, as the job may never get as far as its mesh
+        Display(visible=world.local_rank == 0).say(links.describe())
+    return not links.failures
 
 
 def _links(world: World, rings: Rings, with_nccl: bool) -> list[Links]:

@@ -123,7 +123,10 @@ def _pixel_feed(keys: TowerKeys, model: Model, world: World) -> PixelFeed | None
 def _build_engine(
     workload: Workload, plan: Plan, dtype: torch.dtype, pixels: PixelFeed | None, world: World, display: Display
 ) -> Engine:
+    world.supervision.begin("while connecting the stages and replicas", may_stall=True)
     mesh = Mesh(plan.layout, world.device, world.timeout, world.cluster.node_of_rank)
+    if mesh.direct_links:
+        display.say(mesh.direct_links.describe())
     world.supervision.take_stage(mesh.coordinate.stage)
     world.supervision.begin("while making room for the weights")
     if plan.offload_optimizer:

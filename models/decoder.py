@@ -1,6 +1,6 @@
 """The decoder: one micro-batch through one stage, forward and backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..parallel.comm.group import Group
 from ..parallel.offload.activations import ActivationOffload, OffloadedActivation
+from ..parallel.shards import Parameter
 from ..parallel.tensor.sequence import TokenSplit
 from ..parallel.tensor.vocabulary import VocabularyHead
 from .balance import LoadBalance
@@ -48,6 +49,7 @@ class DecoderPass:
     tower: Tower | None = None
     balance: LoadBalance | None = None
     tp_comm_overlap: bool = False
+    wait_for: Callable[[Iterable[Parameter]], None] = lambda _: None  # new weights may still be on their way
 
     def __post_init__(self) -> None:
         self._split = TokenSplit(self.group, len(self.batch.ids), self.batch.dropout_keys, self.tp_comm_overlap)
@@ -74,6 +76,7 @@ class DecoderPass:
                 self._backwards.append(partial(_run_again, layer, parked or stream, context))
             with torch.set_grad_enabled(keeps):
                 for block in layer:
+                    self.wait_for(block.tensors.parameters)
                     stream, update, backward = block.forward(stream, update, context, number < whole + cheap)
                     self._backwards += [backward] * keeps
                     del backward
@@ -84,6 +87,7 @@ class DecoderPass:
                 self._backwards += [deep.note_gradient] * (training and number >= 0)
         if not shard.output:
             return deep.pack(stream if update is None else stream + update)
+        self.wait_for([shard.output.norm.weight, shard.output.head.weight])
         stream, normed = shard.output.norm.forward(stream, update)
         del update
         self._output_grad = self.criterion(shard.output.head, normed, split)
@@ -119,8 +123,11 @@ class DecoderPass:
             assert activation is not None
             return self._deep.unpack(activation, self.shard.layer_indices.start)
         group, tower = self._split.group, self.tower
+        if self.shard.tower:
+            self.wait_for(self.shard.tower.parameters())
         encoded = tower.encode(share_of(self.batch.media, group.size, group.index), self._split) if tower else []
         self._encoded = encoded if torch.is_grad_enabled() and self.shard.tower and self.shard.tower.trains else []
+        self.wait_for([embedding.weight])
         stream = embedding.forward(self.batch.ids, self._split, (part[:2] for part in encoded))
         self._deep.take_from_tower(encoded, stream)
         return stream

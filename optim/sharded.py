@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..parallel.data.buckets import Slab
-from ..parallel.data.gradients import GradientSync
+from ..parallel.data.weights import WeightGather
 from ..parallel.offload.copy_stream import CopyStream, Event
 from ..parallel.partition import fill_in_order
 from .optimizer import Operands, Optimizer, Update, round_masters
@@ -19,9 +19,9 @@ BUCKETS_UNDER_WAY = 3
 
 
 class ShardedOptimizer:
-    def __init__(self, optimizer: Optimizer, gradients: GradientSync, offloaded: bool) -> None:
+    def __init__(self, optimizer: Optimizer, owned: Sequence[Slab], gather: WeightGather, offloaded: bool) -> None:
         """If `offloaded`, the state is in host memory, and the CPU updates it."""
-        self._gradients, owned = gradients, gradients.owned
+        self._gather = gather
         self.updates = 0
         self.operands = {slab: _initial_operands(slab, optimizer, offloaded) for slab in owned}
         self._on_host = HostUpdate(self.operands, optimizer) if offloaded and owned else None
@@ -35,14 +35,14 @@ class ShardedOptimizer:
             self._on_host.publish_masters()
         else:
             round_masters(list(self.operands.values()))
-        self._gradients.gather_weights(loaded=True)
+        self._gather.after_loading()
 
     def step(self, learning_rate: float, gradient_divisor: float) -> None:
         """The divisor undoes the loss scale and clips, inside the update's own pass."""
         self.updates += 1
         for update in self._updaters:
             update(self.updates, learning_rate, gradient_divisor)
-        self._gradients.gather_weights()
+        self._gather.after_update()
 
 
 def _initial_operands(slab: Slab, optimizer: Optimizer, offloaded: bool) -> Operands:

@@ -88,6 +88,7 @@ class Checkpointing:
             validation=DataIdentity.of(run.data.corpus.validation) if run.data.corpus.validation else None,
             release=__version__,
         )
+        run.engine.wait_for_weights()  # the saver holds views of them
         adapter = trained_adapter(run.engine, run.model, run.inventory, self._control) if lora else {}
         self._saver.save(state, {STATE_FILE: report.state_file(state.history.log_lines), **adapter}, best_step)
 

@@ -18,6 +18,7 @@ from ..parallel.fake_mesh import FakeMesh
 from ..parallel.partition import partition_aligned
 from ..parallel.pipeline.schedule import micro_batches_in_flight
 from ..parallel.shards import Coordinate
+from ..parallel.tensor.fp8 import check_gpu_for_fp8
 from ..parallel.timeline import Activity, Span
 from ..planner import units
 from ..planner.cost import timing
@@ -58,6 +59,8 @@ class Rehearser:
                 "A rehearsal needs a GPU, and there is none. `use_cpu=true` times a small model on the CPU."
             )
         settings.optimizer.check(on_gpu=not settings.use_cpu)
+        if settings.fp8 and not settings.use_cpu:
+            check_gpu_for_fp8(settings.dtype)
         self._settings, self._plan, self._workload = settings, estimate.plan, estimate.candidate.workload
         self._world = join_world(settings.use_cpu, settings.ddp_timeout, settings.dtype.itemsize)
         here, planned = self._world.cluster, estimate.candidate.cluster
@@ -97,6 +100,7 @@ class Rehearser:
             self._step(engine, self._heaviest_rows(stage), ids, heaviest_media)
             rows = self._typical_rows()
             *_, spans = (self._step(engine, rows, ids, media) for _ in range(2))  # the first warms up
+            engine.wait_for_weights()
         except torch.OutOfMemoryError:
             raise UserError(
                 f"Rank {rank} ran out of memory on this {device.name}, which has {units.gibibytes(device.memory)}. "
@@ -136,9 +140,7 @@ class Rehearser:
                 deviation = architecture.initial_deviation / (10 if is_lora(piece.name) else 1)
                 value.copy_(torch.empty_like(value, device=mesh.device).normal_(std=deviation))  # the host draws slowly
         for parameter in engine.quantised:
-            parameter.data.random_()
-            parameter.scales.fill_(2 * architecture.initial_deviation)
-            parameter.levels.copy_(torch.linspace(-1, 1, len(parameter.levels)))
+            parameter.fill_at_random(architecture.initial_deviation)
         engine.optimizer.publish_masters()
         return engine
 

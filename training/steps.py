@@ -50,14 +50,14 @@ class Steps:
             for step in range(report.step, self._steps):
                 self._begin(f"in step {step + 1:,}", may_stall=True)
                 run.engine.timeline.begin_step()
-                sent_before = run.engine.traffic.sent_bytes
+                sent_before = run.engine.sent_bytes
                 indices = run.data.order.step_examples(step)
                 examples = [example for index in indices for example in run.data.corpus.train[index]]
                 loss = self._objective.loss(examples, run.reference.of(run.data.corpus.train, indices))
                 self._foresee(step + 1)
                 learning_rate = run.learning_rates[run.engine.optimizer.updates]  # a skipped step does not count
                 result = self._learn(step, loss, learning_rate)
-                spans, split, stopping = self._close_step(run.engine.traffic.sent_bytes - sent_before, stop)
+                spans, split, stopping = self._close_step(run.engine.sent_bytes - sent_before, stop)
                 self._begin(f"after step {step + 1:,}")
 
                 previous, clock = clock, time.perf_counter()
@@ -87,6 +87,7 @@ class Steps:
                 saving_began = time.perf_counter()
                 self._saves.after_step(report)
                 saving_seconds = time.perf_counter() - saving_began
+        run.engine.wait_for_weights()
 
     def evaluate(self, after_pass: Callable[[], None] = lambda: None) -> dict[str, float]:
         """The same on every rank, but for the times."""
@@ -152,6 +153,7 @@ class Steps:
         if any(signalled) and step < self._steps:
             self._begin(f"after step {step:,}")
             self._display.say(f"SIGTERM: stopping after step {step:,}")
+            self._run.engine.wait_for_weights()
             outcome = self._saves.before_stopping(self._report)
             raise Stopped(f"It got SIGTERM. {outcome}", None if all(signalled) else signalled.index(True))
 

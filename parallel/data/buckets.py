@@ -4,6 +4,7 @@ Every piece is cut by itself. So all copies of a piece are cut alike, and the ra
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..comm.group import Group
+from ..comm.group import Group, Pending
 from ..partition import fill_in_order, share_length
 from ..shards import Parameter, Piece
 
 BUCKET_ELEMENTS = 2**25
+FEWEST_GATHER_BUCKETS = 16  # so that a small model's first blocks need not wait for its last
+MOST_GATHERS_UNDER_WAY = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,15 @@ def fill_buckets(slabs: Iterable[Slab]) -> list[Bucket]:
     return fill_in_order(((slab, slab.piece.size) for slab in slabs), BUCKET_ELEMENTS)
 
 
+def gather_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
+    capacity = gather_bucket_elements(sum(slab.piece.size for slab in slabs))
+    return fill_in_order(((slab, slab.piece.size) for slab in slabs), capacity)
+
+
+def gather_bucket_elements(total: float) -> int:
+    return min(BUCKET_ELEMENTS, math.ceil(total / FEWEST_GATHER_BUCKETS))
+
+
 def reduce_gradients(bucket: Bucket, replicas: Group) -> None:
     """Leaves the sum over replicas in the rows that this rank owns."""
     sizes = [slab.share_size(replicas) for slab in bucket]
@@ -73,12 +85,32 @@ def reduce_gradients(bucket: Bucket, replicas: Group) -> None:
     unpack([slab.owned(replicas).grad for slab in bucket], sums.split(sizes, dim=1))
 
 
-def gather_weights(bucket: Bucket, replicas: Group) -> None:
-    """Gives every replica the rows that the others own."""
-    sizes = [slab.share_size(replicas) for slab in bucket]
-    packed = torch.cat([_padded(slab.owned(replicas).data, size) for slab, size in zip(bucket, sizes, strict=True)])
-    everyone = replicas.all_gather(packed[None]).wait()
-    unpack([slab.data for slab in bucket], everyone.split(sizes, dim=1))
+def gather_weights(buckets: Sequence[Bucket], replicas: Group) -> Iterator[None]:
+    """Gives every replica the rows that the others own, and pauses after each bucket.
+
+    A bucket's copies may have to wait for a large matmul to end, so the next few keep the link busy. They are a small
+    part of all, as in two tiers a bucket is placed only once those have crossed the first.
+    """
+    together = min(MOST_GATHERS_UNDER_WAY, 1 + share_length(len(buckets), FEWEST_GATHER_BUCKETS))
+    under_way: deque[Pending] = deque()
+    for number, bucket in enumerate(buckets):
+        for ahead in buckets[number + len(under_way) : number + together]:
+            under_way.append(replicas.all_gather(_own_weights(ahead, replicas)[None]))
+        _place_weights(bucket, under_way.popleft().wait(), replicas)
+        yield
+
+
+def _own_weights(bucket: Bucket, replicas: Group) -> Tensor:
+    shares = [_padded(slab.owned(replicas).data, slab.share_size(replicas)) for slab in bucket]
+    return torch.cat(shares) if len(shares) > 1 else shares[0]
+
+
+def _place_weights(bucket: Bucket, everyone: Tensor, replicas: Group) -> None:
+    for slab, shares in zip(bucket, everyone.split([slab.share_size(replicas) for slab in bucket], 1), strict=True):
+        if shares.numel() == slab.piece.size:  # without padding, one copy does it
+            slab.data.view_as(shares).copy_(shares)
+        else:
+            unpack([slab.data], [shares])
 
 
 def unpack(destinations: Sequence[Tensor], parts: Sequence[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from ..comm.group import Group
 from ..mesh import Mesh
 from ..shards import Holders, Parameter
 from ..timeline import Activity, Timeline
-from .buckets import Bucket, cut_into_slabs, fill_buckets, gather_weights, reduce_gradients, unpack
+from .buckets import Bucket, cut_into_slabs, fill_buckets, reduce_gradients, unpack
+from .side_queue import SideQueue, Ticket
 
 
 class _Copies(NamedTuple):
@@ -30,13 +31,15 @@ class GradientSync:
     Over all ranks, `first_copies` has each element of the model once.
     """
 
-    def __init__(self, parameters: Sequence[Parameter], holders: Holders, mesh: Mesh, timeline: Timeline) -> None:
+    def __init__(
+        self, parameters: Sequence[Parameter], holders: Holders, mesh: Mesh, timeline: Timeline, queue: SideQueue
+    ) -> None:
         """`parameters` are in the order of the forward pass, so gradients are finished in about the reverse one.
 
         `holders` are those of the pieces that train.
         """
         self._parameters, self._mesh = [parameter for parameter in parameters if parameter.trains], mesh
-        self._all_parameters, self._timeline = parameters, timeline
+        self._timeline, self._queue = timeline, queue
         slabs = [slab for slab in cut_into_slabs(reversed(parameters)) if slab.source in holders]
         self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
         self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
@@ -51,9 +54,7 @@ class GradientSync:
             if (buckets := fill_buckets(slab for slab in by_place if holders[slab.source] == sharers))
         ]
 
-        self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1)
-        self._reductions: list[Future[None]] = []
+        self._reductions: deque[Ticket] = deque()
         self._waiting: deque[Bucket] = deque()
         self._gradients_due: dict[Parameter, int] = {}
         for parameter in parameters:
@@ -76,19 +77,9 @@ class GradientSync:
             self._timeline.switch_to(Activity.GRADIENT_SYNC)
         self._launch_finished_buckets()
         while self._reductions:
-            self._reductions.pop().result()
-        if self._stream is not None:
-            torch.cuda.current_stream().wait_stream(self._stream)
+            self._reductions.popleft().wait()
         for copies in self._copies:
             self._sum(copies)
-
-    def gather_weights(self, loaded: bool = False) -> None:
-        """After the update, or once all were `loaded`, gives every replica the rows that the others own."""
-        for parameter in self._all_parameters if loaded else self._parameters:
-            parameter.forget_casts()
-        for bucket in self.buckets:
-            self._timeline.switch_to(Activity.GRADIENT_SYNC)
-            gather_weights(bucket, self._mesh.data)
 
     def squared_norm(self) -> Tensor:
         """This rank's term of the squared gradient norm. Over all ranks, each element counts once."""
@@ -118,9 +109,4 @@ class GradientSync:
         """In a fixed order, which all replicas share, and off the path of the compute."""
         while self._waiting and not any(self._gradients_due[slab.parameter] for slab in self._waiting[0]):
             bucket = self._waiting.popleft()
-            if self._stream is None:
-                self._reductions.append(self._thread.submit(reduce_gradients, bucket, self._mesh.data))
-            else:
-                self._stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(self._stream):
-                    reduce_gradients(bucket, self._mesh.data)
+            self._reductions.append(self._queue.start(partial(reduce_gradients, bucket, self._mesh.data)))

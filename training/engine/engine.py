@@ -23,11 +23,13 @@ from ...parallel.assembly import gather_bands
 from ...parallel.comm.control import Control, sum_over_world
 from ...parallel.data.buckets import cut_into_slabs
 from ...parallel.data.gradients import GradientSync
+from ...parallel.data.side_queue import SideQueue
+from ...parallel.data.weights import WeightGather
 from ...parallel.mesh import Layout, Mesh
 from ...parallel.offload.activations import ActivationOffload
 from ...parallel.pipeline.executor import Executor
-from ...parallel.pipeline.schedule import forward_only
-from ...parallel.shards import Piece
+from ...parallel.pipeline.schedule import Action, forward_only
+from ...parallel.shards import Parameter, Piece
 from ...parallel.tensor.quantised import QuantisedParameter
 from ...parallel.timeline import Activity, Timeline
 from ...planner.spec.plan import Plan
@@ -64,7 +66,9 @@ def waiting_for_all(layout: Layout) -> Activity:
 class Engine:
     """Build it, fill `weights` and `quantised`, publish the masters, and alternate `compute_gradients` and `update`.
 
-    After `update`, `timeline.take()` gives the step's spans.
+    After `update`, `timeline.take()` gives the step's spans. The other replicas' new weights are then still on their
+    way. Passes wait for them, and so does all that gives out weights. Call `wait_for_weights` before using a view that
+    was given out earlier, and before letting the engine go.
     """
 
     def __init__(
@@ -77,24 +81,35 @@ class Engine:
         self._frozen_stages = min(coordinate.stage for coordinate, shard in shards.items() if shard.trains)
         if self._shard.output:
             self._shard.output.head.large_chunks = plan.large_head_chunks
-        self.parameters = self._shard.parameters()
-        for parameter in self.parameters:
+        self._parameters = parameters = self._shard.parameters()
+        for parameter in parameters:
             parameter.allocate(dtype, mesh.device)
         self._vision, self._tower, self.pixels = architecture.vision, None, None
         if self._vision and self._shard.tower:
             self.pixels = pixels or PixelFeed(self._vision, mesh.device)
             self._tower = Tower(self._vision, self._shard.tower, self._pixels_of)
-        self.quantised = [parameter for parameter in self.parameters if isinstance(parameter, QuantisedParameter)]
-        plain = [parameter for parameter in self.parameters if not isinstance(parameter, QuantisedParameter)]
+        self.quantised = [parameter for parameter in parameters if isinstance(parameter, QuantisedParameter)]
+        plain = [parameter for parameter in parameters if not isinstance(parameter, QuantisedParameter)]
         self._frozen = [slab for slab in cut_into_slabs(plain) if slab.source in slab.parameter.frozen]
         self._offload = ActivationOffload(mesh.device)
         trained = {piece: holders for piece, holders in self._holders.items() if tuning.trains(piece.name)}
-        self.timeline, self.traffic = Timeline(mesh.device), mesh.traffic
-        self.gradients = GradientSync(self.parameters, trained, mesh, self.timeline)
-        self.optimizer = ShardedOptimizer(optimizer, self.gradients, plan.offload_optimizer)
+        self.timeline, queue = Timeline(mesh.device), SideQueue(mesh.device)
+        self.gradients = GradientSync(parameters, trained, mesh, self.timeline, queue)
+        self._gather = WeightGather(parameters, trained, mesh, self.timeline, queue)
+        self.optimizer = ShardedOptimizer(optimizer, self.gradients.owned, self._gather, plan.offload_optimizer)
         self.kinds: list[Kind] = ["weights", *optimizer.state]
         self.loss_scale = LossScale(dynamic=dtype == torch.float16)
         self._executor = Executor(mesh, dtype, self.timeline, self._frozen_stages, workload.compressed)
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        self.wait_for_weights()
+        return self._parameters
+
+    @property
+    def sent_bytes(self) -> int:
+        """To other nodes, so far. The gather of an update's weights counts with that update."""
+        return self._mesh.traffic.sent_bytes + self._gather.sent_bytes
 
     def compute_gradients(
         self, loss: Loss, dropout_seed: Sequence[int] = (), micro_batches: Sequence[Sequence[int]] = ()
@@ -109,7 +124,7 @@ class Engine:
         if stage < self._frozen_stages:
             self._run_forward(passes)
         else:
-            self._executor.run(self._plan.schedule(len(passes))[stage], passes)
+            self._run(self._plan.schedule(len(passes))[stage], passes)
         self.gradients.finish_step()
         self.timeline.switch_to(Activity.UPDATE)
         terms = torch.cat([self.gradients.squared_norm()[None], self._once(sums), *([balance.sums] if balance else [])])
@@ -142,12 +157,17 @@ class Engine:
         self.timeline.end_step()
         self.loss_scale.update(overflow=not result.finite)
 
+    def wait_for_weights(self) -> None:
+        """Until the last update's have all arrived."""
+        self._gather.finish()
+
     def weights(self) -> list[Held]:
         """All that this rank must be given, but for those that are `quantised`."""
         return [*self.frozen_weights(), *self.state(["weights"])]
 
     def state(self, kinds: Sequence[Kind], each_once: bool = False) -> list[Held]:
         """This rank's rows of the masters and the optimizer's state. `each_once` leaves out copies."""
+        self.wait_for_weights()  # in fp32 the weights are their own masters
         slabs = set(self.gradients.first_copies if each_once else self.gradients.owned)
         return [
             Held(kind, slab.piece, value)
@@ -164,6 +184,7 @@ class Engine:
 
     def rounded_weights(self) -> list[Held]:
         """Those that train, in the run's precision. Over all ranks, each element once."""
+        self.wait_for_weights()
         return [Held("weights", slab.piece, slab.data) for slab in self.gradients.first_copies]
 
     def whole_tensors(self, names: Container[str], control: Control) -> Iterator[tuple[Piece, Tensor]]:
@@ -218,6 +239,7 @@ class Engine:
     ) -> tuple[list[DecoderPass], Tensor]:
         plan, mesh, examples = self._plan, self._mesh, loss.examples
         keeping = (plan.recomputed[mesh.coordinate.stage], plan.mlp_chunk_tokens, self._offload, self._tower, balance)
+        overlaps = (plan.tp_comm_overlap, self._gather.wait_for)
         sums = torch.zeros(len(loss.metrics), dtype=torch.float64, device=mesh.device)
         if self.pixels:
             self.pixels.expect(self._own_clips(examples, micro_batches))
@@ -225,16 +247,20 @@ class Engine:
         for indices in micro_batches:
             seeds = [[*dropout_seed, index] for index in indices if dropout_seed]
             ids, _, media = zip(*(examples[index] for index in indices), strict=True)
-            batch = MicroBatch.of(ids, self.workload.longest_sequence, mesh.device, seeds)
+            batch = MicroBatch.of(ids, self.workload.longest_sequence, mesh.device, seeds, self.workload.uniform)
             if self._vision and any(media):
                 batch = batch.with_media(self._vision, media)
             criterion = loss.criterion(indices, self.loss_scale.value, sums)
-            passes.append(DecoderPass(self._shard, batch, mesh.tensor, criterion, *keeping, plan.tp_comm_overlap))
+            passes.append(DecoderPass(self._shard, batch, mesh.tensor, criterion, *keeping, *overlaps))
         return passes, sums
 
     @torch.no_grad()
     def _run_forward(self, passes: Sequence[DecoderPass]) -> None:
-        self._executor.run(forward_only(len(passes)), passes)
+        self._run(forward_only(len(passes)), passes)
+
+    def _run(self, actions: Sequence[Action], passes: Sequence[DecoderPass]) -> None:
+        self._executor.run(actions, passes)
+        self._gather.wait_for_all()  # a replica without a micro-batch has not waited yet
 
     def _once(self, sums: Tensor) -> Tensor:
         """Each TP rank of the last stage has its replica's whole sums."""

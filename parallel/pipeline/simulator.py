@@ -128,12 +128,17 @@ def simulate(
     receives_ahead: int,
     loads: Sequence[Load] | None = None,
     frozen_stages: int = 0,
+    starts: Sequence[float] | None = None,
 ) -> Simulation:
-    """`hops[s]` follows stage s. No gradient goes to the first `frozen_stages`. Raises `BrokenSchedule`."""
+    """`hops[s]` follows stage s, which does nothing before `starts[s]`. No gradient goes to the first `frozen_stages`.
+
+    Raises `BrokenSchedule`.
+    """
     loads = loads or [Load()] * len(schedule[0])
+    starts = starts or [0.0] * len(schedule)
     channels = _channels(hops, receives_ahead, frozen_stages)
     stages = [
-        _Stage(deque(actions), _steps(index, times, channels, index < frozen_stages))
+        _Stage(deque(actions), _steps(index, times, channels, index < frozen_stages), clock=starts[index])
         for index, (actions, times) in enumerate(zip(schedule, stage_times, strict=True))
     ]
     running: list[tuple[float, int, int, _Channel | None]] = []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...models.decoder import Recomputed
 from ...parallel.comm.channels import RECEIVES_AHEAD
-from ...parallel.data.buckets import BUCKET_ELEMENTS
+from ...parallel.data.buckets import BUCKET_ELEMENTS, gather_bucket_elements
 from ...parallel.mesh import Layout
 from ...parallel.pipeline.schedule import micro_batches_in_flight
 from ...parallel.pipeline.simulator import Load, Simulation, StageTimes, simulate
@@ -55,14 +55,13 @@ class Estimate:
         candidate = self.candidate
         ends = self._simulate(stage_times).ends
         reductions = timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES)
-        gathers = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
         reduced = 0.0
         for stage, times, lag in zip(self.stages, stage_times, self.plan.lag_by_stage, strict=True):
             # A bucket is reduced once the last micro-batch's weight gradients have filled it.
             buckets = max(1, candidate.model.size(stage).trained / BUCKET_ELEMENTS)
             whole, filling = reductions[stage.number], times.weight_gradient + times.input_gradient * (lag == 0)
             reduced = max(reduced, ends[stage.number] + whole - min(whole, filling) * (1 - 1 / buckets))
-        return reduced + timing.tied_seconds(candidate) + max(map(sum, zip(update_seconds, gathers, strict=True)))
+        return reduced + timing.tied_seconds(candidate) + max(update_seconds)
 
     @property
     def least_seconds(self) -> float:
@@ -75,9 +74,8 @@ class Estimate:
             for ends in (hop.nodes, hop.nodes[::-1])[: 1 if candidate.model.is_frozen(stage) else 2]
         ]
         passes = len(candidate.micro_batches) * max(most_from_one_node(sends), *map(sum, self.stage_times))
-        reduction = max(timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES))
-        gather = max(timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes))
-        return max(passes, reduction) + gather
+        reductions = timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES)
+        return max(passes, *map(sum, zip(self._gather_seconds, reductions, strict=True)))
 
     @property
     def compute_seconds(self) -> float:
@@ -148,7 +146,42 @@ class Estimate:
         loads = [Load(tokens.length / mean.length, tokens.length / mean.length) for tokens in candidate.micro_batches]
         frozen = sum(map(candidate.model.is_frozen, self.stages))
         schedule = self.plan.schedule(len(loads), frozen)
-        return simulate(schedule, stage_times, timing.hops(candidate, self.stages), RECEIVES_AHEAD, loads, frozen)
+        forwards = [times.forward * loads[0].work for times in stage_times]
+        starts = list(map(self._wait_for_weights, self.stages, forwards))
+        hops = timing.hops(candidate, self.stages)
+        return simulate(schedule, stage_times, hops, RECEIVES_AHEAD, loads, frozen, starts)
+
+    @functools.cached_property
+    def _gather_seconds(self) -> list[float]:
+        """By stage."""
+        candidate = self.candidate
+        seconds = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
+        return [seconds[stage.number] * (candidate.model.size(stage).trained > 0) for stage in self.stages]
+
+    def _wait_for_weights(self, stage: Stage, forward_seconds: float) -> float:
+        """The earliest that a stage's first forward pass could start, and find all its new weights there in time."""
+        if not (gather := self._gather_seconds[stage.number]):
+            return 0
+        trained = self.candidate.model.size(stage).trained
+        needed = gather_bucket_elements(trained) / 2  # the rest of a block's last bucket
+        start = computed = 0.0
+        for weights, share in self._parts_of_forward_pass(stage):
+            if weights:
+                needed += weights
+                start = max(start, gather * min(1, needed / trained) - computed)
+            computed += share * forward_seconds
+        return start
+
+    def _parts_of_forward_pass(self, stage: Stage) -> list[tuple[float, float]]:
+        """The embedding, each block and the head: the trained weights that it adds, and its share of the time."""
+        model, headless, in_blocks = self.candidate.model, stage._replace(is_last=False), 1.0
+        if stage.is_last:
+            without = timing.stage_times(self.candidate, headless, self.plan.recomputed[stage.number], deferring=False)
+            in_blocks = without.forward / self.stage_times[stage.number].forward
+        layers = [model.costs(range(layer, layer + 1)).size.trained for layer in stage.layers]
+        blocks = [(weights / 2, in_blocks / (2 * len(layers))) for weights in layers for _ in range(2)]
+        before_head = model.size(headless).trained
+        return [(before_head - sum(layers), 0), *blocks, (model.size(stage).trained - before_head, 1 - in_blocks)]
 
 
 class Zero3(NamedTuple):

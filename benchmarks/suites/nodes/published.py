@@ -4,9 +4,9 @@ python benchmarks published     needs `pip install -e .`
 
 The planner prices Shardline's own kernels and schedules, with the constants that it uses for every job.
 
-Megatron-LM gives no micro-batch size, so the fastest of 1, 2 and 4 rows is used. Unlike Shardline, it overlaps the
-weight gather with the next forward pass, so that time is subtracted. Its interleaved stages and TP overlap are not
-modelled. Zero Bubble's jobs are priced with 1F1B and with deferred weight gradients.
+Megatron-LM gives no micro-batch size, so the fastest of 1, 2 and 4 rows is used. Like Shardline, it gathers new
+weights behind the next forward pass. Its interleaved stages and TP overlap are not modelled. Zero Bubble's jobs are
+priced with 1F1B and with deferred weight gradients.
 """
 
 import sys
@@ -16,7 +16,6 @@ from typing import NamedTuple
 from shardline.models.architecture import read_architecture
 from shardline.parallel.mesh import Layout
 from shardline.planner.cost.estimate import Estimate
-from shardline.planner.cost.timing import replica_seconds
 from shardline.planner.search.layouts import split_layers
 from shardline.planner.spec.cluster import Cluster, Link, Links
 from shardline.planner.spec.hardware import described_cluster, named_gpu
@@ -106,26 +105,19 @@ def estimate(workload: Workload, cluster: Cluster, tp: int, pp: int, rows: int, 
     return Estimate.of(workload, cluster, plan)
 
 
-def seconds_with_hidden_gather(estimate: Estimate) -> float:
-    """Megatron-LM's runs had `--overlap-param-gather`: new weights are gathered during the next forward pass."""
-    gather = max(replica_seconds(estimate.candidate, estimate.stages, estimate.candidate.workload.value_bytes))
-    return estimate.step_seconds - min(gather, *(times.forward for times in estimate.stage_times))
-
-
 def megatron_errors() -> list[float]:
-    print("| Hidden | TP x PP | GPUs | Published TFLOP/s a GPU | Predicted | Without the hidden gather |")
-    print("|---|---|---|---|---|---|")
+    print("| Hidden | TP x PP | GPUs | Published TFLOP/s a GPU | Predicted |")
+    print("|---|---|---|---|---|")
     errors = []
     for run in MEGATRON:
         workload = gpt(run.layers, run.hidden, 131072, run.batch, 4096)
         cluster = rdma_cluster("H100", run.gpus, 400e9)
         estimates = [estimate(workload, cluster, run.tp, run.pp, rows, deferring=False) for rows in MICRO_BATCH_ROWS]
         work = run.batch * workload.flops.of_length(4096) / (run.gpus * 1e12)
-        theirs = work / min(map(seconds_with_hidden_gather, estimates))
-        ours = work / min(each.step_seconds for each in estimates)
-        errors.append(theirs / run.teraflops - 1)
-        cells = (f"{predicted:.0f} ({predicted / run.teraflops - 1:+.1%})" for predicted in (theirs, ours))
-        print(f"| {run.hidden} | {run.tp} x {run.pp} | {run.gpus} | {run.teraflops} | {' | '.join(cells)} |")
+        predicted = work / min(each.step_seconds for each in estimates)
+        errors.append(predicted / run.teraflops - 1)
+        cells = f"{run.teraflops} | {predicted:.0f} ({errors[-1]:+.1%})"
+        print(f"| {run.hidden} | {run.tp} x {run.pp} | {run.gpus} | {cells} |")
     return errors
 
 

@@ -90,6 +90,8 @@ def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
     gpus = [named_gpu(name.strip()) for name in options.gpu.split(",")]
     if len(gpus) not in (1, options.nodes):
         raise UserError(f"--gpu has {len(gpus)} names for --nodes {options.nodes}. Give one, or one for each node.")
+    if old := next((gpu for gpu in gpus if settings.fp8 and not gpu.has_fp8), None):
+        raise UserError(f"The {old.name} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
     network, inside = (units.read_rate(text) if text else None for text in (options.link, options.gpu_link))
     gpus *= options.nodes // len(gpus)
     cluster = described_cluster(gpus, options.gpus_per_node, settings.dtype.itemsize, network, inside)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .launch import blocks, launch, power_of_two
 
-VALUES_A_THREAD = 64
-TILE = (128, 128, 8)  # of a transpose: rows, columns and warps
+COLUMNS_A_THREAD = 64
+TILE = (128, 128, 4)  # of a transpose: rows, columns and warps
 
 
 def cast_rows(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,7 +19,7 @@ def cast_rows(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def cast_made_rows(make: Any, first: Tensor, second: Tensor | None, width: int, parts: int) -> tuple[Tensor, Tensor]:
     """`make` is Triton code that gives some columns of each of a row's `parts`, which are `width` wide."""
-    rows, warps = len(first), min(32, power_of_two(blocks(parts * width, 32 * VALUES_A_THREAD)))
+    rows, warps = len(first), min(32, power_of_two(blocks(width, 32 * COLUMNS_A_THREAD)))
     codes, scales = new_codes(first, parts * width)
     tensors = (first.contiguous(), None if second is None else second.contiguous(), codes, scales)
     launch(_cast, rows, tensors, (), (make, width, parts, 256 * warps), warps)

@@ -14,6 +14,7 @@ from ..micro_batch import MicroBatch
 from .alibi import alibi_attention, alibi_slopes, has_kernel, widened_head_size
 from .block import BlockKind, Context, Inner, LinearBlock, with_gradients
 from .costs import Conditions, Costs, Size, Work, total
+from .cudnn_rows import shortest_row
 from .norm import Norm
 from .pointwise import gate_heads, gate_heads_backward, rotate, rotate_backward
 from .sdpa import attend
@@ -108,7 +109,7 @@ class AttentionBlock(LinearBlock):
         return Inner(gated(), backward, gated) if kind.gated else Inner(output.flatten(1), backward)
 
     def inner_costs(self, conditions: Conditions) -> Costs:
-        kind, heads, (value_bytes, fused, generation, _) = self.kind, self.heads, conditions
+        kind, heads, (value_bytes, fused, generation, *_) = self.kind, self.heads, conditions
         gates = self.last.weight.shape[1] * kind.gated
         has_own = generation is None or (fused and has_kernel(generation, value_bytes, kind.head_size))
         widened = not (kind.rope or has_own)
@@ -123,7 +124,14 @@ class AttentionBlock(LinearBlock):
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
         values = BACKWARD_VALUES * self.last.weight.shape[1] + self.tensors.hidden_size
-        return tokens * values * conditions.value_bytes
+        # One row's query, key, value, output and output's gradient.
+        padded = (3 * len(self.heads.query) + 2 * len(self.heads.key_value)) * self.kind.head_size
+        longest = min(tokens, conditions.mixed_rows) * self._pads_rows(conditions)
+        return (tokens * values + longest * padded) * conditions.value_bytes
+
+    def _pads_rows(self, conditions: Conditions) -> bool:
+        on_hopper = (conditions.generation or 0) >= 9 and conditions.value_bytes == 2 and self.kind.rope is not None
+        return on_hopper and conditions.mixed_rows >= shortest_row(len(self.heads.query))
 
     def _cos_and_sin(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         rope, positions = self.kind.rope, batch.positions

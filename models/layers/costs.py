@@ -17,6 +17,7 @@ class Conditions(NamedTuple):
     fused: bool = True
     generation: int | None = None  # of the device. None counts only useful work, whatever a kernel must add
     mlp_chunk_tokens: int = 0
+    mixed_rows: int = 0  # the longest, if they differ in length
 
     @property
     def working_bytes(self) -> int:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...parallel.device import fused
 from ..micro_batch import Boundaries
 
-LEAST_SCORES = 32 * 1536**2  # heads times length squared. Less would not fill the GPU, or outlast its launches
+LEAST_SCORES = 32 * 2048**2  # heads times length squared. With less, the copies and launches cost what cuDNN gains
 FEWEST_TOKENS = 1024
 LENGTHS_AN_OCTAVE = 8
 SMALLEST_STEP = 256

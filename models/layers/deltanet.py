@@ -160,7 +160,7 @@ class DeltaNetBlock(LinearBlock):
         return self.last.weight.shape[1] * self.sizes.key_size / CHUNK
 
     def _has_kernel(self, conditions: Conditions) -> bool:
-        value_bytes, fused, generation, _ = conditions
+        value_bytes, fused, generation, *_ = conditions
         return generation is None or (fused and has_kernel(generation, value_bytes, self.sizes))
 
     def _shared(self, batch: MicroBatch) -> tuple[Tensor, Rule]:

@@ -97,9 +97,11 @@ class MlpBlock(LinearBlock):
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
         width, states = self.last.weight.shape[1], tokens * self.tensors.hidden_size * conditions.value_bytes
+        has_both = self.tensors.tuning.fp8 and not self.first.takes_fp8  # the gradient, and its cast
+        gradient_bytes = 2 * (conditions.working_bytes + has_both)
         if chunk := min(tokens, conditions.mlp_chunk_tokens):
-            return chunk * width * (2 * conditions.working_bytes + 3 * conditions.value_bytes) + 3 * states
-        return tokens * 2 * width * conditions.working_bytes + 2 * states
+            return chunk * width * (gradient_bytes + 3 * conditions.value_bytes) + 3 * states
+        return tokens * width * gradient_bytes + 2 * states
 
     def _back_through_chunks(self, stream: Tensor, stream_grad: Tensor, context: Context) -> Tensor:
         first, last, split = self.first, self.last, context.split

@@ -27,7 +27,8 @@ def attend(
     if not _has_flash(query):
         return _one_by_one(query, key, value, examples, window, scale)
     if gpu_generation(query.device) >= 9 and window is None and scale is None:
-        if not examples.uniform_job and examples.longest_in_job >= shortest_row(query.shape[1]) and _has_cudnn(query):
+        has_long_rows = not examples.uniform_job and examples.longest_in_job >= shortest_row(query.shape[1])
+        if has_long_rows and _has_cudnn(query.shape[2], query.dtype, query.device):
             return cast(Tensor, AttendByRow.apply(query, key, value, examples))  # type: ignore[no-untyped-call]
         if set(examples.lengths) == {examples.longest_in_job}:  # this shape will come again, so it is worth a plan
             with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
@@ -52,9 +53,10 @@ def _has_flash(query: Tensor) -> bool:
     return gpu_generation(query.device) >= 8 and query.dtype != torch.float32 and not head_size % 8 and head_size <= 256
 
 
-def _has_cudnn(query: Tensor) -> bool:
+@functools.cache
+def _has_cudnn(head_size: int, dtype: torch.dtype, device: torch.device) -> bool:
     """For training, which it can do with fewer sizes of head."""
-    row = query.new_empty(1, 1, 128, query.shape[-1], requires_grad=True)
+    row = torch.zeros(1, 1, 128, head_size, dtype=dtype, device=device, requires_grad=True)
     with torch.enable_grad():
         return can_use_cudnn_attention(SDPAParams(row, row, row, None, 0.0, True, False))
 

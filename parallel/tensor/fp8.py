@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...errors import UserError
 from ..cublas import add_fp8_matmul
 from ..device import fused
 from ..shards import Parameter, Piece
@@ -95,10 +96,17 @@ class FrozenFp8Parameter(Fp8Parameter, QuantisedParameter):
             self.load(piece, self.data.new_empty(piece.shape, dtype=self.dtype).normal_(std=deviation))
 
 
-def fp8_matmul(left: Fp8, right: Fp8, output: Tensor, bias: Tensor | None = None, fast: bool = False) -> Tensor:
+def check_gpu_for_fp8(dtype: torch.dtype) -> None:
+    if torch.cuda.get_device_capability() < FIRST_CAPABILITY:
+        raise UserError(f"The {torch.cuda.get_device_name()} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
+    if dtype != torch.bfloat16:
+        raise UserError("On a GPU, `fp8` needs bf16 for all else. Set `bf16: true` too.")
+
+
+def fp8_matmul(left: Fp8, right: Fp8, output: Tensor, bias: Tensor | None = None) -> Tensor:
     """Fills `output` with `left @ right.T + bias`. `right` may have more columns, of zeros.
 
-    `fast` leaves the whole sum to the tensor cores, which keep fewer bits than fp32. Gradients never do.
+    The tensor cores make the whole sum, with fewer bits than fp32. That errs a twentieth as much as the casts.
     """
     if not output.is_cuda:
         product = left.values() @ right.values()[:, : left.codes.shape[1]].T
@@ -107,14 +115,14 @@ def fp8_matmul(left: Fp8, right: Fp8, output: Tensor, bias: Tensor | None = None
     if extra:
         right = Fp8(F.pad(right.codes, (0, 0, 0, extra)), F.pad(right.scales, (0, extra)), right.dtype)
         wider, bias = output.new_empty(len(left), width + extra), None if bias is None else F.pad(bias, (0, extra))
-        return output.copy_(fp8_matmul(left, right, wider, bias, fast)[:, :width])
+        return output.copy_(fp8_matmul(left, right, wider, bias)[:, :width])
     factors = _aligned(left.codes).view(E4M3), _aligned(right.codes).view(E4M3).T
     scales = left.scales[:, None], right.scales[None]
-    return torch._scaled_mm(*factors, *scales, bias, out_dtype=output.dtype, use_fast_accum=fast, out=output)
+    return torch._scaled_mm(*factors, *scales, bias, out_dtype=output.dtype, use_fast_accum=True, out=output)
 
 
 def add_outer_products(total: Tensor, left: Fp8, right: Fp8, keep: bool) -> None:
-    """`total += left.T @ right`, in fp32. Without `keep`, `total` is not read."""
+    """`total += left.T @ right`, in fp32, as the tokens' terms may all point one way. Only `keep` reads `total`."""
     left_shifts, right_shifts, scale = share_shifts(left.scales, right.scales)
     factors = transpose(left.codes, left_shifts), transpose(right.codes, right_shifts)
     if total.is_cuda and not any(size % ALIGNMENT for size in total.shape):

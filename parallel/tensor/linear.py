@@ -47,7 +47,7 @@ class Linear:
         weight, adapter = self.weight, self.adapter
         output = self.new_output(len(inputs), inputs) if output is None else output
         if isinstance(weight, Fp8Parameter):
-            fp8_matmul(in_fp8(inputs), weight.cast, output, bias, fast=True)
+            fp8_matmul(in_fp8(inputs), weight.cast, output, bias)
             return output, adapter.forward(_plain(inputs), None, split, output, keep=True) if adapter else None
         if adapter is None:
             return matmul(_plain(inputs), weight.values().T, bias, output), None

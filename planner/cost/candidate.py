@@ -98,7 +98,8 @@ class Candidate(Choices):
     @functools.cached_property
     def model(self) -> RankModel:
         workload, generation = self.workload, min(device.generation for device in self.devices)
-        conditions = Conditions(workload.value_bytes, self.cluster.fused, generation, self.mlp_chunk_tokens)
+        mixed_rows = 0 if workload.uniform else workload.longest_sequence
+        conditions = Conditions(workload.value_bytes, self.cluster.fused, generation, self.mlp_chunk_tokens, mixed_rows)
         return rank_model(workload.architecture, workload.tuning, self.layout.tp, conditions)
 
     @functools.cached_property

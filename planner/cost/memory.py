@@ -7,6 +7,7 @@ from ...models.decoder import Recomputed
 from ...models.vision.tower import CHUNK_PATCHES
 from ...optim.sharded import BUCKETS_UNDER_WAY, STAGED_ELEMENTS
 from ...parallel.comm.channels import RECEIVES_AHEAD
+from ...parallel.comm.direct_channels import direct_link_bytes
 from ...parallel.data.buckets import BUCKET_ELEMENTS
 from ...parallel.offload.activations import PAGE_BYTES
 from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
@@ -64,7 +65,19 @@ def peak_bytes(
     passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.dp > 1) * 2 * bucket
     quantising = model.largest_quantised * (workload.value_bytes + 3)  # a whole matrix, and its codes as they unpack
     working = max(tokens * values * workload.value_bytes + passing, quantising)
-    return state_bytes(candidate, stage) + working
+    return state_bytes(candidate, stage) + working + _direct_links_bytes(candidate, stage)
+
+
+def _direct_links_bytes(candidate: Candidate, stage: Stage) -> float:
+    """To neighbours in the same node. They count even if their trial fails, so that no plan's choices follow it."""
+    workload, layout, (tokens, micro_batches) = candidate.workload, candidate.layout, candidate.heaviest_step
+    share = tokens * workload.architecture.hidden_size * workload.value_bytes / layout.tp
+    ends = {stage.number - 1: stage.layers.start, stage.number: stage.layers.stop}
+    return candidate.cluster.on_gpu * sum(
+        direct_link_bytes(share * (1 + candidate.deep_levels(layer)), micro_batches)
+        for hop, layer in ends.items()
+        if 0 <= hop < layout.pp - 1 and candidate.routes.hops[hop].total() < layout.tp * layout.dp
+    )
 
 
 def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:

@@ -19,7 +19,7 @@ UNALIGNED_MATMUL_SHARE = 0.4  # for a width that does not divide by 8, as in Qwe
 ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 PADDED_ATTENTION_SHARE = 0.53
-FP8_SPEED = 1.75  # times that of bf16
+FP8_SPEED = 1.8  # times that of bf16
 RING_OVERLAP = 0.8  # of the time for which a transfer and a matmul could run together. Not measured
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
 CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
@@ -28,6 +28,7 @@ SCAN_STEP_SECONDS = 3e-6  # for a recurrent kernel's step, however few heads tak
 TOWER_BLOCK_CALLS = 20
 LOGIT_PASSES = 4  # written, read for the loss, and read and written for its gradient
 DEQUANTISING_VALUES = 1.3  # for a weight: its code is read, and its value written
+CASTING_BYTES = 5  # for a weight in FP8: it is read, written, and transposed
 UPDATE_BYTES = 10  # for a weight: its gradient is read for the norm and for the update, and its value written
 
 
@@ -93,15 +94,12 @@ def tied_seconds(candidate: Candidate) -> float:
 
 
 def update_seconds(candidate: Candidate, stage: Stage) -> float:
-    owned = candidate.model.size(stage).trained / candidate.layout.dp
+    size, bandwidth = candidate.model.size(stage), candidate.devices[stage.number].bandwidth
+    owned, casting = size.trained / candidate.layout.dp, min(size.fp8, size.trained) * CASTING_BYTES / bandwidth
     if candidate.offload_optimizer:
         neighbours = max(candidate.cluster.node_sizes.values())
-        return owned * max(neighbours / HOST_UPDATE_RATE, GRADIENT_BYTES / HOST_LINK_RATE)
-    return (
-        owned
-        * (UPDATE_BYTES + 2 * candidate.workload.optimizer.bytes_per_weight)
-        / candidate.devices[stage.number].bandwidth
-    )
+        return casting + owned * max(neighbours / HOST_UPDATE_RATE, GRADIENT_BYTES / HOST_LINK_RATE)
+    return casting + owned * (UPDATE_BYTES + 2 * candidate.workload.optimizer.bytes_per_weight) / bandwidth
 
 
 def _ringed_seconds(candidate: Candidate, device: Device, work: Work, collective: float) -> float:

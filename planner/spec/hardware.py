@@ -32,6 +32,10 @@ class Gpu(NamedTuple):
     memory_gigabytes_a_second: float
     nvlink_gigabytes_a_second: float = 0  # each way, where it joins all cards of a node
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.generation >= 9 or self.name in ADA
+
     def peak_flops(self, value_bytes: int) -> float:
         return (self.half_teraflops if value_bytes == 2 else self.single_teraflops) * 1e12
 
@@ -63,6 +67,7 @@ GPUS = (
     Gpu("RTX3090", 8, 23.6, 71, 35.6, 936),
     Gpu("RTX4090", 8, 23.6, 165, 82.6, 1008),
 )
+ADA = ("RTX4090",)  # which shares its generation's number with Ampere
 TYPICAL_GPU = GPUS[2]
 TYPICAL_CPU = Device("CPU", 0, 60e9, 10e9, 0)  # one core
 

@@ -25,7 +25,11 @@ def check_fp8_gradient_error(folder, setup, load=load_model):
     exact, rounded = (plain_trace(folder, steps, "cuda", load=each) for each in (load, partial(in_fp8, load=load)))
     ours = shardline_trace(folder, steps, replace(setup, fp8=True), trace_rank_on_dirty_memory)
     theirs, own = (relative_errors(trace.gradients[0], exact.gradients[0]) for trace in (rounded, ours))
-    means, worst = [np.mean([*each.values()]) for each in (own, theirs)], max(own[name] / theirs[name] for name in own)
+    usual = np.median([*theirs.values()])  # a tensor of one row may have a small error by chance
+    means, worst = (
+        [np.mean([*each.values()]) for each in (own, theirs)],
+        max(own[name] / max(theirs[name], usual) for name in own),
+    )
     print(f"FP8's mean error {means[0]:.4f} against {means[1]:.4f}; worst ratio {worst:.2f}")
     assert worst <= 2
     assert means[0] == pytest.approx(means[1], rel=0.2)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shardline.errors import UserError
-from shardline.training.startup import early_checks
+from shardline.parallel.tensor.fp8 import check_gpu_for_fp8
 
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import stored_tensors
@@ -145,4 +145,11 @@ def test_a_gpu_needs_fp8_and_bf16(monkeypatch, capability, bf16, message):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
     with pytest.raises(UserError, match=message):
-        early_checks._check_fp8(early_checks.Settings.model_construct(bf16=bf16))
+        check_gpu_for_fp8(torch.bfloat16 if bf16 else torch.float32)
+
+
+def test_a_plan_for_an_older_gpu_is_refused(job):
+    with pytest.raises(SystemExit, match="A100-80G has no FP8"):
+        command(
+            "plan", "--nodes", 1, "--gpus-per-node", 1, "--gpu", "A100-80G", *job_arguments(fp8=True, bf16=True, **job)
+        )

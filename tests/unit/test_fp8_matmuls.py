@@ -76,7 +76,7 @@ def test_the_three_matmuls_are_those_of_the_rounded_operands(tokens, outputs, wi
     x, w, g = (four_bits(each.double()) for each in (inputs[1:], weight.data, gradient[1:]))
     inputs, gradient = fp8.in_fp8(inputs)[1:], fp8.in_fp8(gradient)[1:]
     output, input_grad = bias.new_empty(tokens, outputs), bias.new_empty(tokens, width)
-    assert error(fp8.fp8_matmul(inputs, weight.cast, output, bias, fast=True), x @ w.T + bias) < 3e-3  # bf16's own
+    assert error(fp8.fp8_matmul(inputs, weight.cast, output, bias), x @ w.T + bias) < 3e-3  # bf16's own
     assert error(fp8.fp8_matmul(gradient, weight.transposed, input_grad), g @ w) < 3e-3
     total = torch.full((outputs, width), torch.nan, device=DEVICE)
     for count in (1, 2):

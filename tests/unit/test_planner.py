@@ -26,46 +26,17 @@ from shardline.planner.cost.estimate import Estimate
 from shardline.planner.report.advice import on_fewer_nodes, ranked, remarks, what_is_short
 from shardline.planner.search.fastest import fastest_plans, smallest_plan
 from shardline.planner.search.layouts import check_constraints, split_layers
-from shardline.planner.spec.choices import CHOICES
-from shardline.planner.spec.hardware import described_cluster, find_gpu, named_gpu
+from shardline.planner.spec.hardware import find_gpu
 from shardline.planner.spec.plan import Plan, PlanConstraints
 from shardline.planner.spec.workload import MediaLoad, TokenCounts, Workload, typical_step
 from shardline.planner.units import read_rate
 from shardline.training.startup.plan_choice import _about_memory, _as_measured, _best, check_weights_fit
 
-MB, GB = 1e6, 1e9
-
-
-def qwen(layers, hidden, mlp, heads, groups, **others):
-    values = {
-        "model_type": "qwen2",
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": heads,
-        "num_key_value_heads": groups,
-        "vocab_size": 152064,
-    }
-    return read_architecture(values | others, "config.json")
-
-
-QWEN_7B, QWEN_72B = qwen(28, 3584, 18944, 28, 4), qwen(80, 8192, 29568, 64, 8)
-
-
-def lora(architecture):
-    return Tuning(frozenset(), Lora(frozenset(lora_modules(architecture, ("all",))), rank=8, scale=2))
+from support.planning import GB, MB, QWEN_7B, QWEN_72B, best, cluster_of, fixing, job, lora, qwen
 
 
 def last_layer(architecture):
     return Tuning(frozenset(n for n in trained_shapes(architecture, FULL) if f".{architecture.layers - 1}." in n))
-
-
-def job(architecture=QWEN_7B, rows=32, length=2048, **others):
-    return Workload(architecture, [TokenCounts.of_sequences(length)] * rows, length, **others)
-
-
-def cluster_of(nodes, size, link=GB, gpu="A100-80G", value_bytes=2):
-    return described_cluster([named_gpu(gpu)] * nodes, size, value_bytes, link)
 
 
 def with_node_0(cluster, **factors):
@@ -73,16 +44,6 @@ def with_node_0(cluster, **factors):
     first = first._replace(**{name: factor * getattr(first, name) for name, factor in factors.items()})
     devices = (own if node else first for node, own in zip(cluster.node_of_rank, cluster.devices, strict=True))
     return replace(cluster, devices=tuple(devices))
-
-
-def fixing(**keys):
-    choices = {name: keys.pop(name) for name in CHOICES if name in keys}
-    return PlanConstraints(**keys).choosing(**choices)
-
-
-def best(workload, cluster, **constraints):
-    (estimate,) = fastest_plans(workload, cluster, fixing(**constraints), 1)
-    return estimate
 
 
 def random_case(chance):
@@ -141,7 +102,7 @@ def check_plan(plan, workload, cluster, constraints):
 
 def test_every_plan_is_valid_ends_and_honours_the_job():
     found = []
-    for seed in range(120):
+    for seed in range(130):
         workload, cluster, _ = case = random_case(random.Random(seed))
         ranking, smallest = fastest_plans(*case, 3), smallest_plan(*case)
         for estimate in (*ranking, smallest):
@@ -605,3 +566,13 @@ def test_what_is_not_a_rate(text):
 )
 def test_a_gpu_is_known_by_the_drivers_name(name, expected):
     assert find_gpu(name).name == expected
+
+
+def test_a_link_between_gpus_takes_memory_on_both_ends():
+    def peaks(nodes):
+        cluster = cluster_of(nodes, 2 // nodes)
+        return Estimate.of(job(), cluster, replace(plan, node_of_rank=cluster.node_of_rank)).peak_bytes
+
+    plan = best(job(), cluster_of(1, 2), pp=2, micro_batch_tokens=2048).plan
+    ring_and_two_messages = 2**27 + 2 * 2048 * 3584 * 2
+    assert [a - b for a, b in zip(peaks(1), peaks(2), strict=True)] == pytest.approx([ring_and_two_messages] * 2)

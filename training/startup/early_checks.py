@@ -7,7 +7,7 @@ import torch
 from ...corpus.prepare import check_datasets
 from ...errors import UserError
 from ...models.architecture import facts
-from ...parallel.tensor.fp8 import FIRST_CAPABILITY
+from ...parallel.tensor.fp8 import check_gpu_for_fp8
 from ...parallel.tensor.quantised import check_bitsandbytes
 from ...planner.search.layouts import check_constraints
 from ...runtime.display import Display
@@ -41,7 +41,7 @@ def check_on_all_ranks(settings: Settings, resumed: Checkpoint | None, world: Wo
         if settings.bf16 and world.device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
             raise UserError(f"The {torch.cuda.get_device_name()} has no bf16. Set `fp16: true` instead.")
         if settings.fp8 and world.device.type == "cuda":
-            _check_fp8(settings)
+            check_gpu_for_fp8(settings.dtype)
         model = _check_job(settings, world.cluster.node_of_rank, control.rank, resumed, display)
         if control.rank == 0:
             assumed = job_workload(settings, model.for_text(), settings.global_batch(control.size), None)
@@ -70,13 +70,6 @@ def _check_job(
     if rank == 0:
         check_output_folder(settings.output_path, settings, model)
     return model
-
-
-def _check_fp8(settings: Settings) -> None:
-    if torch.cuda.get_device_capability() < FIRST_CAPABILITY:
-        raise UserError(f"The {torch.cuda.get_device_name()} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
-    if not settings.bf16:
-        raise UserError("On a GPU, `fp8` needs bf16 for all else. Set `bf16: true` too.")
 
 
 def _check_libraries(settings: Settings, has_gpu: bool) -> None:

@@ -17,7 +17,7 @@ from ...planner.search.layouts import check_constraints, layouts
 from ...planner.spec.cluster import Cluster
 from ...planner.spec.plan import Plan, PlanConstraints
 from ...planner.spec.workload import TokenCounts, Workload
-from ...runtime.probe.measure import measure
+from ...runtime.probe.measure import measure, with_links_tried
 from ...runtime.world import World
 from ..checkpoint.resume import Resumed
 from ..checkpoint.saved_state import STATE_FILE
@@ -60,6 +60,8 @@ def choose_plan(
         only_stages_cross = settled is not None and settled.candidate.routes.crossing == ["PP"]
         cluster = measure(world, dtype, collectives_between=not only_stages_cross).applied_to(nominal)
         lines.append(describe_measured(cluster))
+    elif settled.plan.layout.pp > 1:
+        cluster = with_links_tried(world)
 
     decided = None
     with control.together():

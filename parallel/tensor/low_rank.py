@@ -19,9 +19,10 @@ from ..shards import Parameter, Piece
 from .sequence import TokenSplit
 
 if TYPE_CHECKING:
-    from ...gpu_kernels.low_rank import LowRankKernels
+    from ...gpu_kernels.low_rank.layer import LowRankKernels
 
-MOST_HIDDEN_IN_KERNELS = 64  # the rank times a layer's modules. More would not fit some cards' shared memory
+MOST_RANK_IN_KERNELS, MOST_MODULES_IN_KERNELS = 128, 4  # more would not fit some cards' shared memory
+MOST_RANK_SUMMED_UNDROPPED = 64  # above it and without masks, cuBLAS makes the weights' gradients faster
 
 
 class Branch(NamedTuple):
@@ -47,28 +48,31 @@ class LowRank:
 
     def forward(self, inputs: Tensor, bias: Tensor | None, split: TokenSplit, output: Tensor, keep: bool) -> Tensor:
         """Fills `output` with the bias plus the update or, with `keep` and no bias, adds to it. Gives `hidden`."""
-        hidden, kernels = inputs.new_empty(len(inputs), len(self.down.data)), self._kernels
+        hidden, kernels = self.hidden(inputs, split), self._kernels
         prefilled = keep or self.up.data.shape[0] < self.outputs or (bias is not None and not kernels)
         if prefilled and not keep:
             output[:] = 0 if bias is None else bias
-        if kernels and not keep:
-            kernels.forward(inputs, bias, hidden, output)
-            return hidden
-        for piece, rows in self._masks:
-            dropped = self._dropped(inputs, piece, split)
-            add_matmul(_columns(hidden, rows), dropped, _rows(self.down.data, rows).T, keep=False, scale=self.scale)
-        for own, rows, outputs in self.branches:
-            add_matmul(_columns(output, outputs), _columns(hidden, own), _rows(self.up.data, rows).T, prefilled)
+        if kernels:
+            kernels.update(hidden, bias, output, keep)
+        else:
+            for own, rows, outputs in self.branches:
+                add_matmul(_columns(output, outputs), _columns(hidden, own), _rows(self.up.data, rows).T, prefilled)
         return hidden
 
     def hidden(self, inputs: Tensor, split: TokenSplit) -> Tensor:
         """All that the backward pass needs of the forward pass."""
-        return self.forward(inputs, None, split, inputs.new_empty(len(inputs), self.outputs), keep=False)
+        if self._kernels:
+            return self._kernels.hidden(inputs, split.dropout_keys)
+        hidden = inputs.new_empty(len(inputs), len(self.down.data))
+        for piece, rows in self._masks:
+            dropped = self._dropped(inputs, piece, split)
+            add_matmul(_columns(hidden, rows), dropped, _rows(self.down.data, rows).T, keep=False, scale=self.scale)
+        return hidden
 
     def backward(self, output_grad: Tensor, split: TokenSplit, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Its part of the input's gradient, added to `start` in place, and the gradient of `down`'s matmul."""
-        if self._kernels and start is None:
-            return self._kernels.backward(output_grad)
+        if self._kernels:
+            return self._kernels.backward(output_grad, split.dropout_keys, start)
         hidden_grad, written = output_grad.new_empty(len(output_grad), len(self.down.data)), []
         for own, rows, outputs in self.branches:
             factors = _columns(output_grad, outputs), _rows(self.up.data, rows)
@@ -85,8 +89,10 @@ class LowRank:
     ) -> None:
         down, up = self.down, self.up
         keep = down.continues_sum() & up.continues_sum()  # they are only ever written together
-        if self._kernels:
-            self._kernels.weight_gradients(inputs, hidden, hidden_grad, output_grad, down.grad, up.grad, keep=keep)
+        drops = self.dropout and split.dropout_keys is not None
+        if self._kernels and (drops or up.data.shape[1] <= MOST_RANK_SUMMED_UNDROPPED):
+            grads = down.grad, up.grad
+            self._kernels.weight_gradients(inputs, hidden, hidden_grad, output_grad, split.dropout_keys, grads, keep)
         else:
             for own, rows, outputs in self.branches:
                 add_matmul(_rows(up.grad, rows), _columns(output_grad, outputs).T, _columns(hidden, own), keep)
@@ -100,14 +106,15 @@ class LowRank:
 
     @functools.cached_property
     def _kernels(self) -> "LowRankKernels | None":
-        down = self.down.data
+        down, up, modules = self.down.data, self.up.data, self.down.pieces
         usable = fusing() and gpu_generation(down.device) >= 8 and down.itemsize == 2
-        if not usable or self.dropout or len(down) > MOST_HIDDEN_IN_KERNELS:
+        if not usable or up.shape[1] > MOST_RANK_IN_KERNELS or len(modules) > MOST_MODULES_IN_KERNELS:
             return None
-        from ...gpu_kernels.low_rank import LowRankKernels
+        from ...gpu_kernels.low_rank.layer import LowRankKernels
 
         branches = [(own.start, rows.start, at.start, at.stop - at.start) for own, rows, at in self.branches]
-        return LowRankKernels(down, self.up.data, self.outputs, branches, self.scale)
+        keys = torch.stack([_column_keys(module, down.device) for module in modules]) if self.dropout else None
+        return LowRankKernels(down, up, self.outputs, branches, self.scale, self.dropout, keys)
 
     @functools.cached_property
     def _masks(self) -> list[tuple[Piece, slice]]:

@@ -1,4 +1,4 @@
-"""Each Triton kernel against autograd in fp64. Without a GPU they run in Triton's interpreter, which has no bf16."""
+"""Triton kernels against autograd in fp64. Without a GPU they run in Triton's interpreter, which has no bf16."""
 
 import importlib
 
@@ -17,9 +17,9 @@ from support.kernels import DEVICE, HALF_DTYPES, ON_GPU, assert_rounded_once, ev
 from support.plain import VOCABULARY, assert_same_training, plain_trace
 
 pytest.importorskip("triton")
-adamw, alibi, dequantise, dropout, loss, thin, norm, rotation, swiglu = (
+adamw, alibi, dequantise, dropout, loss, norm, rotation, swiglu = (
     importlib.import_module(f"shardline.gpu_kernels.{name}")
-    for name in ("adamw", "alibi", "dequantise", "dropout", "loss", "low_rank", "norm", "rotation", "swiglu")
+    for name in ("adamw", "alibi", "dequantise", "dropout", "loss", "norm", "rotation", "swiglu")
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # the interpreter's numpy, on overflow
@@ -153,41 +153,6 @@ def test_adamw(dtype, sizes):
         assert_rounded_once(ours[:total], expected)
     assert torch.equal(weights, master.to(dtype))
     assert all(map(torch.equal, before, (tensor[total:] for tensor in (master, mean, mean_square, weights))))
-
-
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize(
-    ("rank", "width", "branches"),
-    [
-        (8, 704, [(0, 0, 0, 512), (8, 512, 512, 96), (16, 608, 608, 96)]),
-        (3, 99, [(0, 0, 0, 37), (3, 37, 70, 29)]),
-        (64, 390, [(0, 0, 0, 130), (0, 130, 130, 130), (0, 260, 260, 130)]),
-    ],
-    ids=["qkv", "with-a-gap", "one-module"],
-)
-def test_low_rank(dtype, rank, width, branches):
-    tokens, scale = 150, 0.7
-    features = thin.NARROWING.parts * thin.NARROWING.features + 188  # some of the programs go round twice
-    down, up = random(dtype, branches[-1][0] + rank, features), random(dtype, sum(b[3] for b in branches), rank)
-    inputs, output_grad, bias = random(dtype, tokens, features), random(dtype, tokens, width), random(dtype, width)
-    kernels = thin.LowRankKernels(down, up, width, branches, scale)
-    hidden, output = inputs.new_full((tokens, len(down)), torch.nan), bias.repeat(tokens, 1)
-    kernels.forward(inputs, bias, hidden, output)
-    input_grad, hidden_grad = kernels.backward(output_grad)
-    grads = [torch.full_like(matrix, torch.nan, dtype=torch.float32) for matrix in (down, up)]
-    for keep in (False, True):
-        kernels.weight_gradients(inputs, hidden, hidden_grad, output_grad, *grads, keep=keep)
-
-    # The hidden values and their gradient are rounded, so each matmul is held against its own inputs.
-    x, a, b, h = exact(inputs, down, up, hidden)
-    expected = bias.double().repeat(tokens, 1)
-    for own, row, at, count in branches:
-        expected[:, at : at + count] += h[:, own : own + rank] @ b[row : row + count].T
-    expected.backward(output_grad.double())
-    (x @ a.T).backward(hidden_grad.double())
-    ours = (hidden, output, hidden_grad, input_grad, *grads)
-    for pair in zip(ours, (scale * x @ a.T, expected, scale * h.grad, x.grad, 2 * a.grad, 2 * b.grad), strict=True):
-        assert_rounded_once(*pair)
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)

@@ -13,16 +13,18 @@ COLUMNS_A_THREAD = 64
 TILE = (128, 128, 4)  # of a transpose: rows, columns and warps
 
 
-def cast_rows(values: Tensor) -> tuple[Tensor, Tensor]:
-    return cast_made_rows(_as_they_are, values, None, values.shape[1], parts=1)
+def cast_rows(values: Tensor, is_input: bool = False) -> tuple[Tensor, Tensor]:
+    return cast_made_rows(_as_they_are, values, None, values.shape[1], parts=1, is_input=is_input)
 
 
-def cast_made_rows(make: Any, first: Tensor, second: Tensor | None, width: int, parts: int) -> tuple[Tensor, Tensor]:
+def cast_made_rows(
+    make: Any, first: Tensor, second: Tensor | None, width: int, parts: int, is_input: bool
+) -> tuple[Tensor, Tensor]:
     """`make` is Triton code that gives some columns of each of a row's `parts`, which are `width` wide."""
     rows, warps = len(first), min(32, power_of_two(blocks(width, 32 * COLUMNS_A_THREAD)))
     codes, scales = new_codes(first, parts * width)
     tensors = (first.contiguous(), None if second is None else second.contiguous(), codes, scales)
-    launch(_cast, rows, tensors, (), (make, width, parts, 256 * warps), warps)
+    launch(_cast, rows, tensors, (), (make, is_input, width, parts, 256 * warps), warps)
     return codes, scales
 
 
@@ -45,11 +47,14 @@ def transpose(codes: Tensor, shifts: Tensor) -> Tensor:
 
 
 @triton.jit
-def scale_for(amax: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def scale_for(amax: tl.tensor, IS_INPUT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """And its inverse."""
-    exponent = (tl.maximum(amax.to(tl.float32), 2.0**-50).to(tl.int32, bitcast=True) + (2**21 - 1)) & 0x7F800000
-    scale = exponent.to(tl.float32, bitcast=True) * 2.0**-8
-    return scale, 1.0 / scale
+    amax = tl.maximum(amax, 2.0**-50)
+    if IS_INPUT:
+        scale = amax * (1 / 448)
+    else:
+        scale = ((amax.to(tl.int32, bitcast=True) + (2**21 - 1)) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-8
+    return scale, tl.div_rn(1.0, scale)
 
 
 @triton.jit
@@ -71,6 +76,7 @@ def _cast(
     codes: tl.tensor,
     scales: tl.tensor,
     MAKE: tl.constexpr,
+    IS_INPUT: tl.constexpr,
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -83,7 +89,7 @@ def _cast(
         for part in tl.static_range(PARTS):
             amax = tl.maximum(amax, tl.abs(made[part].to(tl.float32)))
         held = held + made
-    scale, inverse = scale_for(tl.max(amax))
+    scale, inverse = scale_for(tl.max(amax), IS_INPUT)
     tl.store(scales + row, scale)
     for block in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
         columns = block * BLOCK + tl.arange(0, BLOCK)
@@ -116,13 +122,14 @@ def _share_shifts(
     tops = tl.zeros([BLOCK], tl.int32)
     for start in range(0, tokens, BLOCK):
         tops = tl.maximum(tops, _products(left, right, start + tl.arange(0, BLOCK), tokens))
-    top = tl.max(tops)
-    tl.store(scale, top.to(tl.float32, bitcast=True))
+    top = tl.max(tops) >> 23
+    tl.store(scale, 2 * (top << 23).to(tl.float32, bitcast=True))
     for start in range(0, tokens, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        steps = (top - _products(left, right, at, tokens)) >> 23
+        bits = _products(left, right, at, tokens)
+        steps, mantissas = top - (bits >> 23), (bits & (2**23 - 1) | 126 << 23).to(tl.float32, bitcast=True)
         tl.store(left_shifts + at, _halved(steps >> 1), at < tokens)
-        tl.store(right_shifts + at, _halved((steps + 1) >> 1), at < tokens)
+        tl.store(right_shifts + at, mantissas * _halved((steps + 1) >> 1), at < tokens)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -140,8 +147,8 @@ def _transpose(
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     inside = (columns < WIDTH)[None, :]
     tile = tl.load(codes + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], (rows < count)[:, None] & inside, 0)
-    own = tl.load(shifts + rows, rows < count, 0.0).to(tl.float16)
-    shifted = encoded(tile.to(tl.float8e4nv, bitcast=True).to(tl.float16) * own[:, None])
+    own = tl.load(shifts + rows, rows < count, 0.0)
+    shifted = encoded(tile.to(tl.float8e4nv, bitcast=True).to(tl.float32) * own[:, None])
     tl.store(
         result + columns.to(tl.int64)[None, :] * padded + rows[:, None], shifted, (rows < padded)[:, None] & inside
     )

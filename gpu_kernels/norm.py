@@ -68,7 +68,7 @@ def _forward(
     unit = x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
     result = (unit * tl.load(weight + columns, inside, 0.0).to(tl.float32)).to(stream.dtype.element_ty)
     if scales is not None:
-        scale, inverse = scale_for(tl.max(tl.abs(result.to(tl.float32))))
+        scale, inverse = scale_for(tl.max(tl.abs(result.to(tl.float32))), True)
         tl.store(scales + tl.program_id(0), scale)
         result = encoded(result.to(tl.float32) * inverse)
     tl.store(normed + at, result, inside)

@@ -27,11 +27,11 @@ def swiglu_backward(gate_up: Tensor, output_grad: Tensor) -> Tensor:
 
 
 def swiglu_to_fp8(gate_up: Tensor) -> tuple[Tensor, Tensor]:
-    return cast_made_rows(_gated, gate_up, None, gate_up.shape[1] // 2, parts=1)
+    return cast_made_rows(_gated, gate_up, None, gate_up.shape[1] // 2, parts=1, is_input=True)
 
 
 def swiglu_backward_to_fp8(gate_up: Tensor, output_grad: Tensor) -> tuple[Tensor, Tensor]:
-    return cast_made_rows(_gradients, gate_up, output_grad, output_grad.shape[1], parts=2)
+    return cast_made_rows(_gradients, gate_up, output_grad, output_grad.shape[1], parts=2, is_input=False)
 
 
 @triton.jit

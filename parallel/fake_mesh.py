@@ -38,7 +38,11 @@ class _FakeGroup(Group):
     """`Group` makes the buffers, and this fills them from the rank's own data."""
 
     def _start_all_gather(self, whole: Tensor, share: Tensor) -> None:
-        torch.cat([share] * self.size, out=whole)  # on a GPU, twice as fast as a copy that broadcasts
+        parts = whole.chunk(self.size)
+        if parts[self.index].data_ptr() == share.data_ptr():
+            torch._foreach_copy_([*parts[: self.index], *parts[self.index + 1 :]], [share] * (self.size - 1))
+        else:
+            torch.cat([share] * self.size, out=whole)  # on a GPU, twice as fast as a copy that broadcasts
 
     def _start_reduce_scatter(self, share: Tensor, whole: Tensor) -> None:
         share.copy_(whole.view(self.size, *share.shape)[sorted(self.ranks).index(self.ranks[self.index])])

@@ -60,7 +60,7 @@ class Rehearser:
             )
         settings.optimizer.check(on_gpu=not settings.use_cpu)
         if settings.fp8 and not settings.use_cpu:
-            check_gpu_for_fp8(settings.dtype)
+            check_gpu_for_fp8()
         self._settings, self._plan, self._workload = settings, estimate.plan, estimate.candidate.workload
         self._world = join_world(settings.use_cpu, settings.ddp_timeout, settings.dtype.itemsize)
         here, planned = self._world.cluster, estimate.candidate.cluster

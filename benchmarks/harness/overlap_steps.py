@@ -1,7 +1,8 @@
 """Times the engine's steps while TP's collectives, or the gather of new weights, cross a slow link.
 
 A step runs from one update to the next, so that it holds a whole gather and the pass that hides it. The ways to run
-it take turns on one engine. The link's rate is set from the step's own time, and corrected once by what it really adds.
+it take turns on one engine. The link's rate is set from the step's own time, and corrected once: by what TP's
+collectives really add, or by how long the gather really takes.
 """
 
 import statistics
@@ -21,6 +22,7 @@ from shardline.corpus.rows.example import Example
 from shardline.models.architecture import read_architecture
 from shardline.parallel.comm.control import sum_over_world
 from shardline.parallel.comm.group import Group, Work
+from shardline.parallel.fake_mesh import _FakeGroup
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.partition import partition_aligned
 from shardline.planner.spec.plan import Plan
@@ -130,7 +132,7 @@ class _Replicas(_SlowGroup):
 
     def _start_all_gather(self, whole: Tensor, share: Tensor) -> Work | None:
         if not self.switch.way.slowed:
-            torch.cat([share] * self.size, out=whole)
+            _FakeGroup(self.ranks, self.index, None)._start_all_gather(whole, share)
             return None
         return self.switch.link.carry(whole.nbytes - share.nbytes, partial(self.inner._start_all_gather, whole, share))
 
@@ -168,6 +170,17 @@ class _Stepper:
         """Of one micro-batch, up to its losses."""
         examples = self._examples[: len(self._examples) // self._case.micro_batches]
         return _seconds(lambda: self._engine.evaluate(LogProbabilities(examples, 1)))
+
+    def gather_seconds(self, rate: float) -> float:
+        """By itself, with its copies."""
+        self._switch.link.set_rate(rate)
+        self._switch.way, gather = EXPOSED, self._engine._gather
+
+        def run() -> None:
+            gather.after_update()
+            gather.finish()
+
+        return _seconds(run)
 
     def _step(self) -> None:
         engine, before = self._engine, self._engine.sent_bytes
@@ -212,8 +225,11 @@ def measure(case: Case, link: Link, rounds: int) -> Timings:
         name, aim = "DP 2's gather of weights", "one forward pass"
         seconds = statistics.median([stepper.forward_seconds() for _ in range(1 + CALIBRATING_ROUNDS)][1:])
     rate = stepper.slowed_bytes / seconds
-    added = _added(*in_turns([EXPOSED, FREE], rate, CALIBRATING_ROUNDS))
-    rate *= min(2, max(0.5, added / seconds))
+    if case.tp > 1:
+        taken_seconds = _added(*in_turns([EXPOSED, FREE], rate, CALIBRATING_ROUNDS))
+    else:
+        taken_seconds = statistics.median(stepper.gather_seconds(rate) for _ in range(CALIBRATING_ROUNDS))
+    rate *= min(2, max(0.5, taken_seconds / seconds))
     by_way = zip(ways, in_turns(ways, rate, rounds), strict=True)
     return Timings(name, aim, seconds, rate, {way.name: taken for way, taken in by_way})
 

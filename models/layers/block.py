@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from ...parallel.comm.group import Awaited
 from ...parallel.tensor.fp8 import Operand
 from ...parallel.tensor.linear import ColumnLinear, RowLinear
 from ...parallel.tensor.sequence import TokenSplit
@@ -156,7 +157,7 @@ class LinearBlock(Block):
         stream, normed = norm.forward_for(first, stream, update)
         widened, first_hidden = first.forward(normed, split)
         features, inner_backward, features_again = self.inner(widened, context)
-        features = last.operand(features)
+        features = last.operand(features, is_input=True)
 
         def normed_again() -> Operand:
             return norm.forward_for(first, stream)[1]
@@ -164,9 +165,16 @@ class LinearBlock(Block):
         first_input = _for_later(normed, first.keeps_inputs, normed_again if recompute_cheap else None)
         last_input = _for_later(features, last.keeps_inputs, features_again if recompute_cheap else None)
 
+        def gather_again() -> Awaited[Operand] | None:
+            return None if (share := first_input()) is None else first.gather(share, split)
+
         def backward(last_hidden: Tensor | None, stream_grad: Tensor) -> Tensor:
-            gradient = inner_backward(last.backward(stream_grad, last_input(), last_hidden, split))
-            gradient = first.backward(gradient, first_input(), first_hidden, split)
+            gradient = last.backward(stream_grad, last_input(), last_hidden, split)
+            early = gather_again() if split.overlaps else None  # which takes memory beside the inner operation's
+            widened_grad = inner_backward(gradient)
+            del gradient
+            gradient = first.backward(widened_grad, early or gather_again(), first_hidden, split)
+            del early, widened_grad
             return norm.backward(stream, gradient, stream_grad)
 
         return stream, features, backward

@@ -42,7 +42,7 @@ def padded_lengths(shortest: int, longest: int) -> list[int]:
 
 
 class AttendByRow(torch.autograd.Function):
-    """It keeps no padded copy, but pads again."""
+    """It keeps no padded input, but pads them again."""
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, examples: Boundaries) -> Tensor:
@@ -70,13 +70,15 @@ Kernel = Callable[[Sequence[Tensor]], tuple[Tensor, Backward]]
 def _kernels(examples: Boundaries, shortest: int, lengths: Sequence[int]) -> Iterator[tuple[slice, Kernel]]:
     starts = list(accumulate(examples.lengths, initial=0))
     for fits, run in groupby(range(len(examples.lengths)), lambda at: shortest <= examples.lengths[at] <= lengths[-1]):
-        first, *_, last = [*run] * 2
-        if not fits:
-            offsets, longest = examples.offsets[first : last + 2], max(examples.lengths[first : last + 1])
-            yield slice(starts[first], starts[last + 1]), functools.partial(_flash, offsets - starts[first], longest)
-        for at in range(first, last + 1) if fits else ():
-            padded = lengths[bisect_left(lengths, examples.lengths[at])]
-            yield slice(starts[at], starts[at + 1]), functools.partial(_padded_row, padded)
+        numbers = list(run)
+        if fits:
+            for at in numbers:
+                padded = lengths[bisect_left(lengths, examples.lengths[at])]
+                yield slice(starts[at], starts[at + 1]), functools.partial(_padded_row, padded)
+        else:
+            first, end = numbers[0], numbers[-1] + 1
+            offsets, longest = examples.offsets[first : end + 1] - starts[first], max(examples.lengths[first:end])
+            yield slice(starts[first], starts[end]), functools.partial(_flash, offsets, longest)
 
 
 def _padded_row(length: int, inputs: Sequence[Tensor]) -> tuple[Tensor, Backward]:

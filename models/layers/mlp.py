@@ -106,7 +106,7 @@ class MlpBlock(LinearBlock):
     def _back_through_chunks(self, stream: Tensor, stream_grad: Tensor, context: Context) -> Tensor:
         first, last, split = self.first, self.last, context.split
         gathering = first.gather(self.norm.forward_for(first, stream)[1], split)
-        output_grad, inputs = split.overlap(last.gather(stream_grad, split)), gathering.wait()
+        output_grad, inputs = split.overlap(last.gather(stream_grad, split, is_input=False)), gathering.wait()
         input_grad, bias_grads = last.new_output(len(inputs), inputs), list[Tensor]()
         for rows, chunk in split.chunks(context.mlp_chunk_tokens):
             gate_up, first_hidden = self._gate_up(inputs[rows], chunk)
@@ -148,7 +148,7 @@ class MlpBlock(LinearBlock):
 def _back_through(
     linear: Linear, inputs: Operand, hidden: Tensor | None, gradient: Operand, chunk: TokenSplit
 ) -> Tensor:
-    gradient = linear.operand(gradient)
+    gradient = linear.operand(gradient, is_input=False)
     input_grad, hidden_grad = linear.local_backward(gradient, chunk)
     linear.add_weight_gradients(inputs, hidden, hidden_grad, gradient, chunk)
     return input_grad

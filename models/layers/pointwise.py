@@ -22,7 +22,7 @@ def add_and_norm_to_fp8(
     stream: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     total, normed = add_and_norm(stream, update, weight, epsilon)
-    return total, *cast_rows(normed)
+    return total, *cast_rows(normed, is_input=True)
 
 
 @fused("norm")
@@ -110,7 +110,7 @@ def swiglu_backward(gate_up: Tensor, output_grad: Tensor) -> Tensor:
 
 @fused("swiglu")
 def swiglu_to_fp8(gate_up: Tensor) -> tuple[Tensor, Tensor]:
-    return cast_rows(swiglu(gate_up))
+    return cast_rows(swiglu(gate_up), is_input=True)
 
 
 @fused("swiglu")

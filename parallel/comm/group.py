@@ -85,6 +85,15 @@ class Group:
         work = self._start_all_gather(whole, share.contiguous())
         return Pending(work, lambda: _reordered(whole, tuple(sorted(self.ranks)), self.ranks))
 
+    def all_gather_in_place(self, whole: Tensor) -> Pending:
+        """Fills in the others' shares beside this rank's own."""
+        share = whole.chunk(self.size)[self.index]
+        if not self._is_as_in_torch:
+            pending = self.all_gather(share)
+            return Pending(pending.work, lambda: whole.copy_(pending.result()))
+        self._count_ring_pass(whole)
+        return Pending(self._start_all_gather(whole, share), lambda: whole)
+
     def reduce_scatter(self, whole: Tensor) -> Pending:
         """This rank's share of the sum. The first axis divides by the group's size."""
         if self.size == 1:
@@ -109,6 +118,11 @@ class Group:
         if self.traffic:
             self.traffic.count(destination, size)
 
+    @property
+    def _is_as_in_torch(self) -> bool:
+        """Whether one of torch's collectives leaves the shares in this group's order."""
+        return list(self.ranks) == sorted(self.ranks)
+
     def _count_ring_pass(self, whole: Tensor, passes: int = 1) -> None:
         """NCCL and gloo hand all shares but one to the next rank of a ring."""
         self.count_sent(self.ranks[self.upstream[-1]], passes * whole.nbytes * (self.size - 1) // self.size)
@@ -126,8 +140,9 @@ class Group:
     def _start_pass_on(self, incoming: Tensor, outgoing: Tensor) -> Work | None:
         before, after = self.ranks[self.upstream[1]], self.ranks[self.upstream[-1]]
         if outgoing.is_cuda:  # as one call, for two ranks that both send first would hang
-            taken, given = ([len(outgoing) * (rank == peer) for rank in sorted(self.ranks)] for peer in (before, after))
-            work: dist.Work | None = dist.all_to_all_single(incoming, outgoing, taken, given, self.handle, True)
+            taken = [len(incoming) * (rank == before) for rank in sorted(self.ranks)]
+            given = [len(outgoing) * (rank == after) for rank in sorted(self.ranks)]
+            work: Work | None = dist.all_to_all_single(incoming, outgoing, taken, given, self.handle, async_op=True)
             return work
         # In this order, or the two directions would take turns.
         transfers = dist.irecv(incoming, before, self.handle), dist.isend(outgoing, after, self.handle)
@@ -194,6 +209,10 @@ class TieredGroup(Group):
     def sum_in_place(self, tensor: Tensor) -> None:
         self.within.sum_in_place(tensor)
         self.between.sum_in_place(tensor)
+
+    @property
+    def _is_as_in_torch(self) -> bool:
+        return False
 
 
 def _transposed(shares: Tensor, rows: int, columns: int) -> Tensor:

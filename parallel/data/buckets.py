@@ -68,8 +68,10 @@ def fill_buckets(slabs: Iterable[Slab]) -> list[Bucket]:
 
 
 def gather_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
+    """A large slab stays alone, so that it can be gathered where it lies."""
     capacity = gather_bucket_elements(sum(slab.piece.size for slab in slabs))
-    return fill_in_order(((slab, slab.piece.size) for slab in slabs), capacity)
+    sizes = (slab.piece.size if slab.piece.size < capacity / 3 else capacity for slab in slabs)
+    return fill_in_order(zip(slabs, sizes, strict=True), capacity)
 
 
 def gather_bucket_elements(total: float) -> int:
@@ -93,24 +95,28 @@ def gather_weights(buckets: Sequence[Bucket], replicas: Group) -> Iterator[None]
     """
     together = min(MOST_GATHERS_UNDER_WAY, 1 + share_length(len(buckets), FEWEST_GATHER_BUCKETS))
     under_way: deque[Pending] = deque()
-    for number, bucket in enumerate(buckets):
+    for number in range(len(buckets)):
         for ahead in buckets[number + len(under_way) : number + together]:
-            under_way.append(replicas.all_gather(_own_weights(ahead, replicas)[None]))
-        _place_weights(bucket, under_way.popleft().wait(), replicas)
+            under_way.append(_start_gather(ahead, replicas))
+        under_way.popleft().wait()
         yield
 
 
-def _own_weights(bucket: Bucket, replicas: Group) -> Tensor:
+def _start_gather(bucket: Bucket, replicas: Group) -> Pending:
+    if len(bucket) == 1 and not len(bucket[0].piece.rows) % replicas.size:
+        return replicas.all_gather_in_place(bucket[0].data)
     shares = [_padded(slab.owned(replicas).data, slab.share_size(replicas)) for slab in bucket]
-    return torch.cat(shares) if len(shares) > 1 else shares[0]
+    pending = replicas.all_gather(torch.cat(shares)[None])
+    return Pending(pending.work, lambda: _place_weights(bucket, pending.result(), replicas))
 
 
-def _place_weights(bucket: Bucket, everyone: Tensor, replicas: Group) -> None:
+def _place_weights(bucket: Bucket, everyone: Tensor, replicas: Group) -> Tensor:
     for slab, shares in zip(bucket, everyone.split([slab.share_size(replicas) for slab in bucket], 1), strict=True):
         if shares.numel() == slab.piece.size:  # without padding, one copy does it
             slab.data.view_as(shares).copy_(shares)
         else:
             unpack([slab.data], [shares])
+    return everyone
 
 
 def unpack(destinations: Sequence[Tensor], parts: Sequence[Tensor]) -> None:

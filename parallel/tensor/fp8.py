@@ -1,7 +1,8 @@
-"""FP8 operands and their matmuls. A row is cast to e4m3 under a scale of its own, which is a power of two.
+"""FP8 operands and their matmuls. Each row is cast to e4m3 under a scale of its own.
 
-Such a scale moves only exponents. So until it underflows, a value rounds alike however ranks and micro-batches cut its
-matrix, and a transposed operand needs no second rounding.
+An input's scale takes its row's largest value to e4m3's largest, so that a model's outliers stay exact. The scales of
+weights and gradients are powers of two. Those move only exponents: until it underflows, a value rounds alike however
+ranks cut its matrix, and a transposed operand needs no second rounding.
 """
 
 import functools
@@ -43,8 +44,8 @@ class Fp8:
 Operand = Tensor | Fp8
 
 
-def in_fp8(values: Operand) -> Fp8:
-    return values if isinstance(values, Fp8) else Fp8(*cast_rows(values), values.dtype)
+def in_fp8(values: Operand, is_input: bool = False) -> Fp8:
+    return values if isinstance(values, Fp8) else Fp8(*cast_rows(values, is_input), values.dtype)
 
 
 @dataclass(eq=False)
@@ -80,6 +81,9 @@ class FrozenFp8Parameter(Fp8Parameter, QuantisedParameter):
     def cast(self) -> Fp8:
         return Fp8(self.data, self.scales, self.dtype)
 
+    def values(self) -> Tensor:
+        return self.cast.values().to(self.dtype)
+
     def sources(self) -> list[Piece]:
         return list(self.pieces)
 
@@ -96,11 +100,22 @@ class FrozenFp8Parameter(Fp8Parameter, QuantisedParameter):
             self.load(piece, self.data.new_empty(piece.shape, dtype=self.dtype).normal_(std=deviation))
 
 
-def check_gpu_for_fp8(dtype: torch.dtype) -> None:
+def check_gpu_for_fp8() -> None:
+    """Each generation takes other kernels, which some builds of torch lack."""
+    name = torch.cuda.get_device_name()
     if torch.cuda.get_device_capability() < FIRST_CAPABILITY:
-        raise UserError(f"The {torch.cuda.get_device_name()} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
-    if dtype != torch.bfloat16:
-        raise UserError("On a GPU, `fp8` needs bf16 for all else. Set `bf16: true` too.")
+        raise UserError(f"The {name} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
+    output = torch.ones(ALIGNMENT, ALIGNMENT, dtype=torch.bfloat16, device="cuda")
+    try:
+        ones, total = in_fp8(output), output.float()
+        add_outer_products(total, ones, ones, keep=True)
+        if not ((fp8_matmul(ones, ones, output) == ALIGNMENT) & (total == ALIGNMENT + 1)).all():
+            raise RuntimeError("a trial matmul gave a wrong result")
+    except (RuntimeError, OSError) as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"FP8 fails on the {name} with this torch: {first_line}. Upgrade torch, or remove `fp8`."
+        ) from None
 
 
 def fp8_matmul(left: Fp8, right: Fp8, output: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -132,23 +147,26 @@ def add_outer_products(total: Tensor, left: Fp8, right: Fp8, keep: bool) -> None
 
 
 @fused("fp8")
-def cast_rows(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes, and each row's scale: the least that brings its values within e4m3's largest, 1.75 x 2**8."""
+def cast_rows(values: Tensor, is_input: bool = False) -> tuple[Tensor, Tensor]:
+    """The codes, and each row's scale: the least of its kind that brings the row within 448, or 1.75 x 2**8."""
     amax = values.abs().amax(1).float().clamp(min=SMALLEST_AMAX)
-    scales = ((amax.view(torch.int32) + (2**21 - 1)) & EXPONENT_BITS).view(torch.float32) / 2**8
-    return (values / scales[:, None]).to(E4M3).view(torch.uint8), scales
+    if is_input:
+        scales = amax * (1 / 448)
+    else:
+        scales = ((amax.view(torch.int32) + (2**21 - 1)) & EXPONENT_BITS).view(torch.float32) / 2**8
+    return (values * scales.reciprocal()[:, None]).to(E4M3).view(torch.uint8), scales
 
 
 @fused("fp8")
 def share_shifts(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """One scale for a sum over tokens: the largest product of a token's two. Each side takes half of the others' shift.
+    """One scale for a sum over tokens, and the factors by which each token's two rows then shrink.
 
-    That leaves both twice the range that a scale for each whole tensor would.
+    The scale is the power of two above the largest product of a token's scales. Each side takes half of the halvings,
+    which leaves it twice the range that a scale for each whole tensor would. `right` also takes the mantissa.
     """
-    products = left * right
-    top = products.max()
-    steps = (top.view(torch.int32) - products.view(torch.int32)) >> 23
-    return (-(steps >> 1)).float().exp2(), (-((steps + 1) >> 1)).float().exp2(), top
+    mantissas, exponents = torch.frexp(left * right)
+    steps = exponents.max() - exponents
+    return (-(steps >> 1)).exp2(), mantissas * (-((steps + 1) >> 1)).exp2(), exponents.max().exp2()
 
 
 @fused("fp8")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..comm.group import Pending
+from ..comm.group import Awaited, Pending
 from ..device import add_matmul, matmul
 from ..shards import Parameter
 from .fp8 import Fp8, Fp8Parameter, Operand, add_outer_products, fp8_matmul, in_fp8
@@ -33,9 +33,9 @@ class Linear:
         """Whether it needs its inputs and its outputs' gradient only in FP8. An adapter needs them as they are."""
         return isinstance(self.weight, Fp8Parameter) and self.adapter is None
 
-    def operand(self, values: Operand) -> Operand:
+    def operand(self, values: Operand, is_input: bool) -> Operand:
         """In the form in which it is best sent and kept."""
-        return in_fp8(values) if self.takes_fp8 else values
+        return in_fp8(values, is_input) if self.takes_fp8 else values
 
     def new_output(self, tokens: int, like: Operand) -> Tensor:
         return self.weight.data.new_empty(tokens, self.weight.shape[0], dtype=like.dtype)
@@ -47,7 +47,7 @@ class Linear:
         weight, adapter = self.weight, self.adapter
         output = self.new_output(len(inputs), inputs) if output is None else output
         if isinstance(weight, Fp8Parameter):
-            fp8_matmul(in_fp8(inputs), weight.cast, output, bias)
+            fp8_matmul(in_fp8(inputs, is_input=True), weight.cast, output, bias)
             return output, adapter.forward(_plain(inputs), None, split, output, keep=True) if adapter else None
         if adapter is None:
             return matmul(_plain(inputs), weight.values().T, bias, output), None
@@ -97,7 +97,7 @@ class Linear:
     ) -> None:
         weight = self.weight
         if weight.trains and isinstance(weight, Fp8Parameter):
-            add_outer_products(weight.grad, in_fp8(output_grad), in_fp8(inputs), weight.continues_sum())
+            add_outer_products(weight.grad, in_fp8(output_grad), in_fp8(inputs, is_input=True), weight.continues_sum())
         elif weight.trains:
             add_matmul(weight.grad, _plain(output_grad).T, _plain(inputs), weight.continues_sum())
         if self.adapter:
@@ -116,8 +116,8 @@ class Linear:
         if self.bias and self.bias.trains:
             self.bias.add_gradient(_plain(output_grad).sum(0, dtype=torch.float32))
 
-    def gather(self, share: Operand, split: TokenSplit) -> "_Gathering":
-        return _Gathering([split.gather(part) for part in _parts(self.operand(share))], share.dtype)
+    def gather(self, share: Operand, split: TokenSplit, is_input: bool = True) -> Awaited[Operand]:
+        return _Gathering([split.gather(part) for part in _parts(self.operand(share, is_input))], share.dtype)
 
 
 class ColumnLinear(Linear):
@@ -128,13 +128,15 @@ class ColumnLinear(Linear):
         if not split.overlaps:
             return self.local_forward(self.gather(share, split).wait(), bias, split)
         output, hidden = self.new_output(split.tokens, share), {}
-        for rows, piece, parts in split.arriving(_parts(self.operand(share))):
+        for rows, piece, parts in split.arriving(_parts(self.operand(share, is_input=True))):
             _, hidden[rows.start] = self.local_forward(_joined(parts, share.dtype), bias, piece, output[rows])
         return output, _in_order(hidden)
 
-    def backward(self, output_grad: Operand, share: Operand | None, hidden: Tensor | None, split: TokenSplit) -> Tensor:
-        """`share` is the input, if it `keeps_inputs`. Gathering that again hides behind the input gradient."""
-        inputs, gradient = None if share is None else self.gather(share, split), self.operand(output_grad)
+    def backward(
+        self, output_grad: Operand, inputs: Awaited[Operand] | None, hidden: Tensor | None, split: TokenSplit
+    ) -> Tensor:
+        """If it `keeps_inputs`, those are being gathered again, which hides behind the input gradient."""
+        gradient = self.operand(output_grad, is_input=False)
         input_grad, hidden_grad = self.local_backward(gradient, split)
         share_grad = split.overlap(split.sum_and_scatter(input_grad))
         if inputs:
@@ -165,10 +167,10 @@ class RowLinear(Linear):
         self, share_grad: Tensor, features: Operand | None, hidden: Tensor | None, split: TokenSplit
     ) -> Tensor:
         """`features` are the input, if it `keeps_inputs`."""
-        output_grad = split.overlap(self.gather(share_grad, split))
+        output_grad = split.overlap(self.gather(share_grad, split, is_input=False))
         input_grad, hidden_grad = self.local_backward(output_grad, split)
         if features is not None:
-            self.queue_weight_gradients(features, hidden, hidden_grad, output_grad, split)
+            self.queue_weight_gradients(self.operand(features, is_input=True), hidden, hidden_grad, output_grad, split)
         self.add_bias_gradient(share_grad)
         return input_grad
 

@@ -98,7 +98,8 @@ class VocabularyHead:
         hidden_grad = torch.zeros_like(hidden)
         losses = torch.empty(len(targets.ids), dtype=torch.float32, device=share.device)
         largest = torch.zeros_like(losses)
-        for chunk in self._chunks(len(targets.ids), split):
+        chunks, scattering = self._chunks(len(targets.ids), split), None
+        for chunk in chunks:
             tokens, columns = targets.tokens[chunk], self._columns(targets.ids[chunk])
             inputs = hidden.index_select(0, tokens)
             logits = matmul(inputs, matrix.T)
@@ -110,13 +111,15 @@ class VocabularyHead:
                 z_gradient = (2 * targets.z_weight * largest[chunk] * here)[:, None]
                 logits.scatter_(1, places, (logits.gather(1, places) + z_gradient).to(logits.dtype))
             hidden_grad.index_copy_(0, tokens, matmul(logits, matrix))
+            if chunk is chunks[-1]:  # so that it hides behind the last matmul
+                scattering = split.sum_and_scatter(hidden_grad)
             if self.weight.trains:
                 add_matmul(self.weight.grad, logits.T, inputs, self.weight.continues_sum())
             del logits
         if self.weight.trains:
             self.weight.clear_if_stale()  # there may have been no target
             self.weight.on_gradient(self.weight)
-        return Scores(losses, largest), split.sum_and_scatter(hidden_grad).wait()
+        return Scores(losses, largest), (scattering or split.sum_and_scatter(hidden_grad)).wait()
 
     def _matrix(self) -> Tensor:
         return self.weight.data

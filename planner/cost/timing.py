@@ -20,7 +20,9 @@ ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 PADDED_ATTENTION_SHARE = 0.53
 FP8_SPEED = 1.8  # times that of bf16
-RING_OVERLAP = 0.8  # of the time for which a transfer and a matmul could run together. Not measured
+RING_OVERLAP = 0.55  # of a transfer's time, as attention's matmuls are often the shorter
+RING_STEP_SECONDS = 150e-6  # for Python to pass a piece on
+PIECE_EXTRA_TOKENS = 300  # what a piece's matmul loses in its last, partly idle wave
 EAGER_TRAFFIC = 4  # times as many bytes as fused operations move
 CALL_SECONDS = 50e-6  # for Python to start an operation or a collective
 FUSED_CALL_SECONDS = 20e-6
@@ -42,7 +44,11 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
 
     def forward(work: Work) -> float:
         plain = seconds(work) + work.collectives * collective
-        return _ringed_seconds(candidate, device, work, collective) if candidate.tp_comm_overlap else plain
+        return (
+            _ringed_seconds(candidate, device, work, collective)
+            if candidate.tp_comm_overlap and candidate.layout.tp > 1
+            else plain
+        )
 
     ends = (stage.number == 0) * (1 + candidate.deep_levels()) * collective
     if stage.is_last:  # the head's backward pass runs with its forward pass
@@ -104,17 +110,15 @@ def update_seconds(candidate: Candidate, stage: Stage) -> float:
 
 def _ringed_seconds(candidate: Candidate, device: Device, work: Work, collective: float) -> float:
     """Each rank's share of the tokens takes a matmul and a transfer of its own. All matmuls but one hide a transfer."""
-    workload, steps = candidate.workload, candidate.layout.tp - 1
-    tokens, hidden = candidate.mean.length / (1 + steps), workload.architecture.hidden_size
+    workload, tp, tokens = candidate.workload, candidate.layout.tp, candidate.mean.length
     weights = _as_in_bf16(device, work) * work.ringed_weights / max(1, work.weights)
-    whole, piece = (
-        _matmul_seconds(device, weights, count, workload.value_bytes) for count in (candidate.mean.length, tokens)
-    )
-    sums = 1.5 * hidden * steps / (1 + steps)  # three passes, in every other ring
-    more = Work(moved=sums, calls=work.calls * steps / max(1, 3 * work.ringed), collectives=steps)
-    busy = _work_seconds(candidate, device, work.plus(more, work.ringed), workload.value_bytes)
-    hidden_seconds = RING_OVERLAP * min(work.ringed * collective, steps * piece) * device.is_gpu
-    return busy + (1 + steps) * piece - whole + work.collectives * collective - hidden_seconds
+    whole = _matmul_seconds(device, weights, tokens, workload.value_bytes)
+    piece = _matmul_seconds(device, weights, tokens / tp + PIECE_EXTRA_TOKENS, workload.value_bytes)
+    sums = Work(moved=1.5 * workload.architecture.hidden_size * (tp - 1) / tp)  # three passes, in every other ring
+    busy = _work_seconds(candidate, device, work.plus(sums, work.ringed), workload.value_bytes) + tp * piece - whole
+    hidden = RING_OVERLAP * min(work.ringed * collective, (tp - 1) * piece)
+    starting = work.calls * FUSED_CALL_SECONDS * tp / 2 + work.ringed * (tp - 1) * RING_STEP_SECONDS
+    return max(busy + work.collectives * collective - hidden, starting)
 
 
 def _as_in_bf16(device: Device, work: Work) -> float:

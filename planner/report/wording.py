@@ -16,6 +16,8 @@ def describe_plan(plan: Plan) -> str:
     where = f"{nodes} nodes, with {' and '.join(crossing)} between them" if crossing else "1 node"
     chosen = (name for name, value in plan.choices.items() if value != CHOICES[name].default)
     words = {name: CHOICES[name].metadata["in_words"].format(getattr(plan, name)) for name in chosen}
+    if layout.tp == 1:
+        words.pop("tp_comm_overlap", None)
     parts = [f"layers_per_stage {list(plan.layers_per_stage)}", words.pop("micro_batch_tokens")]
     parts.append(f"recompute_layers {one_or_each(plan.recompute_by_stage)}")
     if any(plan.cheap_recompute_by_stage):

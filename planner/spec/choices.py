@@ -49,7 +49,7 @@ def _optimizer_offloads(workload: Workload, cluster: Cluster, layout: Layout) ->
 
 
 def _tp_overlaps(workload: Workload, cluster: Cluster, layout: Layout) -> list[bool]:
-    return [False, True] if layout.tp > 1 else [False]
+    return [False, True] if layout.tp > 1 and cluster.on_gpu else [False]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -27,7 +27,7 @@ def check_first_gradients(folder, setup, load=load_model):
     for seed in range(6):
         steps = random_steps([[9, 14, 5, 1]], VOCABULARY, seed)
         ours = shardline_trace(folder, steps, setup, trace_rank_on_dirty_memory)
-        theirs = plain_trace(folder, steps, load=partial(in_fp8, load=load))
+        theirs = plain_trace(folder, steps, load=partial(in_fp8, load=load, tp=setup.layout[0]))
         errors.append(max(relative_errors(ours.gradients[0], theirs.gradients[0]).values()))
         if errors[-1] < 1e-4:
             break
@@ -74,13 +74,13 @@ def test_what_saves_memory_changes_no_bit(tiny_model):
 @pytest.fixture
 def job(tiny_model, tmp_path):
     rows = write_examples(tmp_path / "rows.jsonl", random_steps([[20] * 16], VOCABULARY)[0])
-    keys = {"global_batch_size": 4, "max_steps": 4, "save_steps": 2, "learning_rate": 1e-2}
+    keys = {"global_batch_size": 4, "max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, "bf16": True}
     return {"model_name_or_path": tiny_model("llama"), "dataset": rows, **keys}
 
 
 @pytest.mark.parametrize(
     ("layout", "keys"),
-    [((1, 1, 2), {"bf16": True}), ((1, 1, 1), {"offload_optimizer": True}), ((2, 1, 1), {"finetuning_type": "lora"})],
+    [((1, 1, 2), {}), ((1, 1, 1), {"offload_optimizer": True}), ((2, 1, 1), {"finetuning_type": "lora"})],
     ids=["replicas", "offload", "lora"],
 )
 def test_a_resumed_run_has_the_same_bits(job, tmp_path, layout, keys):
@@ -107,7 +107,7 @@ def test_the_reference_of_dpo_has_the_precision_of_the_policy(tmp_path, method, 
     """The policy learns nothing here, so any margin is a difference in rounding."""
     job = {"model_name_or_path": REFERENCE / "models" / "qwen2", "stage": "dpo", "finetuning_type": method}
     job |= {"dataset": "pairs_alpaca", "dataset_dir": REFERENCE / "data", "template": "qwen", "cutoff_len": 224}
-    job |= {"global_batch_size": 2, "max_steps": 2, "save_steps": 1, "learning_rate": 1e-30}
+    job |= {"global_batch_size": 2, "max_steps": 2, "save_steps": 1, "learning_rate": 1e-30, "bf16": True}
     one, two = tmp_path / "one", tmp_path / "two"
     run_job(output_dir=one, fp8=at_first, **job)
     run_job(output_dir=two, fp8=not at_first, resume_from_checkpoint=one / "checkpoint-1", **job)
@@ -131,25 +131,20 @@ def test_a_row_of_zeros_and_an_outlier_give_no_nan(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     ("keys", "message"),
-    [({"fp16": True}, "set `bf16: true`"), ({"finetuning_type": "lora", "quantization_bit": 4}, "choose one")],
+    [({"bf16": False}, "set `bf16: true`"), ({"finetuning_type": "lora", "quantization_bit": 4}, "choose one")],
 )
 def test_contradictions_are_refused(job, tmp_path, keys, message):
     with pytest.raises(SystemExit, match=message):
-        command("train", *job_arguments(output_dir=tmp_path / "out", fp8=True, **job, **keys))
+        command("train", *job_arguments(output_dir=tmp_path / "out", fp8=True, **job | keys))
 
 
-@pytest.mark.parametrize(
-    ("capability", "bf16", "message"), [((8, 6), True, "card has no FP8"), ((8, 9), False, "bf16")]
-)
-def test_a_gpu_needs_fp8_and_bf16(monkeypatch, capability, bf16, message):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+def test_an_older_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
-    with pytest.raises(UserError, match=message):
-        check_gpu_for_fp8(torch.bfloat16 if bf16 else torch.float32)
+    with pytest.raises(UserError, match="card has no FP8"):
+        check_gpu_for_fp8()
 
 
 def test_a_plan_for_an_older_gpu_is_refused(job):
     with pytest.raises(SystemExit, match="A100-80G has no FP8"):
-        command(
-            "plan", "--nodes", 1, "--gpus-per-node", 1, "--gpu", "A100-80G", *job_arguments(fp8=True, bf16=True, **job)
-        )
+        command("plan", "--nodes", 1, "--gpus-per-node", 1, "--gpu", "A100-80G", *job_arguments(fp8=True, **job))

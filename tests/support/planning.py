@@ -1,7 +1,5 @@
 """Jobs and clusters for the planner's tests."""
 
-
-
 from shardline.models.architecture import read_architecture
 from shardline.models.module_names import lora_modules
 from shardline.models.tuning import Lora, Tuning

@@ -214,7 +214,7 @@ def _matrices_to_quantise(arguments):
 
     def noting(self, source, whole):
         seen[source.name] = whole.clone()
-        load(self, source, whole, quantisation)
+        load(self, source, whole)
 
     quantised.FourBitParameter.load = noting
     command("train", *arguments)

@@ -48,7 +48,7 @@ class MethodKeys(Keys):
     fp16: bool = False
     """With dynamic loss scaling"""
     fp8: bool = False
-    """Run the layers' dense matmuls [in FP8](fp8.md), which is faster and rounds more. On a GPU it needs `bf16`"""
+    """Run the layers' dense matmuls [in FP8](fp8.md), which is faster and rounds more. It needs `bf16`"""
     deepspeed: Text | None = None
     """A [DeepSpeed file](migrating.md#deepspeed-files), for its batch, precision, clipping and permission to offload"""
 

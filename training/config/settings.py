@@ -258,8 +258,8 @@ class Settings(ModelSettings, DataSettings, OptimizerKeys, OutputSettings, PlanK
     def _consistent(self) -> "Settings":
         if self.bf16 and self.fp16:
             raise ValueError("`bf16` and `fp16` are both set: choose one")
-        if self.fp8 and self.fp16:
-            raise ValueError("`fp8` does not work with `fp16`: set `bf16: true` instead")
+        if self.fp8 and not self.bf16:
+            raise ValueError("`fp8` needs bf16 for all else: set `bf16: true`, and no `fp16`")
         if self.fp8 and self.quantization_bit:
             raise ValueError("`fp8` and `quantization_bit` would round the weights twice: choose one")
         if self.disable_gradient_checkpointing and self.recompute_layers:

@@ -41,7 +41,7 @@ def check_on_all_ranks(settings: Settings, resumed: Checkpoint | None, world: Wo
         if settings.bf16 and world.device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
             raise UserError(f"The {torch.cuda.get_device_name()} has no bf16. Set `fp16: true` instead.")
         if settings.fp8 and world.device.type == "cuda":
-            check_gpu_for_fp8(settings.dtype)
+            check_gpu_for_fp8()
         model = _check_job(settings, world.cluster.node_of_rank, control.rank, resumed, display)
         if control.rank == 0:
             assumed = job_workload(settings, model.for_text(), settings.global_batch(control.size), None)

@@ -128,7 +128,9 @@ def _why_not_kept(
         return f"the checkpoint's {STATE_FILE} holds no plan that can be used here"
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"
-    unrecorded = keys.model_fields_set - resumed.state.job.keys()  # the checkpoint is older than these keys
+    unrecorded = (
+        keys.model_dump(exclude_defaults=True).keys() - resumed.state.job.keys()
+    )  # the checkpoint is older than these keys
     if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*resumed.changes, *unrecorded}):
         return f"`{changed[0]}` has changed"
     try:

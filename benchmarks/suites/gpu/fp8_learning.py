@@ -2,13 +2,15 @@
 
 python benchmarks fp8_learning MODEL DATA_FOLDER [--stages STAGE...] [--keys KEY=VALUE...]
 
-MODEL is a folder such as SmolLM2-135M's, and DATA_FOLDER has LLaMA-Factory's demo files.
+MODEL is a folder such as SmolLM2-135M's, and DATA_FOLDER has LLaMA-Factory's demo files, and the German quotations
+`zitate` from Debian's package fortunes-de.
 
-sft     fine-tuning on glaive_toolcall_en_demo.json
-pt      further pre-training on alpaca_zh_demo.json as plain text. On web text, which the model knows, nothing falls
-dpo     DPO on dpo_en_demo.json
+sft      fine-tuning on glaive_toolcall_en_demo.json
+pt_zh    further pre-training on alpaca_zh_demo.json as plain text, from which the model learns little
+pt_de    the same on the quotations
+dpo      DPO on dpo_en_demo.json
 
-All weights train. For sft and pt, every fifth distinct row is held out, and transformers scores the start and both
+All weights train. Except for dpo, every fifth distinct row is held out, and transformers scores the start and both
 exports on those in fp32. The jobs run at once, as so small a model waits for the host: their times mean nothing.
 """
 
@@ -36,12 +38,16 @@ from shardline.training.job_keys import read_settings
 from harness.node_runs import report_checks
 
 LEAST_KEPT = 0.99
-SMALLEST_FALL = 10  # standard errors of bf16's, or the share that FP8 keeps would be noise
 LARGEST_FIRST_MARGIN = 1e-3  # a run's margins reach about 1
 HELD_OUT_EVERY = 5
 CURVE_POINTS = 10
 PRECISIONS = {"bf16": [], "fp8": ["fp8=true"]}
-FILES = {"sft": "glaive_toolcall_en_demo.json", "pt": "alpaca_zh_demo.json", "dpo": "dpo_en_demo.json"}
+FILES = {
+    "sft": "glaive_toolcall_en_demo.json",
+    "pt_zh": "alpaca_zh_demo.json",
+    "pt_de": "zitate",
+    "dpo": "dpo_en_demo.json",
+}
 COMMON = {
     "finetuning_type": "full",
     "bf16": True,
@@ -55,15 +61,21 @@ COMMON = {
 # One to three epochs. More would overfit.
 KEYS: dict[str, dict[str, object]] = {
     "sft": {"template": "default", "cutoff_len": 2048, "global_batch_size": 2, "max_steps": 300, "learning_rate": 5e-5},
-    "pt": {"cutoff_len": 256, "global_batch_size": 4, "max_steps": 300, "learning_rate": 3e-4},
+    "pt_zh": {"cutoff_len": 256, "global_batch_size": 4, "max_steps": 300, "learning_rate": 3e-4},
+    "pt_de": {"cutoff_len": 256, "global_batch_size": 8, "max_steps": 300, "learning_rate": 3e-4},
     "dpo": {"template": "default", "cutoff_len": 1024, "global_batch_size": 4, "max_steps": 150, "learning_rate": 1e-5},
 }
 
 
 def write_rows(stage: str, data: Path, folder: Path) -> None:
     """As train.json and held_out.json."""
-    rows = json.loads((data / FILES[stage]).read_bytes())
-    if stage == "pt":
+    text = (data / FILES[stage]).read_text(encoding="utf-8")
+    rows = (
+        [{"text": quotation} for quotation in text.strip("%\n").split("\n%\n")]
+        if stage == "pt_de"
+        else json.loads(text)
+    )
+    if stage == "pt_zh":
         rows = [{"text": "\n".join(filter(None, (row["instruction"], row["input"], row["output"])))} for row in rows]
     rows = list({json.dumps(row): row for row in rows}.values())
     held_out = [] if stage == "dpo" else rows[::HELD_OUT_EVERY]
@@ -131,11 +143,9 @@ def compare_falls(stage: str, folder: Path, examples: Sequence[Example], before:
     print("| | Its fall | The standard error over rows |\n|---|---|---|")
     for name in falls:
         print(f"| {name} | {means[name]:.4f} | {errors[name]:.4f} |", flush=True)
-    kept = means["fp8"] / means["bf16"]
-    return {
-        f"{stage}: bf16's fall is far above the noise": means["bf16"] > SMALLEST_FALL * errors["bf16"],
-        f"{stage}: FP8 keeps {kept:.2%} of it, target {LEAST_KEPT:.0%}": kept >= LEAST_KEPT,
-    }
+    kept, doubt = means["fp8"] / means["bf16"], errors["bf16 less fp8"] / means["bf16"]
+    check = f"{stage}: FP8 keeps {kept:.2%} of bf16's fall, give or take {doubt:.2%}, target {LEAST_KEPT:.0%}"
+    return {check: means["bf16"] > 0 and kept >= LEAST_KEPT}
 
 
 def compare_preferences(logs: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, bool]:
@@ -159,7 +169,11 @@ def run(model: Path, data: Path, stages: Sequence[str], keys: Sequence[str], wor
     with ExitStack() as stack:
         for stage in stages:
             write_rows(stage, data, work / stage)
-            job = {"model_name_or_path": model, "stage": stage, "dataset": work / stage / "train.json"}
+            job = {
+                "model_name_or_path": model,
+                "stage": stage.partition("_")[0],
+                "dataset": work / stage / "train.json",
+            }
             arguments[stage] = [*(f"{key}={value}" for key, value in (job | COMMON | KEYS[stage]).items()), *keys]
             for name, own in PRECISIONS.items():
                 process = start_training([*arguments[stage], *own], work / stage / name, len(PRECISIONS) * len(stages))

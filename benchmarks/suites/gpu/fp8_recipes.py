@@ -46,8 +46,8 @@ def blockwise(x: Tensor, w: Tensor, g: Tensor) -> Three:
 def shardline(x: Tensor, w: Tensor, g: Tensor) -> Three:
     weight = Fp8Parameter((Piece.of("", tuple(w.shape)),))
     weight.data, (output, input_grad, weight_grad) = w, map(torch.empty_like, (g, x, w))
-    add_outer_products(weight_grad, in_fp8(g), in_fp8(x), keep=False)
-    return fp8_matmul(in_fp8(x), weight.cast, output), fp8_matmul(in_fp8(g), weight.transposed, input_grad), weight_grad
+    add_outer_products(weight_grad, in_fp8(g), inputs := in_fp8(x, is_input=True), keep=False)
+    return fp8_matmul(inputs, weight.cast, output), fp8_matmul(in_fp8(g), weight.transposed, input_grad), weight_grad
 
 
 def operands(folder: str, text: str) -> Iterator[Three]:

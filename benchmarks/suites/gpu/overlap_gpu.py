@@ -1,16 +1,15 @@
 """How much of TP's collectives, and of the gather of new weights, shows in the step of one rank without peers.
 
-python benchmarks overlap_gpu [--delay kernel|copy] [--rounds N]     needs a GPU with 80 GB and `pip install -e .`
+python benchmarks overlap_gpu [tp2] [tp8] [gather] [--delay kernel|copy]     needs 80 GB and `pip install -e .`
 
-This is not a measurement of several GPUs. The rank runs Llama-3-8B's shape with 8 layers, and fakes what its peers
-would send. Each collective takes its time on a side stream, in proportion to its bytes: so long that TP's would take
-20% of a step, or the gather as long as one micro-batch's forward pass, up to its losses.
+This is not a measurement of several GPUs. The rank runs 8 layers of Llama-3-8B's shape or, at TP 8, of 70B's, and
+fakes what its peers would send. Each collective takes its time on a side stream, in proportion to its bytes: so long
+that TP's would take 20% of a step, or the gather as long as one micro-batch's forward pass, up to its losses.
 
 The delay is a kernel that spins, and so holds one multiprocessor, where NCCL's hold several. `--delay copy` makes it
 a copy to the host, which holds none.
 """
 
-import argparse
 import gc
 import os
 import sys
@@ -23,14 +22,17 @@ from shardline.parallel.fake_mesh import FakeMesh
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.runtime.world import World, join_world
 
+from harness.contest import parser_of_parts
 from harness.gpu_runs import ENVIRONMENT
 from harness.job import CONFIG, ROW_TOKENS
 from harness.overlap_steps import Case, Link, measure, report
 
-CASES = [
-    Case(CONFIG, torch.bfloat16, tp, ROW_TOKENS, micro_batch_rows=2, micro_batches=micro_batches)
-    for tp, micro_batches in ((2, 2), (4, 2), (1, 1))
-]
+WIDE = CONFIG | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+# Micro-batches of 4 rows, as the planner chooses for one stage.
+CASES = {
+    name: Case(config, torch.bfloat16, tp, ROW_TOKENS, micro_batch_rows=4, micro_batches=1)
+    for name, config, tp in (("tp2", CONFIG, 2), ("tp8", WIDE, 8), ("gather", CONFIG, 1))
+}
 CALIBRATING_UNITS = 2**26  # cycles or bytes
 
 Delay = Callable[[int], None]  # keeps the current stream busy for so many units
@@ -80,7 +82,7 @@ class DelayingLink(Link):
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_of_parts(__doc__, CASES)
     parser.add_argument("--delay", choices=["kernel", "copy"], default="kernel")
     parser.add_argument("--rounds", type=int, default=5, help="timed steps of each way")
     options = parser.parse_args()
@@ -92,8 +94,8 @@ def main() -> int:
     print(f"One rank with faked peers, delayed by a {options.delay}. This is not a measurement of several GPUs.\n")
     link = DelayingLink(world, copying(world.device) if options.delay == "copy" else torch.cuda._sleep)
     timings = []
-    for case in CASES:
-        timings.append(measure(case, link, options.rounds))
+    for name in options.parts:
+        timings.append(measure(CASES[name], link, options.rounds))
         print(timings[-1], file=sys.stderr, flush=True)
         gc.collect()  # the engine
         torch.cuda.empty_cache()

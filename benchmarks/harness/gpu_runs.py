@@ -29,8 +29,8 @@ Result = TypeVar("Result")
 ENVIRONMENT = {"NPROC_PER_NODE": "1", "NCCL_SOCKET_IFNAME": "lo", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 _forking = multiprocessing.get_context("forkserver")  # which spares each run the imports
-# Not `transformers.optimization`: through PEFT it may import bitsandbytes, which starts CUDA before the fork.
-_forking.set_forkserver_preload(["shardline.cli.train", "torch._dynamo", "transformers.modeling_utils"])
+# Not transformers: it may import torchao or bitsandbytes, which start CUDA before the fork.
+_forking.set_forkserver_preload(["shardline.cli.train", "torch._dynamo"])
 
 
 class Training(NamedTuple):

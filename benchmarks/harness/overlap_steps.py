@@ -1,7 +1,7 @@
 """Times the engine's steps while TP's collectives, or the gather of new weights, cross a slow link.
 
 A step runs from one update to the next, so that it holds a whole gather and the pass that hides it. The ways to run
-it take turns on one engine. The link's rate is set from the step's own time, and corrected once: by what TP's
+it take turns on one engine. The link's rate is set from the step's own time, and corrected: by what TP's
 collectives really add, or by how long the gather really takes.
 """
 
@@ -37,6 +37,7 @@ EXPOSED_SHARE = 0.2  # of a step, for TP's collectives
 MOST_SHOWN = 1 / 3
 DELAY_TOLERANCE = 0.2
 CALIBRATING_ROUNDS = 3
+MOST_CORRECTIONS = 4
 
 
 class Way(NamedTuple):
@@ -225,11 +226,16 @@ def measure(case: Case, link: Link, rounds: int) -> Timings:
         name, aim = "DP 2's gather of weights", "one forward pass"
         seconds = statistics.median([stepper.forward_seconds() for _ in range(1 + CALIBRATING_ROUNDS)][1:])
     rate = stepper.slowed_bytes / seconds
-    if case.tp > 1:
-        taken_seconds = _added(*in_turns([EXPOSED, FREE], rate, CALIBRATING_ROUNDS))
-    else:
-        taken_seconds = statistics.median(stepper.gather_seconds(rate) for _ in range(CALIBRATING_ROUNDS))
-    rate *= min(2, max(0.5, taken_seconds / seconds))
+    for _ in range(MOST_CORRECTIONS):
+        if case.tp > 1:
+            taken_seconds = _added(*in_turns([EXPOSED, FREE], rate, CALIBRATING_ROUNDS))
+        else:
+            taken_seconds = statistics.median(stepper.gather_seconds(rate) for _ in range(CALIBRATING_ROUNDS))
+        # A shaped link lets a burst through, and has a latency, so only the error is taken to follow the rate.
+        delay = stepper.slowed_bytes / rate
+        rate = stepper.slowed_bytes / max(delay / 2, delay + seconds - taken_seconds)
+        if abs(taken_seconds / seconds - 1) < DELAY_TOLERANCE / 2:
+            break
     by_way = zip(ways, in_turns(ways, rate, rounds), strict=True)
     return Timings(name, aim, seconds, rate, {way.name: taken for way, taken in by_way})
 

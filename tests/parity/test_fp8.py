@@ -1,12 +1,17 @@
 """Training in FP8 against transformers with operands that are rounded by hand."""
 
+import json
 import math
+import re
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
+from shardline.corpus.rows.example import Example
 from shardline.errors import UserError
 from shardline.parallel.tensor.fp8 import check_gpu_for_fp8
 
@@ -69,6 +74,27 @@ def test_what_saves_memory_changes_no_bit(tiny_model):
     torch.testing.assert_close(
         shardline_trace(tiny_model("qwen3_5"), STEPS, saving).weights, plain.weights, atol=0, rtol=0
     )
+
+
+def test_only_tp_changes_the_gradients_of_a_real_model_and_by_no_more_than_fp8_does(smollm2):
+    tokenizer, chats = AutoTokenizer.from_pretrained(smollm2), json.loads((REFERENCE / "data" / "alpaca.json").read_text())
+    ids = np.int32(tokenizer(" ".join(f"{chat['instruction']} {chat['output']}" for chat in chats)).input_ids[:256])
+    steps = [[Example(row, row) for row in ids.reshape(4, -1)]]
+    trained = frozenset(name for name in stored_tensors(smollm2) if re.search(r"layers\.(0|15|29)\..*proj", name))
+    plain = Setup(micro_batch_tokens=256, trained=trained, dtype=torch.bfloat16)
+
+    def distance(one, other):
+        return np.median([*relative_errors(one.gradients[0], other.gradients[0]).values()])
+
+    exact = shardline_trace(smollm2, steps, replace(plain, dtype=torch.float32))
+    for setup in (plain, replace(plain, fp8=True)):
+        others = replace(setup, layout=(1, 2, 2), micro_batch_tokens=64), replace(setup, layout=(3, 1, 1))
+        alone, regrouped, split = (shardline_trace(smollm2, steps, each) for each in (setup, *others))
+        error, by_rest, by_tp = distance(alone, exact), distance(regrouped, alone), distance(split, alone)
+        print(f"{setup}: {error:.1%} from fp32; {by_rest:.1e} by PP, DP and micro-batches; {by_tp:.1%} by TP")
+        print(f"its losses: {[trace.losses[0] for trace in (exact, alone, regrouped, split)]}")
+        assert by_rest < 1e-3
+        assert by_tp < 1.5 * error
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from ..parallel.shards import Coordinate
 from ..parallel.tensor.fp8 import check_gpu_for_fp8
 from ..parallel.timeline import Activity, Span
 from ..planner import units
-from ..planner.cost import timing
+from ..planner.cost import memory, timing
 from ..planner.cost.estimate import Estimate
 from ..planner.spec.cluster import Link, Links
 from ..planner.spec.workload import MediaLoad, TokenCounts
@@ -118,7 +118,7 @@ class Rehearser:
             stage,
             device.name,
             torch.cuda.max_memory_allocated() if device.is_gpu else None,
-            round(estimate.peak_bytes[stage]),
+            round(estimate.peak_bytes[stage] - memory.direct_links_bytes(candidate, estimate.stages[stage])),
             passes * whole_step + update,
             predicted,
             max(0, self._step_seconds - predicted),

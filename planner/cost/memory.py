@@ -12,6 +12,7 @@ from ...parallel.data.buckets import BUCKET_ELEMENTS
 from ...parallel.offload.activations import PAGE_BYTES
 from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
 from ..spec.cluster import Device
+from ..spec.hardware import has_peer_access
 from .candidate import Candidate, Stage, stages_of
 from .traffic import GRADIENT_BYTES
 
@@ -65,15 +66,15 @@ def peak_bytes(
     passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.dp > 1) * 2 * bucket
     quantising = model.largest_quantised * (workload.value_bytes + 3)  # a whole matrix, and its codes as they unpack
     working = max(tokens * values * workload.value_bytes + passing, quantising)
-    return state_bytes(candidate, stage) + working + _direct_links_bytes(candidate, stage)
+    return state_bytes(candidate, stage) + working + direct_links_bytes(candidate, stage)
 
 
-def _direct_links_bytes(candidate: Candidate, stage: Stage) -> float:
+def direct_links_bytes(candidate: Candidate, stage: Stage) -> float:
     """To neighbours in the same node. They count even if their trial fails, so that no plan's choices follow it."""
     workload, layout, (tokens, micro_batches) = candidate.workload, candidate.layout, candidate.heaviest_step
     share = tokens * workload.architecture.hidden_size * workload.value_bytes / layout.tp
     ends = {stage.number - 1: stage.layers.start, stage.number: stage.layers.stop}
-    return candidate.cluster.on_gpu * sum(
+    return has_peer_access(candidate.devices[stage.number]) * sum(
         direct_link_bytes(share * (1 + candidate.deep_levels(layer)), micro_batches)
         for hop, layer in ends.items()
         if 0 <= hop < layout.pp - 1 and candidate.routes.hops[hop].total() < layout.tp * layout.dp

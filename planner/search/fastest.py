@@ -89,7 +89,8 @@ def _fastest(
     best: dict[Layout, Estimate] = {}
     ranking: list[Estimate] = []
     bounded = ((_least_seconds(each), each) for each in candidates if _has_room_for_state(each))
-    for least, candidate in sorted(bounded, key=lambda pair: pair[0]):
+    # What TP's overlap gains is the least certain, so it comes last, where it must be worthwhile.
+    for least, candidate in sorted(bounded, key=lambda pair: (pair[1].tp_comm_overlap, pair[0])):
         rivals = filter(None, [best.get(candidate.layout), *ranking[count - 1 :]])
         to_beat = min((rival.step_seconds for rival in rivals), default=math.inf)
         scheduler = Scheduler(candidate, fixed, may_offload_inputs)

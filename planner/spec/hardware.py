@@ -102,10 +102,13 @@ def direct_link(collectives: Link) -> Link:
     return Link(collectives.rate, DIRECT_LATENCY)
 
 
+def has_peer_access(device: Device) -> bool:
+    """As far as its name tells: GeForce cards have none over PCIe."""
+    return device.is_gpu and not re.search(r"GeForce|^RTX\d", device.name)
+
+
 def _inside_links(collectives: Link, devices: Sequence[Device]) -> Links:
-    """GeForce cards have no peer access over PCIe."""
-    direct = all(device.is_gpu and not re.search(r"GeForce|^RTX\d", device.name) for device in devices)
-    return Links(collectives, direct_link(collectives) if direct else TCP_STREAM)
+    return Links(collectives, direct_link(collectives) if all(map(has_peer_access, devices)) else TCP_STREAM)
 
 
 def network_links(rate: float) -> Links:

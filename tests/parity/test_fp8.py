@@ -77,7 +77,10 @@ def test_what_saves_memory_changes_no_bit(tiny_model):
 
 
 def test_only_tp_changes_the_gradients_of_a_real_model_and_by_no_more_than_fp8_does(smollm2):
-    tokenizer, chats = AutoTokenizer.from_pretrained(smollm2), json.loads((REFERENCE / "data" / "alpaca.json").read_text())
+    tokenizer, chats = (
+        AutoTokenizer.from_pretrained(smollm2),
+        json.loads((REFERENCE / "data" / "alpaca.json").read_text()),
+    )
     ids = np.int32(tokenizer(" ".join(f"{chat['instruction']} {chat['output']}" for chat in chats)).input_ids[:256])
     steps = [[Example(row, row) for row in ids.reshape(4, -1)]]
     trained = frozenset(name for name in stored_tensors(smollm2) if re.search(r"layers\.(0|15|29)\..*proj", name))

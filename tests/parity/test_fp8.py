@@ -1,4 +1,4 @@
-"""Training in FP8 against transformers with operands that are rounded by hand."""
+"""Training in FP8 against transformers with operands that are rounded apart from the product."""
 
 import json
 import math

@@ -35,6 +35,7 @@ REPLICAS = Setup((1, 1, 2), buffer_size=600)  # hardly a bucket spans two blocks
         ("qwen2-tied", Setup((2, 2, 2), dtype=torch.bfloat16, recompute_layers=1, tp_comm_overlap=True)),
         ("qwen2-tied", Setup((1, 1, 4), nodes=(0, 0, 1, 1), offload_optimizer=True)),
         ("qwen3_next", replace(REPLICAS, aux=0.1)),
+        ("llama", replace(REPLICAS, fp8=True)),
     ],
     ids=str,
 )

@@ -104,8 +104,10 @@ def test_the_plan_that_is_kept_is_the_saved_one_and_survives_other_keys(stopped,
     assert read_state(stopped)["plan"]["micro_batch_tokens"] == 37
 
 
-@pytest.mark.parametrize(("keys", "kept"), [({}, True), ({"offload_optimizer": True}, False)], ids=str)
-def test_a_plan_from_before_a_choice_is_kept_unless_the_job_has_its_key(stopped, long_job, keys, kept):
+@pytest.mark.parametrize(
+    ("keys", "kept"), [({}, True), ({"offload_optimizer": False}, True), ({"offload_optimizer": True}, False)], ids=str
+)
+def test_a_plan_from_before_a_choice_is_kept_unless_the_job_changes_its_key(stopped, long_job, keys, kept):
     change_saved_plan(stopped, lambda plan: {key: plan[key] for key in plan.keys() - {"offload_optimizer"}})
     for folder in stopped.glob("checkpoint-*"):
         manifest = read_manifest(folder).to_json()

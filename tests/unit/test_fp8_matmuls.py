@@ -1,4 +1,4 @@
-"""FP8's casts and matmuls against rounding by hand, and their kernels against the plain casts."""
+"""FP8's casts and matmuls against plain rounding, and their kernels against the plain casts."""
 
 import importlib
 

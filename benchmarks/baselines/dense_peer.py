@@ -12,7 +12,7 @@ from typing import Any
 from baselines.megatron_setup import model_and_step, transformer_config
 from baselines.peer_settings import Setting, write_timings
 from baselines.peer_steps import Step
-from harness.job import CONFIG
+from harness.jobs.job import CONFIG
 
 VOCABULARY = CONFIG["vocab_size"]
 # With FP8's formats. They share a model in this order, since bf16 would keep the cached FP8 weights in memory, and

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from baselines.peer_steps import Timing, adamw_step, cudnn_attention, fsdp_model, join_alone, random_model, time_steps
 from baselines.unsloth_setup import adapted, import_unsloth, load_base
-from harness import job
-from harness.hybrid_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS
+from harness.jobs import job
+from harness.jobs.hybrid_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS
 
 VOCABULARY = CONFIG["vocab_size"]
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "out_proj"]

@@ -14,7 +14,7 @@ from typing import Any
 from baselines.peer_settings import Setting, write_timings
 from baselines.peer_steps import Step, adamw_step
 from baselines.unsloth_setup import adapted, random_base
-from harness.lora_job import CONFIG, DROPOUT, RANK, RANK_WITH_DROPOUT, ROW_TOKENS
+from harness.jobs.lora_job import CONFIG, DROPOUT, RANK, RANK_WITH_DROPOUT, ROW_TOKENS
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 

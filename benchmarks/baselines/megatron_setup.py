@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baselines.peer_steps import Step, join_alone
-from harness import job
+from harness.jobs import job
 
 PRECISION = {"bf16": True, "params_dtype": torch.bfloat16}
 

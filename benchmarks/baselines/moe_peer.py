@@ -21,7 +21,7 @@ from baselines.megatron_setup import model_and_step, transformer_config
 from baselines.peer_settings import Setting, write_timings
 from baselines.peer_steps import Step, adamw_step, fsdp_model, join_alone
 from baselines.unsloth_setup import adapted, random_base
-from harness.moe_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS
+from harness.jobs.moe_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS
 
 VOCABULARY = CONFIG["vocab_size"]
 ATTENTION, EXPERTS = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.node_job import LEARNING_RATE, LORA_RANK, Job
+from harness.jobs.node_job import LEARNING_RATE, LORA_RANK, Job
 
 Step = Callable[[Tensor], None]  # takes all rows of a step
 

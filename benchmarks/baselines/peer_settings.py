@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from baselines.peer_steps import Step, Timing, cudnn_attention, time_steps
-from harness import job
+from harness.jobs import job
 
 MOST_FAILURES_IN_A_ROW = 2  # each costs a start, and after so many the peer itself is broken
 

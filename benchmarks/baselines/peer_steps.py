@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from harness import job
+from harness.jobs import job
 
 Step = Callable[[Tensor], Tensor]  # from a step's tokens, by micro-batch, to the loss of the last of those
 Timing = tuple[str, list[float], int]  # the setting, each step's seconds, and the peak bytes

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.job import STEP_ROWS
-from harness.lora_job import LEARNING_RATE
+from harness.jobs.job import STEP_ROWS
+from harness.jobs.lora_job import LEARNING_RATE
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from baselines.peft_steps import Loss, compiled_loss, time_steps
 from harness.capped import Figures, HostWatch, cap_the_gpu
-from harness.example_jobs import shape
-from harness.lora_job import RANK
+from harness.jobs.example_jobs import shape
+from harness.jobs.lora_job import RANK
 
 CONFIG = shape("qwen2", 40, 5120, 13696, 152064, num_key_value_heads=40, use_cache=False)
 PLAIN_ROWS, COMPILED_ROWS = 4, 8  # of a micro-batch

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from harness import job
 from harness.gpu_runs import run_peer
+from harness.jobs import job
 from harness.step_profile import profile_training
 
 

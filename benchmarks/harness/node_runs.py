@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.commands import ROOT, RUN
-from harness.node_job import LEARNING_RATE, LORA_RANK, Job
+from harness.jobs.node_job import LEARNING_RATE, LORA_RANK, Job
 from harness.nodes import Command, Nodes
 
 STEP_LINE = re.compile(r"Step (\d+)/\d+")

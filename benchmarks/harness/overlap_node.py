@@ -14,7 +14,7 @@ from shardline.parallel.comm.group import Work
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.runtime.world import World, join_world
 
-from harness.job import CONFIG
+from harness.jobs.job import CONFIG
 from harness.overlap_steps import Case, Link, measure
 
 ASKING = "Set the rate to "

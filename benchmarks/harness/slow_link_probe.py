@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baselines.node_peers import Stage, join_nodes, make_model, next_token_loss
-from harness.node_job import Job
+from harness.jobs.node_job import Job
 
 WARM_UP_REPEATS = 3
 REPEATS = 15

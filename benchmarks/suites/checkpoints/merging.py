@@ -31,7 +31,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from harness import job
+from harness.jobs import job
 
 TARGET_KEPT = (0.97, 1.03)
 TARGET_LONG_KL = 1.1  # times that of rounding to nearest

@@ -1,1 +1,1 @@
-"""On one GPU."""
+"""Speed on one GPU."""

@@ -23,7 +23,7 @@ from shardline.optim.optimizer import Operands
 from shardline.parallel.data.buckets import cut_into_slabs
 from shardline.parallel.device import start_fusing
 
-from harness import job
+from harness.jobs import job
 from harness.node_runs import report_checks
 
 TOKENS, EPSILON = 16384, 1e-5

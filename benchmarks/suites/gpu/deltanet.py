@@ -23,9 +23,9 @@ import torch.nn.functional as F
 
 from shardline.models.layers.delta_rule import HeadSizes, Inputs, by_kernels
 
-from harness import job
 from harness.gpu_runs import describe_gpu, in_a_process, run_peer, time_training, write_job
-from harness.hybrid_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS, row_flops
+from harness.jobs import job
+from harness.jobs.hybrid_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS, row_flops
 from harness.node_runs import report_checks
 from harness.step_profile import kernel_milliseconds, profile_training
 from suites.gpu.first_step import first_step

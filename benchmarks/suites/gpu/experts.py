@@ -26,9 +26,9 @@ import torch
 from shardline.models.architecture import Architecture
 from shardline.parallel.shards import Piece
 
-from harness import job
 from harness.gpu_runs import Training, describe_gpu, drawn_on_the_gpu, in_a_process, run_peer, train, write_job
-from harness.moe_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS, row_flops
+from harness.jobs import job
+from harness.jobs.moe_job import CONFIG, LORA_CONFIG, LORA_RANK, LORA_ROW_TOKENS, row_flops
 from harness.node_runs import report_checks
 from harness.step_profile import profile_training
 from suites.gpu.deltanet import EQUAL_STEPS, FULL, at_least

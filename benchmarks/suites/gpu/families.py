@@ -13,9 +13,9 @@ import sys
 
 import numpy as np
 
-from harness import job
-from harness.example_jobs import shape
 from harness.gpu_runs import describe_gpu, time_training
+from harness.jobs import job
+from harness.jobs.example_jobs import shape
 from harness.node_runs import report_checks
 
 TARGET_SHARE = 0.9

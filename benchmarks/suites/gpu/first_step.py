@@ -14,8 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import job
 from harness.gpu_runs import ENVIRONMENT, describe_gpu, write_job
+from harness.jobs import job
 from harness.node_runs import report_checks
 
 TARGET_SECONDS = 30

@@ -17,7 +17,7 @@ import sys
 from baselines.lora_peer import SETTINGS
 from harness.contest import Contest, parser_of_parts
 from harness.gpu_runs import describe_gpu
-from harness.lora_job import CONFIG, DROPOUT, KEYS, RANK_WITH_DROPOUT, ROW_TOKENS
+from harness.jobs.lora_job import CONFIG, DROPOUT, KEYS, RANK_WITH_DROPOUT, ROW_TOKENS
 from harness.node_runs import report_checks
 
 TARGET_WITH_DROPOUT = 1.2

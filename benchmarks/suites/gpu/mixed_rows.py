@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness import job
 from harness.contest import parser_of_parts
 from harness.gpu_runs import Training, describe_gpu, in_a_process, train, write_job
+from harness.jobs import job
 from harness.node_runs import report_checks
 from suites.gpu.one_gpu import FULL
 

@@ -18,9 +18,9 @@ import sys
 import torch
 
 from baselines.dense_peer import NAMES
-from harness import job
 from harness.contest import Contest, parser_of_parts
 from harness.gpu_runs import describe_gpu, in_a_process
+from harness.jobs import job
 from harness.node_runs import report_checks
 
 TARGET_IN_BF16, TARGET_IN_FP8 = 1.047, 1.05

@@ -24,7 +24,7 @@ from shardline.runtime.world import World, join_world
 
 from harness.contest import parser_of_parts
 from harness.gpu_runs import ENVIRONMENT
-from harness.job import CONFIG, ROW_TOKENS
+from harness.jobs.job import CONFIG, ROW_TOKENS
 from harness.overlap_steps import Case, Link, measure, report
 
 WIDE = CONFIG | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}

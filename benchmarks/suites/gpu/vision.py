@@ -19,9 +19,9 @@ from PIL import Image
 
 from shardline.corpus.media.decoders import Decoders
 
-from harness.example_jobs import plan_example
+from harness.jobs.example_jobs import plan_example
 from harness.node_runs import report_checks
-from suites.gpu.rehearsals import HEADER, TARGET_MEMORY_ERROR, rehearse, written
+from suites.memory.rehearsals import HEADER, TARGET_MEMORY_ERROR, rehearse, written
 
 JOB = "qwen2_vl_7b_video"
 BY_HAND = "tensor_model_parallel_size=2 pipeline_model_parallel_size=2"

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from harness.commands import ROOT
-from harness.node_job import SMALL_LLAMA, Job
+from harness.jobs.node_job import SMALL_LLAMA, Job
 from harness.node_runs import report_checks, write_job
 from harness.nodes import Nodes, make_nodes
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from harness.node_job import Job
+from harness.jobs.node_job import Job
 from harness.node_runs import Run, environment_for, most_bytes, report_checks, time_cells, time_peer, time_shardline
 from harness.nodes import Nodes, make_nodes
 

@@ -17,7 +17,7 @@ from shardline.planner.spec.hardware import TYPICAL_CPU, nominal_cluster
 from shardline.planner.spec.plan import Plan
 from shardline.planner.spec.workload import TokenCounts, Workload
 
-from harness.node_job import LORA_RANK, SMALL_LLAMA, Job
+from harness.jobs.node_job import LORA_RANK, SMALL_LLAMA, Job
 from harness.node_runs import Run, most_bytes, report_checks, time_shardline
 from harness.nodes import make_nodes
 

@@ -17,7 +17,7 @@ from dataclasses import asdict
 import torch
 
 from harness.commands import RUN
-from harness.node_job import SMALL_LLAMA, Job
+from harness.jobs.node_job import SMALL_LLAMA, Job
 from harness.node_runs import (
     Run,
     environment_for,

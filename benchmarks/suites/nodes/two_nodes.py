@@ -29,7 +29,7 @@ import torch
 
 from shardline.planner.spec.choices import MOST_CPU_TOKENS
 
-from harness.node_job import SMALL_LLAMA, Job
+from harness.jobs.node_job import SMALL_LLAMA, Job
 from harness.node_runs import (
     Run,
     median_seconds,

@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 from harness.capped import HEADER, Figures, train_capped
-from harness.example_jobs import JOBS
 from harness.gpu_runs import describe_gpu, run_peer, write_job
-from harness.job import STEP_ROWS
-from harness.lora_job import KEYS
+from harness.jobs.example_jobs import JOBS
+from harness.jobs.job import STEP_ROWS
+from harness.jobs.lora_job import KEYS
 from harness.node_runs import report_checks
 
 ROWS = [1024] * STEP_ROWS

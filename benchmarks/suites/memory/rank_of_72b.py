@@ -19,10 +19,10 @@ from typing import Any
 from shardline.cli.main import main as shardline
 from shardline.training import rehearsal
 
-from harness import job
 from harness.commands import ROOT
-from harness.example_jobs import JOBS
 from harness.gpu_runs import describe_gpu, in_a_process
+from harness.jobs import job
+from harness.jobs.example_jobs import JOBS
 from harness.node_runs import report_checks
 from harness.step_profile import profiled
 

@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 from harness.capped import HEADER, train_capped
-from harness.example_jobs import shape
 from harness.gpu_runs import describe_gpu, write_job
-from harness.lora_job import KEYS
+from harness.jobs.example_jobs import shape
+from harness.jobs.lora_job import KEYS
 from harness.node_runs import report_checks
 
 TARGET_LOSS_ERROR = 1e-3

@@ -21,8 +21,8 @@ from shardline.models.shards import parameter_count
 
 from baselines.offload_peer import DEEPSPEED, LEARNING_RATE, STEPS
 from harness.capped import HEADER, Figures, idle_host_bytes, train_capped
-from harness.example_jobs import shape
 from harness.gpu_runs import describe_gpu, in_a_process, run_peer, write_job
+from harness.jobs.example_jobs import shape
 from harness.node_runs import report_checks
 
 TARGET_SPEED_UP = 1.5

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness import job
+from harness.jobs import job
 
 CONFIG: dict[str, Any] = job.CONFIG | {"num_hidden_layers": 32}
 ROW_TOKENS = 1024

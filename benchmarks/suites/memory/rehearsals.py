@@ -9,7 +9,7 @@ import argparse
 import sys
 from typing import Any
 
-from harness.example_jobs import JOBS, plan_example
+from harness.jobs.example_jobs import JOBS, plan_example
 from harness.node_runs import report_checks
 
 TARGET_MEMORY_ERROR = 0.10

@@ -1,0 +1,1 @@
+"""The models and steps that Shardline and its peers train."""

@@ -1,0 +1,1 @@
+"""What fits on one GPU, and whether the planner foresees it."""

@@ -19,6 +19,11 @@ class UserError(Exception):
         self.cause, self.rank = cause, rank
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's error, which may run to pages."""
+    return str(error).strip().partition("\n")[0]
+
+
 def describe_invalid(error: ValidationError, spellings: Mapping[str, str] | None = None) -> str:
     """One indented line for each bad key. `spellings` are the user's names of keys that were renamed for checking."""
     lines = []

@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 from .fp8 import without_quantisation
 
 CONFIG = "config.json"
@@ -109,7 +109,7 @@ def _download(name: str, called: str, revision: str | None, cache_dir: str | Non
     except HFValidationError:
         raise UserError(f"{missing}. Check the path.") from None
     except Exception as error:  # the hub's client passes on its HTTP library's errors, and changes that library
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise UserError(
             f"{missing}, and the hub did not give it ({type(error).__name__}: {reason}). Check the name and the "
             "network, log in with `hf auth login` for a gated model, or download it and give its folder."

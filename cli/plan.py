@@ -15,6 +15,7 @@ from ..corpus.datasets.sources import find_sources
 from ..corpus.prepare import prepare_corpus
 from ..corpus.tokenized_path import saved_sources
 from ..errors import UserError
+from ..parallel.tensor.fp8 import lacks_fp8
 from ..planner import units
 from ..planner.cost.estimate import Estimate, Zero3, zero3
 from ..planner.report.advice import no_plan_fits, on_fewer_nodes, ranked, remarks
@@ -91,7 +92,7 @@ def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
     if len(gpus) not in (1, options.nodes):
         raise UserError(f"--gpu has {len(gpus)} names for --nodes {options.nodes}. Give one, or one for each node.")
     if old := next((gpu for gpu in gpus if settings.fp8 and not gpu.has_fp8), None):
-        raise UserError(f"The {old.name} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
+        raise lacks_fp8(old.name)
     network, inside = (units.read_rate(text) if text else None for text in (options.link, options.gpu_link))
     gpus *= options.nodes // len(gpus)
     cluster = described_cluster(gpus, options.gpus_per_node, settings.dtype.itemsize, network, inside)

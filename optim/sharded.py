@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..parallel.copy_stream import CopyStream, Event
 from ..parallel.data.buckets import Slab
 from ..parallel.data.weights import WeightGather
-from ..parallel.offload.copy_stream import CopyStream, Event
 from ..parallel.partition import fill_in_order
 from .optimizer import Operands, Optimizer, Update, round_masters
 

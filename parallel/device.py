@@ -10,6 +10,8 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
+from ..errors import first_line
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Operation = Callable[Concatenate[Tensor, Arguments], Result]
@@ -58,8 +60,7 @@ def why_fusing_fails() -> str | None:
 
         swiglu(torch.zeros(1, 2, device="cuda"))
     except Exception as error:  # a missing Python.h, no Triton, an old card: each raises its own type
-        first_line = str(error).strip().partition("\n")[0]
-        return f"Triton failed ({type(error).__name__}: {first_line[:200]})"
+        return f"Triton failed ({type(error).__name__}: {first_line(error)[:200]})"
     return None
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..copy_stream import CopyStream, Event
 from .group import Group
 
 RECEIVES_AHEAD = 4
@@ -38,34 +39,21 @@ class Inbox(Protocol):
 class Sender:
     def __init__(self, group: Group, peer: int, device: torch.device) -> None:
         self._group, self._peer = group, group.ranks[peer]
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, initializer=self._use_device)
+        self._copies = CopyStream(device)
+        self._thread = ThreadPoolExecutor(1, initializer=self._copies.use_its_device)
         self._sends: deque[Future[None]] = deque()
 
     def send(self, tensor: Tensor) -> None:
         self._group.count_sent(self._peer, tensor.nbytes)
-        copied = None
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            tensor.record_stream(self._stream)
-            with torch.cuda.stream(self._stream):
-                host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-                tensor = host.copy_(tensor, non_blocking=True)
-            copied = self._stream.record_event(torch.cuda.Event(blocking=True))
+        tensor, copied = self._copies.download(tensor) if tensor.is_cuda else (tensor, torch.cpu.Event())
         self._sends.append(self._thread.submit(self._transmit, tensor.contiguous(), copied))
 
     def flush(self, but: int = 0) -> None:
         while len(self._sends) > but:
             self._sends.popleft().result()
 
-    def _use_device(self) -> None:
-        """A new thread starts on GPU 0, where every rank would open a context."""
-        if self._stream is not None:
-            torch.cuda.set_device(self._stream.device)
-
-    def _transmit(self, tensor: Tensor, copied: torch.cuda.Event | None) -> None:
-        if copied is not None:
-            copied.synchronize()
+    def _transmit(self, tensor: Tensor, copied: Event) -> None:
+        copied.synchronize()
         dist.send(tensor, self._peer, self._group.handle)
 
 

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..copy_stream import CopyStream, Event
 from .group import Group
-from .ring import SLOTS, Lane, Ring, part_count, parts_of, ring_bytes
+from .ring import SLOTS, Ring, part_count, parts_of, ring_bytes
 
 KEPT_ON_DEVICE = 2  # unsent messages. Any more wait in pinned host memory
 
@@ -28,8 +29,8 @@ class DirectSender:
     def __init__(self, group: Group, peer: int, ring: Ring) -> None:
         self._group, self._peer, self._ring = group, group.ranks[peer], ring
         # Parking waits for a later pass than the one whose result is leaving, so the two cannot share a stream.
-        self._lane, self._parking = Lane(ring.memory.device), Lane(ring.memory.device)
-        self._thread = ThreadPoolExecutor(1, initializer=self._lane.use_its_device)
+        self._copies, self._parking = CopyStream(ring.memory.device), CopyStream(ring.memory.device)
+        self._thread = ThreadPoolExecutor(1, initializer=self._copies.use_its_device)
         self._sends: deque[Future[None]] = deque()
         self._kept: list[Future[None]] = []
         self._written = 0  # parts
@@ -39,9 +40,9 @@ class DirectSender:
         tensor = tensor.detach().contiguous()
         self._kept = [send for send in self._kept if not send.done()]
         keep = len(self._kept) < KEPT_ON_DEVICE
-        ready = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+        ready: Event = torch.cuda.current_stream().record_event() if tensor.is_cuda else torch.cpu.Event()
         if not keep:
-            tensor, ready = self._park(tensor), self._parking.mark()
+            tensor, ready = self._parking.download(tensor)
         before = self._sends[-1] if self._sends else None
         self._sends.append(self._thread.submit(self._transmit, tensor, ready, before))
         if keep:
@@ -51,27 +52,17 @@ class DirectSender:
         while len(self._sends) > but:
             self._sends.popleft().result()
 
-    def _park(self, tensor: Tensor) -> Tensor:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-        if (stream := self._parking.stream) is None:
-            return host.copy_(tensor)
-        stream.wait_stream(torch.cuda.current_stream())
-        tensor.record_stream(stream)
-        with torch.cuda.stream(stream):
-            return host.copy_(tensor, non_blocking=True)
-
-    def _transmit(self, tensor: Tensor, ready: torch.cuda.Event | None, before: Future[None] | None) -> None:
+    def _transmit(self, tensor: Tensor, ready: Event, before: Future[None] | None) -> None:
         """It holds the tensor until the last copy has ended."""
         if before is not None:
             before.result()  # or this message would arrive in the place of one that failed
-        if ready is not None:
-            ready.wait(self._lane.stream)
+        ready.wait(self._copies.stream)
         for part in parts_of(tensor):
             if len(self._returns) == SLOTS:
                 self._returns.popleft().wait()
-            self._ring.write(self._written, part, self._lane)
+            self._ring.write(self._written, part, self._copies)
             self._returns.append(_post(_note(), self._peer, self._group))
-            self._lane.finish()
+            self._copies.mark().synchronize()
             dist.send(_note(self._written, len(part)), self._peer, self._group.handle)
             self._written += 1
 
@@ -81,8 +72,8 @@ class DirectReceiver:
 
     def __init__(self, group: Group, peer: int, dtype: torch.dtype, ring: Ring) -> None:
         self._group, self._peer, self._dtype, self._ring = group, group.ranks[peer], dtype, ring
-        self._lane = Lane(ring.memory.device)
-        self._thread = ThreadPoolExecutor(1, initializer=self._lane.use_its_device)
+        self._copies = CopyStream(ring.memory.device)
+        self._thread = ThreadPoolExecutor(1, initializer=self._copies.use_its_device)
         self._expected: deque[tuple[int, ...]] = deque()
         self._unposted = self._read = 0  # parts
         self._announcements: deque[tuple[Tensor, dist.Work]] = deque()
@@ -96,12 +87,12 @@ class DirectReceiver:
 
     def receive(self) -> Tensor:
         shape, device = self._expected.popleft(), self._ring.memory.device
-        with torch.cuda.stream(self._lane.stream):
+        with torch.cuda.stream(self._copies.stream):
             tensor = torch.empty(shape, dtype=self._dtype, device=device)
         for part in parts_of(tensor):
             self._take(part)
-        if self._lane.stream is not None:
-            torch.cuda.current_stream().wait_stream(self._lane.stream)
+        if self._copies.stream is not None:
+            torch.cuda.current_stream().wait_stream(self._copies.stream)
             tensor.record_stream(torch.cuda.current_stream())
         return tensor
 
@@ -112,14 +103,13 @@ class DirectReceiver:
         work.wait()
         if (found := note.tolist()) != (wanted := [self._read, len(part)]):
             raise RuntimeError(f"Rank {self._peer} sent a part whose number and size are {found}, and not {wanted}")
-        self._ring.read(self._read, part, self._lane)
-        self._returns.append(self._thread.submit(self._hand_back, self._lane.mark()))
+        self._ring.read(self._read, part, self._copies)
+        self._returns.append(self._thread.submit(self._hand_back, self._copies.mark()))
         self._read += 1
         self._listen()
 
-    def _hand_back(self, copied: torch.cuda.Event | None) -> None:
-        if copied is not None:
-            copied.synchronize()
+    def _hand_back(self, copied: Event) -> None:
+        copied.synchronize()
         dist.send(_note(), self._peer, self._group.handle)
 
     def _listen(self) -> None:

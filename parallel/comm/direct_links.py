@@ -13,10 +13,11 @@ from concurrent.futures import Future, wait
 import numpy as np
 import torch
 
-from ...errors import UserError
+from ...errors import UserError, first_line
+from ..copy_stream import CopyStream
 from .control import Control
 from .cuda_ipc import CudaMemory
-from .ring import SLOTS, Lane, PeerMemory, Ring, ring_bytes
+from .ring import SLOTS, PeerMemory, Ring, ring_bytes
 
 VARIABLE = "SHARDLINE_STAGE_LINK"
 STEP_SECONDS = 15.0  # for each of the trial's three steps
@@ -94,36 +95,36 @@ class DirectLinks:
         return memory.export(ring.address).hex()
 
     def _write(self, peer: int, handle: str) -> str:
-        lane, memory = self._lane(), self.inbound[peer].memory
+        copies, memory = self._copies(), self.inbound[peer].memory
         ring = self.outbound[peer] = Ring(memory, memory.open(bytes.fromhex(handle)))
         random, checksum = np.random.default_rng(), 0  # unseeded, so that what an earlier trial left cannot pass
         for number in range(SLOTS):
             values = random.integers(2**64, size=ring_bytes() // SLOTS // 8, dtype=np.uint64).view(np.uint8)
             part, checksum = torch.from_numpy(values), zlib.crc32(values.data, checksum)
-            if lane.stream is not None:  # a sender copies from both kinds of memory
+            if copies.stream is not None:  # a sender copies from both kinds of memory
                 part = part.to(self._device) if number else part.pin_memory()
-                lane.stream.wait_stream(torch.cuda.current_stream())
-            ring.write(number, part, lane)
-            lane.finish()
+                copies.stream.wait_stream(torch.cuda.current_stream())
+            ring.write(number, part, copies)
+            copies.mark().synchronize()
         return str(checksum)
 
     def _check(self, peer: int, sent: str) -> str:
-        lane, checksum = self._lane(), 0
+        copies, checksum = self._copies(), 0
         part = torch.empty(ring_bytes() // SLOTS, dtype=torch.uint8, device=self._device)
-        if lane.stream is not None:
-            lane.stream.wait_stream(torch.cuda.current_stream())  # which may have used that memory
+        if copies.stream is not None:
+            copies.stream.wait_stream(torch.cuda.current_stream())  # which may have used that memory
         for number in range(SLOTS):
-            self.inbound[peer].read(number, part, lane)
-            lane.finish()
+            self.inbound[peer].read(number, part, copies)
+            copies.mark().synchronize()
             checksum = zlib.crc32(part.cpu().numpy().data, checksum)
         if str(checksum) != sent:
             raise RuntimeError("the trial message arrived with a wrong checksum")
         return sent
 
-    def _lane(self) -> Lane:
-        lane = Lane(self._device)
-        lane.use_its_device()
-        return lane
+    def _copies(self) -> CopyStream:
+        copies = CopyStream(self._device)
+        copies.use_its_device()
+        return copies
 
 
 def _why_unwanted() -> str | None:
@@ -155,5 +156,5 @@ def _outcome(future: Future[object]) -> dict[str, object] | None:
     if not future.done():
         return None
     if (error := future.exception()) is not None:
-        return {"error": str(error).strip().partition("\n")[0] or type(error).__name__}
+        return {"error": first_line(error) or type(error).__name__}
     return {"value": future.result()}

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..copy_stream import CopyStream
+
 SLOTS = 4
 SLOT_BYTES = 2**25  # a larger message goes in parts
 
@@ -30,26 +32,6 @@ class PeerMemory(Protocol):
         """Only queues it. The source may be pinned host memory."""
 
 
-class Lane:
-    """A stream for copies, beside the one that computes. The CPU has none, and copies at once."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def use_its_device(self) -> None:
-        """A new thread starts on GPU 0, where every rank would open a context."""
-        if self.stream is not None:
-            torch.cuda.set_device(self.stream.device)
-
-    def mark(self) -> torch.cuda.Event | None:
-        """The end of the copies so far. A thread that waits for it sleeps."""
-        return None if self.stream is None else self.stream.record_event(torch.cuda.Event(blocking=True))
-
-    def finish(self) -> None:
-        if (copied := self.mark()) is not None:
-            copied.synchronize()
-
-
 @dataclass(frozen=True)
 class Ring:
     """As one end sees it. Parts are flat bytes, and their numbers take the slots in turn."""
@@ -57,11 +39,11 @@ class Ring:
     memory: PeerMemory
     address: int
 
-    def write(self, number: int, part: Tensor, lane: Lane) -> None:
-        self.memory.copy(self._slot(number), part.data_ptr(), part.nbytes, lane.stream)
+    def write(self, number: int, part: Tensor, copies: CopyStream) -> None:
+        self.memory.copy(self._slot(number), part.data_ptr(), part.nbytes, copies.stream)
 
-    def read(self, number: int, part: Tensor, lane: Lane) -> None:
-        self.memory.copy(part.data_ptr(), self._slot(number), part.nbytes, lane.stream)
+    def read(self, number: int, part: Tensor, copies: CopyStream) -> None:
+        self.memory.copy(part.data_ptr(), self._slot(number), part.nbytes, copies.stream)
 
     def _slot(self, number: int) -> int:
         return self.address + number % SLOTS * SLOT_BYTES

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .copy_stream import CopyStream, Event
+from ..copy_stream import CopyStream, Event
 
 PAGE_BYTES = 2**24  # pages of one size serve tensors of any, and a power of two wastes no pinned memory
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...errors import UserError
+from ...errors import UserError, first_line
 from ..cublas import add_fp8_matmul
 from ..device import fused
 from ..shards import Parameter, Piece
@@ -100,11 +100,15 @@ class FrozenFp8Parameter(Fp8Parameter, QuantisedParameter):
             self.load(piece, self.data.new_empty(piece.shape, dtype=self.dtype).normal_(std=deviation))
 
 
+def lacks_fp8(gpu: str) -> UserError:
+    return UserError(f"The {gpu} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
+
+
 def check_gpu_for_fp8() -> None:
     """Each generation takes other kernels, which some builds of torch lack."""
     name = torch.cuda.get_device_name()
     if torch.cuda.get_device_capability() < FIRST_CAPABILITY:
-        raise UserError(f"The {name} has no FP8, which came with Ada and Hopper. Remove `fp8`.")
+        raise lacks_fp8(name)
     output = torch.ones(ALIGNMENT, ALIGNMENT, dtype=torch.bfloat16, device="cuda")
     try:
         ones, total = in_fp8(output), output.float()
@@ -112,9 +116,8 @@ def check_gpu_for_fp8() -> None:
         if not ((fp8_matmul(ones, ones, output) == ALIGNMENT) & (total == ALIGNMENT + 1)).all():
             raise RuntimeError("a trial matmul gave a wrong result")
     except (RuntimeError, OSError) as error:
-        first_line = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"FP8 fails on the {name} with this torch: {first_line}. Upgrade torch, or remove `fp8`."
+            f"FP8 fails on the {name} with this torch: {first_line(error)}. Upgrade torch, or remove `fp8`."
         ) from None
 
 

@@ -43,12 +43,9 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
         return _work_seconds(candidate, device, work, bytes_per_weight)
 
     def forward(work: Work) -> float:
-        plain = seconds(work) + work.collectives * collective
-        return (
-            _ringed_seconds(candidate, device, work, collective)
-            if candidate.tp_comm_overlap and candidate.layout.tp > 1
-            else plain
-        )
+        if candidate.tp_comm_overlap and candidate.layout.tp > 1:
+            return _ringed_seconds(candidate, device, work, collective)
+        return seconds(work) + work.collectives * collective
 
     ends = (stage.number == 0) * (1 + candidate.deep_levels()) * collective
     if stage.is_last:  # the head's backward pass runs with its forward pass

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from shardline.cli.main import main
 from shardline.models.layers import alibi
-from shardline.parallel.offload.copy_stream import CopyStream
+from shardline.parallel.copy_stream import CopyStream
 from shardline.parallel.pipeline.compression import compress, decompress
 from shardline.parallel.tensor.quantised import Quantisation
 from shardline.training.engine import engine as engine_module
@@ -157,7 +157,7 @@ def _trace_with_slow_copies(*arguments):
     start = CopyStream.start
 
     def late(lane, *tensors):
-        with torch.cuda.stream(lane._stream):
+        with torch.cuda.stream(lane.stream):
             torch.cuda._sleep(5_000_000)
         return start(lane, *tensors)
 

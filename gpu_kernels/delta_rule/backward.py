@@ -23,8 +23,10 @@ from .chunks import (
     TO_END,
     Operands,
     by_token,
+    carried_at,
     chunk_at,
     decays_between,
+    last_row,
     load,
     load_decay,
     rates_of,
@@ -41,13 +43,18 @@ ACROSS = (4, 2)
 WRITE_TERM, WITHIN_TERM, ACROSS_TERMS = map(tl.constexpr, range(3))
 
 
-def backward(operands: Operands, prepared: Prepared, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of the first four operands."""
-    mixed, controls, log_rates, step_bias, offsets, table, sizes = operands
+def backward(
+    operands: Operands, prepared: Prepared, output_grad: Tensor, final_state_grad: Tensor | None
+) -> tuple[Tensor, ...]:
+    """The gradients of the first four operands, and of the state if there is one."""
+    mixed, controls, log_rates, step_bias, _, offsets, table, sizes = operands
+    assert (final_state_grad is not None) == operands.carries
     tokens, chunks, key_blocks = len(mixed), len(table), sizes.key_size // BLOCK.value
     states, state_grads, mixed_grad = operands.new_states(), operands.new_states(), torch.empty_like(mixed)
     written, output_grad = scan(operands, prepared, states), output_grad.contiguous()
-    tensors: tuple[Tensor, ...] = (mixed, offsets, *prepared, output_grad, state_grads, mixed_grad)
+    state_grad = operands.new_carried()
+    ends = None if final_state_grad is None else final_state_grad.contiguous(), state_grad
+    tensors: tuple[Tensor | None, ...] = (mixed, offsets, *prepared, output_grad, state_grads, mixed_grad, *ends)
     launch(_scan_back, operands.scans, tensors, (tokens,), sizes, *SCANNING)
 
     kinds = ACROSS_TERMS.value + key_blocks * sizes.value_size // BLOCK.value
@@ -55,15 +62,15 @@ def backward(operands: Operands, prepared: Prepared, output_grad: Tensor) -> tup
     pairs = mixed.new_empty(tokens, sizes.key_heads, 2, CHUNK.value)  # A and B, summed over a key's value heads
     shared, constants = (mixed, table, prepared.decays, written, output_grad, mixed_grad, pairs, terms), (*sizes, kinds)
     launch(_within, chunks * sizes.key_heads, shared, (tokens,), constants, *WITHIN)
-    launch(
-        _across, chunks * sizes.key_heads * key_blocks, (*shared, states, state_grads), (tokens,), constants, *ACROSS
-    )
+    tensors, programs = (*shared, states, state_grads), chunks * sizes.key_heads * key_blocks
+    launch(_across, programs, tensors, (tokens,), (*constants, operands.carries), *ACROSS)
 
     controls_grad, by_chunk = torch.empty_like(controls), terms.new_empty(chunks, 2, sizes.heads)
     tensors = (controls, log_rates, step_bias, table, terms, controls_grad, by_chunk)
     launch(_back_to_controls, chunks * sizes.heads, tensors, (tokens,), (sizes.heads, kinds), warps=1)
     log_rates_grad, step_bias_grad = by_chunk.sum(0)
-    return mixed_grad, controls_grad, log_rates_grad, step_bias_grad
+    grads = mixed_grad, controls_grad, log_rates_grad, step_bias_grad
+    return grads if state_grad is None else (*grads, state_grad)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -76,6 +83,8 @@ def _scan_back(
     output_grad: tl.tensor,
     state_grads: tl.tensor,
     mixed_grad: tl.tensor,
+    final_state_grad: tl.tensor,
+    initial_state_grad: tl.tensor,
     tokens: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -84,10 +93,13 @@ def _scan_back(
 ) -> None:
     """Transposed, like the forward scan. It stores `dV`, and each `dS` in the place of its state."""
     WIDTH: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
+    CARRIES: tl.constexpr = final_state_grad is not None
     head, channel, start, end = scan_at(offsets, HEADS, VALUE)
     dtype = mixed.dtype.element_ty
     queries, own = mixed + head // (HEADS // KEY_HEADS) * KEY, head * VALUE + channel
     state_grad, chunks = tl.zeros([BLOCK, KEY], tl.float32), tl.cdiv(end - start, CHUNK)
+    if CARRIES:
+        state_grad = tl.load(carried_at(final_state_grad, head, channel, KEY, VALUE))
     for done in range(chunks):
         first = start + (chunks - 1 - done) * CHUNK
         query, key = load(queries, first, end, WIDTH, KEY), load(queries + KEY_HEADS * KEY, first, end, WIDTH, KEY)
@@ -96,14 +108,16 @@ def _scan_back(
         solver = load(solvers + head * CHUNK, first, end, HEADS * CHUNK, CHUNK)
         from_start = load_decay(decays, head, FROM_START, tokens, first, end)[None, :]
         to_end = load_decay(decays, head, TO_END, tokens, first, end)[None, :]
-        decay, rounded = whole_decay(decays, head, tokens, first, end), state_grad.to(dtype)
-        at, stored = state_at(state_grads, first + CHUNK, start, end, head, channel, HEADS, KEY, VALUE, KEY)
+        decay, rounded = whole_decay(decays, head, tokens, first, end, CARRIES), state_grad.to(dtype)
+        at, stored = state_at(state_grads, first + CHUNK, start, end, head, channel, HEADS, KEY, VALUE, KEY, CARRIES)
         tl.store(at, rounded, stored)
         written_grad = tl.dot(gradient, score, to_end * tl.dot(rounded, tl.trans(key)))
         value_grad = tl.dot(written_grad.to(dtype), solver)
         state_grad = tl.dot((from_start * gradient).to(dtype), query, decay * state_grad)
         state_grad = tl.dot((-from_start * value_grad).to(dtype), key, state_grad)
         store(mixed_grad + 2 * KEY_HEADS * KEY + own, first, end, WIDTH, tl.trans(value_grad.to(dtype)))
+    if CARRIES:
+        tl.store(carried_at(initial_state_grad, head, channel, KEY, VALUE), state_grad)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -168,6 +182,7 @@ def _across(
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     KINDS: tl.constexpr,
+    CARRIES: tl.constexpr,
 ) -> None:
     """Adds what passes through the state, for a block of `dQ` and `dK`."""
     WIDTH: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
@@ -187,9 +202,9 @@ def _across(
     for block in range(GROUP * VALUE // BLOCK):
         values = key_head * GROUP * VALUE + block * BLOCK
         head, channel = values // VALUE, tl.multiple_of(values % VALUE, BLOCK)
-        at, stored = state_at(states, first, start, end, head, channel, HEADS, KEY, VALUE, BLOCK)
+        at, stored = state_at(states, first, start, end, head, channel, HEADS, KEY, VALUE, BLOCK, CARRIES)
         state = tl.load(at + key_block * BLOCK, stored, 0.0)
-        at, stored = state_at(state_grads, first + CHUNK, start, end, head, channel, HEADS, KEY, VALUE, BLOCK)
+        at, stored = state_at(state_grads, first + CHUNK, start, end, head, channel, HEADS, KEY, VALUE, BLOCK, CARRIES)
         state_grad = tl.load(at + key_block * BLOCK, stored, 0.0)
         from_start = load_decay(decays, head, FROM_START, tokens, first, end)[:, None]
         to_end = load_decay(decays, head, TO_END, tokens, first, end)[:, None]
@@ -197,12 +212,12 @@ def _across(
         recall = from_start * tl.dot(load(mixed_grad + 2 * KEY_HEADS * KEY + values, first, end, WIDTH, BLOCK), state)
         write = to_end * tl.dot(load(written + values, first, end, HEADS * VALUE, BLOCK), state_grad)
         query_grad, key_grad = query_grad + read, key_grad + (write - recall)
-        kept = whole_decay(decays, head, tokens, first, end) * tl.sum(state.to(tl.float32) * state_grad)
+        kept = whole_decay(decays, head, tokens, first, end, CARRIES) * tl.sum(state.to(tl.float32) * state_grad)
         of_writes = tl.sum(key * write, 1)
         term = (
             tl.sum(query * read - key * recall, 1)
             - of_writes
-            + tl.where(rows == CHUNK - 1, kept + tl.sum(of_writes), 0.0)
+            + tl.where(rows == last_row(first, end, CARRIES), kept + tl.sum(of_writes), 0.0)
         )
         kind = (key_block * VALUE + channel) // BLOCK + ACROSS_TERMS
         tl.store(by_token(terms, head, kind, tokens, first, KINDS) + rows, term, rows < end - first)

@@ -28,17 +28,27 @@ class Operands(NamedTuple):
     controls: Tensor  # `[tokens, b and a, heads]`
     log_rates: Tensor
     step_bias: Tensor
+    state: Tensor | None  # before a lone example: `[heads, key size, value size]` in fp32
     offsets: Tensor  # of the examples
     table: Tensor
     sizes: Sizes
+
+    @property
+    def carries(self) -> bool:
+        """Whether a state comes in before the first chunk, and goes out after the last."""
+        return self.state is not None
+
+    def new_carried(self) -> Tensor | None:
+        return None if self.state is None else torch.empty_like(self.state)
 
     def new_heads(self, size: int) -> Tensor:
         return self.mixed.new_empty(len(self.mixed), self.sizes.heads, size)
 
     def new_states(self) -> Tensor:
-        """Transposed, at a chunk's first token over 64. The zero state of an example's first chunk is not stored."""
+        """Transposed, at a chunk's first token over 64. Those at an example's ends are stored only if carried."""
         _, heads, key_size, value_size = self.sizes
-        return self.mixed.new_empty(len(self.mixed) // CHUNK.value + 1, heads, value_size, key_size)
+        chunks = len(self.table) if self.carries else len(self.mixed) // CHUNK.value
+        return self.mixed.new_empty(chunks + 1, heads, value_size, key_size)
 
     @property
     def scans(self) -> int:
@@ -108,9 +118,18 @@ def load_decay(
 
 
 @triton.jit
-def whole_decay(decays: tl.tensor, head: tl.tensor, tokens: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """`e[last]`. No state follows an example's last chunk, so there it is zero."""
-    return tl.load(by_token(decays, head, FROM_START, tokens, first, DECAY_KINDS) + CHUNK - 1, first + CHUNK < end, 0.0)
+def last_row(first: tl.tensor, end: tl.tensor, CARRIES: tl.constexpr) -> tl.tensor:
+    """Of a chunk that a state follows. Only a carried state can follow one that is partly filled."""
+    return tl.minimum(end - first, CHUNK) - 1 if CARRIES else CHUNK - 1
+
+
+@triton.jit
+def whole_decay(
+    decays: tl.tensor, head: tl.tensor, tokens: tl.tensor, first: tl.tensor, end: tl.tensor, CARRIES: tl.constexpr
+) -> tl.tensor:
+    """`e[last]`, or zero where no state follows the chunk."""
+    at = by_token(decays, head, FROM_START, tokens, first, DECAY_KINDS) + last_row(first, end, CARRIES)
+    return tl.load(at, (first + CHUNK < end) | CARRIES, 0.0)
 
 
 @triton.jit
@@ -133,11 +152,20 @@ def state_at(
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     WIDTH: tl.constexpr,
+    CARRIES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of `[a block of value channels, WIDTH key channels]`, and whether a state is stored there."""
     corner = ((tl.cast(first // CHUNK, tl.int64) * HEADS + head) * VALUE + channel) * KEY
     rows, token = tl.arange(0, BLOCK)[:, None], tl.full([1, 1], first, tl.int32)
-    return states + corner + (rows * KEY + tl.arange(0, WIDTH)[None, :]), (start < token) & (token < end)
+    return states + corner + (rows * KEY + tl.arange(0, WIDTH)[None, :]), (start < token) & (token < end) | CARRIES
+
+
+@triton.jit
+def carried_at(
+    state: tl.tensor, head: tl.tensor, channel: tl.tensor, KEY: tl.constexpr, VALUE: tl.constexpr
+) -> tl.tensor:
+    """The addresses of `[a block of value channels, key channels]` in a carried state, which is not transposed."""
+    return state + head * KEY * VALUE + channel + (tl.arange(0, BLOCK)[:, None] + tl.arange(0, KEY)[None, :] * VALUE)
 
 
 @triton.jit

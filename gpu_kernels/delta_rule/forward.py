@@ -17,6 +17,7 @@ from .chunks import (
     TO_END,
     Operands,
     by_token,
+    carried_at,
     chunk_at,
     decays_between,
     load,
@@ -38,19 +39,22 @@ class Prepared(NamedTuple):
     decays: Tensor
 
 
-def forward(operands: Operands) -> tuple[Tensor, Prepared]:
-    mixed, controls, log_rates, step_bias, _, table, sizes = operands
+def forward(operands: Operands) -> tuple[Tensor, Tensor | None, Prepared]:
+    mixed, controls, log_rates, step_bias, _, _, table, sizes = operands
     decays = mixed.new_empty(sizes.heads, DECAY_KINDS.value, len(mixed), dtype=torch.float32)
     prepared = Prepared(operands.new_heads(CHUNK.value), operands.new_heads(CHUNK.value), decays)
     tensors = (mixed, controls, log_rates, step_bias, table, *prepared)
     launch(_prepare, len(table) * sizes.heads, tensors, (len(mixed),), sizes, *PREPARING)
-    return scan(operands, prepared, None), prepared
+    final_state = operands.new_carried()
+    return scan(operands, prepared, final_state=final_state), final_state, prepared
 
 
-def scan(operands: Operands, prepared: Prepared, states: Tensor | None) -> Tensor:
+def scan(
+    operands: Operands, prepared: Prepared, states: Tensor | None = None, final_state: Tensor | None = None
+) -> Tensor:
     """Gives `O` or, if it is to fill `states` for the backward pass, `U`."""
     result = operands.new_heads(operands.sizes.value_size)
-    tensors = (operands.mixed, operands.offsets, *prepared, states, result)
+    tensors = (operands.mixed, operands.offsets, *prepared, states, result, operands.state, final_state)
     launch(_scan, operands.scans, tensors, (len(result),), operands.sizes, *SCANNING)
     return result
 
@@ -114,6 +118,8 @@ def _scan(
     decays: tl.tensor,
     states: tl.tensor,
     result: tl.tensor,
+    initial_state: tl.tensor,
+    final_state: tl.tensor,
     tokens: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -122,17 +128,20 @@ def _scan(
 ) -> None:
     """Everything is transposed, so that what depends on the state is a left factor, which can stay in registers."""
     WIDTH: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
+    CARRIES: tl.constexpr = initial_state is not None
     head, channel, start, end = scan_at(offsets, HEADS, VALUE)
     dtype = mixed.dtype.element_ty
     queries, own = mixed + head // (HEADS // KEY_HEADS) * KEY, head * VALUE + channel
     state = tl.zeros([BLOCK, KEY], tl.float32)
+    if CARRIES:
+        state = tl.load(carried_at(initial_state, head, channel, KEY, VALUE))
     for first in range(start, end, CHUNK):
         key = load(queries + KEY_HEADS * KEY, first, end, WIDTH, KEY)
         value = load(mixed + 2 * KEY_HEADS * KEY + own, first, end, WIDTH, BLOCK)
         solver = load(solvers + head * CHUNK, first, end, HEADS * CHUNK, CHUNK)
         from_start = load_decay(decays, head, FROM_START, tokens, first, end)[None, :]
         to_end = load_decay(decays, head, TO_END, tokens, first, end)[None, :]
-        decay, rounded = whole_decay(decays, head, tokens, first, end), state.to(dtype)
+        decay, rounded = whole_decay(decays, head, tokens, first, end, CARRIES), state.to(dtype)
         missing = tl.trans(value).to(tl.float32) - from_start * tl.dot(rounded, tl.trans(key))
         written = tl.dot(missing.to(dtype), tl.trans(solver))
         state = tl.dot((to_end * written).to(dtype), key, decay * state)
@@ -141,6 +150,8 @@ def _scan(
             score = load(scores + head * CHUNK, first, end, HEADS * CHUNK, CHUNK)
             written = tl.dot(written.to(dtype), tl.trans(score), recalled)
         else:
-            at, stored = state_at(states, first, start, end, head, channel, HEADS, KEY, VALUE, KEY)
+            at, stored = state_at(states, first, start, end, head, channel, HEADS, KEY, VALUE, KEY, CARRIES)
             tl.store(at, rounded, stored)
         store(result + own, first, end, HEADS * VALUE, tl.trans(written.to(dtype)))
+    if final_state is not None:
+        tl.store(carried_at(final_state, head, channel, KEY, VALUE), state)

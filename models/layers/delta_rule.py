@@ -4,6 +4,9 @@ Each value head has a state `S`, which is zero where an example starts. A token'
 `beta = sigmoid(b)` and `decay = exp(-exp(log_rate) * softplus(a + step_bias))`. Then `S = decay * S`, next
 `S += beta * outer(key, value - key @ S)`, and the output is `query @ S`. Within a chunk that is a triangular system,
 so only the step from one chunk to the next is sequential.
+
+An example can also run in segments, cut anywhere. Each starts from the final state of the one before it, and hands
+that state's gradient back.
 """
 
 import functools
@@ -16,11 +19,10 @@ from torch import Tensor
 
 from ...errors import UserError
 from ...parallel.device import fusing, gpu_generation, to_device
-from .block import with_gradients
 
 CHUNK = 64
 KERNEL_HEAD_SIZES = {64, 128}
-CHECKED_LENGTHS = (200, 3, 64)
+CHECKED_LENGTHS, CHECKED_SEGMENT = (200, 3, 64), (150,)
 CHECK_TOLERANCE = 0.05  # rounding gives a tenth of it
 
 
@@ -41,32 +43,43 @@ class Inputs(NamedTuple):
     controls: Tensor  # `[tokens, b and a, heads]`
     log_rates: Tensor
     step_bias: Tensor
+    state: Tensor | None = None  # before a lone example's first token: `[heads, key size, value size]` in fp32
 
 
-# Gives `[tokens, heads, size]`, and what turns its gradient into those of the inputs.
-Rule = Callable[[Inputs], tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]]
+# From the gradients of the output and the final state, to those of the inputs that are not None.
+Backward = Callable[[Tensor, Tensor | None], Sequence[Tensor]]
+# Gives `[tokens, heads, size]` and, if it got a state, a new one for after the last token.
+Rule = Callable[[Inputs], tuple[Tensor, Tensor | None, Backward]]
 
 
 def has_kernel(generation: int, value_bytes: int, sizes: HeadSizes) -> bool:
     return generation >= 8 and value_bytes == 2 and {sizes.key_size, sizes.value_size} <= KERNEL_HEAD_SIZES
 
 
-def delta_rule(sizes: HeadSizes, lengths: Sequence[int], dtype: torch.dtype, device: torch.device) -> Rule:
-    """For examples of these lengths."""
+def delta_rule(
+    sizes: HeadSizes, lengths: Sequence[int], dtype: torch.dtype, device: torch.device, carries: bool
+) -> Rule:
+    """For examples of these lengths. Only a rule that `carries` may be given a state."""
     if not (fusing() and has_kernel(gpu_generation(device), dtype.itemsize, sizes)):
         return in_torch(sizes, lengths)
-    check_kernels(sizes, dtype, device)
+    for with_state in {False, carries}:
+        check_kernels(sizes, dtype, device, with_state)
     return by_kernels(sizes, lengths, device)
 
 
 def in_torch(sizes: HeadSizes, lengths: Sequence[int]) -> Rule:
     chunked = functools.partial(_chunked, sizes, lengths)
 
-    def backward(inputs: Inputs, output_grad: Tensor) -> Sequence[Tensor]:
-        with torch.enable_grad():  # autograd would keep twenty times the inputs, so it runs only now
-            return with_gradients(chunked, [inputs.mixed, *(each.float() for each in inputs[1:])])[1](output_grad)
+    def backward(inputs: Inputs, output_grad: Tensor, final_state_grad: Tensor | None) -> Sequence[Tensor]:
+        given = [inputs.mixed, *(each.float() for each in inputs[1:] if each is not None)]
+        leaves = [each.detach().requires_grad_() for each in given]
+        # Autograd would keep twenty times the inputs, so it runs only now.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            results = [each for each in chunked(*leaves) if each is not None]
+            grads = [each for each in (output_grad, final_state_grad) if each is not None]
+            return torch.autograd.grad(results, leaves, grads)
 
-    return lambda inputs: (chunked(*inputs), functools.partial(backward, inputs))
+    return lambda inputs: (*chunked(*inputs), functools.partial(backward, inputs))
 
 
 def by_kernels(sizes: HeadSizes, lengths: Sequence[int], device: torch.device) -> Rule:
@@ -75,21 +88,24 @@ def by_kernels(sizes: HeadSizes, lengths: Sequence[int], device: torch.device) -
     offsets = to_device(torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32), device)
     table = to_device(chunks.chunk_table(lengths), device)
 
-    def rule(inputs: Inputs) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
-        mixed, controls, log_rates, step_bias = inputs
+    def rule(inputs: Inputs) -> tuple[Tensor, Tensor | None, Backward]:
+        mixed, controls, log_rates, step_bias, state = inputs
+        assert state is None or len(lengths) == 1
+        state = None if state is None else state.contiguous()
         operands = chunks.Operands(
-            mixed, controls.contiguous(), log_rates, step_bias, offsets, table, chunks.Sizes(*sizes)
+            mixed, controls.contiguous(), log_rates, step_bias, state, offsets, table, chunks.Sizes(*sizes)
         )
-        output, prepared = forward.forward(operands)
-        return output, functools.partial(backward.backward, operands, prepared)
+        output, final_state, prepared = forward.forward(operands)
+        return output, final_state, functools.partial(backward.backward, operands, prepared)
 
     return rule
 
 
 @functools.cache
-def check_kernels(sizes: HeadSizes, dtype: torch.dtype, device: torch.device) -> None:
+def check_kernels(sizes: HeadSizes, dtype: torch.dtype, device: torch.device, with_state: bool) -> None:
     """Some versions of Triton have compiled kernels of this kind to wrong gradients, without any error."""
-    tokens, generator = sum(CHECKED_LENGTHS), torch.Generator().manual_seed(0)
+    lengths = CHECKED_SEGMENT if with_state else CHECKED_LENGTHS
+    tokens, generator = sum(lengths), torch.Generator().manual_seed(0)
 
     def drawn(*shape: int, mean: float = 0, deviation: float = 1) -> Tensor:
         return torch.normal(mean, deviation, shape, generator=generator).to(device, dtype)
@@ -101,13 +117,16 @@ def check_kernels(sizes: HeadSizes, dtype: torch.dtype, device: torch.device) ->
         drawn(sizes.heads, mean=-4, deviation=0.3),
         drawn(sizes.heads, deviation=0.3),
     )
+    final_state_grad = None
+    if with_state:
+        shape = sizes.heads, sizes.key_size, sizes.value_size
+        inputs, final_state_grad = inputs._replace(state=drawn(*shape, deviation=0.08).float()), drawn(*shape).float()
     results = []
-    for rule in (by_kernels(sizes, CHECKED_LENGTHS, device), in_torch(sizes, CHECKED_LENGTHS)):
-        output, backward = rule(inputs)
-        mixed_grad, controls_grad, *_ = backward(output_grad)
-        results.append(
-            [part.float() for part in (output, *mixed_grad.split(sizes.widths, 1), *controls_grad.unbind(1))]
-        )
+    for rule in (by_kernels(sizes, lengths, device), in_torch(sizes, lengths)):
+        output, final_state, backward = rule(inputs)
+        mixed_grad, controls_grad, _, _, *state_grad = backward(output_grad, final_state_grad)
+        parts = output, final_state, *mixed_grad.split(sizes.widths, 1), *controls_grad.unbind(1), *state_grad
+        results.append([part.float() for part in parts if part is not None])
     if not all((ours - exact).norm() <= CHECK_TOLERANCE * exact.norm() for ours, exact in zip(*results, strict=True)):
         raise UserError(
             "On this GPU, the installed Triton builds DeltaNet's kernels to wrong results. Install another version of "
@@ -116,8 +135,15 @@ def check_kernels(sizes: HeadSizes, dtype: torch.dtype, device: torch.device) ->
 
 
 def _chunked(
-    sizes: HeadSizes, lengths: Sequence[int], mixed: Tensor, controls: Tensor, log_rates: Tensor, step_bias: Tensor
-) -> Tensor:
+    sizes: HeadSizes,
+    lengths: Sequence[int],
+    mixed: Tensor,
+    controls: Tensor,
+    log_rates: Tensor,
+    step_bias: Tensor,
+    initial: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    assert initial is None or len(lengths) == 1
     size = min(CHUNK, max(lengths))
     real = torch.cat([torch.arange(length + -length % size) < length for length in lengths])
     slots = to_device(real.nonzero()[:, 0], mixed.device)
@@ -143,11 +169,11 @@ def _chunked(
     )
     states, writes = [], []
     for length in lengths:
-        state = key.new_zeros(sizes.heads, sizes.key_size, sizes.value_size)
+        state = key.new_zeros(sizes.heads, sizes.key_size, sizes.value_size) if initial is None else initial
         for _ in range(0, length, size):
             fresh, recalling, addresses, decay = next(by_chunk)
             states.append(state)
             writes.append(fresh - recalling @ state)
             state = decay * state + addresses @ writes[-1]
     output: Tensor = (query * from_start) @ torch.stack(states) + (between * (query @ key.mT)) @ torch.stack(writes)
-    return output.transpose(1, 2).flatten(0, 1)[slots].to(mixed.dtype)
+    return output.transpose(1, 2).flatten(0, 1)[slots].to(mixed.dtype), None if initial is None else state

@@ -2,6 +2,7 @@
 
 import importlib
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -43,7 +44,8 @@ def error(ours, expected):
     return float((ours.double() - expected.detach()).norm() / expected.detach().norm())
 
 
-def token_by_token(sizes, lengths, mixed, controls, log_rates, step_bias):
+def token_by_token(sizes, lengths, mixed, controls, log_rates, step_bias, initial=None):
+    """Gives the output, and the last state."""
     query, key, value = mixed.split(sizes.widths, 1)
     query, key = (
         x.unflatten(1, (-1, sizes.key_size)).repeat_interleave(sizes.heads // sizes.key_heads, 1) for x in (query, key)
@@ -52,32 +54,73 @@ def token_by_token(sizes, lengths, mixed, controls, log_rates, step_bias):
     tokens = zip(query, key, value.unflatten(1, (sizes.heads, -1)), controls[:, 0].sigmoid(), decays, strict=True)
     outputs = []
     for length in lengths:
-        state = mixed.new_zeros(sizes.heads, sizes.key_size, sizes.value_size)
+        state = mixed.new_zeros(sizes.heads, sizes.key_size, sizes.value_size) if initial is None else initial
         for _ in range(length):
             q, k, v, beta, decay = next(tokens)
             state = decay[:, None, None] * state
             state = state + k[..., None] * (beta[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
             outputs.append((q[..., None] * state).sum(1))
-    return torch.stack(outputs)
+    return torch.stack(outputs), state
+
+
+def drawn_inputs(sizes, tokens, dtype, fastest, alike=0.0):
+    """Heads forget at rates from almost never to `exp(fastest)`. With `alike`, keys point nearly the same way."""
+    both = drawn(torch.float32, tokens, 2 * sizes.key_heads, sizes.key_size) + alike
+    mixed = torch.cat([F.normalize(both, dim=2).flatten(1).to(dtype), drawn(dtype, tokens, sizes.widths[2])], 1)
+    log_rates = torch.linspace(-6, fastest, sizes.heads, device=DEVICE).to(dtype)
+    return Inputs(mixed, 2 * drawn(dtype, tokens, 2, sizes.heads) + alike, log_rates, drawn(dtype, sizes.heads))
+
+
+def parts(sizes, output, mixed_grad, controls_grad, *others):
+    return output, *mixed_grad.split(sizes.widths, 1), *controls_grad.unbind(1), *others
 
 
 def rule_errors(rule, sizes, lengths, dtype, alike=0.0):
-    """Heads forget at rates from almost never to within a token. With `alike`, keys point nearly the same way."""
     tokens = sum(lengths)
-    both = drawn(torch.float32, tokens, 2 * sizes.key_heads, sizes.key_size) + alike
-    mixed = torch.cat([F.normalize(both, dim=2).flatten(1).to(dtype), drawn(dtype, tokens, sizes.widths[2])], 1)
-    log_rates = torch.linspace(-6, 2, sizes.heads, device=DEVICE).to(dtype)
-    inputs = Inputs(mixed, 2 * drawn(dtype, tokens, 2, sizes.heads) + alike, log_rates, drawn(dtype, sizes.heads))
+    inputs = drawn_inputs(sizes, tokens, dtype, 2, alike)
     inputs.controls[-1, :, 0] = -100  # it neither writes nor forgets
-    output_grad, leaves = drawn(dtype, tokens, sizes.heads, sizes.value_size), exact(*inputs)
-    expected = token_by_token(sizes, lengths, *leaves)
+    output_grad, leaves = drawn(dtype, tokens, sizes.heads, sizes.value_size), exact(*inputs[:4])
+    expected, _ = token_by_token(sizes, lengths, *leaves)
     expected.backward(output_grad.double())
 
-    def parts(output, mixed_grad, controls_grad, *vectors):
-        return output, *mixed_grad.split(sizes.widths, 1), *controls_grad.unbind(1), *vectors
+    output, final_state, backward = rule(inputs)
+    ours, right = (output, *backward(output_grad, None)), (expected, *(leaf.grad for leaf in leaves))
+    assert (final_state, len(ours)) == (None, len(right))
+    return list(map(error, parts(sizes, *ours), parts(sizes, *right)))
 
-    output, backward = rule(inputs)
-    return list(map(error, parts(output, *backward(output_grad)), parts(expected, *(leaf.grad for leaf in leaves))))
+
+def segment_errors(rule_for, sizes, lengths, dtype, from_zero):
+    """Of a row in segments of these lengths. Unless `from_zero`, it has a state before it and a gradient after it."""
+    tokens = sum(lengths)
+    row, output_grad = drawn_inputs(sizes, tokens, dtype, -3), drawn(dtype, tokens, sizes.heads, sizes.value_size)
+    ends = drawn(torch.float32, 2, sizes.heads, sizes.value_size, sizes.key_size).mT  # not contiguous
+    state, state_grad = ends * (0 if from_zero else 0.3)
+    leaves = exact(*row[:4], state)
+    expected, expected_state = token_by_token(sizes, [tokens], *leaves)
+    torch.autograd.backward([expected, expected_state], [output_grad.double(), state_grad.double()])
+
+    outputs, backwards, grads = [], [], []
+    for mixed, controls in zip(row.mixed.split(lengths), row.controls.split(lengths), strict=True):
+        inputs, before = Inputs(mixed, controls, row.log_rates, row.step_bias, state), state.clone()
+        output, state, backward = rule_for([len(mixed)])(inputs)
+        assert torch.equal(inputs.state, before)  # a segment may run again
+        outputs.append(output)
+        backwards.append(backward)
+    for backward, own_grad in zip(backwards[::-1], output_grad.split(lengths)[::-1], strict=True):
+        *others, state_grad = backward(own_grad, state_grad)
+        grads.insert(0, others)
+    assert state.dtype == state_grad.dtype == torch.float32
+    mixed_grads, controls_grads, *vectors = zip(*grads, strict=True)
+    ours = *map(torch.cat, (outputs, mixed_grads, controls_grads)), *map(sum, vectors), state_grad, state
+    right = expected, *(leaf.grad for leaf in leaves), expected_state
+    return list(map(error, parts(sizes, *ours), parts(sizes, *right)))
+
+
+def random_segments(chance, tokens):
+    """Their lengths. At least one is a single token."""
+    single = chance.randrange(tokens)
+    cuts = {0, single, single + 1, *chance.sample(range(tokens), 2), tokens}
+    return [stop - start for start, stop in pairwise(sorted(cuts))]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -108,15 +151,66 @@ def test_the_rules_kernels(dtype, sizes, lengths, alike):
     assert max(errors) < 4 * torch.finfo(dtype).eps, errors
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_segments_give_the_whole_row(seed):
+    chance = random.Random(seed)
+    lengths, key_heads = random_segments(chance, chance.randint(3, 300)), chance.randint(1, 3)
+    sizes = HeadSizes(key_heads, key_heads * chance.randint(1, 3), chance.randint(16, 32), chance.randint(1, 9))
+    errors = segment_errors(lambda own: in_torch(sizes, own), sizes, lengths, torch.float32, from_zero=seed % 2)
+    assert all(value < 1e-5 for value in errors), errors
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "lengths", "from_zero"),
+    [
+        (HeadSizes(1, 3, 128, 128), random_segments(random.Random(0), 260), True),
+        (HeadSizes(1, 3, 128, 128), [1, 64, 65, 1], False),
+        (HeadSizes(2, 2, 64, 128), [128, 63, 2], False),
+        (HeadSizes(1, 2, 128, 64), random_segments(random.Random(1), 200), False),
+    ],
+    ids=["from-zero", "single-ends", "whole-chunks", "narrow-values"],
+)
+def test_the_kernels_segments_give_the_whole_row(dtype, sizes, lengths, from_zero):
+    pytest.importorskip("triton")
+    errors = segment_errors(lambda own: by_kernels(sizes, own, DEVICE), sizes, lengths, dtype, from_zero)
+    print(lengths, "errors", *(f"{value:.1e}" for value in errors))
+    assert all(value < 4 * torch.finfo(dtype).eps for value in errors), errors
+
+
 def test_kernels_that_compute_wrongly_are_refused(monkeypatch):
     pytest.importorskip("triton")
-    arguments = (HeadSizes(1, 1, 64, 64), HALF_DTYPES[0], DEVICE)
+    arguments = (HeadSizes(1, 1, 64, 64), HALF_DTYPES[0], DEVICE, False)
     check_kernels.__wrapped__(*arguments)
     monkeypatch.setattr(
         delta_rule, "by_kernels", lambda sizes, lengths, device: by_kernels(sizes, [sum(lengths)], device)
     )
     with pytest.raises(UserError, match="Triton builds DeltaNet's kernels to wrong results"):
         check_kernels.__wrapped__(*arguments)
+
+
+@pytest.mark.parametrize("lost", ["final state", "state's gradient"])
+def test_kernels_that_lose_a_state_are_refused_only_for_segments(monkeypatch, lost):
+    pytest.importorskip("triton")
+    sizes = HeadSizes(1, 1, 64, 64)
+    arguments = (sizes, [1], HALF_DTYPES[0], DEVICE)
+    monkeypatch.setattr(delta_rule, "fusing", lambda: True)
+    monkeypatch.setattr(delta_rule, "has_kernel", lambda *_: True)
+    monkeypatch.setattr(delta_rule, "check_kernels", check_kernels.__wrapped__)
+    delta_rule.delta_rule(*arguments, carries=True)
+
+    def losing(lengths, inputs):
+        output, state, backward = by_kernels(sizes, lengths, DEVICE)(inputs)
+        if state is None:
+            return output, state, backward
+        if lost == "final state":
+            return output, 0 * state, backward
+        return output, state, lambda *grads: (*backward(*grads)[:4], 0 * state)
+
+    monkeypatch.setattr(delta_rule, "by_kernels", lambda _, lengths, device: lambda inputs: losing(lengths, inputs))
+    delta_rule.delta_rule(*arguments, carries=False)
+    with pytest.raises(UserError, match="Triton builds DeltaNet's kernels to wrong results"):
+        delta_rule.delta_rule(*arguments, carries=True)
 
 
 @pytest.mark.parametrize("dtype", [*HALF_DTYPES, torch.float32], ids=str)

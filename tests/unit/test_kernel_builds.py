@@ -56,10 +56,22 @@ def low_rank_shared_bytes(capability):
     return needs
 
 
+def delta_rule_shared_bytes(capability):
+    """With a state and without."""
+    from shardline.models.layers.delta_rule import HeadSizes, Inputs, by_kernels
+
+    needs, vector = build_instead_of_running(capability), torch.zeros(2).half()
+    rule = by_kernels(HeadSizes(1, 2, 128, 128), [1], vector.device)
+    for state in (None, torch.zeros(2, 128, 128)):
+        inputs = Inputs(vector.new_zeros(1, 512), vector.new_zeros(1, 2, 2), vector, vector, state)
+        output, final_state, backward = rule(inputs)
+        backward(output, final_state)
+    return needs
+
+
 def shared_bytes_by_kernel():
     from shardline.gpu_kernels import alibi
     from shardline.gpu_kernels.experts import grouped
-    from shardline.models.layers.delta_rule import HeadSizes, Inputs, by_kernels
 
     needs = build_instead_of_running(A10_CAPABILITY)
     wide, thin = torch.zeros(1, 4096).half(), torch.zeros(1, 64).half()
@@ -68,10 +80,6 @@ def shared_bytes_by_kernel():
     common = (torch.zeros(1, 3 * 40, 128).half(), alibi.tile_table([1]), torch.zeros(40), alibi.OTHERS)
     output, normalisers = alibi.forward(*common)
     alibi.backward(*common, output, normalisers, output)
-
-    rule = by_kernels(HeadSizes(1, 2, 128, 128), [1], wide.device)
-    output, backward = rule(Inputs(wide[:, :512], torch.zeros(1, 2, 2).half(), thin[0, :2], thin[0, :2]))
-    backward(output)
 
     grouped.tiles_for, places = lambda *_: grouped.NARROW, torch.zeros(4, dtype=torch.int32)
     groups, matrices = (
@@ -102,11 +110,18 @@ def test_loras_tiles_fit_their_cards(process, capability, limit):
     assert 0 < min(needs.values()) <= max(needs.values()) <= limit, needs
 
 
+@pytest.mark.parametrize(
+    ("capability", "limit"),
+    [(A10_CAPABILITY, A10_SHARED_BYTES), pytest.param(HOPPER_CAPABILITY, HOPPER_SHARED_BYTES, marks=pytest.mark.slow)],
+)
+def test_the_delta_rule_fits_its_cards(process, capability, limit):
+    needs = process.apply(delta_rule_shared_bytes, [capability])
+    del needs["_back_to_controls"]  # it multiplies nothing
+    assert set(needs) == {"_prepare", "_scan", "_scan_back", "_within", "_across"}
+    assert 0 < min(needs.values()) <= max(needs.values()) <= limit, needs
+
+
 def test_the_largest_tiles_fit_an_a10(process):
     needs = process.apply(shared_bytes_by_kernel)
-    assert {"_forward", "_query_gradient", "_key_gradient"} <= set(needs)
-    assert {"_prepare", "_scan", "_scan_back", "_within", "_across", "_grouped_matmul", "_grouped_products"} <= set(
-        needs
-    )
-    del needs["_back_to_controls"]  # it multiplies nothing
+    assert {"_forward", "_query_gradient", "_key_gradient", "_grouped_matmul", "_grouped_products"} <= set(needs)
     assert 0 < min(needs.values()) <= max(needs.values()) <= A10_SHARED_BYTES, needs

@@ -100,7 +100,7 @@ def rule_milliseconds(sizes: HeadSizes, lengths: Sequence[int]) -> list[float]:
         output = chunk_gated_delta_rule(*leaves[:5], **options)[0]
         torch.autograd.grad(output, leaves, output_grad.view_as(output))
 
-    return [kernel_milliseconds(run) for run in (lambda: ours(inputs)[1](output_grad), theirs)]
+    return [kernel_milliseconds(run) for run in (lambda: ours(inputs)[2](output_grad, None), theirs)]
 
 
 def _all_rule_milliseconds() -> list[list[float]]:

@@ -63,11 +63,11 @@ def token_by_token(sizes, lengths, mixed, controls, log_rates, step_bias, initia
     return torch.stack(outputs), state
 
 
-def drawn_inputs(sizes, tokens, dtype, fastest, alike=0.0):
-    """Heads forget at rates from almost never to `exp(fastest)`. With `alike`, keys point nearly the same way."""
+def drawn_inputs(sizes, tokens, dtype, log_rate_range, alike=0.0):
+    """With `alike`, keys point nearly the same way."""
     both = drawn(torch.float32, tokens, 2 * sizes.key_heads, sizes.key_size) + alike
     mixed = torch.cat([F.normalize(both, dim=2).flatten(1).to(dtype), drawn(dtype, tokens, sizes.widths[2])], 1)
-    log_rates = torch.linspace(-6, fastest, sizes.heads, device=DEVICE).to(dtype)
+    log_rates = torch.linspace(*log_rate_range, sizes.heads, device=DEVICE).to(dtype)
     return Inputs(mixed, 2 * drawn(dtype, tokens, 2, sizes.heads) + alike, log_rates, drawn(dtype, sizes.heads))
 
 
@@ -76,8 +76,9 @@ def parts(sizes, output, mixed_grad, controls_grad, *others):
 
 
 def rule_errors(rule, sizes, lengths, dtype, alike=0.0):
+    """Heads forget at rates from almost never to within a token."""
     tokens = sum(lengths)
-    inputs = drawn_inputs(sizes, tokens, dtype, 2, alike)
+    inputs = drawn_inputs(sizes, tokens, dtype, (-6, 2), alike)
     inputs.controls[-1, :, 0] = -100  # it neither writes nor forgets
     output_grad, leaves = drawn(dtype, tokens, sizes.heads, sizes.value_size), exact(*inputs[:4])
     expected, _ = token_by_token(sizes, lengths, *leaves)
@@ -92,10 +93,11 @@ def rule_errors(rule, sizes, lengths, dtype, alike=0.0):
 def segment_errors(rule_for, sizes, lengths, dtype, from_zero):
     """Of a row in segments of these lengths. Unless `from_zero`, it has a state before it and a gradient after it."""
     tokens = sum(lengths)
-    row, output_grad = drawn_inputs(sizes, tokens, dtype, -3), drawn(dtype, tokens, sizes.heads, sizes.value_size)
+    row = drawn_inputs(sizes, tokens, dtype, (-5, -4))  # slow, so that a state outlives several segments
+    output_grad = drawn(dtype, tokens, sizes.heads, sizes.value_size)
     ends = drawn(torch.float32, 2, sizes.heads, sizes.value_size, sizes.key_size).mT  # not contiguous
     state, state_grad = ends * (0 if from_zero else 0.3)
-    leaves = exact(*row[:4], state)
+    leaves = exact(row.mixed, row.controls, *(vector.expand(tokens, -1) for vector in row[2:4]), state)
     expected, expected_state = token_by_token(sizes, [tokens], *leaves)
     torch.autograd.backward([expected, expected_state], [output_grad.double(), state_grad.double()])
 
@@ -111,8 +113,10 @@ def segment_errors(rule_for, sizes, lengths, dtype, from_zero):
         grads.insert(0, others)
     assert state.dtype == state_grad.dtype == torch.float32
     mixed_grads, controls_grads, *vectors = zip(*grads, strict=True)
-    ours = *map(torch.cat, (outputs, mixed_grads, controls_grads)), *map(sum, vectors), state_grad, state
-    right = expected, *(leaf.grad for leaf in leaves), expected_state
+    ours = *map(torch.cat, (outputs, mixed_grads, controls_grads)), *map(torch.stack, vectors), state_grad, state
+    # By segment: over the whole row, these few sums can cancel to little more than their rounding.
+    shares = (torch.stack([own.sum(0) for own in leaf.grad.split(lengths)]) for leaf in leaves[2:4])
+    right = expected, leaves[0].grad, leaves[1].grad, *shares, leaves[4].grad, expected_state
     return list(map(error, parts(sizes, *ours), parts(sizes, *right)))
 
 

@@ -59,6 +59,13 @@ class Architecture:
     def max_tensor_ranks(self) -> int:
         return min(self.vocabulary_size, *(kind.max_tensor_ranks for kind in self.block_kinds))
 
+    @property
+    def takes_segments(self) -> bool:
+        return all(layer.mixer.takes_segments for layer in self.layer_kinds)
+
+    def max_context_ranks(self, tp: int) -> int:
+        return min(layer.mixer.max_context_ranks(tp) for layer in self.layer_kinds)
+
 
 def read_architecture(values: Mapping[str, Any], source: str, model_family: str | None = None) -> Architecture:
     """`source` names the file in errors."""

@@ -1,7 +1,7 @@
-"""The decoder: one micro-batch through one stage, forward and backward."""
+"""The decoder: one micro-batch, or one segment of it, through one stage, forward and backward."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -10,21 +10,34 @@ import torch
 from torch import Tensor
 
 from ..parallel.comm.group import Group
+from ..parallel.context import ContextSplit
 from ..parallel.offload.activations import ActivationOffload, OffloadedActivation
 from ..parallel.shards import Parameter
 from ..parallel.tensor.sequence import TokenSplit
 from ..parallel.tensor.vocabulary import VocabularyHead
 from .balance import LoadBalance
-from .layers.block import Backward, Context
+from .layers.block import Backward, Block, Context
 from .media import share_of
 from .micro_batch import MicroBatch
-from .shards import LayerShard, StageShard
+from .segments import Cut, Segment
+from .shards import StageShard
 from .vision.deepstack import DeepStack
 from .vision.tower import Encoded, Tower
 
-# Given the head and this rank's share of the final hidden states, records the loss and gives that share's gradient,
-# if a backward pass follows.
-Criterion = Callable[[VocabularyHead, Tensor, TokenSplit], Tensor | None]
+
+class Final(NamedTuple):
+    """The final hidden states of a run of a micro-batch's tokens: all, a segment, or a CP rank's share of either."""
+
+    head: VocabularyHead
+    hidden: Tensor  # this TP rank's share
+    split: TokenSplit
+    tokens: range
+    context_group: Group
+
+
+# Of one micro-batch. It is given each run in turn and, for training, answers with what will give the gradient of
+# `hidden`. That is called only once all runs have been given.
+Criterion = Callable[[Final], Callable[[], Tensor] | None]
 
 
 class Recomputed(NamedTuple):
@@ -41,7 +54,8 @@ class DecoderPass:
 
     shard: StageShard
     batch: MicroBatch
-    group: Group
+    tensor_group: Group
+    context_group: Group
     criterion: Criterion
     recomputed: Recomputed
     mlp_chunk_tokens: int  # with 0, the MLP takes all tokens at once
@@ -50,32 +64,40 @@ class DecoderPass:
     balance: LoadBalance | None = None
     tp_comm_overlap: bool = False
     wait_for: Callable[[Iterable[Parameter]], None] = lambda _: None  # new weights may still be on their way
+    segment: Segment | None = None
 
     def __post_init__(self) -> None:
-        self._split = TokenSplit(self.group, len(self.batch.ids), self.batch.dropout_keys, self.tp_comm_overlap)
+        batch, tokens = self.batch, self.segment.tokens if self.segment else range(len(self.batch.ids))
+        self._shares = ContextSplit(self.context_group, tokens)
+        self._own = own = self._shares.own
+        rows = slice(own.start, own.stop) if own else slice(1)
+        self._ids, keys = batch.ids[rows], None if batch.dropout_keys is None else batch.dropout_keys[rows]
+        self._split = TokenSplit(self.tensor_group, len(self._ids), keys, self.tp_comm_overlap)
         architecture, layers = self.shard.architecture, self.shard.layer_indices
-        self._deep = DeepStack(architecture.deep_levels, self.batch, self._split)
+        self._deep = DeepStack(architecture.deep_levels, batch, own, self._split)
         self.input_shape = (self._deep.message_rows(layers.start), architecture.hidden_size)
         self.output_shape = (self._deep.message_rows(layers.stop), architecture.hidden_size)
         # The backward pass takes these out again, which frees the memory.
         self._backwards: list[Backward] = []
-        self._output_grad: Tensor | None = None
+        self._output_grad: Callable[[], Tensor] | None = None
         self._encoded: list[Encoded] = []
 
     def forward(self, activation: Tensor | None) -> Tensor:
         shard, split, deep = self.shard, self._split, self._deep
         stream = self._first_stream(activation)
-        training, context = torch.is_grad_enabled(), Context(self.batch, split, self.mlp_chunk_tokens, self.balance)
+        training, batch = torch.is_grad_enabled(), self.batch.cut_to(self.segment) if self.segment else self.batch
+        common = Context(batch, self._shares, split, self.mlp_chunk_tokens, self.balance)
         (whole, cheap, offloaded), update, parked = self.recomputed, None, None
         for index, layer in zip(shard.layer_indices, shard.layers, strict=True):
             number = index - shard.layer_indices.start - shard.frozen_layers
             keeps = training and number >= whole
+            blocks = [(block, self._context_of(block, common)) for block in layer]
             if training and 0 <= number < whole:
                 stream, update = stream if update is None else stream + update, None
                 parked = OffloadedActivation(self.offload, stream, earlier=parked) if number < offloaded else None
-                self._backwards.append(partial(_run_again, layer, parked or stream, context))
+                self._backwards.append(partial(_run_again, blocks, parked or stream))
             with torch.set_grad_enabled(keeps):
-                for block in layer:
+                for block, context in blocks:
                     self.wait_for(block.tensors.parameters)
                     stream, update, backward = block.forward(stream, update, context, number < whole + cheap)
                     self._backwards += [backward] * keeps
@@ -90,7 +112,7 @@ class DecoderPass:
         self.wait_for([shard.output.norm.weight, shard.output.head.weight])
         stream, normed = shard.output.norm.forward(stream, update)
         del update
-        self._output_grad = self.criterion(shard.output.head, normed, split)
+        self._output_grad = self.criterion(Final(shard.output.head, normed, split, self._own, self.context_group))
         if training:
             self._backwards.append(partial(shard.output.norm.backward, stream))
         else:
@@ -99,7 +121,7 @@ class DecoderPass:
 
     def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
         self._split.deferring = defer_weight_gradients
-        gradient, self._output_grad = self._output_grad, None
+        gradient, self._output_grad = self._output_grad() if self._output_grad else None, None
         if output_grad is not None:
             gradient = self._deep.unpack_gradient(output_grad, self.shard.layer_indices.stop)
         assert gradient is not None
@@ -110,7 +132,7 @@ class DecoderPass:
         if embedding or tower:
             gathered = self._split.overlap(self._split.gather(gradient))
             if embedding:
-                embedding.backward(self.batch.ids, gathered)
+                embedding.backward(self._ids, gathered)
             if tower:
                 tower.backward(self._encoded, chain([gathered], self._deep.gradients_for_tower()))
         return self._deep.pack_gradient(gradient)
@@ -118,26 +140,31 @@ class DecoderPass:
     def weight_gradients(self) -> None:
         self._split.compute_weight_gradients()
 
+    def _context_of(self, block: Block, common: Context) -> Context:
+        before, after = self.segment.take_cuts(id(block)) if self.segment else (Cut(), Cut())
+        return replace(common, before=before, after=after)
+
     def _first_stream(self, activation: Tensor | None) -> Tensor:
         if not (embedding := self.shard.embedding):
             assert activation is not None
             return self._deep.unpack(activation, self.shard.layer_indices.start)
-        group, tower = self._split.group, self.tower
         if self.shard.tower:
             self.wait_for(self.shard.tower.parameters())
-        encoded = tower.encode(share_of(self.batch.media, group.size, group.index), self._split) if tower else []
+        clips = share_of(self.batch.media, self._own, self.tensor_group.size, self.tensor_group.index)
+        encoded = self.tower.encode(clips, self._own, self.batch.dropout_keys) if self.tower else []
         self._encoded = encoded if torch.is_grad_enabled() and self.shard.tower and self.shard.tower.trains else []
         self.wait_for([embedding.weight])
-        stream = embedding.forward(self.batch.ids, self._split, (part[:2] for part in encoded))
+        stream = embedding.forward(self._ids, self._split, (part[:2] for part in encoded))
         self._deep.take_from_tower(encoded, stream)
         return stream
 
 
-def _run_again(layer: LayerShard, kept: Tensor | OffloadedActivation, context: Context, gradient: Tensor) -> Tensor:
+def _run_again(blocks: list[tuple[Block, Context]], kept: Tensor | OffloadedActivation, gradient: Tensor) -> Tensor:
     """A layer's forward pass, and then its backward pass."""
+    (mixer, of_mixer), (feed_forward, of_feed_forward) = blocks
     stream = kept.take() if isinstance(kept, OffloadedActivation) else kept
-    stream, update, backward = layer.mixer.forward(stream, None, context, recompute_cheap=False)
-    backwards = [backward, layer.feed_forward.backward_from(stream, update, context)]
+    stream, update, backward = mixer.forward(stream, None, of_mixer, recompute_cheap=False)
+    backwards = [backward, feed_forward.backward_from(stream, update, of_feed_forward)]
     del update, backward
     while backwards:
         gradient = backwards.pop()(gradient)

@@ -1,7 +1,9 @@
 """The useful FLOPs of training: causal attention counts at half, and nothing is recomputed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from .architecture import Architecture
 from .layers.costs import Conditions, total
@@ -9,6 +11,9 @@ from .media import Medium
 from .shards import fullest_shard
 from .tuning import Tuning
 from .vision.shard import TowerCosts
+
+ATTENTION_WEIGHT = 1.6  # the time of one of its useful FLOPs, over that of a matmul's
+COARSEST_CUT = 128  # tokens, which is a tile of the GPU's kernels
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,27 @@ class TrainingFlops:
     def of_length(self, length: int) -> int:
         """With every token labelled. Micro-batches are balanced by this."""
         return self(length, length)
+
+    def segment_lengths(self, length: int, first: float) -> list[int]:
+        """Each takes about as long as one of the `first` so many tokens, but the last may be shorter.
+
+        Later ones attend to more, and so have fewer tokens. All examples are cut at the same places, so shapes recur.
+        """
+        unit, grain = self.time_of(first, first**2), min(COARSEST_CUT, 2 ** max(0, int(math.log2(first)) - 4))
+        places = (
+            self._tokens_in(count * unit) for count in range(1, math.ceil(self.time_of(length, length**2) / unit))
+        )
+        cuts = sorted({0, length, *(min(length, grain * round(place / grain)) for place in places)})
+        return [stop - start for start, stop in pairwise(cuts)]
+
+    def first_segment(self, length: int, segments: int) -> int:
+        """The tokens that cut an example into so many."""
+        return math.ceil(self._tokens_in(self.time_of(length, length**2) / segments))
+
+    def time_of(self, tokens: float, squares: float) -> float:
+        """Of the layers, in a matmul's FLOPs. `squares` sums those of the examples' lengths."""
+        return self.per_token * tokens + ATTENTION_WEIGHT * self.per_squared_length * squares
+
+    def _tokens_in(self, time: float) -> float:
+        root = math.sqrt(self.per_token**2 + 4 * ATTENTION_WEIGHT * self.per_squared_length * time)
+        return 2 * time / (self.per_token + root)

@@ -11,10 +11,8 @@ from torch import Tensor
 from ..parallel.comm.group import Group
 from ..parallel.offload.activations import ActivationOffload
 from ..parallel.shards import PieceReader
-from ..parallel.tensor.sequence import TokenSplit
-from ..parallel.tensor.vocabulary import VocabularyHead
 from .architecture import Architecture
-from .decoder import DecoderPass, Recomputed
+from .decoder import DecoderPass, Final, Recomputed
 from .micro_batch import MicroBatch
 from .shards import shard_model
 
@@ -32,8 +30,8 @@ def stream_logits(
     done, total = 0, 4 * sum(parameter.size for stage in stages for parameter in stage.parameters())
     logits: list[Tensor] = []
 
-    def keep_logits(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> None:
-        logits.append(head.logits(hidden, split))
+    def keep_logits(final: Final) -> None:
+        logits.append(final.head.logits(final.hidden, final.split))
 
     activation = None
     for stage in stages:
@@ -42,7 +40,7 @@ def stream_logits(
             for piece, rows in parameter.placed_pieces():
                 for band in piece.bands(READ_ELEMENTS):
                     parameter.data[rows][band.slices_in(piece)] = read(band)
-        decoder = DecoderPass(stage, batch, alone, keep_logits, Recomputed(), 0, ActivationOffload(cpu))
+        decoder = DecoderPass(stage, batch, alone, alone, keep_logits, Recomputed(), 0, ActivationOffload(cpu))
         activation = decoder.forward(activation)
         for parameter in stage.parameters():
             done += parameter.data.nbytes

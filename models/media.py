@@ -1,6 +1,7 @@
 """Images and videos as a model sees them: their tokens, their positions, and each TP rank's share of their frames."""
 
 import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -94,12 +95,19 @@ def _text_positions(first: int, count: int) -> NDArray[np.int64]:
     return np.arange(first, first + count, dtype=np.int64)[:, None].repeat(3, axis=1)
 
 
-def share_of(media: Sequence[Medium], ranks: int, index: int) -> list[Clip]:
-    """With all tokens cut into equal runs, a rank gets the steps whose middle lies in its own."""
-    total, before, clips = sum(medium.tokens for medium in media), 0, []
-    for medium in media:
-        middles = 2 * before + (2 * np.arange(medium.steps) + 1) * medium.step_tokens
+def share_of(media: Sequence[Medium], tokens: range, ranks: int, index: int) -> list[Clip]:
+    """The steps that have any of these tokens are cut into equal runs. A step goes to the run that has its middle."""
+    needed = [clip for medium in media if (clip := _steps_among(medium, tokens)).steps]
+    total, before, clips = sum(len(steps) * medium.step_tokens for medium, steps in needed), 0, []
+    for medium, steps in needed:
+        middles = 2 * before + (2 * np.arange(len(steps)) + 1) * medium.step_tokens
         if len(own := np.flatnonzero(middles * ranks // (2 * total) == index)):
-            clips.append(Clip(medium, range(own[0], own[-1] + 1)))
-        before += medium.tokens
+            clips.append(Clip(medium, steps[own[0] : own[-1] + 1]))
+        before += len(steps) * medium.step_tokens
     return clips
+
+
+def _steps_among(medium: Medium, tokens: range) -> Clip:
+    starts = [start for run in medium.runs for start in run[:: medium.step_tokens]]
+    first, end = bisect_right(starts, tokens.start - medium.step_tokens), bisect_left(starts, tokens.stop)
+    return Clip(medium, range(first, end if tokens else first))

@@ -14,6 +14,7 @@ from ..parallel.tensor.low_rank import random_keys
 from ..parallel.tensor.vocabulary import NO_ID
 from .config.vision import Vision
 from .media import Medium, end_to_end, places_of, positions_of
+from .segments import Segment
 
 Ids = NDArray[np.int32]
 
@@ -24,6 +25,11 @@ class Boundaries:
     offsets: Tensor  # int32, on the device: where each example starts, and then the end
     longest_in_job: int
     uniform_job: bool  # nearly all of its examples are that long
+    segment: Segment | None = None  # if the tokens are only a part of their one example
+
+    @property
+    def whole_lengths(self) -> tuple[int, ...]:
+        return (self.segment.example_length,) if self.segment else self.lengths
 
 
 @dataclass(frozen=True)
@@ -59,3 +65,11 @@ class MicroBatch:
         media = end_to_end(lengths, by_example)
         ids = self.ids.index_fill(0, to_device(torch.from_numpy(places_of(media)), device), NO_ID)
         return replace(self, ids=ids, positions=to_device(positions, device), media=media)
+
+    def cut_to(self, segment: Segment) -> "MicroBatch":
+        """For the blocks, which need neither media nor dropout's keys."""
+        rows, length = slice(segment.tokens.start, segment.tokens.stop), len(segment.tokens)
+        offsets = to_device(torch.tensor([0, length], dtype=torch.int32), self.ids.device)
+        part = segment if length < segment.example_length else None
+        examples = replace(self.examples, lengths=(length,), offsets=offsets, segment=part)
+        return MicroBatch(self.ids[rows], self.positions[rows], examples, None)

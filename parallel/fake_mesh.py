@@ -50,6 +50,11 @@ class _FakeGroup(Group):
     def _start_pass_on(self, incoming: Tensor, outgoing: Tensor) -> None:
         incoming.copy_(outgoing)
 
+    def _all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> None:
+        for taken, given in zip(incoming, outgoing, strict=True):
+            common = min(taken.numel(), given.numel())
+            taken.view(-1)[:common], taken.view(-1)[common:] = given.view(-1)[:common], 0
+
     def _all_reduce(self, tensor: Tensor) -> None:
         """The rank's own term stands for the sum."""
 

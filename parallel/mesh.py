@@ -1,4 +1,4 @@
-"""Where each rank sits in the TP x PP x DP grid, and the groups that it talks in."""
+"""Where each rank sits in the TP x CP x PP x DP grid, and the groups that it talks in."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,18 +17,25 @@ from .shards import Coordinate
 
 @dataclass(frozen=True)
 class Layout:
+    """A replica holds the weights once. `cp` consecutive replicas have the same examples, and share their tokens."""
+
     tp: int
     pp: int
     dp: int
     rank_order: tuple[int, ...]  # the grid flattened: the tensor index runs fastest, then the replica, then the stage
+    cp: int = 1
+
+    @property
+    def replicas(self) -> int:
+        return self.dp * self.cp
 
     def rank_at(self, coordinate: Coordinate, replica: int) -> int:
-        return self.rank_order[(coordinate.stage * self.dp + replica) * self.tp + coordinate.tensor_index]
+        return self.rank_order[(coordinate.stage * self.replicas + replica) * self.tp + coordinate.tensor_index]
 
     def place_of(self, rank: int) -> tuple[Coordinate, int]:
         """The rank's place in the model, and its replica."""
         row, tensor_index = divmod(self.rank_order.index(rank), self.tp)
-        stage, replica = divmod(row, self.dp)
+        stage, replica = divmod(row, self.replicas)
         return Coordinate(stage, tensor_index), replica
 
     def stage_coordinates(self, stage: int) -> list[Coordinate]:
@@ -36,10 +43,10 @@ class Layout:
 
     def neighbours(self) -> list[tuple[int, int]]:
         """Each rank with its counterpart in the next stage."""
-        return list(zip(self.rank_order, self.rank_order[self.tp * self.dp :], strict=False))
+        return list(zip(self.rank_order, self.rank_order[self.tp * self.replicas :], strict=False))
 
     def __str__(self) -> str:
-        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
+        return f"TP {self.tp} x {f'CP {self.cp} x ' * (self.cp > 1)}PP {self.pp} x DP {self.dp}"
 
 
 @dataclass
@@ -62,6 +69,14 @@ class Mesh:
         (self.tensor,) = self.groups_among(stages).values()
         # Every rank takes part in making every group, and keeps its own.
         (self.data,) = [group for stage in stages for coordinate in stage for group in self._join_replicas(coordinate)]
+        sharers = [
+            [layout.rank_at(coordinate, first + index) for index in range(layout.cp)]
+            for stage in stages
+            for coordinate in stage
+            for first in range(0, layout.replicas, layout.cp)
+        ]
+        # Never DP's own group, even of the same ranks, as that one works beside the compute.
+        (self.context,) = self._join(sharers, self._backend, "context")
         pipelines = self._in_every_replica(list(zip(*stages, strict=True)))
         # A group for each direction: within one gloo group, sending and receiving at once halves the speed.
         (self._downstream,) = self._join(pipelines, "gloo", "downstream")
@@ -95,7 +110,7 @@ class Mesh:
         return DirectLinks(pairs, self.device, Control(self.timeout))
 
     def _join_replicas(self, coordinate: Coordinate) -> list[Group]:
-        ranks = tuple(self.layout.rank_at(coordinate, replica) for replica in range(self.layout.dp))
+        ranks = tuple(self.layout.rank_at(coordinate, replica) for replica in range(self.layout.replicas))
         block = replicas_per_block([self.node_of_rank[rank] for rank in ranks])
         if block in (1, len(ranks)):
             return self._join([ranks], self._backend)
@@ -110,7 +125,7 @@ class Mesh:
         return [
             [self.layout.rank_at(coordinate, replica) for coordinate in holders]
             for holders in coordinate_sets
-            for replica in range(self.layout.dp)
+            for replica in range(self.layout.replicas)
         ]
 
     def _join(self, rank_sets: Iterable[Sequence[int]], backend: str, purpose: str = "collectives") -> list[Group]:

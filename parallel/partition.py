@@ -51,6 +51,10 @@ def scaled(units: range, unit: int) -> range:
     return range(units.start * unit, units.stop * unit)
 
 
+def shifted(run: range, distance: int) -> range:
+    return range(run.start + distance, run.stop + distance)
+
+
 class Heads(NamedTuple):
     query: range
     key_value: range

@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardline.planner.spec.plan import Plan
+
 from harness.commands import ROOT, RUN
 from harness.jobs.node_job import LEARNING_RATE, LORA_RANK, Job
 from harness.nodes import Command, Nodes
@@ -39,10 +41,11 @@ class Run:
         if not self.state:
             return ""
         plan = self.state["plan"]
-        layout = " x ".join(f"{name.upper()} {plan['layout'][name]}" for name in ("tp", "pp", "dp"))
+        layout = Plan.from_json(plan).layout
+        unit = "first segment" if plan["token_pipelining"] else "micro-batch"
         layers = " + ".join(map(str, plan["layers_per_stage"]))
         return (
-            f"{layout}, layers {layers}, {plan['micro_batch_tokens']:,} tokens a micro-batch, "
+            f"{layout}, layers {layers}, {plan['micro_batch_tokens']:,} tokens a {unit}, "
             f"warm-up {plan['pipeline_warmup']}, {plan['recompute_layers']} recomputed"
         )
 

@@ -1,4 +1,4 @@
-"""One node of step_time.py. Its last line is JSON: each case's layout, name, and measured and predicted seconds."""
+"""One node of step_time.py. Its last line is JSON: each case's layout, name, seconds, prediction and busy share."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shardline.corpus.rows.example import Example
 from shardline.models.architecture import read_architecture
+from shardline.models.segments import Segment
 from shardline.parallel.mesh import Layout, Mesh
 from shardline.parallel.pipeline.executor import StagePass
 from shardline.parallel.pipeline.simulator import StageTimes
@@ -30,6 +31,7 @@ from shardline.training.objectives.next_token import NextTokenLoss
 HIDDEN, MICRO_BATCH_ROWS, MICRO_BATCHES = 128, 8, 16
 TIMED_STEPS = 3
 USUAL = StageTimes(0.05, 0.05, 0.05)
+WHOLE_ROWS, IN_SEGMENTS = "8 long rows, whole", "8 long rows, in 12 segments"
 
 
 class Case(NamedTuple):
@@ -37,13 +39,17 @@ class Case(NamedTuple):
     dp: int = 1
     warmup: int = 1
     deferring: bool = False
-    times: StageTimes = USUAL
+    times: StageTimes = USUAL  # of a micro-batch, however it is cut
     last_stage_factor: float = 1
     row_tokens: int = 64  # a transfer is then 262 kB
     mlp_size: int = 8
+    rows: int = MICRO_BATCHES * MICRO_BATCH_ROWS
+    micro_batch_rows: int = MICRO_BATCH_ROWS
+    segments: int = 1  # of a row
 
 
 def cases(nodes: int) -> list[Case]:
+    long_rows = Case(WHOLE_ROWS, times=StageTimes(0.5, 0.5, 0.5), row_tokens=1024, rows=8, micro_batch_rows=1)
     return [
         Case("no extra warm-up", warmup=0),
         Case("warm-up 1"),
@@ -52,6 +58,8 @@ def cases(nodes: int) -> list[Case]:
         Case("bound by the link", warmup=2, times=StageTimes(0.025, 0.025, 0.025)),
         Case("stages and replicas", dp=2),
         Case("replicas alone", dp=nodes, row_tokens=2, mlp_size=1024),  # 1.8 MB of gradients, and little to compute
+        long_rows,
+        long_rows._replace(name=IN_SEGMENTS, segments=12),
     ]
 
 
@@ -89,10 +97,18 @@ class WaitingEngine(Engine):
 
     def _passes(self, *arguments: Any) -> tuple[list[Any], Tensor]:
         passes, sums = super()._passes(*arguments)
-        return [WaitingPass(each, self.times) for each in passes], sums
+        return [WaitingPass(each, self._times_of(each.segment)) for each in passes], sums
+
+    def _times_of(self, segment: Segment | None) -> StageTimes:
+        """A segment waits for its share of its row's arithmetic."""
+        if segment is None:
+            return self.times
+        positions, length, time_of = segment.positions, segment.example_length, self.workload.flops.time_of
+        share = time_of(len(positions), positions.stop**2 - positions.start**2) / time_of(length, length**2)
+        return StageTimes(*(share * seconds for seconds in self.times))
 
 
-def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, float]:
+def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, float, float]:
     ranks = world.control.size
     pp, row_tokens = ranks // case.dp, case.row_tokens
     config = {
@@ -102,20 +118,23 @@ def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, fl
         "intermediate_size": case.mlp_size,
     }
     architecture = read_architecture(config | {"num_hidden_layers": pp, "vocab_size": 16}, "the model")
+    rows = np.zeros((case.rows, row_tokens), dtype=np.int32)
+    workload = Workload(architecture, [TokenCounts.of_sequences(row_tokens)] * len(rows), row_tokens, value_bytes=4)
+    first_segment = workload.flops.first_segment(row_tokens, case.segments)
     plan = Plan(
         Layout(1, pp, case.dp, tuple(range(ranks))),
         cluster.node_of_rank,
         layers_per_stage=(1,) * pp,
-        micro_batch_tokens=MICRO_BATCH_ROWS * row_tokens,
+        token_pipelining=case.segments > 1,
+        micro_batch_tokens=first_segment if case.segments > 1 else case.micro_batch_rows * row_tokens,
         recompute_by_stage=(0,) * pp,
         cheap_recompute_by_stage=(0,) * pp,
         warmup_by_link=(case.warmup,) * (pp - 1),
         lag_by_stage=tuple(stage * case.deferring for stage in range(pp)),
     )
     times = [*[case.times] * (pp - 1), StageTimes(*(case.last_stage_factor * seconds for seconds in case.times))]
-    rows = np.zeros((MICRO_BATCHES * MICRO_BATCH_ROWS, row_tokens), dtype=np.int32)
-    workload = Workload(architecture, [TokenCounts.of_sequences(row_tokens)] * len(rows), row_tokens, value_bytes=4)
-    predicted = Estimate.of(workload, cluster, plan).step_seconds_with(times, [0] * pp)
+    of_a_pass = [StageTimes(*(seconds / case.segments for seconds in stage)) for stage in times]
+    predicted = Estimate.of(workload, cluster, plan).step_seconds_with(of_a_pass, [0] * pp)
 
     mesh = Mesh(plan.layout, world.device, world.timeout, plan.node_of_rank)
     engine = WaitingEngine(workload, plan, mesh, torch.float32)
@@ -128,7 +147,9 @@ def run(world: World, cluster: Cluster, case: Case) -> tuple[str, str, float, fl
         result = engine.compute_gradients(NextTokenLoss([Example(row, row) for row in rows], 0))
         engine.update(result, learning_rate=1e-4, max_grad_norm=1)
         ends.append(time.perf_counter())
-    return str(plan.layout), case.name, float(statistics.median(np.diff(ends))), predicted
+    measured = float(statistics.median(np.diff(ends)))
+    busy = statistics.mean(map(sum, times)) * case.rows / (case.micro_batch_rows * case.dp)
+    return str(plan.layout), case.name, measured, predicted, busy / measured
 
 
 def main() -> None:

@@ -38,6 +38,10 @@ class Examples(ABC):
     def longest_rows(self) -> Indices:
         """By item, the tokens of its longest row. A row, and so a preference pair, stays in one micro-batch."""
 
+    def rows_of(self, indices: Indices) -> tuple[Indices, Indices]:
+        """For all rows of these items: its item's place among them, and its tokens."""
+        return np.arange(len(indices)), self.longest_rows()[indices]
+
     @abstractmethod
     def account(self) -> str:
         """What became of every row and token."""
@@ -84,6 +88,12 @@ class PackedRows(Examples):
 
     def longest_rows(self) -> Indices:
         return np.maximum.reduceat(np.diff(self._rows.offsets), self._bounds[:-1])
+
+    def rows_of(self, indices: Indices) -> tuple[Indices, Indices]:
+        sizes = np.diff(self._bounds)[indices]
+        places = np.repeat(np.arange(len(indices)), sizes)
+        rows = np.arange(len(places)) + (self._bounds[indices] + sizes - sizes.cumsum())[places]
+        return places, np.diff(self._rows.offsets)[rows]
 
     def account(self) -> str:
         return f"{self._totals()}, in {len(self):,} packs of up to {self._capacity:,}"

@@ -64,14 +64,14 @@ class Rope(BaseModel):
         """How many of a head's channels, from the first."""
         return int(head_size * self.partial_rotary_factor)
 
-    def token_frequencies(self, channels: int, lengths: Sequence[int]) -> Tensor:
-        """`[1, channels / 2]`, or a row for each token where the frequencies depend on its example's length."""
+    def token_frequencies(self, channels: int, lengths: Sequence[int], tokens: Sequence[int]) -> Tensor:
+        """`[1, channels / 2]` or, where they depend on the examples' `lengths`, a row for so many `tokens` of each."""
         if self.rope_type != "dynamic":
             return self._static_frequencies(channels)[None]
         stretches = [self.factor * max(0, length / self.original_max_position_embeddings - 1) + 1 for length in lengths]
         bases = [self.rope_theta * stretch ** (channels / (channels - 2)) for stretch in stretches]
         by_example = torch.stack([_frequencies(base, channels) for base in bases])
-        return by_example.repeat_interleave(torch.tensor(lengths), dim=0)
+        return by_example.repeat_interleave(torch.tensor(tokens), dim=0)
 
     @property
     def amplitude(self) -> float:

@@ -1,7 +1,8 @@
 """Attention with ALiBi's bias, for one micro-batch and one rank's heads. No matrix of scores or biases is stored.
 
-torch's kernels take no such bias, so it has a kernel of its own. Where that cannot run, they serve all the same: the
-bias `slope * (j - i)` of query i and key j is itself a dot product, so each head gets further channels that give it.
+torch's kernels take no such bias, so it has a kernel of its own. Where that cannot run, as in a segment, they serve
+all the same: the bias `slope * (j - i)` of query i and key j is itself a dot product, so each head gets further
+channels that give it.
 """
 
 import math
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from ...parallel.device import fusing, gpu_generation, to_device
 from ..micro_batch import Boundaries
-from .block import Inner, with_gradients
+from .block import Context, Inner
+from .earlier_keys import with_earlier_keys
 from .sdpa import attend
 
 KERNEL_HEAD_SIZES = (16, 32, 64, 128)
@@ -41,16 +43,16 @@ def has_kernel(generation: int, value_bytes: int, head_size: int) -> bool:
 
 def alibi_attention(
     slopes: list[float], head_size: int, positions: Tensor, examples: Boundaries, dtype: torch.dtype
-) -> Callable[[Tensor], Inner]:
+) -> Callable[[Tensor, Context], Inner]:
     device = positions.device
-    if not (fusing() and has_kernel(gpu_generation(device), dtype.itemsize, head_size)):
+    if examples.segment or not (fusing() and has_kernel(gpu_generation(device), dtype.itemsize, head_size)):
         return WidenedAlibi(slopes, head_size, positions, examples, dtype)
     from ...gpu_kernels import alibi
 
     tiles, on_device = to_device(alibi.tile_table(examples.lengths), device), to_device(torch.tensor(slopes), device)
     blocks = alibi.HOPPER if gpu_generation(device) == 9 else alibi.OTHERS
 
-    def by_kernel(features: Tensor) -> Inner:
+    def by_kernel(features: Tensor, _: Context) -> Inner:
         shared = (features.view(len(features), 3 * len(slopes), -1), tiles, on_device, blocks)
         output, normalisers = alibi.forward(*shared)
         return Inner(output.flatten(1), lambda grad: alibi.backward(*shared, output, normalisers, grad).flatten(1))
@@ -72,12 +74,12 @@ class WidenedAlibi:
         zeros = widened_head_size(head_size) - head_size - query.shape[-1]
         self._query, self._key = (F.pad(channels.to(dtype), (0, zeros)) for channels in (query, key))
 
-    def __call__(self, features: Tensor) -> Inner:
+    def __call__(self, features: Tensor, context: Context) -> Inner:
         size, added = self._head_size, self._query.shape[-1]
         query, key, value = features.view(len(features), -1, size).chunk(3, dim=1)
         query, key = torch.cat([self._query, query], -1), torch.cat([self._key, key], -1)
         inputs = (query, key, F.pad(value, (0, added)))  # flash attention wants one size for all three
-        output, back_through_attention = with_gradients(self._attend, inputs)
+        output, back_through_attention = with_earlier_keys(self._attend, inputs, context)
 
         def backward(output_grad: Tensor) -> Tensor:
             query_grad, key_grad, value_grad = back_through_attention(output_grad)

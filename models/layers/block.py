@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ...parallel.comm.group import Awaited
+from ...parallel.context import ContextSplit
 from ...parallel.tensor.fp8 import Operand
 from ...parallel.tensor.linear import ColumnLinear, RowLinear
 from ...parallel.tensor.sequence import TokenSplit
 from ..balance import LoadBalance
 from ..config.decoder import DecoderConfig
 from ..micro_batch import MicroBatch
+from ..segments import Cut
 from .costs import Conditions, Costs, Size, Work, size_of, total
 from .linear_costs import linear_costs, matmul_work, operand_share
 from .norm import Norm
@@ -31,12 +33,15 @@ Backward = Callable[[Tensor], Tensor]  # from an output's gradient to the input'
 
 @dataclass(frozen=True)
 class Context:
-    """Of one micro-batch on one stage."""
+    """Of one micro-batch, or one segment of it, in one block."""
 
-    batch: MicroBatch
-    split: TokenSplit
+    batch: MicroBatch  # the tokens of all CP ranks
+    shares: ContextSplit
+    split: TokenSplit  # of this CP rank's tokens
     mlp_chunk_tokens: int
     balance: LoadBalance | None = None  # in a training step of a model with experts
+    before: Cut = field(default_factory=Cut)
+    after: Cut = field(default_factory=Cut)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[MicroBatch], Shared]) -> Shared:
@@ -59,6 +64,15 @@ class BlockKind(ABC):
 
     @abstractmethod
     def shard(self, tensors: BlockTensors) -> "Block": ...
+
+    @property
+    def takes_segments(self) -> bool:
+        """Of a token mixer: whether it hands what it needs across `Context.before` and `after`."""
+        return False
+
+    def max_context_ranks(self, tp: int) -> int:
+        """Of a token mixer: over how many ranks it can share the heads of any TP rank, as a `Mixer`."""
+        return 1
 
     @property
     def experts(self) -> int:

@@ -18,6 +18,8 @@ class Conditions(NamedTuple):
     generation: int | None = None  # of the device. None counts only useful work, whatever a kernel must add
     mlp_chunk_tokens: int = 0
     mixed_rows: int = 0  # the longest, if they differ in length
+    cut_rows: int = 0  # the longest, if they go in segments
+    cp: int = 1
 
     @property
     def working_bytes(self) -> int:
@@ -26,7 +28,7 @@ class Conditions(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One pass over some blocks, on one rank."""
+    """One pass over some blocks, on one rank. Under CP, tokens are the rank's own, and examples are whole."""
 
     weights: float = 0  # that each token is multiplied by
     attention: float = 0  # FLOPs, over the square of an example's length
@@ -39,6 +41,9 @@ class Work(NamedTuple):
     fp8: float = 0  # of the weights
     ringed: float = 0  # of the collectives, those that can go round a ring beside a matmul
     ringed_weights: float = 0  # those matmuls'
+    exchanges: float = 0  # under CP
+    exchanged: float = 0  # values a token that they send to other ranks
+    revisited: float = 0  # values that a segment moves for each token before it
 
     def plus(self, other: "Work", times: float = 1) -> "Work":
         return Work(*(own + times * its for own, its in zip(self, other, strict=True)))
@@ -58,6 +63,7 @@ class Size(NamedTuple):
     fp8: float = 0  # likewise
     quantised: float = 0  # of both kinds, those that are not also held in the run's precision
     quantised_bytes: float = 0
+    carried: float = 0  # values a token that a row in segments keeps throughout, even if its layers run again
 
     def weight_bytes(self, value_bytes: int) -> float:
         return (self.weights - self.quantised) * value_bytes + self.quantised_bytes + 2 * self.fp8  # also transposed

@@ -87,19 +87,20 @@ def _padded_row(length: int, inputs: Sequence[Tensor]) -> tuple[Tensor, Backward
     def padded(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [pad_rows(x, length).transpose(0, 1)[None] for x in tensors]
 
-    output, backward = _cudnn(padded(inputs))
+    output, normalisers, backward = cudnn(padded(inputs), True)
     return output[0].transpose(0, 1)[:tokens], lambda kept: [
-        x[0].transpose(0, 1)[:tokens] for x in backward(padded(kept))
+        x[0].transpose(0, 1)[:tokens] for x in backward(padded(kept), normalisers)
     ]
 
 
-def _cudnn(inputs: Sequence[Tensor]) -> tuple[Tensor, Backward]:
-    """Of `[1, heads, tokens, head size]`."""
+def cudnn(inputs: Sequence[Tensor], causal: bool) -> tuple[Tensor, Tensor, Callable[..., Sequence[Tensor]]]:
+    """Of `[1, heads, tokens, head size]`. The backward pass is also given the normalisers."""
     output, normalisers, *places, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        *inputs, None, True, is_causal=True
+        *inputs, None, True, is_causal=causal
     )
     backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
-    return output, lambda kept: backward(kept[4], *kept[:4], normalisers, seed, offset, None, *places, 0.0, True)
+    rest = (seed, offset, None, *places, 0.0, causal)
+    return output, normalisers, lambda kept, normalisers: backward(kept[4], *kept[:4], normalisers, *rest)
 
 
 def _flash(offsets: Tensor, longest: int, inputs: Sequence[Tensor]) -> tuple[Tensor, Backward]:

@@ -1,23 +1,25 @@
 """Gated DeltaNet, the linear attention of Qwen3.5. TP ranks hold whole key heads, each with its value heads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from ...parallel.device import to_device
-from ...parallel.partition import partition, scaled
+from ...parallel.partition import partition, scaled, shifted
 from ...parallel.shards import Parameter
 from ..config.decoder import DecoderConfig, require
 from ..config.sizes import ConvolutionWidth, Heads, HeadSize
 from ..micro_batch import MicroBatch
-from .block import BlockKind, Context, Inner, LinearBlock
-from .convolution import convolve, convolve_backward
+from .block import BlockKind, Context, Inner
+from .convolution import convolve_across_cuts
 from .costs import Conditions, Costs, Size, Work, total
 from .delta_rule import CHUNK, HeadSizes, Inputs, Rule, delta_rule, has_kernel
+from .mixer import HeadShare, Mixer
 from .pointwise import gate_heads, gate_heads_backward
 from .tensors import BlockTensors, Projection, as_stored
 
@@ -60,6 +62,13 @@ class DeltaNet(BlockKind):
     def max_tensor_ranks(self) -> int:
         return self.key_heads
 
+    @property
+    def takes_segments(self) -> bool:
+        return True
+
+    def max_context_ranks(self, tp: int) -> int:
+        return self.key_heads // tp
+
     def shard(self, tensors: BlockTensors) -> "DeltaNetBlock":
         key_heads = partition(self.key_heads, tensors.tp, tensors.tensor_index)
         heads = scaled(key_heads, self.value_heads // self.key_heads)
@@ -99,8 +108,25 @@ class DeltaNet(BlockKind):
         return qkvz + runs("ba", [per_key] * 2, range(self.key_heads))
 
 
+class _Rows(NamedTuple):
+    """Those of a parameter that a CP rank uses. The others get their gradient from the other ranks."""
+
+    parameter: Parameter
+    runs: Sequence[range]
+
+    @property
+    def data(self) -> Tensor:
+        return torch.cat([self.parameter.data[run.start : run.stop] for run in self.runs])
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        whole = gradient.new_zeros(self.parameter.shape)
+        for run, part in zip(self.runs, torch.split(gradient, list(map(len, self.runs))), strict=True):
+            whole[run.start : run.stop] = part
+        self.parameter.add_gradient(whole)
+
+
 @dataclass
-class DeltaNetBlock(LinearBlock):
+class DeltaNetBlock(Mixer):
     kind: DeltaNet
     sizes: HeadSizes  # this rank's
     heads: range  # of values
@@ -108,13 +134,20 @@ class DeltaNetBlock(LinearBlock):
     log_rates: Parameter
     step_bias: Parameter
     head_norm: Parameter  # it multiplies by its weight, whatever the family's other norms do
+    rows: tuple[_Rows, ...] = ()  # in a CP rank's copy, its part of the first three
 
-    def inner(self, features: Tensor, context: Context) -> Inner:
+    def mix(self, features: Tensor, context: Context) -> Inner:
         (places, rule), (qkv, gates, controls) = context.once(self.kind, self._shared), self._parts(features)
-        convolution = (qkv, self.taps.data, places, self.sizes.key_heads, self.sizes.key_size, L2_EPSILON)
-        output, back_through_rule = rule(
-            Inputs(convolve(*convolution), controls, self.log_rates.data, self.step_bias.data)
-        )
+        sizes, before, after = self.sizes, context.before, context.after
+        taps, log_rates, step_bias = self.rows or (self.taps, self.log_rates, self.step_bias)
+        tail, state = before.values or (None, None)
+        if context.batch.examples.segment and state is None:
+            tail = qkv.new_empty(0, qkv.shape[1])
+            state = qkv.new_zeros(sizes.heads, sizes.key_size, sizes.value_size, dtype=torch.float32)
+        settings = (taps.data, places, sizes.key_heads, sizes.key_size, L2_EPSILON)
+        mixed, tail, back_through_convolution = convolve_across_cuts(qkv, tail, settings)
+        output, state, back_through_rule = rule(Inputs(mixed, controls, log_rates.data, step_bias.data, state))
+        after.values = () if tail is None or state is None else (tail, state)
         gating = (output, gates, self.head_norm.data, self.norm.epsilon)
 
         def backward(output_grad: Tensor) -> Tensor:
@@ -122,18 +155,34 @@ class DeltaNetBlock(LinearBlock):
             features_grad[:, -2 * self.kind.value_heads :] = 0  # the other ranks' controls
             qkv_grad, gates_grad, controls_grad = self._parts(features_grad)
             output_grad, norm_grad = gate_heads_backward(*gating, output_grad, gates_grad)
-            mixed_grad, own_controls_grad, log_rates_grad, step_bias_grad = back_through_rule(output_grad)
+            tail_grad, state_grad = after.gradients or (None, None if state is None else torch.zeros_like(state))
+            mixed_grad, own_controls_grad, log_rates_grad, step_bias_grad, *of_state = back_through_rule(
+                output_grad, state_grad
+            )
+            taps_grad, *of_tail = back_through_convolution(mixed_grad, tail_grad, qkv_grad)
+            before.gradients = (*of_tail, *of_state)
             controls_grad.copy_(own_controls_grad)
             assert norm_grad is not None
             self.head_norm.add_gradient(norm_grad)
-            self.step_bias.add_gradient(step_bias_grad)
-            self.log_rates.add_gradient(log_rates_grad)
-            self.taps.add_gradient(convolve_backward(*convolution, mixed_grad, qkv_grad))
+            step_bias.add_gradient(step_bias_grad)
+            log_rates.add_gradient(log_rates_grad)
+            taps.add_gradient(taps_grad)
             return features_grad
 
         return Inner(gate_heads(*gating), backward, lambda: gate_heads(*gating))
 
-    def inner_costs(self, conditions: Conditions) -> Costs:
+    def share(self, ranks: int, index: int) -> HeadShare:
+        key_heads = partition(self.sizes.key_heads, ranks, index)
+        heads = scaled(key_heads, self.sizes.heads // self.sizes.key_heads)
+        keys, values = scaled(key_heads, self.sizes.key_size), scaled(heads, self.sizes.value_size)
+        *starts, end = accumulate([*self.sizes.widths, self.last.weight.shape[1]], initial=0)
+        *qkv, gates = map(shifted, (keys, keys, values, values), starts)
+        rows = _Rows(self.taps, qkv), _Rows(self.log_rates, [heads]), _Rows(self.step_bias, [heads])
+        sizes = self.sizes._replace(key_heads=len(key_heads), heads=len(heads))
+        block = replace(self, sizes=sizes, heads=shifted(heads, self.heads.start), rows=rows)
+        return HeadShare(block, [*qkv, gates, range(end, self.first.weight.shape[0])], values)
+
+    def mix_costs(self, conditions: Conditions) -> Costs:
         channels, width = self.taps.shape[0], self.last.weight.shape[1]
         tables = 2 * CHUNK * self.sizes.heads  # what the kernels work out for each pair of a chunk's tokens
         scan = channels + tables + width  # the values that a pass of the rule reads or writes
@@ -144,10 +193,15 @@ class DeltaNetBlock(LinearBlock):
         if not self._has_kernel(conditions):  # it runs forward again, and each chunk takes several operations
             forward, tables = forward._replace(calls=TORCH_CALLS, scanned=TORCH_SCAN_COST / CHUNK), 0
             backward = Work().plus(forward, 3)
+        if conditions.cut_rows:  # the convolution's inputs are joined to the last ones before the cut
+            forward, backward = (
+                forward.plus(Work(moved=2 * channels, calls=2)),
+                backward.plus(Work(moved=6 * channels, calls=7)),
+            )
         size = Size(saved=self.first.weight.shape[0] + channels + width + tables)
         return total([Costs(forward, backward, size=size), self.gate_costs(conditions)])
 
-    def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
+    def mix_bytes(self, tokens: int, conditions: Conditions) -> float:
         width = self.last.weight.shape[1]
         if not self._has_kernel(conditions):
             return tokens * width * TORCH_TEMPORARY_BYTES
@@ -164,14 +218,15 @@ class DeltaNetBlock(LinearBlock):
         return generation is None or (fused and has_kernel(generation, value_bytes, self.sizes))
 
     def _shared(self, batch: MicroBatch) -> tuple[Tensor, Rule]:
-        """Each token's place in its example, and the rule for those examples."""
-        lengths, taps = batch.examples.lengths, self.taps.data
-        places = torch.cat([torch.arange(length, dtype=torch.int32) for length in lengths])
-        return to_device(places, taps.device), delta_rule(self.sizes, lengths, taps.dtype, taps.device)
+        """The place of each of the convolution's inputs in its example, and the rule for those examples."""
+        lengths, segment, taps = batch.examples.lengths, batch.examples.segment, self.taps.data
+        tail = min(segment.positions.start, self.kind.convolution_width - 1) if segment else 0
+        places = torch.cat([torch.arange(tail + length, dtype=torch.int32) for length in lengths])
+        return to_device(places, taps.device), delta_rule(self.sizes, lengths, taps.dtype, taps.device, bool(segment))
 
     def _parts(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What the convolution takes, the output's gates by head, and this rank's `[tokens, b and a, heads]`."""
-        widths = [self.taps.shape[0], self.last.weight.shape[1], 2 * self.kind.value_heads]
+        widths = [sum(self.sizes.widths), self.sizes.widths[2], 2 * self.kind.value_heads]
         qkv, gates, controls = features.split(widths, 1)
         own = controls.unflatten(1, (2, -1))[..., self.heads.start : self.heads.stop]
         # `unflatten` would give a single token another stride, for which kernels would be built anew.

@@ -13,7 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...parallel.device import gpu_generation
 from ..micro_batch import Boundaries
-from .cudnn_rows import AttendByRow, shortest_row
+from .cudnn_rows import AttendByRow, cudnn, shortest_row
+from .earlier_keys import AttendInTwoParts, Kernel, on_the_cpu
 
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
@@ -22,6 +23,8 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None, scale: float | None = None
 ) -> Tensor:
     """Causal. Takes and gives `[tokens, heads, head size]`. The scores' default `scale` is 1 / sqrt(head size)."""
+    if examples.segment:
+        return _attend_in_segment(query, key, value, examples, window, scale)
     if window is not None and window >= max(examples.lengths):
         window = None
     if not _has_flash(query):
@@ -33,10 +36,8 @@ def attend(
         if set(examples.lengths) == {examples.longest_in_job}:  # this shape will come again, so it is worth a plan
             with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
                 return _equal_rows(query, key, value, len(examples.lengths), None, None)
-    longest = max(examples.lengths)
-    reach = (-1 if window is None else window - 1, 0)
-    offsets = examples.offsets
-    return _flash()(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=reach)
+    longest, offsets = max(examples.lengths), examples.offsets
+    return _flash()(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=_reach(window))
 
 
 def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
@@ -46,6 +47,34 @@ def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor,
     lengths, dtype = offsets.diff().tolist(), query.dtype if query.is_cuda else torch.float32
     runs = zip(*(x.to(dtype).transpose(0, 1)[None].split(lengths, dim=2) for x in (query, key, value)), strict=True)
     return torch.cat([F.scaled_dot_product_attention(*run)[0].transpose(0, 1) for run in runs]).to(query.dtype)
+
+
+def _attend_in_segment(
+    query: Tensor, key: Tensor, value: Tensor, examples: Boundaries, window: int | None, scale: float | None
+) -> Tensor:
+    """The queries are those of the last keys."""
+    tokens, heads, size = query.shape
+    if window is not None and window < len(key):
+        key, value = key[1 - window - tokens :], value[1 - window - tokens :]
+    elif not query.is_cuda:
+        return _in_two_parts(query.float(), key.float(), value.float(), on_the_cpu(scale)).to(query.dtype)
+    elif _has_flash(query) and gpu_generation(query.device) >= 9 and scale is None:
+        recurs = len(key) < examples.whole_lengths[0] or len(key) == examples.longest_in_job  # so it is worth a plan
+        is_large = len(key) ** 2 - (len(key) - tokens) ** 2 >= shortest_row(heads) ** 2
+        if recurs and is_large and _has_cudnn(size, query.dtype, query.device):
+            return _in_two_parts(query, key, value, cudnn)
+    if not _has_flash(query):
+        return _one_by_one(query, key, value, examples, window or len(key), scale)
+    places = examples.offsets, examples.offsets.sign() * len(key), tokens, len(key)
+    return _flash()(query, key, value, *places, scale=scale, window_size=_reach(window))
+
+
+def _in_two_parts(query: Tensor, key: Tensor, value: Tensor, kernel: Kernel) -> Tensor:
+    return cast(Tensor, AttendInTwoParts.apply(query, key, value, kernel))  # type: ignore[no-untyped-call]
+
+
+def _reach(window: int | None) -> tuple[int, int]:
+    return -1 if window is None else window - 1, 0
 
 
 def _has_flash(query: Tensor) -> bool:
@@ -79,11 +108,12 @@ def _one_by_one(
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     else:
         query, key, value = query.float(), key.float(), value.float()
-    outputs = []
-    for example in zip(*(x.split(list(examples.lengths)) for x in (query, key, value)), strict=True):
-        length, mask = len(example[0]), None
+    outputs, lengths = [], examples.lengths[:-1]
+    for example in zip(*(x.split([*lengths, len(x) - sum(lengths)]) for x in (query, key, value)), strict=True):
+        queries, keys, mask = len(example[0]), len(example[1]), None
         if window is not None:
-            mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+            mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
+            mask = mask.tril(keys - queries).triu(keys - queries + 1 - window)
         outputs.append(_equal_rows(example[0], example[1], example[2], 1, mask, scale))
     return torch.cat(outputs).to(dtype)
 

@@ -19,16 +19,18 @@ from .tower import Encoded
 
 
 class DeepStack:
-    """One micro-batch on one stage. With no levels, as for text or another tower, a message is just the stream."""
+    """Some tokens of a micro-batch on one stage. Without levels or media, a message is just the stream."""
 
-    def __init__(self, levels: int, batch: MicroBatch, split: TokenSplit) -> None:
-        self.levels, self._split = levels if batch.media else 0, split
+    def __init__(self, levels: int, batch: MicroBatch, tokens: range, split: TokenSplit) -> None:
+        places = torch.from_numpy(places_of(batch.media)) if levels and batch.media else torch.zeros(0)
+        places = places[(places >= tokens.start) & (places < tokens.stop)] - tokens.start
+        self.levels, self._split = levels if len(places) else 0, split
         self._share = share_length(split.tokens, split.group.size)
         self._features: deque[Tensor] = deque()  # of the levels still to be added
         self._gradients: deque[Tensor] = deque()  # of the levels that the backward pass has gone by
         self._rows = batch.ids[:0]  # of the media in this rank's share
         if self.levels:
-            rows = torch.from_numpy(places_of(batch.media)) - split.group.index * self._share
+            rows = places - split.group.index * self._share
             self._rows = to_device(rows[(rows >= 0) & (rows < self._share)], batch.ids.device)
 
     def message_rows(self, layer: int) -> int:
@@ -70,7 +72,7 @@ class DeepStack:
         return _joined(gradient, self._gradients)
 
     def gradients_for_tower(self) -> Iterable[Tensor]:
-        """By level, each of all the micro-batch's tokens. Every rank of the group must take them all."""
+        """By level, each of all the tokens. Every rank of the group must take them all."""
         while self._gradients:
             own = self._gradients.popleft()
             share = own.new_zeros(self._share, own.shape[1]).index_copy_(0, self._rows, own)

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from ...parallel.device import to_device
 from ...parallel.partition import fill_in_order
 from ...parallel.tensor.low_rank import LowRank
-from ...parallel.tensor.sequence import TokenSplit
 from ..config.vision import TOWER, Vision
 from ..layers.sdpa import attend_both_ways
 from ..media import Clip
@@ -32,7 +31,7 @@ Pixels = Callable[[Clip], Tensor]  # `[frames, height, width, colours]`, normali
 
 
 class Encoded(NamedTuple):
-    places: Tensor  # in the micro-batch
+    places: Tensor  # among the tokens that were asked for
     features: Tensor  # with their graph, if the tower trains
     deep: Sequence[Tensor]  # likewise, for each of DeepStack's levels
 
@@ -58,19 +57,25 @@ class Tower:
             update = functools.partial(self._adapted, adapter, views[adapter.down], views[adapter.up])
             self._module.get_submodule(path.removeprefix(TOWER)).register_forward_hook(update)
 
-    def encode(self, clips: Sequence[Clip], split: TokenSplit) -> list[Encoded]:
+    def encode(self, clips: Sequence[Clip], tokens: range, dropout_keys: Tensor | None) -> list[Encoded]:
+        """For these `tokens` of a micro-batch. A step that reaches past them runs whole, and gives only their part."""
         encoded, merge = [], self._vision.spatial_merge_size
         for chunk in fill_in_order(self._parts(clips), CHUNK_PATCHES):
-            places = to_device(torch.from_numpy(np.concatenate([part.places for part, _ in chunk])), self._device)
+            in_order = np.concatenate([part.places for part, _ in chunk])
+            places, wanted = (
+                to_device(torch.from_numpy(in_order), self._device),
+                slice(*in_order.searchsorted([tokens.start, tokens.stop])),
+            )
             grids = [(len(steps), medium.rows * merge, medium.columns * merge) for (medium, steps), _ in chunk]
             patches = torch.cat([as_patches(self._vision, frames) for _, frames in chunk])
-            self._dropout_keys = None if split.dropout_keys is None else split.dropout_keys[places]
+            self._dropout_keys = None if dropout_keys is None else dropout_keys[places]
             output = self._module(patches, to_device(torch.tensor(grids), self._device))
-            encoded.append(Encoded(places, output.pooler_output, output.get("deepstack_features", ())))
+            deep = [level[wanted] for level in output.get("deepstack_features", ())]
+            encoded.append(Encoded(places[wanted] - tokens.start, output.pooler_output[wanted], deep))
         return encoded
 
     def backward(self, encoded: list[Encoded], gradients: Iterable[Tensor]) -> None:
-        """`gradients` are of all the micro-batch's tokens: at the embedding, then by level. It empties `encoded`."""
+        """`gradients` are of all those tokens: at the embedding, then by level. It empties `encoded`."""
         by_level = [[gradient[part.places] for part in encoded] for gradient in gradients]
         for parameter in self._trained:
             parameter.clear_if_stale()

@@ -109,6 +109,12 @@ class Group:
         self.count_sent(self.ranks[self.upstream[-1]], outgoing.nbytes)
         return Pending(self._start_pass_on(incoming, outgoing.contiguous()), lambda: incoming)
 
+    def all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> None:
+        """A contiguous tensor from and for each rank, of any size."""
+        for rank, part in zip(self.ranks, outgoing, strict=True):
+            self.count_sent(rank, part.nbytes)
+        self._all_to_all(incoming, outgoing)
+
     def sum_in_place(self, tensor: Tensor) -> None:
         if self.size > 1:
             self._count_ring_pass(tensor, passes=2)
@@ -168,6 +174,18 @@ class Group:
                     sends.append(dist.isend(part, after, self.handle))
 
         return _Unfinished(functools.cache(finish))
+
+    def _all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> None:
+        if outgoing[0].is_cuda:
+            order = sorted(range(self.size), key=self.ranks.__getitem__)
+            dist.all_to_all([incoming[at] for at in order], [outgoing[at] for at in order], self.handle)
+            return
+        others = self.upstream[1:]
+        transfers = [dist.irecv(incoming[at], self.ranks[at], self.handle) for at in others if incoming[at].numel()]
+        transfers += [dist.isend(outgoing[at], self.ranks[at], self.handle) for at in others if outgoing[at].numel()]
+        incoming[self.index].copy_(outgoing[self.index])
+        for transfer in filter(None, transfers):
+            transfer.wait()
 
     def _all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self.handle)

@@ -17,7 +17,7 @@ from ..partition import fill_in_order, share_length
 from ..shards import Parameter, Piece
 
 BUCKET_ELEMENTS = 2**25
-FEWEST_GATHER_BUCKETS = 16  # so that a small model's first blocks need not wait for its last
+FEWEST_BUCKETS = 16  # so that an adapter, or a small model, also moves while its other blocks compute
 MOST_GATHERS_UNDER_WAY = 6
 
 
@@ -67,6 +67,12 @@ def fill_buckets(slabs: Iterable[Slab]) -> list[Bucket]:
     return fill_in_order(((slab, slab.piece.size) for slab in slabs), BUCKET_ELEMENTS)
 
 
+def gradient_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
+    return fill_in_order(
+        ((slab, slab.piece.size) for slab in slabs), gather_bucket_elements(sum(slab.piece.size for slab in slabs))
+    )
+
+
 def gather_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
     """A large slab stays alone, so that it can be gathered where it lies."""
     capacity = gather_bucket_elements(sum(slab.piece.size for slab in slabs))
@@ -75,7 +81,7 @@ def gather_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
 
 
 def gather_bucket_elements(total: float) -> int:
-    return min(BUCKET_ELEMENTS, math.ceil(total / FEWEST_GATHER_BUCKETS))
+    return min(BUCKET_ELEMENTS, math.ceil(total / FEWEST_BUCKETS))
 
 
 def reduce_gradients(bucket: Bucket, replicas: Group) -> None:
@@ -93,7 +99,7 @@ def gather_weights(buckets: Sequence[Bucket], replicas: Group) -> Iterator[None]
     A bucket's copies may have to wait for a large matmul to end, so the next few keep the link busy. They are a small
     part of all, as in two tiers a bucket is placed only once those have crossed the first.
     """
-    together = min(MOST_GATHERS_UNDER_WAY, 1 + share_length(len(buckets), FEWEST_GATHER_BUCKETS))
+    together = min(MOST_GATHERS_UNDER_WAY, 1 + share_length(len(buckets), FEWEST_BUCKETS))
     under_way: deque[Pending] = deque()
     for number in range(len(buckets)):
         for ahead in buckets[number + len(under_way) : number + together]:

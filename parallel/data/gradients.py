@@ -12,7 +12,7 @@ from ..comm.group import Group
 from ..mesh import Mesh
 from ..shards import Holders, Parameter
 from ..timeline import Activity, Timeline
-from .buckets import Bucket, cut_into_slabs, fill_buckets, reduce_gradients, unpack
+from .buckets import Bucket, cut_into_slabs, fill_buckets, gradient_buckets, reduce_gradients, unpack
 from .side_queue import SideQueue, Ticket
 
 
@@ -41,7 +41,7 @@ class GradientSync:
         self._parameters, self._mesh = [parameter for parameter in parameters if parameter.trains], mesh
         self._timeline, self._queue = timeline, queue
         slabs = [slab for slab in cut_into_slabs(reversed(parameters)) if slab.source in holders]
-        self.buckets = fill_buckets(slabs) if mesh.data.size > 1 else []
+        self.buckets = gradient_buckets(slabs) if mesh.data.size > 1 else []
         self.owned = [owned for slab in slabs if (owned := slab.owned(mesh.data)).piece.size]
         self.first_copies = [slab for slab in self.owned if holders[slab.source][0] == mesh.coordinate]
         self._counted = [slab.grad for slab in self.first_copies]

@@ -32,7 +32,7 @@ def compressed_links(layout: Layout, node_of_rank: Sequence[int]) -> tuple[bool,
     """For each boundary between stages: those that cross nodes anywhere are compressed, or all if none does."""
 
     def nodes(stage: int) -> list[int]:
-        size = layout.tp * layout.dp
+        size = layout.tp * layout.replicas
         return [node_of_rank[rank] for rank in layout.rank_order[stage * size : (stage + 1) * size]]
 
     crossing = tuple(nodes(stage) != nodes(stage + 1) for stage in range(layout.pp - 1))

@@ -1,7 +1,12 @@
-"""A pipeline schedule is data: for each stage, the list of what it does in one step."""
+"""A pipeline schedule is data: for each stage, the list of what it does in one step.
+
+A micro-batch may be cut into segments. Each then flows like a micro-batch, and has a number of its own. They go
+backward last to first, as a segment needs the gradients of those that attend to it.
+"""
 
 from collections.abc import Sequence
 from enum import Enum
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 
@@ -21,18 +26,22 @@ Schedule = list[list[Action]]
 
 
 def micro_batches_in_flight(warmups: Sequence[int]) -> list[int]:
-    """By stage: how many forward passes it runs before its first backward pass."""
+    """By stage: how many forward passes it runs before its first backward pass, if no micro-batch is cut."""
     return [1 + sum(1 + warmup for warmup in warmups[stage:]) for stage in range(len(warmups) + 1)]
 
 
-def build_schedule(micro_batches: int, warmups: Sequence[int], lags: Sequence[int], frozen_stages: int = 0) -> Schedule:
+def build_schedule(
+    segments: Sequence[int], warmups: Sequence[int], lags: Sequence[int], frozen_stages: int = 0
+) -> Schedule:
     """One forward, one backward, with `warmups[s]` more micro-batches in flight before the link after stage s.
 
     The extra ones keep a stage busy while transfers are under way. Stage s computes its weight gradients `lags[s]`
     micro-batches late, so its gradients leave sooner and it has work for the wait at the end of the step.
+    `segments` says how many each micro-batch has.
     """
+    order = backward_order(segments)
     return [
-        forward_only(micro_batches) if stage < frozen_stages else _stage_actions(micro_batches, in_flight, lag)
+        forward_only(len(order)) if stage < frozen_stages else _stage_actions(order, in_flight, lag)
         for stage, (in_flight, lag) in enumerate(zip(micro_batches_in_flight(warmups), lags, strict=True))
     ]
 
@@ -42,13 +51,26 @@ def forward_only(micro_batches: int) -> list[Action]:
     return [Action(Pass.FORWARD, index) for index in range(micro_batches)]
 
 
-def _stage_actions(micro_batches: int, in_flight: int, lag: int) -> list[Action]:
-    actions = forward_only(min(in_flight, micro_batches))
-    for index in range(micro_batches):
+def backward_order(segments: Sequence[int]) -> list[tuple[int, int]]:
+    """Each backward pass, and how many forward passes the last stage runs before it.
+
+    It runs as far ahead as any micro-batch still to come will need. To gain that lead later would leave a bubble.
+    """
+    leads = list(accumulate(reversed(segments), max, initial=0))[-2::-1]
+    return [
+        (first + end - 1 - turn, max(end, turn + lead))
+        for (first, end), lead in zip(pairwise(accumulate(segments, initial=0)), leads, strict=True)
+        for turn in range(first, end)
+    ]
+
+
+def _stage_actions(order: Sequence[tuple[int, int]], in_flight: int, lag: int) -> list[Action]:
+    actions, begun = list[Action](), 0
+    for turn, (index, needed) in enumerate(order):
+        while begun < min(len(order), needed + in_flight - 1):
+            actions.append(Action(Pass.FORWARD, begun))
+            begun += 1
         actions.append(Action(Pass.INPUT_GRADIENT if lag else Pass.BACKWARD, index))
-        if 0 < lag <= index:
-            actions.append(Action(Pass.WEIGHT_GRADIENT, index - lag))
-        if index + in_flight < micro_batches:
-            actions.append(Action(Pass.FORWARD, index + in_flight))
-    left = range(max(0, micro_batches - lag), micro_batches)
-    return actions + [Action(Pass.WEIGHT_GRADIENT, index) for index in left]
+        if 0 < lag <= turn:
+            actions.append(Action(Pass.WEIGHT_GRADIENT, order[turn - lag][0]))
+    return actions + [Action(Pass.WEIGHT_GRADIENT, index) for index, _ in order[max(0, len(order) - lag) :]]

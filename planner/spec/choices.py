@@ -54,6 +54,7 @@ def _tp_overlaps(workload: Workload, cluster: Cluster, layout: Layout) -> list[b
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Choices:
+    token_pipelining: bool = choice(False, lambda *_: [False], "long rows in segments")
     micro_batch_tokens: int = choice(0, _micro_batch_sizes, "micro_batch_tokens {}")
     mlp_chunk_tokens: int = choice(0, _mlp_chunks, "mlp_chunk_tokens {}")  # 0 for no chunks
     offload_optimizer: bool = choice(False, _optimizer_offloads, "optimizer state in host memory")

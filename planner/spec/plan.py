@@ -62,8 +62,9 @@ class Plan(Choices):
     def offloads(self) -> bool:
         return self.offload_optimizer or any(self.offload_by_stage)
 
-    def schedule(self, micro_batches: int, frozen_stages: int = 0) -> Schedule:
-        return build_schedule(micro_batches, self.warmup_by_link, self.lag_by_stage, frozen_stages)
+    def schedule(self, segments: Any, frozen_stages: int = 0) -> Schedule:
+        segments = [1] * segments if isinstance(segments, int) else segments
+        return build_schedule(segments, self.warmup_by_link, self.lag_by_stage, frozen_stages)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -82,9 +83,9 @@ class Plan(Choices):
         by_stage = [plan.layers_per_stage, (*plan.warmup_by_link, 0), plan.lag_by_stage]
         by_stage += [plan.recompute_by_stage, plan.cheap_recompute_by_stage, *filter(None, [plan.offload_by_stage])]
         if (
-            min(layout.tp, layout.pp, layout.dp, plan.micro_batch_tokens) < 1
+            min(layout.tp, layout.cp, layout.pp, layout.dp, plan.micro_batch_tokens) < 1
             or min(plan.choices.values()) < 0
-            or len(layout.rank_order) != layout.tp * layout.pp * layout.dp
+            or len(layout.rank_order) != layout.tp * layout.pp * layout.replicas
             or sorted(layout.rank_order) != list(range(len(plan.node_of_rank)))
             or any(len(numbers) != layout.pp or min(numbers) < 0 for numbers in by_stage)
         ):

@@ -14,7 +14,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from shardline.cli.main import main
 from shardline.models.layers import alibi
@@ -39,23 +38,12 @@ from support.engine import (
     trace_rank_as_on_ampere,
     trace_rank_on_dirty_memory,
 )
-from support.jobs import GOLDEN, change_config, job_arguments, logged, read_state, run_job, run_on_nodes, write_rows
+from support.jobs import job_arguments, logged, read_state, run_job, run_on_nodes, write_rows
 from support.plain import VOCABULARY, assert_same_training, load_model, plain_trace, save_model, skew_routers
 from support.ranks import run_ranks
-from support.wide import EQUAL_ROWS, LONG_ROWS, MIXED_ROWS, WIDE, check_gradient_error, tuned, wide_model
+from support.wide import EQUAL_ROWS, LONG_ROWS, MIXED_ROWS, WIDE, check_gradient_error, tuned, wide_baichuan, wide_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def wide_baichuan(tmp_path):
-    shape = {"num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0}
-    tensors = stored_tensors(save_model(tmp_path / "llama", "llama", **WIDE, **shape))
-    for prefix in (f"model.layers.{index}.self_attn." for index in range(4)):
-        tensors[f"{prefix}W_pack.weight"] = torch.cat([tensors.pop(f"{prefix}{x}_proj.weight") for x in "qkv"])
-    save_file({name: value.bfloat16() for name, value in tensors.items()}, tmp_path / "model.safetensors")
-    shutil.copy(GOLDEN / "baichuan2-13b" / "config.json", tmp_path)
-    change_config(tmp_path, **WIDE, **shape, z_loss_weight=2e-4)
-    return tmp_path
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
 from shardline.models.inference import stream_logits
 from shardline.models.layers.alibi import WidenedAlibi, alibi_slopes
+from shardline.models.layers.block import Context
 from shardline.models.micro_batch import MicroBatch
 from shardline.models.shards import parameter_count, tensor_shapes
 
@@ -141,7 +142,9 @@ def test_alibi_stays_exact_at_late_positions(dtype, first_position):
     query, key, value = torch.randn(3, 300, 40, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
     tokens = MicroBatch.of([np.zeros(300, np.int32)], 300, torch.device("cpu"))
     attention = WidenedAlibi(alibi_slopes(40), 32, tokens.positions + first_position, tokens.examples, dtype)
-    ours = attention(torch.cat([query, key, value], 1).flatten(1)).features.view_as(query)
+    ours = attention(torch.cat([query, key, value], 1).flatten(1), Context(tokens, None, None, 0)).features.view_as(
+        query
+    )
     exact = alibi_attention(*(x.double().transpose(0, 1) for x in (query, key, value))).transpose(0, 1)
     torch.testing.assert_close(ours.double(), exact, atol=1e-4, rtol=torch.finfo(dtype).eps)
 

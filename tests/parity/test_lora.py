@@ -16,6 +16,7 @@ from shardline.parallel.shards import Piece
 from shardline.parallel.tensor import low_rank
 from shardline.training.inputs.method import choose_method
 from shardline.training.job_keys import read_settings
+from shardline.training.objectives.next_token import NextTokenLoss
 
 from support.adapters import save_adapter, with_adapter
 from support.baichuan import stored_tensors
@@ -53,6 +54,27 @@ def test_gradients_and_weights_are_pefts(tiny_model, tmp_path, kind, setup, conf
     adapter, steps = save_adapter(tmp_path, tiny_model(kind), **config), answers_in_the_second_half()
     ours = shardline_trace(tiny_model(kind), steps, replace(setup, adapter=adapter))
     assert_same_training(ours, plain_trace(tiny_model(kind), steps, load=with_adapter(adapter)))
+
+
+def _reduced_before_the_first_layer(folder, setup):
+    """The share of the adapter's gradient that is on its way when the backward pass reaches that layer."""
+    engine, _ = build_engine(folder, setup, 40)
+    sync, first, shares = engine.gradients, engine._shard.layers[0].parameters(), []
+    total = sum(slab.piece.size for bucket in sync.buckets for slab in bucket)
+
+    def noting(parameter):
+        shares.append(1 - sum(slab.piece.size for bucket in sync._waiting for slab in bucket) / total)
+        sync._on_gradient(parameter)
+
+    for parameter in first:
+        parameter.on_gradient = noting
+    engine.compute_gradients(NextTokenLoss(random_steps([[20, 20]], VOCABULARY)[0]))
+    return shares[0]
+
+
+def test_an_adapters_gradients_are_reduced_while_the_backward_pass_runs(tiny_model, tmp_path):
+    setup = Setup((1, 1, 2), adapter=save_adapter(tmp_path, tiny_model("llama")))
+    assert min(run_ranks(2, _reduced_before_the_first_layer, tiny_model("llama"), setup).values) > 2 / 3  # of 3 / 4
 
 
 @pytest.mark.parametrize("name", ["qwen1", "baichuan1-7b", "baichuan2-13b"])

@@ -36,7 +36,7 @@ def token_log_probabilities(model, pair, side):
     return -F.cross_entropy(model(ids[None]).logits[0, :-1], labels[1:], reduction="none")[labels[1:] != -100].double()
 
 
-def plain_loss(model, reference, pair, pref_loss, dpo_label_smoothing=0, simpo_gamma=0.5, pref_ftx=0):
+def plain_loss(model, reference, pair, pref_loss, dpo_label_smoothing=0, simpo_gamma=0.5, pref_ftx=0, **_):
     c, r = (token_log_probabilities(model, pair, side) for side in ("chosen", "rejected"))
     with torch.no_grad():
         c0, r0 = (token_log_probabilities(reference, pair, side) for side in ("chosen", "rejected"))
@@ -60,6 +60,12 @@ def plain_loss(model, reference, pair, pref_loss, dpo_label_smoothing=0, simpo_g
         ((1, 1, 1), {"pref_loss": "ipo"}),
         ((2, 1, 1), {"pref_loss": "orpo"}),
         ((1, 2, 1), {"pref_loss": "simpo", "simpo_gamma": 0.8}),
+        ((1, 2, 1), {"pref_loss": "sigmoid", "token_pipelining": True, "micro_batch_tokens": 20}),
+        ((1, 1, 1), {"pref_loss": "ipo", "context_parallel_size": 2}),
+        (
+            (2, 2, 1),
+            {"pref_loss": "orpo", "token_pipelining": True, "micro_batch_tokens": 30, "context_parallel_size": 2},
+        ),
     ],
     ids=lambda value: value["pref_loss"] if isinstance(value, dict) else None,
 )

@@ -17,6 +17,7 @@ from shardline.models.vision import tower
 
 from support import engine
 from support.adapters import save_adapter
+from support.cuts import cut_at_random
 from support.engine import Setup, relative_errors, shardline_trace, trace_rank
 from support.plain import assert_same_training, plain_trace
 from support.vision import (
@@ -113,6 +114,23 @@ def test_with_other_plans_and_in_chunks(vision_model, data_for, generation, trai
     model, vision_data = vision_model(generation), data_for(generation)
     plain = theirs(model, vision_data, functools.partial(load_vision_model, frozen=FROZEN[training]))
     assert_same_training(ours(model, vision_data, setup, training, in_small_chunks), plain)
+
+
+@pytest.mark.parametrize(
+    ("generation", "training", "setup"),
+    [
+        ("qwen2_vl", "all", Setup((2, 2, 1))),
+        ("qwen2_5_vl", "frozen", Setup((1, 2, 1), cp=2, recompute_layers=1)),
+        ("qwen3_vl", "all", Setup((2, 2, 1), cp=2, layers_per_stage=(1, 3), defer=True)),
+        ("qwen3_5", "blocks", Setup((1, 2, 1), cp=3)),
+    ],
+    ids=str,
+)
+def test_cut_inside_images_and_videos(vision_model, data_for, generation, training, setup):
+    model, vision_data = vision_model(generation), data_for(generation)
+    plain = theirs(model, vision_data, functools.partial(load_vision_model, frozen=FROZEN[training]))
+    setup = replace(setup, token_pipelining=True, micro_batch_tokens=1)
+    assert_same_training(ours(model, vision_data, setup, training, cut_at_random), plain)
 
 
 def test_deepstack_passes_through_frozen_stages(vision_model, data_for):
@@ -220,8 +238,11 @@ def test_tp_ranks_share_all_frames_about_evenly():
     chance = random.Random(1)
     for _ in range(300):
         (media, _), ranks = random_media(chance, chance.random() < 0.5), chance.randint(1, 8)
-        shares = [[place for clip in share_of(media, ranks, rank) for place in clip.places] for rank in range(ranks)]
-        places = [place for medium in media for place in places_in(medium)]
+        tokens = chance.choice([range(10**6), range(*sorted(chance.choices(range(100), k=2)))])
+        clips = [share_of(media, tokens, ranks, rank) for rank in range(ranks)]
+        shares = [[place for clip in own for place in clip.places] for own in clips]
+        steps = [step for medium in media for step in np.reshape(places_in(medium), (medium.steps, -1)).tolist()]
+        places = [place for step in steps if any(place in tokens for place in step) for place in step]
         assert [place for share in shares for place in share] == places
         assert max(map(len, shares)) <= len(places) / ranks + max(medium.step_tokens for medium in media)
 

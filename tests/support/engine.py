@@ -71,10 +71,12 @@ class Setup:
     vision_processor: VisionProcessor | None = None
     fp8: bool = False
     aux: float = 0.0  # the weight of the experts' auxiliary loss
+    token_pipelining: bool = False
+    cp: int = 1
 
     @property
     def ranks(self):
-        return int(np.prod(self.layout))
+        return int(np.prod(self.layout)) * self.cp
 
     def __str__(self):
         changed = [name for name, value in vars(self).items() if name != "layout" and value != getattr(Setup, name)]
@@ -102,7 +104,7 @@ def random_steps(lengths_by_step, vocabulary_size, seed=0):
 
 
 def plan_of(setup, architecture, longest):
-    layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)))
+    layout = Layout(*setup.layout, setup.rank_order or tuple(range(setup.ranks)), setup.cp)
     split = setup.layers_per_stage or split_layers(architecture, layout.pp, longest)
     recomputed, warmups = _each(setup.recompute_layers, layout.pp), _each(setup.warmup, layout.pp - 1)
     lags = tuple(range(layout.pp)) if setup.defer is True else _each(setup.defer or 0, layout.pp)
@@ -166,11 +168,11 @@ class _KeepingLogits(NextTokenLoss):
         (index,) = micro_batch
         example = self.examples[index]
 
-        def score(head, hidden, split):
-            (rows,) = head.weight.pieces
+        def score(final):
+            (rows,) = final.head.weight.pieces
             piece = Piece.of(str(index), (len(example.ids), rows.whole_shape[0]), columns=rows.rows)
-            self.pieces.append((piece, head.logits(hidden, split)))
-            return NextTokenLoss.criterion(self, micro_batch, loss_scale, loss)(head, hidden, split)
+            self.pieces.append((piece, final.head.logits(final.hidden, final.split)))
+            return NextTokenLoss.criterion(self, micro_batch, loss_scale, loss)(final)
 
         return score
 

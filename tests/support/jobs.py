@@ -33,7 +33,8 @@ def job_arguments(layout=None, **keys):
 
 def run_job(layout=(1, 1, 1), job_file=None, cwd=None, check=True, **keys):
     arguments = ["train", *([str(job_file)] if job_file else []), *job_arguments(layout, **keys)]
-    return run_ranks(layout[0] * layout[1] * layout[2], main, arguments, cwd=cwd, check=check)
+    ranks = layout[0] * layout[1] * layout[2] * keys.get("context_parallel_size", 1)
+    return run_ranks(ranks, main, arguments, cwd=cwd, check=check)
 
 
 def run_on_nodes(folders, layout, function=None, check=True, **keys):

@@ -1,9 +1,14 @@
 """Models that are wide enough for the GPU's tuned kernels, and the check of their gradients in half precision."""
 
+import shutil
+
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
+from .baichuan import stored_tensors
 from .engine import Setup, random_steps, relative_errors, shardline_trace
+from .jobs import GOLDEN, change_config
 from .plain import MODELS, load_model, plain_trace, save_model
 
 WIDE = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": 4099, "head_dim": 128, "deviation": 0.03}
@@ -26,6 +31,17 @@ def wide_model(tmp_path, kind, **changes):
             parameter.data.mul_(10)
     model.save_pretrained(tmp_path / "model")
     return tmp_path / "model"
+
+
+def wide_baichuan(tmp_path):
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0}
+    tensors = stored_tensors(save_model(tmp_path / "llama", "llama", **WIDE, **shape))
+    for prefix in (f"model.layers.{index}.self_attn." for index in range(4)):
+        tensors[f"{prefix}W_pack.weight"] = torch.cat([tensors.pop(f"{prefix}{x}_proj.weight") for x in "qkv"])
+    save_file({name: value.bfloat16() for name, value in tensors.items()}, tmp_path / "model.safetensors")
+    shutil.copy(GOLDEN / "baichuan2-13b" / "config.json", tmp_path)
+    change_config(tmp_path, **WIDE, **shape, z_loss_weight=2e-4)
+    return tmp_path
 
 
 def check_gradient_error(folder, lengths, setup, load=load_model, **options):

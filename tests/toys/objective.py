@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 from shardline.corpus.rows.example import IGNORED_LABEL
 from shardline.parallel.tensor.vocabulary import Targets
 from shardline.training.config.settings import Settings
-from shardline.training.engine.loss import predicted_labels, predicting_tokens
+from shardline.training.engine.loss import Labels, predicted_labels
 from shardline.training.objectives.objective import Objective
 from shardline.training.objectives.registry import OBJECTIVES
 
@@ -25,15 +25,17 @@ class TailLoss:
         self.examples, self._targets = examples, int(predicted_labels(examples).sum())
 
     def criterion(self, micro_batch, loss_scale, sums):
-        def score(head, hidden, split):
-            tokens, ids = predicting_tokens([self.examples[index] for index in micro_batch], hidden.device)
-            weights = hidden.new_full(ids.shape, loss_scale / self._targets)
-            scores, hidden_grad = head.cross_entropy(hidden, Targets(tokens, ids, weights), split)
+        labels = Labels([self.examples[index] for index in micro_batch])
+
+        def gradient(final):
+            tokens, ids = labels.among(final)
+            weights = final.hidden.new_full(ids.shape, loss_scale / self._targets)
+            scores, hidden_grad = final.head.cross_entropy(final.hidden, Targets(tokens, ids, weights), final.split)
             sums[0] += scores.losses.double().sum() / self._targets
             sums[1] += len(ids)
             return hidden_grad
 
-        return score
+        return lambda final: lambda: gradient(final)
 
 
 class Tail(Objective):

@@ -66,7 +66,7 @@ def test_rope_is_what_transformers_makes_of_the_config(model_type, rotary, place
         ours = read_architecture(values | {"model_type": model_type}, "config.json")
         config = AutoConfig.for_model(model_type, **copy.deepcopy(values)).get_text_config()
         theirs = rotary(config)
-        assert torch.allclose(ours.rope.token_frequencies(128, [1])[0], theirs.inv_freq, rtol=1e-5, atol=0), values
+        assert torch.allclose(ours.rope.token_frequencies(128, [1], [1])[0], theirs.inv_freq, rtol=1e-5, atol=0), values
         assert ours.rope.amplitude == pytest.approx(theirs.attention_scaling), values
         if ours.vision:
             assert list(ours.vision.mrope_section) == config.rope_parameters.get("mrope_section", [16, 24, 24])
@@ -101,7 +101,7 @@ HYBRID = TEXT | {"model_type": "qwen3_5_text", "num_hidden_layers": 6}
 def test_a_hybrids_layers_and_partial_rope_are_what_transformers_makes_of_them(keys):
     config, ours = AutoConfig.for_model(**copy.deepcopy(HYBRID | keys)), read_architecture(HYBRID | keys, "config.json")
     assert [type(layer.mixer) for layer in ours.layer_kinds] == [MIXERS[name] for name in config.layer_types]
-    frequencies = ours.rope.token_frequencies(ours.rope.turned(config.head_dim), [1])[0]
+    frequencies = ours.rope.token_frequencies(ours.rope.turned(config.head_dim), [1], [1])[0]
     torch.testing.assert_close(frequencies, Qwen3_5TextRotaryEmbedding(config).inv_freq, rtol=1e-5, atol=0)
 
 

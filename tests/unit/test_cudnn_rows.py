@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from shardline.models.layers import cudnn_rows
+from shardline.models.layers.earlier_keys import on_the_cpu
 from shardline.models.micro_batch import MicroBatch
 from shardline.parallel import device
 
@@ -36,18 +37,18 @@ def _as_a_kernel(function, inputs):
 @pytest.fixture
 def shapes(monkeypatch):
     """Those that cuDNN was given, with their strides."""
-    seen, cudnn = [], cudnn_rows._cudnn if ON_GPU else lambda inputs: _as_a_kernel(causal, inputs)
+    seen, cudnn = [], cudnn_rows.cudnn if ON_GPU else on_the_cpu(None)
 
-    def noting(inputs):
+    def noting(inputs, is_causal):
         seen.append(tuple((x.shape, x.stride()) for x in inputs))
-        return cudnn(inputs)
+        return cudnn(inputs, is_causal)
 
     def flash(offsets, longest, inputs):
         lengths = offsets.diff().tolist()
         assert longest == max(lengths)
         return _as_a_kernel(lambda *inputs: by_row(lengths, *inputs), inputs)
 
-    monkeypatch.setattr(cudnn_rows, "_cudnn", noting)
+    monkeypatch.setattr(cudnn_rows, "cudnn", noting)
     monkeypatch.setattr(cudnn_rows, "_flash", cudnn_rows._flash if ON_GPU else flash)
     monkeypatch.setattr(cudnn_rows, "shortest_row", lambda heads: 200)
     monkeypatch.setattr(device, "_fusing", ON_GPU)

@@ -54,7 +54,6 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "do_train": ("true", "1", "yes"),
     "metric_for_best_model": ("eval_loss", "loss"),
     "logging_strategy": ("steps",),
-    "context_parallel_size": ("1",),
     "expert_tensor_parallel_size": ("1",),
     "moe_router_load_balancing_type": ("seq_aux_loss", "aux_loss"),
     "split": ("train",),

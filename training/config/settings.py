@@ -196,10 +196,14 @@ class PlanKeys(Keys):
     """TP ranks: any number up to the attention heads, DeltaNet's key heads and the experts"""
     pipeline_model_parallel_size: PositiveInt | None = None
     """Stages: any number up to the layers. DP is the ranks that remain"""
+    context_parallel_size: PositiveInt | None = None
+    """CP ranks, which [share each row's tokens](long-rows.md#context-parallelism): any number up to a TP rank's heads. It is 1 if only TP and the stages are given"""  # noqa: E501
     layers_per_stage: Annotated[tuple[NonNegativeInt, ...] | None, pydantic.BeforeValidator(comma_separated)] = None
     """One number a stage, such as `15,13`. The last may be 0, leaving it the head"""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a micro-batch. A longer example, or preference pair, is a micro-batch by itself"""
+    token_pipelining: bool | Literal["auto"] = "auto"
+    """Such a longer one [goes through the stages in segments](long-rows.md#token-level-pipelining), of which the first has `micro_batch_tokens`. `auto` leaves that to the planner"""  # noqa: E501
     recompute_layers: NonNegativeInt | None = None
     """How many layers of a stage keep only their input and [run again](gpu.md#recomputation) in the backward pass"""
     disable_gradient_checkpointing: bool = False

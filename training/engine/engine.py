@@ -15,12 +15,14 @@ from ...models.balance import LoadBalance
 from ...models.decoder import DecoderPass
 from ...models.media import Clip, end_to_end, share_of
 from ...models.micro_batch import MicroBatch
+from ...models.segments import Segment, segments_of
 from ...models.shards import piece_holders, shard_model
 from ...models.vision.tower import Tower
 from ...optim.loss_scale import LossScale
 from ...optim.sharded import ShardedOptimizer
 from ...parallel.assembly import gather_bands
 from ...parallel.comm.control import Control, sum_over_world
+from ...parallel.context import ContextSplit
 from ...parallel.data.buckets import cut_into_slabs
 from ...parallel.data.gradients import GradientSync
 from ...parallel.data.side_queue import SideQueue
@@ -60,7 +62,9 @@ class Held(NamedTuple):
 
 def waiting_for_all(layout: Layout) -> Activity:
     """What a rank's wait for all the others counts as."""
-    return Activity.PIPELINE_WAIT if layout.pp > 1 else Activity.GRADIENT_SYNC if layout.dp > 1 else Activity.UPDATE
+    return (
+        Activity.PIPELINE_WAIT if layout.pp > 1 else Activity.GRADIENT_SYNC if layout.replicas > 1 else Activity.UPDATE
+    )
 
 
 class Engine:
@@ -118,13 +122,15 @@ class Engine:
         stage, scale = self._mesh.coordinate.stage, self.loss_scale.value
         self.timeline.begin_step()
         balance = self._balance(loss.examples)
-        passes, sums = self._passes(loss, dropout_seed, micro_batches or self._own_micro_batches(loss), balance)
+        micro_batches = micro_batches or self._own_micro_batches(loss.examples, loss.together)
+        passes, sums = self._passes(loss, dropout_seed, micro_batches, balance)
         self.timeline.switch_to(Activity.UPDATE)
         self.gradients.begin_step(len(passes))
         if stage < self._frozen_stages:
             self._run_forward(passes)
         else:
-            self._run(self._plan.schedule(len(passes))[stage], passes)
+            segments = [len(self._segments(loss.examples, indices)) for indices in micro_batches]
+            self._run(self._plan.schedule(segments)[stage], passes)
         self.gradients.finish_step()
         self.timeline.switch_to(Activity.UPDATE)
         terms = torch.cat([self.gradients.squared_norm()[None], self._once(sums), *([balance.sums] if balance else [])])
@@ -141,11 +147,11 @@ class Engine:
     def foresee(self, examples: Sequence[Example], together: int) -> None:
         """Those of the step after the next, so that their media are decoded by then."""
         if self.pixels:
-            self.pixels.foresee(self._own_clips(examples, self.micro_batches(examples, together)[self._mesh.replica]))
+            self.pixels.foresee(self._own_clips(examples, self._own_micro_batches(examples, together)))
 
     def evaluate(self, loss: Loss) -> list[float]:
         """The sums of its metrics. It changes nothing."""
-        passes, sums = self._passes(loss, (), self._own_micro_batches(loss))
+        passes, sums = self._passes(loss, (), self._own_micro_batches(loss.examples, loss.together))
         self._run_forward(passes)
         return sum_over_world(self._once(sums))
 
@@ -205,19 +211,29 @@ class Engine:
         return gather_bands(held, torch.float32, control)
 
     def micro_batches(self, examples: Sequence[Example], together: int) -> list[list[list[int]]]:
-        """For each replica, as indices into `examples`."""
+        """For each DP index, as indices into `examples`."""
         units = [range(start, start + together) for start in range(0, len(examples), together)]
         lengths = [sum(len(examples[index].ids) for index in unit) for unit in units]
         shares = regroup(lengths, self.workload.flops.of_length, self._plan.layout.dp, self._plan.micro_batch_tokens)
         return [[[index for unit in group for index in units[unit]] for group in share] for share in shares]
 
-    def _own_micro_batches(self, loss: Loss) -> list[list[int]]:
-        return self.micro_batches(loss.examples, loss.together)[self._mesh.replica]
+    def _own_micro_batches(self, examples: Sequence[Example], together: int) -> list[list[int]]:
+        return self.micro_batches(examples, together)[self._mesh.replica // self._plan.layout.cp]
+
+    def _segments(self, examples: Sequence[Example], micro_batch: Sequence[int]) -> Sequence[Segment | None]:
+        """One for each of its passes. None is all of it."""
+        lengths, limit = [len(examples[index].ids) for index in micro_batch], self._plan.micro_batch_tokens
+        if not self._plan.token_pipelining or sum(lengths) <= limit:
+            return [None]
+        return list(segments_of([self.workload.flops.segment_lengths(length, limit) for length in lengths]))
 
     def _own_clips(self, examples: Sequence[Example], micro_batches: Sequence[Sequence[int]]) -> Iterator[Clip]:
         for indices in micro_batches:
             ids, _, media = zip(*(examples[index] for index in indices), strict=True)
-            yield from share_of(end_to_end(list(map(len, ids)), media), self._mesh.tensor.size, self._mesh.tensor.index)
+            placed, mesh = end_to_end(list(map(len, ids)), media), self._mesh
+            for segment in self._segments(examples, indices):
+                own = ContextSplit(mesh.context, segment.tokens if segment else range(sum(map(len, ids)))).own
+                yield from share_of(placed, own, mesh.tensor.size, mesh.tensor.index)
 
     def _pixels_of(self, clip: Clip) -> Tensor:
         assert self.pixels is not None
@@ -251,7 +267,8 @@ class Engine:
             if self._vision and any(media):
                 batch = batch.with_media(self._vision, media)
             criterion = loss.criterion(indices, self.loss_scale.value, sums)
-            passes.append(DecoderPass(self._shard, batch, mesh.tensor, criterion, *keeping, *overlaps))
+            shared = (self._shard, batch, mesh.tensor, mesh.context, criterion, *keeping, *overlaps)
+            passes += [DecoderPass(*shared, segment) for segment in self._segments(examples, indices)]
         return passes, sums
 
     @torch.no_grad()

@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...corpus.rows.example import IGNORED_LABEL, Example
-from ...models.decoder import Criterion
+from ...models.decoder import Criterion, Final
 from ...parallel.device import to_device
-from ...parallel.tensor.sequence import TokenSplit
-from ...parallel.tensor.vocabulary import VocabularyHead
 
 
 class Loss(Protocol):
@@ -23,7 +21,7 @@ class Loss(Protocol):
     metrics: Sequence[str]  # the names of its sums. One that trains has the loss first
 
     def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
-        """For the examples at these indices. It adds their part to `sums`, and scales only the gradient."""
+        """For the examples at these indices. It adds its tokens' part to `sums`, and scales only the gradient."""
 
 
 class LogProbabilities:
@@ -34,30 +32,41 @@ class LogProbabilities:
         self.metrics: Sequence[str] = [str(index) for index in range(len(examples))]
 
     def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
-        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> None:
-            examples = [self.examples[index] for index in micro_batch]
-            losses = head.losses(hidden, *predicting_tokens(examples, hidden.device), split)
-            sums[to_device(torch.tensor(micro_batch), hidden.device)] = -sum_by_example(losses, examples)
+        labels = Labels([self.examples[index] for index in micro_batch])
+
+        def score(final: Final) -> None:
+            sums[to_device(torch.tensor(micro_batch), sums.device)] -= labels.losses(final)
 
         return score
 
 
-def predicting_tokens(
-    examples: Sequence[Example], device: torch.device, unlabelled_too: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The places of the tokens that a label follows, with the examples laid end to end, and those labels."""
-    following = np.concatenate([np.append(example.labels[1:], IGNORED_LABEL) for example in examples])
-    if unlabelled_too:
-        chosen = np.delete(np.arange(len(following)), np.cumsum([len(example.ids) for example in examples]) - 1)
-    else:
-        chosen = np.flatnonzero(following != IGNORED_LABEL)
-    return to_device(torch.from_numpy(chosen), device), to_device(torch.from_numpy(following[chosen]).long(), device)
+class Labels:
+    """Those of a micro-batch, each at the token that predicts it. They are shifted before any cut, so none is lost."""
+
+    def __init__(self, examples: Sequence[Example], unlabelled_too: bool = False) -> None:
+        following = np.concatenate([np.append(example.labels[1:], IGNORED_LABEL) for example in examples])
+        self._bounds = np.cumsum([0, *(len(example.ids) for example in examples)])
+        if unlabelled_too:
+            self._places = np.delete(np.arange(len(following)), self._bounds[1:] - 1)
+        else:
+            self._places = np.flatnonzero(following != IGNORED_LABEL)
+        self._ids = following[self._places].astype(np.int64)
+
+    def among(self, final: Final) -> tuple[Tensor, Tensor]:
+        """Their places in these tokens, and their ids."""
+        own, device = slice(*self._places.searchsorted([final.tokens.start, final.tokens.stop])), final.hidden.device
+        places, ids = self._places[own] - final.tokens.start, self._ids[own]
+        return to_device(torch.from_numpy(places), device), to_device(torch.from_numpy(ids), device)
+
+    def counts(self, final: Final) -> NDArray[np.intp]:
+        """By example, in these tokens."""
+        return np.diff(self._places.searchsorted(self._bounds.clip(final.tokens.start, final.tokens.stop)))
+
+    def losses(self, final: Final) -> Tensor:
+        """By example, in these tokens. One by one: a scatter would add in another order each time on a GPU."""
+        losses = final.head.losses(final.hidden, *self.among(final), final.split)
+        return torch.stack([part.sum() for part in losses.double().split(self.counts(final).tolist())])
 
 
 def predicted_labels(examples: Sequence[Example]) -> NDArray[np.int64]:
     return np.array([(example.labels[1:] != IGNORED_LABEL).sum() for example in examples], dtype=np.int64)
-
-
-def sum_by_example(losses: Tensor, examples: Sequence[Example]) -> Tensor:
-    """One by one: a scatter would add in another order each time on a GPU."""
-    return torch.stack([part.sum() for part in losses.double().split(predicted_labels(examples).tolist())])

@@ -1,6 +1,7 @@
 """The stage `dpo`. A pair is two examples in a row: the chosen answer, and then the rejected one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Annotated, Literal
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 
 from ...corpus.batches.examples import Examples
 from ...corpus.rows.example import Example
-from ...models.decoder import Criterion
+from ...models.decoder import Criterion, Final
+from ...parallel.comm.group import Group
 from ...parallel.device import to_device
-from ...parallel.tensor.sequence import TokenSplit
-from ...parallel.tensor.vocabulary import Targets, VocabularyHead
+from ...parallel.tensor.vocabulary import Targets
 from ..config.settings import Settings
-from ..engine.loss import predicted_labels, predicting_tokens, sum_by_example
+from ..engine.loss import Labels, predicted_labels
 from .objective import ACCURACY, Objective
 
 METRICS = ("loss", "rewards/chosen", "rewards/rejected", ACCURACY, "rewards/margins", "logps/chosen", "logps/rejected")
@@ -89,18 +90,28 @@ class PreferenceLoss:
 
     def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
         examples = [self.examples[index] for index in micro_batch]
+        labels, losses = Labels(examples), sums.new_zeros(len(examples))
 
-        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
-            tokens, ids = predicting_tokens(examples, hidden.device)
-            labels = to_device(torch.from_numpy(predicted_labels(examples)), hidden.device)
-            reference = to_device(self._reference.flatten()[list(micro_batch)], hidden.device)
-            losses = sum_by_example(head.losses(hidden, tokens, ids, split), examples).requires_grad_()
-            by_pair = pair_metrics(self._keys, -losses.view(-1, 2), reference.view(-1, 2), labels.view(-1, 2))
+        @cache
+        def weights(context_group: Group) -> Tensor:
+            """By example. All CP ranks then have the whole metrics, and each adds its part."""
+            context_group.sum_in_place(losses)
+            counts = to_device(torch.from_numpy(predicted_labels(examples)), sums.device)
+            reference = to_device(self._reference.flatten()[list(micro_batch)], sums.device)
+            policy = -losses.requires_grad_()
+            by_pair = pair_metrics(self._keys, policy.view(-1, 2), reference.view(-1, 2), counts.view(-1, 2))
             metrics = by_pair.sum(0) / len(self._reference)
-            sums.add_(metrics.detach())
-            (weights,) = torch.autograd.grad(metrics[0] * loss_scale, losses)
-            by_token = weights.float().repeat_interleave(labels, output_size=len(ids))
-            return head.cross_entropy(hidden, Targets(tokens, ids, by_token), split)[1]
+            sums.add_(metrics.detach(), alpha=1 / context_group.size)
+            return torch.autograd.grad(metrics[0] * loss_scale, losses)[0].float()
+
+        def gradient(final: Final) -> Tensor:
+            (tokens, ids), counts = labels.among(final), to_device(torch.from_numpy(labels.counts(final)), sums.device)
+            by_token = weights(final.context_group).repeat_interleave(counts, output_size=len(ids))
+            return final.head.cross_entropy(final.hidden, Targets(tokens, ids, by_token), final.split)[1]
+
+        def score(final: Final) -> Callable[[], Tensor]:
+            losses.add_(labels.losses(final))
+            return partial(gradient, final)
 
         return score
 

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...corpus.batches.examples import Examples
 from ...corpus.rows.example import IGNORED_LABEL, Example, label_count
-from ...models.decoder import Criterion
-from ...parallel.tensor.sequence import TokenSplit
-from ...parallel.tensor.vocabulary import Targets, VocabularyHead
+from ...models.decoder import Criterion, Final
+from ...parallel.tensor.vocabulary import Targets
 from ..config.settings import Settings
-from ..engine.loss import predicting_tokens
+from ..engine.loss import Labels
 from .objective import Objective
 
 SHARE_OF_A_GUESS = 0.9  # of ln(vocabulary). Pretrained models start far below it, even in a new language
@@ -37,18 +37,18 @@ class NextTokenLoss:
         self._z_weight = z_loss_weight / max(1, sum(len(example.ids) - 1 for example in examples))
 
     def criterion(self, micro_batch: Sequence[int], loss_scale: float, sums: Tensor) -> Criterion:
-        examples = [self.examples[index] for index in micro_batch]
+        labels = Labels([self.examples[index] for index in micro_batch], unlabelled_too=bool(self._z_weight))
 
-        def score(head: VocabularyHead, hidden: Tensor, split: TokenSplit) -> Tensor:
-            tokens, ids = predicting_tokens(examples, hidden.device, unlabelled_too=bool(self._z_weight))
+        def gradient(final: Final) -> Tensor:
+            tokens, ids = labels.among(final)
             labelled = ids != IGNORED_LABEL
             targets = Targets(tokens, ids, labelled * (loss_scale / self._divisor), loss_scale * self._z_weight)
-            scores, hidden_grad = head.cross_entropy(hidden, targets, split)
+            scores, hidden_grad = final.head.cross_entropy(final.hidden, targets, final.split)
             sums.add_((scores.losses * labelled).sum(dtype=torch.float64) / self._divisor)
             sums.add_(scores.largest_logits.square().sum(dtype=torch.float64) * self._z_weight)
             return hidden_grad
 
-        return score
+        return lambda final: partial(gradient, final)
 
 
 class FineTuning(Objective[Settings]):

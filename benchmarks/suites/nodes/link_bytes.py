@@ -2,7 +2,7 @@
 
 python benchmarks link_bytes     needs root, iproute2 and `pip install -e .`
 
-The runs have TP, PP or DP across the nodes, LoRA, int8 and a tied embedding.
+The runs have TP, CP, PP or DP across the nodes, LoRA, int8, a tied embedding, and rows in segments.
 """
 
 import sys
@@ -34,9 +34,15 @@ class Case(NamedTuple):
     lora: bool = False
     tied: bool = False
     compression: str = "none"
+    cp: int = 1
+    segments: bool = False
+    key_value_heads: int = CONFIG["num_key_value_heads"]
+    recomputed: int = 0
 
     def __str__(self) -> str:
-        return ("LoRA" if self.lora else "full") + ", tied" * self.tied + ", int8" * (self.compression == "int8")
+        notes = {"tied": self.tied, "int8": self.compression == "int8", "segments": self.segments}
+        notes |= {"a shared KV head": self.key_value_heads < self.cp, "recomputed": self.recomputed > 0}
+        return ", ".join(["LoRA" if self.lora else "full", *filter(notes.get, notes)])
 
 
 CASES = [
@@ -49,6 +55,12 @@ CASES = [
     Case(2, 2, tp=2, pp=2),
     Case(4, 1, tp=1, pp=4),
     Case(4, 1, tp=1, pp=2),
+    Case(2, 1, tp=1, pp=2, segments=True),
+    Case(2, 1, tp=1, pp=1, cp=2, lora=True),
+    Case(2, 1, tp=1, pp=1, cp=2, recomputed=2),
+    Case(4, 1, tp=1, pp=1, cp=4, lora=True, key_value_heads=2),
+    Case(2, 2, tp=2, pp=1, cp=2, lora=True, segments=True),
+    Case(2, 2, tp=1, pp=2, cp=2),
 ]
 
 
@@ -66,12 +78,15 @@ def main() -> int:
     print("|---|---|---|---|---|---|---|---|")
     errors = []
     for case in CASES:
-        config = CONFIG | {"tie_word_embeddings": case.tied}
+        config = CONFIG | {"tie_word_embeddings": case.tied, "num_key_value_heads": case.key_value_heads}
         job = Job(config, case.lora, 16, 128, timed_steps=3, ranks_per_node=case.ranks_per_node, shares_cores=True)
         keys = {
             "tensor_model_parallel_size": case.tp,
             "pipeline_model_parallel_size": case.pp,
             "pipeline_compression": case.compression,
+            "context_parallel_size": case.cp,
+            "recompute_layers": case.recomputed,
+            **({"token_pipelining": True, "micro_batch_tokens": 64} if case.segments else {}),
         }
         with make_nodes(case.nodes, RATE) as nodes:
             run = time_shardline(nodes, case.nodes, job, keys)

@@ -93,13 +93,7 @@ class Results:
 
     @property
     def loss_difference(self) -> float:
-        """The largest, over all steps of all rounds."""
-        steps = (
-            pair
-            for runs in zip(self.one, self.two, strict=True)
-            for pair in zip(*(run.log for run in runs), strict=True)
-        )
-        return float(max(abs(one["loss"] - two["loss"]) for one, two in steps))
+        return loss_difference(self.one, self.two)
 
     def rows(self) -> dict[str, tuple[list[Run], float]]:
         """Each row's runs, and its speed over the same trainer's one node."""
@@ -124,6 +118,12 @@ class Results:
                 for name, (runs, _) in self.rows().items()
             },
         }
+
+
+def loss_difference(one: list[Run], two: list[Run]) -> float:
+    """The largest, over all steps of all rounds."""
+    steps = (pair for runs in zip(one, two, strict=True) for pair in zip(*(run.log for run in runs), strict=True))
+    return float(max(abs(first["loss"] - second["loss"]) for first, second in steps))
 
 
 def for_zero3(job: Job, timed_steps: int) -> Job:

@@ -22,6 +22,7 @@ from ..costs import Conditions, Costs
 from ..mlp import EAGER_CHUNK_VALUES, FUSED_CHUNK_VALUES, Mlp
 from ..norm import Norm
 from ..tensors import BlockTensors
+from . import auxiliary_loss
 from .costs import MixtureCosts
 from .experts import RoutedExperts, RoutedKept, SharedExpert, SharedKept, WeightGradients
 from .router import Router, Routing
@@ -107,13 +108,12 @@ class MixtureBlock(Block):
         stream, inputs = self.norm.forward(stream, update)
         inputs = split.gather(inputs).wait()
         routing, outputs, kept = self.router.route(inputs), [], []
-        if context.balance:
-            context.balance.add_loss(*routing[:2], context.batch.examples.offsets, split.group.size)
+        auxiliary_loss.add_loss(routing.logits, routing.choices, context)
         for rows, chunk in split.chunks(context.mlp_chunk_tokens or split.tokens):
             routed, shared = self._begin(inputs, routing, rows, chunk)
             output = self.shared.forward(shared, chunk) if self.shared and shared else None
             output, routed = self.routed.forward(inputs[rows], routed, output, keep)
-            if context.balance:
+            if context.balance and context.shares.own:
                 context.balance.add_loads(self.tensors.layer, self.routed.own, routed.dispatch.offsets)
             outputs.append(output)
             kept += [_Kept(routed, shared)] * keep

@@ -9,6 +9,7 @@ from torch import Tensor
 from ....parallel.device import add_matmul, fused
 from ....parallel.tensor.linear import Linear
 from ..block import Context
+from . import auxiliary_loss
 
 
 class Routing(NamedTuple):
@@ -35,8 +36,7 @@ class Router:
         """Adds to `input_grad`."""
         split, logits_grad = context.split, torch.empty_like(routing.logits)
         choose_backward(*routing, weights_grad, self.normalise, logits_grad)
-        if context.balance:
-            context.balance.add_gradient(logits_grad, *routing[:2], context.batch.examples.offsets, split.group.size)
+        auxiliary_loss.add_gradient(logits_grad, routing.logits, context)
         logits_grad = logits_grad.to(inputs.dtype)  # only now: added to rounded values, a small term would vanish
         add_matmul(input_grad, logits_grad, self.linear.weight.data)
         if self.linear.keeps_inputs:

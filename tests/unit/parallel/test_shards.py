@@ -115,7 +115,7 @@ def test_published_configs_have_the_tensors_that_transformers_gives_them():
             assert tensor_shapes(architecture) == {name: value.shape for name, value in model.named_parameters()}
             pieces = piece_holders(shard_model(architecture, split_layers(architecture, 4, 4096), 8))
             assert sum(math.prod(piece.shape) for piece in pieces) == model.num_parameters()
-            frequencies = architecture.rope.token_frequencies(architecture.layer_kinds[0].mixer.head_size, [1])[0]
+            frequencies = architecture.rope.token_frequencies(architecture.layer_kinds[0].mixer.head_size, [1], [1])[0]
             expected = type(model.model.rotary_emb)(model.config).inv_freq
             torch.testing.assert_close(frequencies, expected, rtol=1e-6, atol=0)
             checked += 1

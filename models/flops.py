@@ -50,10 +50,8 @@ class TrainingFlops:
         Later ones attend to more, and so have fewer tokens. All examples are cut at the same places, so shapes recur.
         """
         unit, grain = self.time_of(first, first**2), min(COARSEST_CUT, 2 ** max(0, int(math.log2(first)) - 4))
-        places = (
-            self._tokens_in(count * unit) for count in range(1, math.ceil(self.time_of(length, length**2) / unit))
-        )
-        cuts = sorted({0, length, *(min(length, grain * round(place / grain)) for place in places)})
+        counts = range(math.ceil(self.time_of(length, length**2) / unit))
+        cuts = sorted({length, *(round(self._tokens_in(count * unit)) // grain * grain for count in counts)})
         return [stop - start for start, stop in pairwise(cuts)]
 
     def first_segment(self, length: int, segments: int) -> int:

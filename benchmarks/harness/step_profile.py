@@ -30,6 +30,7 @@ KINDS = {
     "LoRA's kernels": r"^_(narrow|widen|weight_gradients|drop)$",
     "The loss": r"^_(normaliser_and_target|gradient)$",
     "The gradient's norm, and AdamW": r"^_update$|multi_tensor_apply|lpnorm",
+    "Merging segments' attention": r"^_(merge|accumulate)$",
     "Copies": r"^_pad$|CatArray|Memcpy DtoD",
     "Other kernels": r"",
 }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...parallel.device import fused
 from .block import Context, with_gradients
 
 # Of `[1, heads, tokens, head size]`. From the query, key and value, and whether they are causal, it gives the output,
@@ -33,7 +34,9 @@ def with_earlier_keys(
 
     def backward(output_grad: Tensor) -> Sequence[Tensor]:
         query_grad, *gradients = back_through_attention(output_grad)
-        sums = list(map(Tensor.add_, after.gradients, gradients)) or [gradient.float() for gradient in gradients]
+        sums = list(map(accumulate, after.gradients, gradients)) or [
+            gradient.contiguous().float() for gradient in gradients
+        ]
         before.gradients = [total[:start] for total in sums]
         return [query_grad, *(total[start:].to(query_grad.dtype) for total in sums)]
 
@@ -54,8 +57,8 @@ class AttendInTwoParts(torch.autograd.Function):
         for inputs in earlier:
             other, other_normalisers, backward = kernel(inputs, False)
             context.backwards.append(backward)
-            share = (other_normalisers - normalisers).sigmoid().view(*output.shape[:-1], 1)
-            output = torch.addcmul(output * (1 - share), other, share, out=output)
+            shares = (other_normalisers - normalisers).sigmoid().view(*output.shape[:-1], 1)
+            output = _by_head(merge_outputs(*map(_by_token, (output, other, shares))))
             normalisers = normalisers.logaddexp(other_normalisers)
         context.save_for_backward(query, key, value, output, normalisers)
         return _by_token(output)
@@ -78,6 +81,18 @@ def on_the_cpu(scale: float | None) -> Kernel:
         return output, normalisers, lambda kept, merged: backward(kept[4], *kept[:4], merged, 0.0, causal, scale=scale)
 
     return kernel
+
+
+@fused("earlier_keys")
+def merge_outputs(own: Tensor, earlier: Tensor, shares: Tensor) -> Tensor:
+    """`shares` is `[tokens, heads, 1]`: the earlier keys' part of each softmax. `own` may be overwritten."""
+    return own.float().lerp(earlier.float(), shares).to(own.dtype)
+
+
+@fused("earlier_keys")
+def accumulate(total: Tensor, term: Tensor) -> Tensor:
+    """Into a contiguous sum in fp32."""
+    return total.add_(term)
 
 
 def _parts(query: Tensor, key: Tensor, value: Tensor) -> list[list[Tensor]]:

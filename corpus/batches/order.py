@@ -52,19 +52,23 @@ def regroup(
 
     A replica may get none. An example over the limit is a micro-batch by itself.
     """
-    costs = [cost(length) for length in lengths]
-    dearest_first = sorted(range(len(lengths)), key=lambda index: -costs[index])
+    costs = list(map(functools.cache(cost), lengths))
+    return [_micro_batches(share, lengths, costs, token_limit) for share in replica_shares(costs, replicas)]
 
-    def micro_batches(share: list[int]) -> list[list[int]]:
-        fitting = [index for index in share if lengths[index] <= token_limit]
-        count = -(-sum(lengths[index] for index in fitting) // token_limit)
-        while True:
-            groups = _balance(fitting, costs, count)
-            if all(sum(lengths[index] for index in group) <= token_limit for group in groups):
-                return [[index] for index in share if lengths[index] > token_limit] + groups
-            count += 1 + count // 32  # several at once, or a large step would take quadratic time
 
-    return [list(filter(None, micro_batches(share))) for share in _balance(dearest_first, costs, replicas)]
+def replica_shares(costs: Sequence[int], replicas: int) -> list[list[int]]:
+    """For each replica, its examples, the dearest first."""
+    return _balance(sorted(range(len(costs)), key=costs.__getitem__, reverse=True), costs, replicas)
+
+
+def _micro_batches(share: list[int], lengths: Sequence[int], costs: Sequence[int], token_limit: int) -> list[list[int]]:
+    fitting = [index for index in share if lengths[index] <= token_limit]
+    count = -(-sum(map(lengths.__getitem__, fitting)) // token_limit)
+    while True:
+        groups = _balance(fitting, costs, count)
+        if all(sum(map(lengths.__getitem__, group)) <= token_limit for group in groups):
+            return [[index] for index in share if lengths[index] > token_limit] + list(filter(None, groups))
+        count += 1 + count // 32  # several at once, or a large step would take quadratic time
 
 
 def _balance(dearest_first: Sequence[int], costs: Sequence[int], count: int) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -78,6 +78,9 @@ class _Channel:
         return arrival
 
 
+_Send = tuple[_Channel, int, float]  # a micro-batch, and its size
+
+
 class _Step(NamedTuple):
     """What one kind of action is on one stage."""
 
@@ -90,35 +93,34 @@ class _Step(NamedTuple):
 
 @dataclass
 class _Stage:
-    actions: deque[Action]
     steps: dict[Pass, _Step]
-    running: bool = False
-    clock: float = 0.0
+    clock: float
     busy: float = 0.0
     last_done: dict[int, Pass] = field(default_factory=dict)  # of the micro-batches held
     most_held: int = 0
+    waits_at: Action | None = None
 
-    def start_next(self, loads: Sequence[Load], receives_ahead: int) -> tuple[int, _Channel | None] | None:
-        """If its input has been sent. Gives the micro-batch, and where its result goes at `clock`."""
-        if self.running or not self.actions:
-            return None
-        kind, micro_batch = self.actions[0]
-        seconds, comes_after, holds_on, inbound, outbound = self.steps[kind]
-        if inbound:
-            if not inbound.sent:
-                return None
-            self.clock = inbound.receive(micro_batch, self.clock, receives_ahead)
-        self.actions.popleft()
-        if self.last_done.pop(micro_batch, None) is not comes_after:
-            raise BrokenSchedule(f"{kind.name} of micro-batch {micro_batch} is out of order")
-        if holds_on:
-            self.last_done[micro_batch] = kind
-            self.most_held = max(self.most_held, len(self.last_done))
-        seconds *= loads[micro_batch].work
-        self.clock += seconds
-        self.busy += seconds
-        self.running = True
-        return micro_batch, outbound
+    def run(self, actions: Sequence[Action], loads: Sequence[Load], receives_ahead: int) -> Iterator[_Send | None]:
+        """Pauses at each result that it sends, and with None while its input has not been sent."""
+        steps, last_done = self.steps, self.last_done
+        for action in actions:
+            kind, micro_batch = action
+            seconds, comes_after, holds_on, inbound, outbound = steps[kind]
+            if inbound:
+                while not inbound.sent:
+                    self.waits_at = action
+                    yield None
+                self.clock = inbound.receive(micro_batch, self.clock, receives_ahead)
+            if last_done.pop(micro_batch, None) is not comes_after:
+                raise BrokenSchedule(f"{kind.name} of micro-batch {micro_batch} is out of order")
+            if holds_on:
+                last_done[micro_batch] = kind
+                self.most_held = max(self.most_held, len(last_done))
+            work, size = loads[micro_batch]
+            self.clock += seconds * work
+            self.busy += seconds * work
+            if outbound:
+                yield outbound, micro_batch, size
 
 
 def simulate(
@@ -138,25 +140,26 @@ def simulate(
     starts = starts or [0.0] * len(schedule)
     channels = _channels(hops, receives_ahead, frozen_stages)
     stages = [
-        _Stage(deque(actions), _steps(index, times, channels, index < frozen_stages), clock=starts[index])
-        for index, (actions, times) in enumerate(zip(schedule, stage_times, strict=True))
+        _Stage(_steps(index, times, channels, index < frozen_stages), starts[index])
+        for index, times in enumerate(stage_times)
     ]
-    running: list[tuple[float, int, int, _Channel | None]] = []
+    runs = [stage.run(actions, loads, receives_ahead) for stage, actions in zip(stages, schedule, strict=True)]
+    sends: list[tuple[float, int, _Send]] = []
 
-    def start(index: int) -> None:
-        if started := stages[index].start_next(loads, receives_ahead):
-            heapq.heappush(running, (stages[index].clock, index, *started))
+    def resume(index: int) -> None:
+        stages[index].waits_at = None
+        if send := next(runs[index], None):
+            heapq.heappush(sends, (stages[index].clock, index, send))
 
     for index in range(len(stages)):
-        start(index)
-    while running:  # in the order of their ends, so that a node's messages queue as they would
-        now, index, micro_batch, outbound = heapq.heappop(running)
-        stages[index].running = False
-        if outbound:
-            outbound.send(micro_batch, now, loads[micro_batch].size)
-            start(outbound.receiver)
-        start(index)
-    if waiting := {index: stage.actions[0] for index, stage in enumerate(stages) if stage.actions}:
+        resume(index)
+    while sends:  # in the order of their times, so that a node's messages queue as they would
+        now, index, (outbound, micro_batch, size) = heapq.heappop(sends)
+        outbound.send(micro_batch, now, size)
+        if stages[outbound.receiver].waits_at:
+            resume(outbound.receiver)
+        resume(index)
+    if waiting := {index: stage.waits_at for index, stage in enumerate(stages) if stage.waits_at}:
         raise BrokenSchedule(f"deadlock: stages wait at {waiting}")
     if any(stage.last_done for stage in stages) or any(channel.sent for channel in channels.values()):
         raise BrokenSchedule("a micro-batch is left unfinished")
@@ -165,15 +168,20 @@ def simulate(
     return Simulation(ends, busy_share, [stage.most_held for stage in stages])
 
 
-def _channels(hops: Sequence[Hop], receives_ahead: int, frozen_stages: int) -> dict[tuple[int, int], _Channel]:
-    ports: defaultdict[Hashable, _Port] = defaultdict(_Port)
-    channels = {}
+def directions(hops: Sequence[Hop], frozen_stages: int) -> Iterator[tuple[int, int, Hashable]]:
+    """Each way that messages go: the sender, the receiver, and the port at which they take turns."""
     for stage, hop in enumerate(hops):
         for end in (0, 1) if stage >= frozen_stages else (0,):
             sender, receiver = stage + end, stage + 1 - end
-            port = ports[hop.nodes[end] if hop.nodes else (sender, receiver)]
-            channels[sender, receiver] = _Channel(hop, port, receiver, deque([0.0] * receives_ahead))
-    return channels
+            yield sender, receiver, hop.nodes[end] if hop.nodes else (sender, receiver)
+
+
+def _channels(hops: Sequence[Hop], receives_ahead: int, frozen_stages: int) -> dict[tuple[int, int], _Channel]:
+    ports: defaultdict[Hashable, _Port] = defaultdict(_Port)
+    return {
+        (sender, receiver): _Channel(hops[min(sender, receiver)], ports[port], receiver, deque([0.0] * receives_ahead))
+        for sender, receiver, port in directions(hops, frozen_stages)
+    }
 
 
 def _steps(stage: int, times: StageTimes, channels: dict[tuple[int, int], _Channel], frozen: bool) -> dict[Pass, _Step]:

@@ -1,21 +1,23 @@
 """What the cost models start from: a workload on a cluster, with a layout and a plan's choices, as one rank has it."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from ...models.architecture import Architecture
 from ...models.decoder import Recomputed
 from ...models.layers.costs import Conditions, Costs, Size, size_of, total
-from ...models.shards import fullest_shard
-from ...models.tuning import Tuning
+from ...models.shards import StageShard, fullest_shard
 from ...parallel.mesh import Layout
 from ...parallel.tensor.quantised import FourBitParameter, QuantisedParameter
 from ..spec.choices import Choices
 from ..spec.cluster import Cluster, Device
-from ..spec.workload import TokenCounts, Workload, micro_batches_of
-from .routes import Routes, routes_of
+from ..spec.workload import MicroBatches, TokenCounts, Workload, micro_batches_of
+from .routes import Routes
+from .sites import Sites, sites_of
+
+Others = ParamSpec("Others")
+Result = TypeVar("Result")
 
 
 class Stage(NamedTuple):
@@ -35,30 +37,41 @@ def stages_of(layers_per_stage: Sequence[int]) -> list[Stage]:
 class RankModel:
     """The model's parts as the fullest rank of a TP group has them, summed over any stage."""
 
-    def __init__(self, architecture: Architecture, tuning: Tuning, tp: int, conditions: Conditions) -> None:
-        shard = fullest_shard(architecture, tp, tuning)
+    def __init__(self, shard: StageShard, conditions: Conditions) -> None:
+        architecture, parameters = shard.architecture, shard.parameters()
         assert shard.embedding is not None
         assert shard.output is not None
         self.conditions, self._layers = conditions, shard.layer_costs(conditions)
         self._frozen_layers = shard.frozen_layers
         self._one_of_each_kind = dict(zip(architecture.layer_kinds, shard.layers, strict=True)).values()
-        self._quantised = [each for each in shard.parameters() if isinstance(each, QuantisedParameter)]
+        self._quantised = [each for each in parameters if isinstance(each, QuantisedParameter)]
         self._four_bit = [each for each in self._quantised if isinstance(each, FourBitParameter)]
         self.largest_quantised = max((each.sources()[0].size for each in self._quantised), default=0)
         self.embedding, self.head = size_of([shard.embedding.weight]), size_of([shard.output.head.weight])
         self.tower = size_of(shard.tower.parameters() if shard.tower else [])
+        self.trains_throughout = self.head.trained > 0 and all(layer.size.trained for layer in self._layers)
+        self.has_frozen_layers = shard.frozen_layers > 0
         self.tied = shard.output.head.weight is shard.embedding.weight
         self.costs, self.temporary_bytes = functools.cache(self._costs), functools.cache(self._temporary_bytes)
+        self.size, self.first_alike = functools.cache(self._size), functools.cache(self._first_alike)
+        self._kinds, self._deep_levels = list(map(self._layers.index, self._layers)), architecture.deep_levels
+        self._alike: dict[Hashable, range] = {}
+
+    def _first_alike(self, layers: range) -> range:
+        """The first layers that were asked for and cost the same. Only DeepStack tells equal layers apart."""
+        key = (min(layers.start, self._deep_levels), *self._kinds[layers.start : layers.stop])
+        return self._alike.setdefault(key, layers)
 
     def _costs(self, layers: range) -> Costs:
-        return total(self._layers[layers.start : layers.stop])
+        alike = self.first_alike(layers)
+        return total(self._layers[layers.start : layers.stop]) if alike == layers else self.costs(alike)
 
     def _temporary_bytes(self, tokens: int) -> float:
         """The most that a layer's backward pass needs."""
         dequantised = max((each.size for each in self._four_bit), default=0) * self.conditions.working_bytes
         return max(layer.temporary_bytes(tokens, self.conditions) for layer in self._one_of_each_kind) + dequantised
 
-    def size(self, stage: Stage) -> Size:
+    def _size(self, stage: Stage) -> Size:
         size, is_first = self.costs(stage.layers).size, stage.number == 0
         ends = [self.embedding, self.tower] * is_first + [self.head] * (stage.is_last and not (self.tied and is_first))
         return size._replace(
@@ -84,9 +97,13 @@ class RankModel:
         return not (stage.is_last or self.with_backward(stage) or self.size(stage).trained)
 
 
-@functools.lru_cache(maxsize=32)
-def rank_model(architecture: Architecture, tuning: Tuning, tp: int, conditions: Conditions) -> RankModel:
-    return RankModel(architecture, tuning, tp, conditions)
+_fullest_shard = functools.lru_cache(maxsize=32)(fullest_shard)
+
+
+@functools.lru_cache(maxsize=128)
+def _rank_model(workload: Workload, tp: int, conditions: Conditions) -> RankModel:
+    """A workload is much quicker to hash than its architecture."""
+    return RankModel(_fullest_shard(workload.architecture, tp, workload.tuning), conditions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,30 +117,41 @@ class Candidate(Choices):
         workload, generation = self.workload, min(device.generation for device in self.devices)
         mixed_rows = 0 if workload.uniform else workload.longest_sequence
         conditions = Conditions(workload.value_bytes, self.cluster.fused, generation, self.mlp_chunk_tokens, mixed_rows)
-        return rank_model(workload.architecture, workload.tuning, self.layout.tp, conditions)
+        return _rank_model(workload, self.layout.tp, conditions)
 
     @functools.cached_property
+    def sites(self) -> Sites:
+        return sites_of(self.layout, self.cluster)
+
+    @property
     def routes(self) -> Routes:
-        return routes_of(self.layout, self.cluster.node_of_rank)
+        return self.sites.routes
+
+    @property
+    def devices(self) -> list[Device]:
+        """By stage."""
+        return self.sites.devices
 
     @functools.cached_property
-    def devices(self) -> list[Device]:
-        """By stage. Its ranks wait for each other and hold the same, so the weakest in each respect counts."""
-        size, devices = self.layout.tp * self.layout.dp, [self.cluster.devices[rank] for rank in self.layout.rank_order]
-        stages = (set(devices[start : start + size]) for start in range(0, len(devices), size))
-        return list(map(_weakest, stages))
+    def known(self) -> dict[Hashable, Any]:
+        """For `once_for_each_kind`."""
+        return {}
+
+    def kind_of(self, stage: Stage) -> Hashable:
+        """Equal for stages whose sites and layers are alike."""
+        return self.sites.first_alike[stage.number], self.model.first_alike(stage.layers), stage.is_last
 
     def deep_levels(self, layer: int = 0) -> int:
         """DeepStack's, that are still to be added before this layer."""
         return max(0, self.workload.architecture.deep_levels - layer) if self.workload.media else 0
 
     @functools.cached_property
-    def micro_batches(self) -> list[TokenCounts]:
+    def micro_batches(self) -> MicroBatches:
         return micro_batches_of(self.workload, self.layout.dp, self.micro_batch_tokens)
 
     @functools.cached_property
     def mean(self) -> TokenCounts:
-        return TokenCounts(*(sum(values) / len(values) for values in zip(*self.micro_batches, strict=True)))
+        return self.micro_batches.mean
 
     @functools.cached_property
     def heaviest_step(self) -> tuple[int, int]:
@@ -134,6 +162,16 @@ class Candidate(Choices):
         return max(longest, min(tokens, rows * longest)), -(-rows // rows_together)
 
 
-def _weakest(devices: Collection[Device]) -> Device:
-    smallest = min(devices, key=lambda device: (device.memory, device.name))
-    return Device(*map(min, zip(*devices, strict=True)))._replace(name=smallest.name)
+def once_for_each_kind(
+    cost: Callable[Concatenate[Candidate, Stage, Others], Result],
+) -> Callable[Concatenate[Candidate, Stage, Others], Result]:
+    """For a cost that depends on a stage's number only through its site, and on its layers only through their kinds."""
+
+    @functools.wraps(cost)
+    def cached(candidate: Candidate, stage: Stage, /, *others: Others.args, **named: Others.kwargs) -> Result:
+        key = (cost, candidate.kind_of(stage), *others, *named.items())
+        if (found := candidate.known.get(key)) is None:
+            found = candidate.known[key] = cost(candidate, stage, *others, **named)
+        return found
+
+    return cached

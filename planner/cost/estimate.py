@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...models.decoder import Recomputed
-from ...parallel.comm.channels import RECEIVES_AHEAD
-from ...parallel.data.buckets import BUCKET_ELEMENTS, gather_bucket_elements
+from ...parallel.data.buckets import BUCKET_ELEMENTS
 from ...parallel.mesh import Layout
 from ...parallel.pipeline.schedule import micro_batches_in_flight
-from ...parallel.pipeline.simulator import Load, Simulation, StageTimes, simulate
+from ...parallel.pipeline.simulator import Hop, StageTimes
 from ..spec.cluster import Cluster
 from ..spec.plan import Plan
 from ..spec.workload import Workload
 from . import memory, timing
 from .candidate import Candidate, Stage, stages_of
+from .gather import wait_for_weights
 from .memory import HostBytes
+from .pipeline import Pipeline
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, NodeTraffic, step_traffic
 
@@ -43,39 +44,29 @@ class Estimate:
     @functools.cached_property
     def stage_times(self) -> list[StageTimes]:
         choices = zip(self.stages, self.plan.recomputed, self.plan.lag_by_stage, strict=True)
-        return [timing.stage_times(self.candidate, stage, recomputed, lag > 0) for stage, recomputed, lag in choices]
+        return [timing.stage_times(self.candidate, stage, again, deferring=lag > 0) for stage, again, lag in choices]
+
+    @functools.cached_property
+    def hops(self) -> list[Hop]:
+        return timing.hops(self.candidate, self.stages)
 
     @functools.cached_property
     def step_seconds(self) -> float:
-        updates = [timing.update_seconds(self.candidate, stage) for stage in self.stages]
-        return self.step_seconds_with(self.stage_times, updates)
+        return self.step_seconds_with(self.stage_times, self._update_seconds)
 
     def step_seconds_with(self, stage_times: Sequence[StageTimes], update_seconds: Sequence[float]) -> float:
         """The links' part is predicted, and the stages' own times are given."""
-        candidate = self.candidate
-        ends = self._simulate(stage_times).ends
-        reductions = timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES)
-        reduced = 0.0
-        for stage, times, lag in zip(self.stages, stage_times, self.plan.lag_by_stage, strict=True):
-            # A bucket is reduced once the last micro-batch's weight gradients have filled it.
-            buckets = max(1, candidate.model.size(stage).trained / BUCKET_ELEMENTS)
-            whole, filling = reductions[stage.number], times.weight_gradient + times.input_gradient * (lag == 0)
-            reduced = max(reduced, ends[stage.number] + whole - min(whole, filling) * (1 - 1 / buckets))
-        return reduced + timing.tied_seconds(candidate) + max(update_seconds)
+        return self._reduced(self._pipeline_with(stage_times).ends(self.plan), stage_times) + max(update_seconds)
 
     @property
     def least_seconds(self) -> float:
-        """What the busiest stage or link needs. It bounds `step_seconds`, and takes no simulation."""
-        candidate, hops = self.candidate, timing.hops(self.candidate, self.stages)
-        sends = [
-            (ends, hop.seconds)
-            for stage, hop in zip(self.stages, hops, strict=False)
-            if hop.nodes
-            for ends in (hop.nodes, hop.nodes[::-1])[: 1 if candidate.model.is_frozen(stage) else 2]
-        ]
-        passes = len(candidate.micro_batches) * max(most_from_one_node(sends), *map(sum, self.stage_times))
-        reductions = timing.replica_seconds(candidate, self.stages, GRADIENT_BYTES)
-        return max(passes, *map(sum, zip(self._gather_seconds, reductions, strict=True)))
+        """It bounds `step_seconds`, and takes no simulation."""
+        return self.least_seconds_with(self._in_flight, self.plan.lag_by_stage)
+
+    def least_seconds_with(self, most_in_flight: Sequence[int], longest_lags: Sequence[int]) -> float:
+        """Likewise for the same stages, in any schedule within these limits."""
+        ends = self._pipeline.earliest_ends(most_in_flight, longest_lags)
+        return self._reduced(ends, self.stage_times) + max(self._update_seconds)
 
     @property
     def compute_seconds(self) -> float:
@@ -86,9 +77,13 @@ class Estimate:
     @functools.cached_property
     def peak_bytes(self) -> list[float]:
         """By stage."""
-        plan, in_flight = self.plan, micro_batches_in_flight(self.plan.warmup_by_link)
-        choices = zip(self.stages, in_flight, plan.recomputed, plan.lag_by_stage, strict=True)
-        return [memory.peak_bytes(self.candidate, *choice, plan.large_head_chunks) for choice in choices]
+        plan = self.plan
+        choices = zip(self.stages, plan.recomputed, self._in_flight, plan.lag_by_stage, strict=True)
+        return [
+            memory.footprint(self.candidate, stage, recomputed, plan.large_head_chunks).peak(in_flight, lag)
+            + memory.direct_links_bytes(self.candidate, stage)
+            for stage, recomputed, in_flight, lag in choices
+        ]
 
     @functools.cached_property
     def shortfall(self) -> tuple[float, Stage]:
@@ -100,7 +95,7 @@ class Estimate:
     @functools.cached_property
     def host_bytes(self) -> list[HostBytes]:
         """Of one rank, by stage."""
-        choices = zip(self.stages, micro_batches_in_flight(self.plan.warmup_by_link), self.plan.recomputed, strict=True)
+        choices = zip(self.stages, self._in_flight, self.plan.recomputed, strict=True)
         return [memory.host_bytes(self.candidate, *choice) for choice in choices]
 
     @functools.cached_property
@@ -141,47 +136,40 @@ class Estimate:
     def _traffic(self) -> NodeTraffic:
         return step_traffic(self.candidate, self.stages, self.plan.recompute_by_stage)
 
-    def _simulate(self, stage_times: Sequence[StageTimes]) -> Simulation:
-        candidate, mean = self.candidate, self.candidate.mean
-        loads = [Load(tokens.length / mean.length, tokens.length / mean.length) for tokens in candidate.micro_batches]
-        frozen = sum(map(candidate.model.is_frozen, self.stages))
-        schedule = self.plan.schedule(len(loads), frozen)
-        forwards = [times.forward * loads[0].work for times in stage_times]
-        starts = list(map(self._wait_for_weights, self.stages, forwards))
-        hops = timing.hops(candidate, self.stages)
-        return simulate(schedule, stage_times, hops, RECEIVES_AHEAD, loads, frozen, starts)
+    @functools.cached_property
+    def _in_flight(self) -> list[int]:
+        return micro_batches_in_flight(self.plan.warmup_by_link)
 
     @functools.cached_property
-    def _gather_seconds(self) -> list[float]:
-        """By stage."""
-        candidate = self.candidate
-        seconds = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
-        return [seconds[stage.number] * (candidate.model.size(stage).trained > 0) for stage in self.stages]
+    def _update_seconds(self) -> list[float]:
+        return [timing.update_seconds(self.candidate, stage) for stage in self.stages]
 
-    def _wait_for_weights(self, stage: Stage, forward_seconds: float) -> float:
-        """The earliest that a stage's first forward pass could start, and find all its new weights there in time."""
-        if not (gather := self._gather_seconds[stage.number]):
-            return 0
-        trained = self.candidate.model.size(stage).trained
-        needed = gather_bucket_elements(trained) / 2  # the rest of a block's last bucket
-        start = computed = 0.0
-        for weights, share in self._parts_of_forward_pass(stage):
-            if weights:
-                needed += weights
-                start = max(start, gather * min(1, needed / trained) - computed)
-            computed += share * forward_seconds
-        return start
+    @functools.cached_property
+    def _reduce_seconds(self) -> list[float]:
+        return timing.replica_seconds(self.candidate, self.stages, GRADIENT_BYTES)
 
-    def _parts_of_forward_pass(self, stage: Stage) -> list[tuple[float, float]]:
-        """The embedding, each block and the head: the trained weights that it adds, and its share of the time."""
-        model, headless, in_blocks = self.candidate.model, stage._replace(is_last=False), 1.0
-        if stage.is_last:
-            without = timing.stage_times(self.candidate, headless, self.plan.recomputed[stage.number], deferring=False)
-            in_blocks = without.forward / self.stage_times[stage.number].forward
-        layers = [model.costs(range(layer, layer + 1)).size.trained for layer in stage.layers]
-        blocks = [(weights / 2, in_blocks / (2 * len(layers))) for weights in layers for _ in range(2)]
-        before_head = model.size(headless).trained
-        return [(before_head - sum(layers), 0), *blocks, (model.size(stage).trained - before_head, 1 - in_blocks)]
+    @functools.cached_property
+    def _pipeline(self) -> Pipeline:
+        return self._pipeline_with(self.stage_times)
+
+    def _pipeline_with(self, stage_times: Sequence[StageTimes]) -> Pipeline:
+        candidate, batches = self.candidate, self.candidate.micro_batches
+        gathers = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
+        forwards = [times.forward * batches.loads[0] for times in stage_times]
+        by_stage = zip(self.stages, self.plan.recomputed, gathers, forwards, strict=True)
+        starts = [wait_for_weights(candidate, *each) for each in by_stage]
+        return Pipeline(stage_times, self.hops, starts, sum(map(candidate.model.is_frozen, self.stages)), batches)
+
+    def _reduced(self, ends: Sequence[float], stage_times: Sequence[StageTimes]) -> float:
+        """When all gradients are summed, if the stages' passes end then."""
+        candidate, reduced = self.candidate, 0.0
+        by_stage = zip(self.stages, ends, stage_times, self.plan.lag_by_stage, self._reduce_seconds, strict=True)
+        for stage, end, times, lag, whole in by_stage:
+            # A bucket is reduced once the last micro-batch's weight gradients have filled it.
+            buckets = max(1, candidate.model.size(stage).trained / BUCKET_ELEMENTS)
+            filling = times.weight_gradient + times.input_gradient * (lag == 0)
+            reduced = max(reduced, end + whole - min(whole, filling) * (1 - 1 / buckets))
+        return reduced + timing.tied_seconds(candidate)
 
 
 class Zero3(NamedTuple):

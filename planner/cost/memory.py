@@ -13,7 +13,7 @@ from ...parallel.offload.activations import PAGE_BYTES
 from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
 from ..spec.cluster import Device
 from ..spec.hardware import has_peer_access
-from .candidate import Candidate, Stage, stages_of
+from .candidate import Candidate, Stage, once_for_each_kind, stages_of
 from .traffic import GRADIENT_BYTES
 
 USABLE_SHARE = 0.94  # the rest is for fragmentation and for this estimate's error
@@ -38,47 +38,74 @@ def state_bytes(candidate: Candidate, stage: Stage) -> float:
     return size.weight_bytes(value_bytes) + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.dp)
 
 
-def peak_bytes(
-    candidate: Candidate, stage: Stage, in_flight: int, recomputed: Recomputed, lag: int, large_chunks: bool = False
-) -> float:
-    model, workload = candidate.model, candidate.workload
+class Footprint(NamedTuple):
+    """A stage's bytes on its device, apart from its schedule and its direct links."""
+
+    state: float
+    loading: float  # before the first step
+    working: float  # in a step, whatever is in flight
+    each_in_flight: float
+    deferring: float  # with any lag
+    each_deferred: float
+    micro_batches: int
+
+    def peak(self, in_flight: int, lag: int) -> float:
+        in_flight = min(in_flight, self.micro_batches)
+        working = self.working + in_flight * self.each_in_flight
+        if lag:
+            working += self.deferring + min(lag, self.micro_batches - in_flight) * self.each_deferred
+        return self.state + max(working, self.loading)
+
+
+@once_for_each_kind
+def footprint(candidate: Candidate, stage: Stage, recomputed: Recomputed, large_chunks: bool = False) -> Footprint:
+    model, workload, frozen = candidate.model, candidate.workload, candidate.model.is_frozen(stage)
     tokens, micro_batches = candidate.heaviest_step
-    in_flight = min(in_flight, micro_batches)
     whole, cheap = model.recomputing(stage, recomputed)
     kept = model.costs(model.with_backward(stage)[len(whole) :]).size
     saved = kept.saved - model.costs(cheap).size.cheap
     share = workload.architecture.hidden_size / candidate.layout.tp
     offloaded = len(model.offloading(stage, recomputed)) * candidate.cluster.on_gpu
-    values = (saved + share * (1 + len(whole) - offloaded)) * (1 if model.is_frozen(stage) else in_flight)
+    held = saved + share * (1 + len(whole) - offloaded)
+    values, each = (held, 0.0) if frozen else (0.0, held)  # a token: once, and for each micro-batch in flight
     values += share * (offloaded > 0)  # the input that is on its way back
     values += max(0, model.costs(whole[:1]).size.saved - saved)  # a layer as it runs again
     if cheap and cheap.stop == stage.layers.stop:
         values += model.costs(cheap[-1:]).size.regained
-    if lag:
-        values += min(lag, micro_batches - in_flight) * kept.deferred + max(0, kept.deferred - kept.saved)
     if workload.media and (tower := workload.flops.tower) and stage.number == 0:
-        values += tower.saved / candidate.layout.tp * in_flight
+        each += tower.saved / candidate.layout.tp
     arriving, leaving = map(candidate.deep_levels, (stage.layers.start, stage.layers.stop))
     values += share * (arriving * (stage.number > 0) + leaving)  # DeepStack's features, in the stage's messages
     # The tower runs before its micro-batch's layers keep anything, and backward after they have let it go.
-    seeing = _tower_bytes(candidate, stage) - tokens * saved * workload.value_bytes * (not model.is_frozen(stage))
+    seeing = _tower_bytes(candidate, stage) - tokens * saved * workload.value_bytes * (not frozen)
     bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
     passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.dp > 1) * 2 * bucket
-    quantising = model.largest_quantised * (workload.value_bytes + 3)  # a whole matrix, and its codes as they unpack
-    working = max(tokens * values * workload.value_bytes + passing, quantising)
-    return state_bytes(candidate, stage) + working + direct_links_bytes(candidate, stage)
+    size = tokens * workload.value_bytes
+    return Footprint(
+        state=state_bytes(candidate, stage),
+        loading=model.largest_quantised * (workload.value_bytes + 3),  # a whole matrix, and its codes as they unpack
+        working=size * values + passing,
+        each_in_flight=size * each,
+        deferring=size * max(0, kept.deferred - kept.saved),
+        each_deferred=size * kept.deferred,
+        micro_batches=micro_batches,
+    )
 
 
 def direct_links_bytes(candidate: Candidate, stage: Stage) -> float:
     """To neighbours in the same node. They count even if their trial fails, so that no plan's choices follow it."""
-    workload, layout, (tokens, micro_batches) = candidate.workload, candidate.layout, candidate.heaviest_step
-    share = tokens * workload.architecture.hidden_size * workload.value_bytes / layout.tp
-    ends = {stage.number - 1: stage.layers.start, stage.number: stage.layers.stop}
-    return has_peer_access(candidate.devices[stage.number]) * sum(
-        direct_link_bytes(share * (1 + candidate.deep_levels(layer)), micro_batches)
-        for hop, layer in ends.items()
-        if 0 <= hop < layout.pp - 1 and candidate.routes.hops[hop].total() < layout.tp * layout.dp
-    )
+    inside = [False, *candidate.routes.hops_inside, False]
+    ends = [stage.layers.start] * inside[stage.number] + [stage.layers.stop] * inside[stage.number + 1]
+    if not (ends and has_peer_access(candidate.devices[stage.number])):
+        return 0
+    workload, (tokens, micro_batches) = candidate.workload, candidate.heaviest_step
+    share = tokens * workload.architecture.hidden_size * workload.value_bytes / candidate.layout.tp
+    return sum(direct_link_bytes(share * (1 + candidate.deep_levels(layer)), micro_batches) for layer in ends)
+
+
+def room_bytes(candidate: Candidate, stage: Stage) -> float:
+    """For its footprint."""
+    return usable_bytes(candidate.devices[stage.number]) - direct_links_bytes(candidate, stage)
 
 
 def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:

@@ -1,9 +1,10 @@
 """Which of a layout's connections leave their node."""
 
 import functools
+import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Iterable
+from itertools import compress, pairwise
 
 from ...parallel.comm.group import replicas_per_block
 from ...parallel.mesh import Layout
@@ -16,12 +17,20 @@ class Routes:
         tp, size = layout.tp, layout.tp * layout.dp
         nodes = [node_of_rank[rank] for rank in layout.rank_order]
         stages = [nodes[start : start + size] for start in range(0, len(nodes), size)]
-        self.hops = [_crossing(zip(*ends, strict=True)) for ends in pairwise(stages)]
-        self.first_to_last = _crossing(zip(stages[0], stages[-1], strict=True))
+        self.hops = [_crossing(*ends) for ends in pairwise(stages)]
+        self.hops_inside = [flows.total() < size for flows in self.hops]  # whether any connection stays in its node
+        self.first_to_last = _crossing(stages[0], stages[-1])
         # By stage. Collectives are taken to be rings.
-        self.tensor = [_rings(stage[start : start + tp] for start in range(0, size, tp)) for stage in stages]
-        self.replicas = [_rings(stage[index::tp] for index in range(tp)) for stage in stages]
+        self.tensor = [_crossing(stage, _next_in_group(stage, tp)) for stage in stages]
+        self.replicas = [_crossing(stage, stage[tp:] + stage[:tp]) for stage in stages]
         self.replicas_together = [replicas_per_block(stage[::tp]) for stage in stages]
+
+    @functools.cached_property
+    def busiest_hops(self) -> list[tuple[float, tuple[int, int] | None]]:
+        """By hop: the most connections that leave one node, and the two nodes that have the most between them."""
+        return [
+            (most_from_one_node(flows.items()), max(flows, key=flows.__getitem__, default=None)) for flows in self.hops
+        ]
 
     @property
     def crossing(self) -> list[str]:
@@ -29,7 +38,7 @@ class Routes:
         return [name for name, by_stage in flows.items() if any(by_stage)]
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def routes_of(layout: Layout, node_of_rank: tuple[int, ...]) -> Routes:
     return Routes(layout, node_of_rank)
 
@@ -45,9 +54,12 @@ def both_ways(flows: Flows) -> Flows:
     return flows + Counter({(receiver, sender): count for (sender, receiver), count in flows.items()})
 
 
-def _crossing(connections: Iterable[tuple[int, int]]) -> Flows:
-    return Counter(ends for ends in connections if ends[0] != ends[1])
+def _crossing(senders: list[int], receivers: list[int]) -> Flows:
+    return Counter(compress(zip(senders, receivers, strict=True), map(operator.ne, senders, receivers)))
 
 
-def _rings(groups: Iterable[Sequence[int]]) -> Flows:
-    return _crossing(ends for nodes in groups for ends in pairwise([*nodes, nodes[0]]))
+def _next_in_group(nodes: list[int], size: int) -> list[int]:
+    """Round each group of so many consecutive ranks."""
+    following = nodes[1:] + nodes[:1]
+    following[size - 1 :: size] = nodes[::size]
+    return following

@@ -9,7 +9,7 @@ from ...models.layers.cudnn_rows import shortest_row
 from ...parallel.pipeline.simulator import Hop, StageTimes
 from ..spec.cluster import Device
 from ..spec.hardware import HOST_LINK_RATE, HOST_UPDATE_RATE
-from .candidate import Candidate, Stage
+from .candidate import Candidate, Stage, once_for_each_kind, stages_of
 from .routes import most_from_one_node
 from .traffic import GRADIENT_BYTES, boundary_bytes, replica_traffic, tied_bytes
 
@@ -34,6 +34,7 @@ CASTING_BYTES = 5  # for a weight in FP8: it is read, written, and transposed
 UPDATE_BYTES = 10  # for a weight: its gradient is read for the norm and for the update, and its value written
 
 
+@once_for_each_kind
 def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, deferring: bool) -> StageTimes:
     """For the mean micro-batch, TP's collectives included."""
     model, workload, device = candidate.model, candidate.workload, candidate.devices[stage.number]
@@ -69,12 +70,12 @@ def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, defe
 def hops(candidate: Candidate, stages: Sequence[Stage]) -> list[Hop]:
     """For the mean micro-batch of every replica at once."""
     cluster, found = candidate.cluster, []
-    for flows, per_token in zip(candidate.routes.hops, boundary_bytes(candidate, stages), strict=True):
+    for (flows, nodes), per_token in zip(candidate.routes.busiest_hops, boundary_bytes(candidate, stages), strict=True):
         size = candidate.mean.length * per_token / candidate.layout.tp
         if flows:
             link = cluster.between.stages
-            seconds = size * max(most_from_one_node(flows.items()) / link.rate, 1 / link.stream_rate)
-            found.append(Hop(seconds, link.latency, flows.most_common(1)[0][0]))
+            seconds = size * max(flows / link.rate, 1 / link.stream_rate)
+            found.append(Hop(seconds, link.latency, nodes))
         else:
             found.append(Hop(size / cluster.inside.stages.rate, cluster.inside.stages.latency))
     return found
@@ -91,11 +92,24 @@ def replica_seconds(candidate: Candidate, stages: Sequence[Stage], bytes_per_wei
     ]
 
 
+def least_replica_seconds(candidate: Candidate, bytes_per_weight: int) -> float:
+    """What `replica_seconds` is at least for every stage, however the layers are split: the mean node's share."""
+    cluster, routes, dp = candidate.cluster, candidate.routes, candidate.layout.dp
+    (whole,) = stages_of([candidate.workload.architecture.layers])
+    copies = min(
+        flows.total() * (1 - together / dp)
+        for flows, together in zip(routes.replicas, routes.replicas_together, strict=True)
+    )
+    sent = copies * candidate.model.size(whole).trained * bytes_per_weight
+    return sent / len(cluster.node_sizes) / cluster.between.collectives.rate
+
+
 def tied_seconds(candidate: Candidate) -> float:
     cluster, flows = candidate.cluster, most_from_one_node(candidate.routes.first_to_last.items())
     return tied_bytes(candidate) * (flows / cluster.between.collectives.rate or 1 / cluster.inside.collectives.rate)
 
 
+@once_for_each_kind
 def update_seconds(candidate: Candidate, stage: Stage) -> float:
     size, bandwidth = candidate.model.size(stage), candidate.devices[stage.number].bandwidth
     owned, casting = size.trained / candidate.layout.dp, min(size.fp8, size.trained) * CASTING_BYTES / bandwidth
@@ -184,6 +198,6 @@ def _moving_seconds(candidate: Candidate, device: Device, values: float) -> floa
 def _collective_seconds(candidate: Candidate, stage: Stage) -> float:
     tp, workload, cluster = candidate.layout.tp, candidate.workload, candidate.cluster
     size = candidate.mean.length * workload.architecture.hidden_size * workload.value_bytes * (tp - 1) / tp
-    flows = most_from_one_node(candidate.routes.tensor[stage.number].items())
+    flows = candidate.sites.by_stage[stage.number].tensor_flows
     link = (cluster.between if flows else cluster.inside).collectives
     return size * max(1, flows) / link.rate + link.latency * math.log2(tp)

@@ -41,17 +41,26 @@ BEARABLE_TP_SHARE = 0.5  # of the compute time; about half of it is hidden
 
 
 def on_fewer_nodes(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> list[Estimate]:
-    """The best plan on one node less, and on each power of two, as far as they fit. The fastest nodes stay."""
+    """The best plan on one node less, and on each power of two, as far as they fit."""
+    return [best for part in _parts(cluster) for best in fastest_plans(workload, part, constraints, 1)]
+
+
+def fastest_on_fewer_nodes(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> list[Estimate]:
+    """Only the fastest of those, if there is any. The larger clusters' plans rule out most of the others'."""
+    best: list[Estimate] = []
+    for part in reversed(_parts(cluster)):
+        best = fastest_plans(workload, part, constraints, 1, best[0].step_seconds if best else math.inf) or best
+    return best
+
+
+def _parts(cluster: Cluster) -> list[Cluster]:
+    """From the smallest. The fastest nodes stay."""
     flops: Counter[int] = Counter()
     for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
         flops[node] += int(device.flops)
     nodes = [node for node, _ in flops.most_common()]
     counts = {len(nodes) - 1, *(2**power for power in range(len(nodes).bit_length()))} - {0, len(nodes)}
-    return [
-        best
-        for count in sorted(counts)
-        for best in fastest_plans(workload, cluster.only(nodes[:count]), constraints, 1)
-    ]
+    return [cluster.only(nodes[:count]) for count in sorted(counts)]
 
 
 def ranked(on_all: list[Estimate], fewer: list[Estimate]) -> list[Estimate]:
@@ -62,7 +71,7 @@ def ranked(on_all: list[Estimate], fewer: list[Estimate]) -> list[Estimate]:
 
 
 def remarks(chosen: Estimate, fewer: list[Estimate], constraints: PlanConstraints) -> list[str]:
-    """`fewer` are those of `on_fewer_nodes`."""
+    """`fewer` are those of `on_fewer_nodes`, or only the fastest."""
     lines, workload = [], chosen.candidate.workload
     if best := min(fewer, key=lambda estimate: estimate.step_seconds, default=None):
         nodes = f"{best.nodes} node{'s' * (best.nodes > 1)}"

@@ -1,39 +1,59 @@
-"""Finds the fastest plans. Candidates are tried from the most promising, until none that is left could win."""
+"""Finds the fastest plans, or the smallest, among all layouts and choices."""
 
+import gc
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from ...models.decoder import Recomputed
-from ...parallel.mesh import Layout
-from ...parallel.partition import partition
-from ..cost import memory, timing
+from ..cost import memory
 from ..cost.candidate import Candidate, stages_of
 from ..cost.estimate import Estimate
 from ..spec.choices import CHOICES
 from ..spec.cluster import Cluster
 from ..spec.plan import PlanConstraints
 from ..spec.workload import Workload
+from .best_first import fastest_of
+from .branches import branch_of
 from .layouts import layouts
 from .scheduler import Scheduler
 
-WORTHWHILE = 0.995  # what takes more memory must cut the time to this share
-WORTH_OFFLOADING = 0.95  # likewise for the optimizer, whose speed on the host is only assumed
+WORTH_OFFLOADING = 0.95  # the share to which it must cut the time, as the host's speed is only assumed
 
 
-def fastest_plans(workload: Workload, cluster: Cluster, constraints: PlanConstraints, count: int) -> list[Estimate]:
-    """On all of the cluster's ranks: the best plan of up to `count` layouts that fit, the fastest first."""
-    for last_resort in _input_choices(cluster, constraints):
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The search makes many objects and few cycles. Each look for those would go through all of torch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
+def fastest_plans(
+    workload: Workload, cluster: Cluster, constraints: PlanConstraints, count: int, to_beat: float = math.inf
+) -> list[Estimate]:
+    """On all of the cluster's ranks: the best plan of up to `count` layouts that fit, the fastest first.
+
+    With a time `to_beat` it is quicker, and has no use for the last resort.
+    """
+    for last_resort in _input_choices(cluster, constraints) if to_beat == math.inf else [False]:
         candidates = list(_candidates(workload, cluster, constraints))
         if last_resort and "micro_batch_tokens" not in constraints.choices:
             smaller = (each for each in candidates if each.micro_batch_tokens < workload.longest)
             candidates = [*_with_one_row(workload, cluster, constraints), *smaller]
-        plain, offloaded = (
-            _fastest([each for each in candidates if each.offload_optimizer == kind], constraints, last_resort, count)
+        roomy = list(filter(_has_room_for_state, candidates))
+        on_device, on_host = (
+            [branch_of(each, constraints, last_resort) for each in roomy if each.offload_optimizer == kind]
             for kind in (False, True)
         )
-        limit = WORTH_OFFLOADING * plain[0].step_seconds if plain else math.inf
-        better = {estimate.plan.layout: estimate for estimate in offloaded if estimate.step_seconds < limit}
+        plain = fastest_of(on_device, count, to_beat)
+        limit = WORTH_OFFLOADING * plain[0].step_seconds if plain else to_beat
+        better = {estimate.plan.layout: estimate for estimate in fastest_of(on_host, count, limit)}
         if ranking := [*better.values(), *(estimate for estimate in plain if estimate.plan.layout not in better)]:
             return ranking[:count]
     return []
@@ -81,45 +101,3 @@ def _candidates(workload: Workload, cluster: Cluster, constraints: PlanConstrain
         )
         for values in itertools.product(*options):
             yield Candidate(workload, cluster, layout, **dict(zip(CHOICES, values, strict=True)))
-
-
-def _fastest(
-    candidates: list[Candidate], fixed: PlanConstraints, may_offload_inputs: bool, count: int
-) -> list[Estimate]:
-    best: dict[Layout, Estimate] = {}
-    ranking: list[Estimate] = []
-    bounded = ((_least_seconds(each), each) for each in candidates if _has_room_for_state(each))
-    # What TP's overlap gains is the least certain, so it comes last, where it must be worthwhile.
-    for least, candidate in sorted(bounded, key=lambda pair: (pair[1].tp_comm_overlap, pair[0])):
-        rivals = filter(None, [best.get(candidate.layout), *ranking[count - 1 :]])
-        to_beat = min((rival.step_seconds for rival in rivals), default=math.inf)
-        scheduler = Scheduler(candidate, fixed, may_offload_inputs)
-        if found := _scheduled(scheduler, least, to_beat) if least < WORTHWHILE * to_beat else None:
-            best[candidate.layout] = found
-            ranking = sorted(best.values(), key=lambda estimate: estimate.step_seconds)[:count]
-    return ranking
-
-
-def _scheduled(scheduler: Scheduler, least: float, to_beat: float) -> Estimate | None:
-    """The best of a candidate's schedules, if it beats that time."""
-
-    def promising(estimate: Estimate) -> bool:
-        return max(least, estimate.least_seconds) < WORTHWHILE * to_beat
-
-    best, shallowest = None, scheduler.shallowest()
-    for plain in (shallowest, *scheduler.deeper(shallowest)) if shallowest.fits else ():
-        for estimate in filter(promising, (plain, *scheduler.deferring(plain))):
-            if estimate.step_seconds < WORTHWHILE * to_beat:
-                best, to_beat = estimate, estimate.step_seconds
-    return best
-
-
-def _least_seconds(candidate: Candidate) -> float:
-    """With perfect balance, nothing recomputed and no waiting."""
-    layout, layers = candidate.layout, candidate.workload.architecture.layers
-    stages = stages_of([len(partition(layers, layout.pp, stage)) for stage in range(layout.pp)])
-    times = [timing.stage_times(candidate, stage, Recomputed(), deferring=False) for stage in stages]
-    slowest = min(device.flops for device in candidate.devices)
-    fastest = max(device.flops for device in candidate.devices)
-    filling = sum(stage.forward for stage in times[:-1])
-    return (filling + len(candidate.micro_batches) * sum(map(sum, times)) / layout.pp) * slowest / fastest

@@ -1,8 +1,9 @@
 """The ranks, their devices and the links between them."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class Links(NamedTuple):
     stages: Link  # TCP, or inside a node from GPU to GPU
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cluster:
     node_of_rank: tuple[int, ...]  # as the launcher says; host names are not consulted
     devices: tuple[Device, ...]  # by rank
@@ -39,17 +40,29 @@ class Cluster:
     between: Links
     why_eager: str | None = None  # why the GPUs cannot fuse operations, if they cannot
 
-    @property
+    @functools.cached_property
     def node_sizes(self) -> dict[int, int]:
         return dict(sorted(Counter(self.node_of_rank).items()))
 
-    @property
+    @functools.cached_property
     def on_gpu(self) -> bool:
         return self.devices[0].is_gpu
 
-    @property
+    @functools.cached_property
     def fused(self) -> bool:
         return self.on_gpu and self.why_eager is None
+
+    @functools.cached_property
+    def _device_numbers(self) -> list[int]:
+        """By rank: the first rank with an equal device. Numbers are quicker to compare."""
+        first: dict[Device, int] = {}
+        return [first.setdefault(device, rank) for rank, device in enumerate(self.devices)]
+
+    def weakest(self, ranks: Iterable[int]) -> Device:
+        """The least that these ranks' devices have, in each respect."""
+        devices = [self.devices[rank] for rank in set(map(self._device_numbers.__getitem__, ranks))]
+        smallest = min(devices, key=lambda device: (device.memory, device.name))
+        return Device(smallest.name, *map(min, list(zip(*devices, strict=True))[1:]))
 
     def with_host_memory(self, size: float) -> "Cluster":
         return replace(self, devices=tuple(device._replace(host_memory=size) for device in self.devices))
@@ -58,7 +71,8 @@ class Cluster:
         return replace(self, inside=self.inside._replace(stages=link))
 
     def only(self, nodes: Collection[int]) -> "Cluster":
-        ranks = [rank for rank, node in enumerate(self.node_of_rank) if node in nodes]
+        kept = set(nodes)
+        ranks = [rank for rank, node in enumerate(self.node_of_rank) if node in kept]
         return replace(
             self,
             node_of_rank=tuple(self.node_of_rank[rank] for rank in ranks),

@@ -1,5 +1,6 @@
 """What devices and links are taken to do where they are not measured."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -102,6 +103,7 @@ def direct_link(collectives: Link) -> Link:
     return Link(collectives.rate, DIRECT_LATENCY)
 
 
+@functools.cache
 def has_peer_access(device: Device) -> bool:
     """As far as its name tells: GeForce cards have none over PCIe."""
     return device.is_gpu and not re.search(r"GeForce|^RTX\d", device.name)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...corpus.batches.order import regroup
+from ...corpus.batches.order import regroup, replica_shares
 from ...models.architecture import Architecture
 from ...models.flops import TrainingFlops
 from ...models.tuning import FULL, Tuning
@@ -65,24 +66,50 @@ class Workload:
     def flops(self) -> TrainingFlops:
         return TrainingFlops.of(self.architecture, self.tuning)
 
+    @functools.cached_property
+    def row_flops(self) -> list[int]:
+        return [self.flops.of_length(round(row.length)) for row in self.step]
+
     def with_mean_rows(self) -> "Workload":
         (mean,) = typical_step(self.step, 1)
         return replace(self, step=[mean] * len(self.step), longest=round(mean.length))
 
 
-@functools.lru_cache(maxsize=512)
-def micro_batches_of(workload: Workload, replicas: int, limit: int) -> list[TokenCounts]:
+class MicroBatches(tuple[TokenCounts, ...]):
+    """One replica's, in a step. Many candidates share them, and so what follows from them."""
+
+    @functools.cached_property
+    def mean(self) -> TokenCounts:
+        return TokenCounts(*(sum(values) / len(values) for values in zip(*self, strict=True)))
+
+    @functools.cached_property
+    def loads(self) -> list[float]:
+        """Each in proportion to the mean."""
+        return [tokens.length / self.mean.length for tokens in self]
+
+    @functools.cached_property
+    def lightest(self) -> NDArray[np.float64]:
+        """At n: the load of the n lightest together."""
+        return np.cumsum([0, *sorted(self.loads)])
+
+
+@functools.lru_cache(maxsize=1024)
+def micro_batches_of(workload: Workload, replicas: int, limit: int) -> MicroBatches:
     """Those of the replica with the most to do, as the engine groups them."""
     rows = _dearest_share(workload, replicas)
     (groups,) = regroup([round(row.length) for row in rows], workload.flops.of_length, 1, limit)
-    return [TokenCounts(*map(sum, zip(*(rows[index] for index in group), strict=True))) for group in groups]
+
+    @functools.cache
+    def total(*together: TokenCounts) -> TokenCounts:
+        return TokenCounts(*map(sum, zip(*together, strict=True)))
+
+    return MicroBatches(total(*map(rows.__getitem__, group)) for group in groups)
 
 
 @functools.lru_cache(maxsize=64)
 def _dearest_share(workload: Workload, replicas: int) -> list[TokenCounts]:
-    lengths, cost = [round(row.length) for row in workload.step], workload.flops.of_length
-    shares = [groups[0] for groups in regroup(lengths, cost, replicas, sum(lengths)) if groups]
-    dearest = max(shares, key=lambda share: sum(cost(lengths[index]) for index in share))
+    costs = workload.row_flops
+    dearest = max(replica_shares(costs, replicas), key=lambda share: sum(map(costs.__getitem__, share)))
     return [workload.step[index] for index in dearest]
 
 

@@ -10,7 +10,7 @@ import torch
 from ...errors import UserError
 from ...planner.cost.estimate import Estimate
 from ...planner.cost.memory import state_bytes
-from ...planner.report.advice import no_plan_fits, on_fewer_nodes, remarks, what_is_short
+from ...planner.report.advice import fastest_on_fewer_nodes, no_plan_fits, remarks, what_is_short
 from ...planner.report.wording import describe_measured, describe_plan, describe_prediction
 from ...planner.search.fastest import fastest_plans, smallest_plan
 from ...planner.search.layouts import check_constraints, layouts
@@ -70,7 +70,7 @@ def choose_plan(
             assert chosen is not None
             lines += [describe_plan(chosen.plan), *_about_memory(chosen, constraints, layout_is_given=bool(settled))]
             if cluster is not nominal:
-                fewer = on_fewer_nodes(workload, cluster, constraints)
+                fewer = fastest_on_fewer_nodes(workload, cluster, constraints)
                 lines += [describe_prediction(chosen), *remarks(chosen, fewer, constraints)]
             decided = [chosen.plan.to_json(), lines]
     values, lines = control.share(decided)

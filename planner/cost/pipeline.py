@@ -1,0 +1,105 @@
+"""When a pipeline's stages end their passes: as simulated, and at the earliest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...parallel.comm.channels import RECEIVES_AHEAD
+from ...parallel.pipeline.schedule import micro_batches_in_flight
+from ...parallel.pipeline.simulator import Hop, Load, StageTimes, directions, simulate
+from ..spec.plan import Plan
+from ..spec.workload import MicroBatches
+
+SAMPLED_PASSES = 2500  # forward ones, of all stages together
+BELOW_ROUNDING = 1 - 1e-9  # a bound is often exact, but summed in another order
+
+Times = NDArray[np.float64]  # by stage
+
+
+class Pipeline(NamedTuple):
+    times: Sequence[StageTimes]
+    hops: Sequence[Hop]
+    starts: Sequence[float]
+    frozen: int  # the first so many stages get no gradient
+    micro_batches: MicroBatches
+
+    def ends(self, plan: Plan) -> list[float]:
+        """A long step is extrapolated from two even samples of its micro-batches, one twice the size of the other."""
+        loads, in_flight = self.micro_batches.loads, micro_batches_in_flight(plan.warmup_by_link)
+        size = in_flight[0] * max(2, math.ceil(SAMPLED_PASSES / len(in_flight) / in_flight[0]))  # whole rounds
+        if len(loads) <= 3 * size:
+            return self._simulate(plan, loads)
+        few, more = ([loads[at * len(loads) // count] for at in range(count)] for count in (size, 2 * size))
+        short, longer = (np.array(self._simulate(plan, sample)) for sample in (few, more))
+        paced = short + (longer - short) * (sum(loads) - sum(few)) / (sum(more) - sum(few))
+        # A stage that is only a little slower than the others shows late.
+        return list(map(float, np.maximum(paced, self.earliest_ends(in_flight, plan.lag_by_stage))))
+
+    def earliest_ends(self, most_in_flight: Sequence[int], longest_lags: Sequence[int]) -> list[float]:
+        """Follows the first and the last micro-batch down and back. In between, a stage or a link never rests."""
+        batches, count, frozen = self.micro_batches, len(self.micro_batches), self.frozen
+        first, light = batches.loads[0], batches.lightest[1]
+        in_flight, lags = np.minimum([count] * frozen + list(most_in_flight[frozen:]), count), np.array(longest_lags)
+        forward, inputs, weights = np.array(self.times).T
+        backward = inputs + weights * (lags == 0)
+        transfers, latencies = np.array([(0, 0), *(hop[:2] for hop in self.hops)]).T  # before each stage
+
+        def all_but(some: NDArray[np.int_]) -> Times:
+            """The least load of the other micro-batches."""
+            return batches.lightest[np.maximum(0, count - some)]
+
+        def down(earliest: Times, load: float) -> Times:
+            """When a micro-batch's forward passes end, as each also waits for the one before."""
+            way = np.cumsum((forward + transfers) * load + latencies)
+            return _in_turn(earliest, way)
+
+        def up(earliest: Times) -> Times:
+            """Likewise for its backward passes."""
+            way = np.cumsum((backward + transfers) * light + latencies) - backward * light
+            return _in_turn(earliest[::-1], -way[::-1])[::-1]
+
+        first_down = down(self.starts + forward * first, first)
+        first_up = up(first_down + backward * light)
+        # When a stage would be done, had it only its forward passes. Some of them must wait for its first gradient.
+        only_forward = first_down + forward * (count - first)
+        held_up = np.maximum(only_forward, first_up - backward * light + forward * all_but(in_flight))
+        steady = held_up + inputs * all_but(in_flight) + weights * all_but(in_flight + lags)
+        last_down = down(np.where(in_flight < count, steady, only_forward), light)
+        # Little's law: so many are under way at most, and each needs its trip to the last stage and back.
+        crossing = 2 * (transfers + latencies)
+        trips = np.cumsum((forward + backward + crossing)[::-1])[::-1] - crossing
+        by_trips = first_down - forward * first + trips * count / in_flight
+        by_links = (
+            np.maximum(last_down, first_down + count * np.array(port_seconds(self.hops, frozen))) + backward * light
+        )
+        by_work = held_up + inputs * count + weights * all_but(lags + (lags > 0))
+        last_up = up(np.max([by_trips, by_links, by_work], axis=0))
+        ends = np.maximum(last_up + weights * light * (lags > 0), held_up + (inputs + weights) * count)
+        return [0.0] * frozen + list(map(float, ends[frozen:] * BELOW_ROUNDING))
+
+    def _simulate(self, plan: Plan, loads: Sequence[float]) -> list[float]:
+        schedule, both = plan.schedule(len(loads), self.frozen), list(map(Load, loads, loads))
+        return simulate(schedule, self.times, self.hops, RECEIVES_AHEAD, both, self.frozen, self.starts).ends
+
+
+def _in_turn(earliest: Times, way: Times) -> Times:
+    """Events that follow each other, at least as far apart as they are along the `way`."""
+    times: Times = way + np.maximum.accumulate(earliest - way)
+    return times
+
+
+def port_seconds(hops: Sequence[Hop], frozen: int) -> list[float]:
+    """By stage: how long a micro-batch occupies the busiest port that carries nothing from or to an earlier one."""
+    seconds, first_stage = defaultdict[Hashable, float](float), dict[Hashable, int]()
+    for sender, receiver, port in directions(hops, frozen):
+        hop = min(sender, receiver)
+        seconds[port] += hops[hop].seconds
+        first_stage.setdefault(port, hop)
+    busiest = [0.0] * (len(hops) + 1)
+    for port, stage in first_stage.items():
+        busiest[stage] = max(busiest[stage], seconds[port])
+    return busiest

@@ -35,7 +35,8 @@ A job has LLaMA-Factory's keys; docs/job-keys.md lists them. The least that it n
   shardline train model_name_or_path=MODEL dataset=chats.jsonl output_dir=out
 
 The method:  stage (sft, dpo, pt), finetuning_type (lora, freeze, full)
-The layout:  tensor_model_parallel_size, pipeline_model_parallel_size; left out, the planner chooses
+The layout:  tensor_model_parallel_size, context_parallel_size, pipeline_model_parallel_size;
+             left out, the planner chooses
 The nodes:   the variables NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT, MAX_RESTARTS; or srun;
              or, from one node over SSH, --hostfile FILE [--include a:0,1@b | --exclude b:3]"""
 

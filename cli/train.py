@@ -27,7 +27,7 @@ def run_train(arguments: Sequence[str], worker_command: Sequence[str]) -> None:
         with suppress(UserError):
             tell_other_nodes(read_placement(use_cpu=True), problem)
         raise
-    placement = read_placement(settings.use_cpu, (settings.tensor_model_parallel_size or 1) * (settings.stages or 1))
+    placement = read_placement(settings.use_cpu, settings.fewest_ranks)
     if placement.nodes == 1 and os.environ.get("RANK", "0").strip() not in ("", "0"):
         print("Warning: RANK is set but NNODES is 1, so this node trains alone. Set NNODES to join others.", flush=True)
     if not placement.needs_torchrun:

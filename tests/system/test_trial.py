@@ -1,5 +1,6 @@
 """The heaviest micro-batches of the data run first."""
 
+import itertools
 import random
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from shardline.cli.main import main
 from shardline.corpus.batches import order as order_module
+from shardline.corpus.batches.heaviest import heaviest_step
 from shardline.corpus.batches.order import BatchOrder
 from shardline.corpus.prepare import prepare_corpus
 from shardline.models.decoder import DecoderPass
@@ -170,3 +172,13 @@ def test_the_lengths_of_items_are_known_without_reading_them(keys):
     items = prepare_corpus(settings, REFERENCE / "models" / "llama", 10**6, lambda *_: None).train
     combine = sum if settings.stage == "dpo" else max
     assert items.longest_rows().tolist() == [combine(len(ids) for ids, *_ in item) for item in items]
+
+    for order, steps in ((BatchOrder(len(items), 3, 1), 2), (BatchOrder(len(items), 4, 2, epoch_multiple=2), len(items))):
+        by_step = [[row for index in order.step_examples(step) for row in _rows(items[index], settings)] for step in range(steps)]
+        columns = itertools.zip_longest(*(sorted(rows, reverse=True) for rows in by_step), fillvalue=0)
+        assert heaviest_step(items, order, steps) == list(map(max, columns))
+
+
+def _rows(item, settings):
+    lengths = [len(ids) for ids, *_ in item]
+    return [sum(lengths)] if settings.stage == "dpo" else lengths

@@ -209,9 +209,9 @@ class PlanKeys(Keys):
     disable_gradient_checkpointing: bool = False
     """True is the same as `recompute_layers: 0`"""
     mlp_chunk_tokens: NonNegativeInt | None = None
-    """The MLP takes so many tokens at a time, [for long rows](memory.md#long-rows). 0 is all at once"""
+    """The MLP takes so many tokens at a time, [for long rows](long-rows.md#if-a-row-still-does-not-fit). 0 is all at once"""
     offload_layers: NonNegativeInt | None = None
-    """How many of the layers that run again keep their input [in host memory](memory.md#long-rows)"""
+    """How many of the layers that run again keep their input [in host memory](long-rows.md#if-a-row-still-does-not-fit)"""
     offload_optimizer: Annotated[bool | Literal["auto"], pydantic.BeforeValidator(_offload_choice)] = False
     """Keep [its state in host memory](memory.md#optimizer-offload). `auto` leaves that to the planner, and is the default with a DeepSpeed file that offloads"""  # noqa: E501
     tp_comm_overlap: bool | Literal["auto"] = "auto"
@@ -226,6 +226,10 @@ class PlanKeys(Keys):
     @property
     def stages(self) -> int | None:
         return self.pipeline_model_parallel_size or len(self.layers_per_stage or ()) or None
+
+    @property
+    def fewest_ranks(self) -> int:
+        return (self.tensor_model_parallel_size or 1) * (self.context_parallel_size or 1) * (self.stages or 1)
 
 
 class CompressionKeys(Keys):

@@ -150,10 +150,13 @@ def describe_devices(settings: Settings, world: World, plan: Plan) -> list[str]:
     cluster = world.cluster
     devices = ", ".join(f"{count} x {name}" for name, count in Counter(own.name for own in cluster.devices).items())
     lines = [f"Ranks: {devices}, in {dtype_name(settings.dtype)}"]
-    if settings.tensor_model_parallel_size and "TP" in routes_of(plan.layout, cluster.node_of_rank).crossing:
+    crossing = routes_of(plan.layout, cluster.node_of_rank).crossing
+    if settings.tensor_model_parallel_size and "TP" in crossing:
         lines.append(
             "Warning: TP crosses nodes, which is slow. Make tensor_model_parallel_size divide each node's ranks."
         )
+    if "CP" in crossing:
+        lines.append("Warning: CP crosses nodes, which is slow. Make TP x context_parallel_size divide each node's ranks.")
     if world.ranks_per_device > 1:
         lines.append(f"Warning: {world.ranks_per_device} ranks share each GPU, which is only good for testing.")
     if reason := world.cluster.why_eager:

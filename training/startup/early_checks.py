@@ -15,7 +15,7 @@ from ...runtime.world import World, check_ranks_agree
 from ..checkpoint.output import check_output_folder
 from ..checkpoint.resume_choice import Checkpoint, check_on_this_node, choose_checkpoint, look_around
 from ..config.learning_rate import learning_rates, warn_of_rates
-from ..config.settings import PlanKeys, Settings
+from ..config.settings import Settings
 from ..inputs.job_plan import batch_order, job_constraints, job_workload
 from ..inputs.model import Model, locate_reference_model, open_base, open_model
 from .plan_choice import check_weights_fit
@@ -81,7 +81,7 @@ def _check_libraries(settings: Settings, has_gpu: bool) -> None:
 def check_keys(settings: Settings, model: Model) -> None:
     """For a preview: as far as one machine can tell without the weights."""
     _check_libraries(settings, has_gpu=True)  # training may run on another machine
-    check_constraints(model.architecture, _fewest_ranks(settings), job_constraints(settings))
+    check_constraints(model.architecture, settings.fewest_ranks, job_constraints(settings))
     if settings.ref_model:
         locate_reference_model(settings.ref_model, settings, model, weights=False)
     check_on_this_node(settings)
@@ -92,9 +92,5 @@ def check_keys(settings: Settings, model: Model) -> None:
 
 def check_steps(settings: Settings, examples: int) -> list[str]:
     """More ranks make a batch no smaller, and so a run no longer. Gives warnings."""
-    order = batch_order(settings, examples, _fewest_ranks(settings))
+    order = batch_order(settings, examples, settings.fewest_ranks)
     return warn_of_rates(settings, learning_rates(settings, settings.total_steps(order.steps_per_epoch)))
-
-
-def _fewest_ranks(settings: PlanKeys) -> int:
-    return (settings.tensor_model_parallel_size or 1) * (settings.stages or 1)

@@ -21,6 +21,7 @@ from ..spec.cluster import Cluster
 from ..spec.plan import PlanConstraints
 from ..spec.workload import TokenCounts, Workload
 
+NODE_COUNTS_LISTED = 3
 NOTABLY_FASTER = 0.95
 MUCH_FASTER = 0.85  # what it takes to suggest a change to the result
 LINK_BOUND = 0.5  # of a step
@@ -40,27 +41,23 @@ COLLECTIVES_A_LAYER = 10
 BEARABLE_TP_SHARE = 0.5  # of the compute time; about half of it is hidden
 
 
-def on_fewer_nodes(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> list[Estimate]:
-    """The best plan on one node less, and on each power of two, as far as they fit."""
-    return [best for part in _parts(cluster) for best in fastest_plans(workload, part, constraints, 1)]
+def on_fewer_nodes(
+    workload: Workload, cluster: Cluster, constraints: PlanConstraints, listed: int = NODE_COUNTS_LISTED
+) -> list[Estimate]:
+    """The best plan on one node less, and on each power of two, as far as they fit. The fastest nodes stay.
 
-
-def fastest_on_fewer_nodes(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> list[Estimate]:
-    """Only the fastest of those, if there is any. The larger clusters' plans rule out most of the others'."""
-    best: list[Estimate] = []
-    for part in reversed(_parts(cluster)):
-        best = fastest_plans(workload, part, constraints, 1, best[0].step_seconds if best else math.inf) or best
-    return best
-
-
-def _parts(cluster: Cluster) -> list[Cluster]:
-    """From the smallest. The fastest nodes stay."""
+    After the `listed` largest counts, one is kept only if it beats them all. That takes little search.
+    """
     flops: Counter[int] = Counter()
     for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
         flops[node] += int(device.flops)
     nodes = [node for node, _ in flops.most_common()]
     counts = {len(nodes) - 1, *(2**power for power in range(len(nodes).bit_length()))} - {0, len(nodes)}
-    return [cluster.only(nodes[:count]) for count in sorted(counts)]
+    found: list[Estimate] = []
+    for count in sorted(counts, reverse=True):
+        to_beat = min(estimate.step_seconds for estimate in found) if len(found) >= listed else math.inf
+        found += fastest_plans(workload, cluster.only(nodes[:count]), constraints, 1, to_beat)
+    return found[::-1]
 
 
 def ranked(on_all: list[Estimate], fewer: list[Estimate]) -> list[Estimate]:
@@ -71,7 +68,7 @@ def ranked(on_all: list[Estimate], fewer: list[Estimate]) -> list[Estimate]:
 
 
 def remarks(chosen: Estimate, fewer: list[Estimate], constraints: PlanConstraints) -> list[str]:
-    """`fewer` are those of `on_fewer_nodes`, or only the fastest."""
+    """`fewer` are those of `on_fewer_nodes`."""
     lines, workload = [], chosen.candidate.workload
     if best := min(fewer, key=lambda estimate: estimate.step_seconds, default=None):
         nodes = f"{best.nodes} node{'s' * (best.nodes > 1)}"

@@ -27,7 +27,7 @@ def fastest_of(branches: Iterable[Branch], count: int, limit: float) -> list[Est
     arrivals = itertools.count()
 
     def to_beat(layout: Layout) -> float:
-        rivals = [*(each for each in ranking if each.plan.layout is layout), *ranking[count - 1 :]]
+        rivals = [*(each for each in ranking if each.plan.layout == layout), *ranking[count - 1 :]]
         return min([limit, *(WORTHWHILE * rival.step_seconds for rival in rivals)])
 
     parts: Iterable[Branch | Estimate] = branches
@@ -36,7 +36,7 @@ def fastest_of(branches: Iterable[Branch], count: int, limit: float) -> list[Est
             if isinstance(part, Branch):
                 heapq.heappush(waiting, (part.least_seconds / WORTHWHILE**part.extras, next(arrivals), part))
             elif part.step_seconds < to_beat(part.plan.layout):
-                others = (each for each in ranking if each.plan.layout is not part.plan.layout)
+                others = (each for each in ranking if each.plan.layout != part.plan.layout)
                 ranking = sorted([*others, part], key=lambda each: each.step_seconds)[:count]
         if not waiting:
             return ranking

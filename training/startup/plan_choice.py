@@ -10,9 +10,9 @@ import torch
 from ...errors import UserError
 from ...planner.cost.estimate import Estimate
 from ...planner.cost.memory import state_bytes
-from ...planner.report.advice import fastest_on_fewer_nodes, no_plan_fits, remarks, what_is_short
+from ...planner.report.advice import no_plan_fits, on_fewer_nodes, remarks, what_is_short
 from ...planner.report.wording import describe_measured, describe_plan, describe_prediction
-from ...planner.search.fastest import fastest_plans, smallest_plan
+from ...planner.search.fastest import anything_fits, fastest_plans, smallest_plan
 from ...planner.search.layouts import check_constraints, layouts
 from ...planner.spec.cluster import Cluster
 from ...planner.spec.plan import Plan, PlanConstraints
@@ -31,7 +31,9 @@ _WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of rank
 def check_weights_fit(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> None:
     """Before the data is read, which may have rows of any length."""
     least = replace(workload, step=[TokenCounts.of_sequences(1)], longest=1)
-    if cluster.on_gpu and not _holds_its_state(smallest_plan(least, cluster, constraints)):
+    if not cluster.on_gpu or anything_fits(least, cluster, constraints):  # which stops at the first that does
+        return
+    if not _holds_its_state(smallest_plan(least, cluster, constraints)):
         raise no_plan_fits(smallest_plan(workload, cluster, constraints), constraints)
 
 
@@ -70,7 +72,7 @@ def choose_plan(
             assert chosen is not None
             lines += [describe_plan(chosen.plan), *_about_memory(chosen, constraints, layout_is_given=bool(settled))]
             if cluster is not nominal:
-                fewer = fastest_on_fewer_nodes(workload, cluster, constraints)
+                fewer = on_fewer_nodes(workload, cluster, constraints, listed=1)  # only the fastest is told
                 lines += [describe_prediction(chosen), *remarks(chosen, fewer, constraints)]
             decided = [chosen.plan.to_json(), lines]
     values, lines = control.share(decided)

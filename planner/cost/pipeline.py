@@ -54,8 +54,7 @@ class Pipeline(NamedTuple):
 
         def down(earliest: Times, load: float) -> Times:
             """When a micro-batch's forward passes end, as each also waits for the one before."""
-            way = np.cumsum((forward + transfers) * load + latencies)
-            return _in_turn(earliest, way)
+            return _in_turn(earliest, np.cumsum((forward + transfers) * load + latencies))
 
         def up(earliest: Times) -> Times:
             """Likewise for its backward passes."""
@@ -73,9 +72,8 @@ class Pipeline(NamedTuple):
         crossing = 2 * (transfers + latencies)
         trips = np.cumsum((forward + backward + crossing)[::-1])[::-1] - crossing
         by_trips = first_down - forward * first + trips * count / in_flight
-        by_links = (
-            np.maximum(last_down, first_down + count * np.array(port_seconds(self.hops, frozen))) + backward * light
-        )
+        last_sent = first_down + count * np.array(port_seconds(self.hops, frozen))
+        by_links = np.maximum(last_down, last_sent) + backward * light
         by_work = held_up + inputs * count + weights * all_but(lags + (lags > 0))
         last_up = up(np.max([by_trips, by_links, by_work], axis=0))
         ends = np.maximum(last_up + weights * light * (lags > 0), held_up + (inputs + weights) * count)

@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..corpus.batches.heaviest import heaviest_step
 from ..corpus.datasets.sources import find_sources
 from ..corpus.prepare import prepare_corpus
 from ..corpus.tokenized_path import saved_sources
@@ -27,7 +28,7 @@ from ..planner.spec.hardware import described_cluster, named_gpu
 from ..planner.spec.workload import Workload
 from ..runtime.display import Display
 from ..training.config.settings import Settings
-from ..training.inputs.job_plan import job_constraints, job_workload
+from ..training.inputs.job_plan import batch_order, job_constraints, job_workload
 from ..training.inputs.model import Model, follow_adapters, open_model
 from ..training.job_keys import read_settings
 from ..training.rehearsal import Rehearsal, Rehearser
@@ -56,7 +57,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> None:
     model = open_model(settings, Display(visible=False))
     settings, model, about_markup = follow_adapters(settings, model)
     check_constraints(model.architecture, ranks, constraints)
-    workload, about_rows = _workload(settings, model, settings.global_batch(ranks))
+    workload, about_rows = _workload(settings, model, ranks)
     say(*notices, *about_markup, about_rows)
 
     on_all = fastest_plans(workload, cluster, constraints, LAYOUTS_SHOWN)
@@ -99,8 +100,9 @@ def _cluster(options: argparse.Namespace, settings: Settings) -> Cluster:
     return cluster if options.host_memory is None else cluster.with_host_memory(units.read_size(options.host_memory))
 
 
-def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Workload, str]:
+def _workload(settings: Settings, model: Model, ranks: int) -> tuple[Workload, str]:
     """From the first rows of the data, if it is on this machine. Nothing is downloaded."""
+    global_batch = settings.global_batch(ranks)
     items, processor = "pairs" if settings.wanted.paired else "examples", model.vision_processor
     step = f"A step has {global_batch:,} {items}"
     try:
@@ -137,7 +139,12 @@ def _workload(settings: Settings, model: Model, global_batch: int) -> tuple[Work
     longest = settings.cutoff_len * settings.examples_together
     if has_more and not workload.uniform and longest > workload.longest:
         return replace(workload, longest=longest), f"{found} Memory is for later rows of up to `cutoff_len`."
-    return workload, found
+    if has_more:
+        return workload, found
+    order = batch_order(settings, len(examples), ranks)
+    return replace(
+        workload, heaviest=heaviest_step(examples, order, settings.total_steps(order.steps_per_epoch))
+    ), found
 
 
 def _layout_entry(estimate: Estimate) -> dict[str, Any]:
@@ -145,6 +152,7 @@ def _layout_entry(estimate: Estimate) -> dict[str, Any]:
     layout, hosts = estimate.plan.layout, estimate.host_bytes_by_node.values()
     return {
         "tp": layout.tp,
+        "cp": layout.cp,
         "pp": layout.pp,
         "dp": layout.dp,
         "nodes": estimate.nodes,

@@ -64,7 +64,7 @@ class Architecture:
         return all(layer.mixer.takes_segments for layer in self.layer_kinds)
 
     def max_context_ranks(self, tp: int) -> int:
-        return min(layer.mixer.max_context_ranks(tp) for layer in self.layer_kinds)
+        return min(mixer.max_context_ranks(tp) for mixer in {layer.mixer for layer in self.layer_kinds})
 
 
 def read_architecture(values: Mapping[str, Any], source: str, model_family: str | None = None) -> Architecture:

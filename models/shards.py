@@ -29,7 +29,8 @@ class LayerShard(NamedTuple):
     def costs(self, conditions: Conditions, has_backward: bool) -> Costs:
         mixer = self.mixer.costs(conditions)  # to run again, it must give its update
         costs = total([mixer._replace(again=mixer.forward), self.feed_forward.costs(conditions)])
-        return costs if has_backward else Costs(costs.forward, size=size_of(self.parameters()))
+        frozen = Costs(costs.forward, size=size_of(self.parameters())._replace(carried=costs.size.carried))
+        return costs if has_backward else frozen
 
     def temporary_bytes(self, tokens: int, conditions: Conditions) -> float:
         """The mixer's backward pass comes last, and can use the memory of the feed-forward block's inner values."""

@@ -36,7 +36,7 @@ INSTANT = Links(Link(math.inf, 0), Link(math.inf, 0))
 
 
 class Rehearsal(NamedTuple):
-    """All times are a step's on this device. Those of compute leave out the transfers, even TP's."""
+    """All times are a step's on this device. Those of compute leave out the transfers, even TP's and CP's."""
 
     rank: int
     stage: int
@@ -110,8 +110,8 @@ class Rehearser:
         candidate = estimate.candidate
         update = sum(span.seconds for span in spans if span.kind is Activity.UPDATE)
         passes = sum(span.seconds for span in spans if span.kind.is_compute) - update
-        whole_step = len(candidate.micro_batches) * candidate.mean.length / sum(row.length for row in rows)
-        predicted = len(candidate.micro_batches) * sum(estimate.stage_times[stage])
+        whole_step = candidate.typical.passes * candidate.typical.mean.length / sum(row.length for row in rows)
+        predicted = candidate.typical.passes * sum(estimate.stage_times[stage])
         predicted += timing.update_seconds(candidate, estimate.stages[stage])
         return Rehearsal(
             rank,
@@ -146,13 +146,18 @@ class Rehearser:
 
     def _heaviest_rows(self, stage: int) -> list[TokenCounts]:
         """One replica's: as many full micro-batches as the stage ever holds, and one more."""
-        tokens, most = self._estimate.candidate.heaviest_step
         held = micro_batches_in_flight(self._plan.warmup_by_link)[stage] + self._plan.lag_by_stage[stage]
-        rows, together = -(-tokens // self._workload.longest), self._settings.examples_together
-        return [TokenCounts.of_sequences(tokens // (rows * together), together)] * (rows * min(held + 1, most))
+        heaviest, together, rows = self._estimate.candidate.heaviest, self._settings.examples_together, []
+        enough = heaviest.held(held).tokens + heaviest.tokens
+        for tokens in heaviest.micro_batches:
+            count = -(-tokens // self._workload.longest)
+            rows += [TokenCounts.of_sequences(max(1, tokens // (count * together)), together)] * count
+            if sum(row.length for row in rows) >= enough:
+                break
+        return rows
 
     def _typical_rows(self) -> list[TokenCounts]:
-        step, micro_batches = self._workload.step, len(self._estimate.candidate.micro_batches)
+        step, micro_batches = self._workload.step, self._estimate.candidate.typical.passes
         share = min(1, TIMED_MICRO_BATCHES / micro_batches) / self._plan.layout.dp
         count = max(1, round(len(step) * share))
         return [step[int((index + 0.5) * len(step) / count)] for index in range(count)]

@@ -69,18 +69,18 @@ def fill_buckets(slabs: Iterable[Slab]) -> list[Bucket]:
 
 def gradient_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
     return fill_in_order(
-        ((slab, slab.piece.size) for slab in slabs), gather_bucket_elements(sum(slab.piece.size for slab in slabs))
+        ((slab, slab.piece.size) for slab in slabs), bucket_elements(sum(slab.piece.size for slab in slabs))
     )
 
 
 def gather_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
     """A large slab stays alone, so that it can be gathered where it lies."""
-    capacity = gather_bucket_elements(sum(slab.piece.size for slab in slabs))
+    capacity = bucket_elements(sum(slab.piece.size for slab in slabs))
     sizes = (slab.piece.size if slab.piece.size < capacity / 3 else capacity for slab in slabs)
     return fill_in_order(zip(slabs, sizes, strict=True), capacity)
 
 
-def gather_bucket_elements(total: float) -> int:
+def bucket_elements(total: float) -> int:
     return min(BUCKET_ELEMENTS, math.ceil(total / FEWEST_BUCKETS))
 
 

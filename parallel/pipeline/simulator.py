@@ -28,10 +28,11 @@ class Hop(NamedTuple):
 
 
 class Load(NamedTuple):
-    """A micro-batch, in proportion to the one that the times are for."""
+    """A micro-batch or a segment, in proportion to the one that the times are for."""
 
     work: float = 1.0
     size: float = 1.0
+    continues: bool = False  # it is the next segment of the one before
 
 
 @dataclass(frozen=True)
@@ -111,16 +112,21 @@ class _Stage:
                     self.waits_at = action
                     yield None
                 self.clock = inbound.receive(micro_batch, self.clock, receives_ahead)
-            if last_done.pop(micro_batch, None) is not comes_after:
+            work, size, continues = loads[micro_batch]
+            # A segment's passes lie between the forward and the backward pass of the one before it.
+            too_early = continues and kind is not Pass.WEIGHT_GRADIENT and not self._is_open(micro_batch - 1)
+            if last_done.pop(micro_batch, None) is not comes_after or too_early:
                 raise BrokenSchedule(f"{kind.name} of micro-batch {micro_batch} is out of order")
             if holds_on:
                 last_done[micro_batch] = kind
                 self.most_held = max(self.most_held, len(last_done))
-            work, size = loads[micro_batch]
             self.clock += seconds * work
             self.busy += seconds * work
             if outbound:
                 yield outbound, micro_batch, size
+
+    def _is_open(self, segment: int) -> bool:
+        return self.last_done.get(segment) is Pass.FORWARD or not self.steps[Pass.FORWARD].holds_on
 
 
 def simulate(

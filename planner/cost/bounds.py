@@ -12,17 +12,17 @@ from .traffic import GRADIENT_BYTES
 
 
 def least_step_seconds(candidate: Candidate) -> float:
-    batches, passes = candidate.micro_batches, _least_pass_seconds(candidate)
+    step, passes = candidate.typical, _least_pass_seconds(candidate)
     exchanged = GRADIENT_BYTES + candidate.workload.value_bytes * candidate.model.trains_throughout
     # One micro-batch hides the gather behind its forward pass, and the reduction behind its backward pass.
-    hidden = passes * (1 - float(batches.lightest[-2]) / len(batches))
+    hidden = passes * (1 - float(step.lightest[-2]) / step.passes)
     return passes + max(0, timing.least_replica_seconds(candidate, exchanged) - hidden)
 
 
 def _least_pass_seconds(candidate: Candidate) -> float:
     """As if layers could be cut anywhere. Each kind of site is priced once, with all of them."""
-    batches, pp, layers = candidate.micro_batches, candidate.layout.pp, candidate.workload.architecture.layers
-    count, first, light = len(batches), batches.loads[0], float(batches.lightest[1])
+    step, pp, layers = candidate.typical, candidate.layout.pp, candidate.workload.architecture.layers
+    count, first, light = step.passes, step.first, float(step.lightest[1])
 
     def times(number: int, layers: range, is_last: bool) -> StageTimes:
         return timing.stage_times(candidate, Stage(number, layers, is_last), Recomputed(), deferring=False)
@@ -33,13 +33,14 @@ def _least_pass_seconds(candidate: Candidate) -> float:
     alone = {number: times(number, range(layers), False) for number in sites}
     side_by_side = count / sum(sites[number] / sum(each) for number, each in alone.items())
     forward, inputs, weights = map(min, zip(*alone.values(), strict=True))
-    head = times(pp - 1, range(0), True).forward
+    head = sum(times(pp - 1, range(0), True))
     # Messages are smallest after the last layer, and no gradient need come back to frozen ones.
     hops = timing.hops(candidate, [Stage(0, range(layers), False)] * pp)
     frozen = candidate.model.has_frozen_layers
-    down = [hop.seconds * first + hop.latency for hop in hops]
+    down = [hop.seconds * step.loads[0][0].size + hop.latency for hop in hops]
     both_ways = [
-        there + (hop.seconds * light + hop.latency) * (not frozen) for there, hop in zip(down, hops, strict=True)
+        there + (hop.seconds * light * step.least_size + hop.latency) * (not frozen)
+        for there, hop in zip(down, hops, strict=True)
     ]
     return max(
         side_by_side,

@@ -9,10 +9,12 @@ from ...models.decoder import Recomputed
 from ...models.layers.costs import Conditions, Costs, Size, size_of, total
 from ...models.shards import StageShard, fullest_shard
 from ...parallel.mesh import Layout
+from ...parallel.partition import share_length
 from ...parallel.tensor.quantised import FourBitParameter, QuantisedParameter
 from ..spec.choices import Choices
 from ..spec.cluster import Cluster, Device
-from ..spec.workload import MicroBatches, TokenCounts, Workload, micro_batches_of
+from ..spec.micro_batches import HeaviestStep, TypicalStep, heaviest_step_of, typical_step_of
+from ..spec.workload import TokenCounts, Workload
 from .routes import Routes
 from .sites import Sites, sites_of
 
@@ -114,9 +116,9 @@ class Candidate(Choices):
 
     @functools.cached_property
     def model(self) -> RankModel:
-        workload, generation = self.workload, min(device.generation for device in self.devices)
-        mixed_rows = 0 if workload.uniform else workload.longest_sequence
-        conditions = Conditions(workload.value_bytes, self.cluster.fused, generation, self.mlp_chunk_tokens, mixed_rows)
+        workload, cluster, longest = self.workload, self.cluster, self.workload.longest_sequence
+        kernels = (workload.value_bytes, cluster.fused, cluster.oldest_generation, self.mlp_chunk_tokens)
+        conditions = Conditions(*kernels, longest * (not workload.uniform), longest * self.cuts_rows, self.layout.cp)
         return _rank_model(workload, self.layout.tp, conditions)
 
     @functools.cached_property
@@ -145,21 +147,28 @@ class Candidate(Choices):
         """DeepStack's, that are still to be added before this layer."""
         return max(0, self.workload.architecture.deep_levels - layer) if self.workload.media else 0
 
+    @property
+    def cuts_rows(self) -> bool:
+        return self.token_pipelining and self.micro_batch_tokens < self.workload.longest
+
     @functools.cached_property
-    def micro_batches(self) -> MicroBatches:
-        return micro_batches_of(self.workload, self.layout.dp, self.micro_batch_tokens)
+    def typical(self) -> TypicalStep:
+        return typical_step_of(self.workload, self.layout.dp, self.micro_batch_tokens, self.cuts_rows)
+
+    @functools.cached_property
+    def heaviest(self) -> HeaviestStep:
+        return heaviest_step_of(self.workload, self.layout.dp, self.micro_batch_tokens, self.cuts_rows)
 
     @functools.cached_property
     def mean(self) -> TokenCounts:
-        return self.micro_batches.mean
+        """A CP rank's share of the mean pass. Its attention has whole examples."""
+        (length, squares, labels), cp = self.typical.mean, self.layout.cp
+        return TokenCounts(length / cp, squares, labels / cp)
 
-    @functools.cached_property
-    def heaviest_step(self) -> tuple[int, int]:
-        """The most tokens in a micro-batch, and the most micro-batches, that the data can give a replica."""
-        longest, rows = self.workload.longest, -(-len(self.workload.step) // self.layout.dp)
-        rows_together = max(1, self.micro_batch_tokens // longest)
-        tokens = min(rows_together, rows) * longest if self.workload.uniform else self.micro_batch_tokens
-        return max(longest, min(tokens, rows * longest)), -(-rows // rows_together)
+    @property
+    def most_tokens(self) -> int:
+        """A CP rank's share of the largest pass."""
+        return share_length(self.heaviest.tokens, self.layout.cp)
 
 
 def once_for_each_kind(

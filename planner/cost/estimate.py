@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...models.decoder import Recomputed
-from ...parallel.data.buckets import BUCKET_ELEMENTS
+from ...parallel.data.buckets import bucket_elements
 from ...parallel.mesh import Layout
 from ...parallel.pipeline.schedule import micro_batches_in_flight
 from ...parallel.pipeline.simulator import Hop, StageTimes
@@ -71,7 +71,7 @@ class Estimate:
     @property
     def compute_seconds(self) -> float:
         """The mean over stages."""
-        passes = len(self.candidate.micro_batches) * sum(map(sum, self.stage_times))
+        passes = self.candidate.typical.passes * sum(map(sum, self.stage_times))
         return (passes + sum(timing.update_seconds(self.candidate, stage) for stage in self.stages)) / len(self.stages)
 
     @functools.cached_property
@@ -153,12 +153,12 @@ class Estimate:
         return self._pipeline_with(self.stage_times)
 
     def _pipeline_with(self, stage_times: Sequence[StageTimes]) -> Pipeline:
-        candidate, batches = self.candidate, self.candidate.micro_batches
+        candidate, step = self.candidate, self.candidate.typical
         gathers = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
-        forwards = [times.forward * batches.loads[0] for times in stage_times]
-        by_stage = zip(self.stages, self.plan.recomputed, gathers, forwards, strict=True)
+        forwards = [times.forward * step.first for times in stage_times]
+        by_stage = zip(self.stages, gathers, forwards, strict=True)
         starts = [wait_for_weights(candidate, *each) for each in by_stage]
-        return Pipeline(stage_times, self.hops, starts, sum(map(candidate.model.is_frozen, self.stages)), batches)
+        return Pipeline(stage_times, self.hops, starts, sum(map(candidate.model.is_frozen, self.stages)), step)
 
     def _reduced(self, ends: Sequence[float], stage_times: Sequence[StageTimes]) -> float:
         """When all gradients are summed, if the stages' passes end then."""
@@ -166,9 +166,9 @@ class Estimate:
         by_stage = zip(self.stages, ends, stage_times, self.plan.lag_by_stage, self._reduce_seconds, strict=True)
         for stage, end, times, lag, whole in by_stage:
             # A bucket is reduced once the last micro-batch's weight gradients have filled it.
-            buckets = max(1, candidate.model.size(stage).trained / BUCKET_ELEMENTS)
+            trained = max(1, candidate.model.size(stage).trained)
             filling = times.weight_gradient + times.input_gradient * (lag == 0)
-            reduced = max(reduced, end + whole - min(whole, filling) * (1 - 1 / buckets))
+            reduced = max(reduced, end + whole - min(whole, filling) * (1 - bucket_elements(trained) / trained))
         return reduced + timing.tied_seconds(candidate)
 
 
@@ -194,5 +194,5 @@ def zero3(workload: Workload, cluster: Cluster, rows_per_device: int) -> Zero3:
     one_node = len(cluster.node_sizes) == 1
     transfers = sent / (cluster.inside if one_node else cluster.between).collectives.rate
     times = timing.stage_times(candidate, stage, Recomputed(layers), deferring=False)
-    passes = len(candidate.micro_batches) * sum(times)
+    passes = candidate.typical.passes * sum(times)
     return Zero3(max(transfers, passes) + timing.update_seconds(candidate, stage), 0 if one_node else round(sent))

@@ -7,12 +7,13 @@ from ...models.decoder import Recomputed
 from ...models.vision.tower import CHUNK_PATCHES
 from ...optim.sharded import BUCKETS_UNDER_WAY, STAGED_ELEMENTS
 from ...parallel.comm.channels import RECEIVES_AHEAD
-from ...parallel.comm.direct_channels import direct_link_bytes
+from ...parallel.comm.direct_channels import KEPT_ON_DEVICE, direct_link_bytes
 from ...parallel.data.buckets import BUCKET_ELEMENTS
 from ...parallel.offload.activations import PAGE_BYTES
 from ...parallel.tensor.vocabulary import NORMALISED_ROWS, chunk_tokens
 from ..spec.cluster import Device
 from ..spec.hardware import has_peer_access
+from ..spec.micro_batches import HeaviestStep
 from .candidate import Candidate, Stage, once_for_each_kind, stages_of
 from .traffic import GRADIENT_BYTES
 
@@ -35,7 +36,7 @@ def state_bytes(candidate: Candidate, stage: Stage) -> float:
     sharded = whole - 4 * (value_bytes == 4)  # fp32 weights are their own masters
     if candidate.offload_optimizer:
         sharded = 0 if candidate.cluster.on_gpu else whole
-    return size.weight_bytes(value_bytes) + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.dp)
+    return size.weight_bytes(value_bytes) + size.trained * (GRADIENT_BYTES + sharded / candidate.layout.replicas)
 
 
 class Footprint(NamedTuple):
@@ -44,23 +45,25 @@ class Footprint(NamedTuple):
     state: float
     loading: float  # before the first step
     working: float  # in a step, whatever is in flight
-    each_in_flight: float
     deferring: float  # with any lag
-    each_deferred: float
-    micro_batches: int
+    # For each token, as all CP ranks have them together:
+    in_flight: float
+    of_cut_rows: float
+    deferred: float
+    heaviest: HeaviestStep
 
     def peak(self, in_flight: int, lag: int) -> float:
-        in_flight = min(in_flight, self.micro_batches)
-        working = self.working + in_flight * self.each_in_flight
+        _, tokens, cut_rows = self.heaviest.held(in_flight)
+        working = self.working + tokens * self.in_flight + cut_rows * self.of_cut_rows
         if lag:
-            working += self.deferring + min(lag, self.micro_batches - in_flight) * self.each_deferred
+            working += self.deferring + (self.heaviest.held(in_flight + lag).tokens - tokens) * self.deferred
         return self.state + max(working, self.loading)
 
 
 @once_for_each_kind
 def footprint(candidate: Candidate, stage: Stage, recomputed: Recomputed, large_chunks: bool = False) -> Footprint:
     model, workload, frozen = candidate.model, candidate.workload, candidate.model.is_frozen(stage)
-    tokens, micro_batches = candidate.heaviest_step
+    tokens, cp = candidate.most_tokens, candidate.layout.cp
     whole, cheap = model.recomputing(stage, recomputed)
     kept = model.costs(model.with_backward(stage)[len(whole) :]).size
     saved = kept.saved - model.costs(cheap).size.cheap
@@ -79,16 +82,18 @@ def footprint(candidate: Candidate, stage: Stage, recomputed: Recomputed, large_
     # The tower runs before its micro-batch's layers keep anything, and backward after they have let it go.
     seeing = _tower_bytes(candidate, stage) - tokens * saved * workload.value_bytes * (not frozen)
     bucket = min(model.size(stage).trained, BUCKET_ELEMENTS) * GRADIENT_BYTES
-    passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.dp > 1) * 2 * bucket
-    size = tokens * workload.value_bytes
+    passing = max(seeing, _passing_bytes(candidate, stage, large_chunks)) + (candidate.layout.replicas > 1) * 2 * bucket
+    size, a_token = tokens * workload.value_bytes, workload.value_bytes / cp
+    sums = model.costs(model.with_backward(stage)).size.carried * GRADIENT_BYTES / cp  # of one row's keys and values
     return Footprint(
         state=state_bytes(candidate, stage),
         loading=model.largest_quantised * (workload.value_bytes + 3),  # a whole matrix, and its codes as they unpack
-        working=size * values + passing,
-        each_in_flight=size * each,
+        working=size * values + passing + sums * min(candidate.heaviest.micro_batches[0], workload.longest_sequence),
         deferring=size * max(0, kept.deferred - kept.saved),
-        each_deferred=size * kept.deferred,
-        micro_batches=micro_batches,
+        in_flight=a_token * each,
+        of_cut_rows=a_token * model.costs(stage.layers).size.carried,
+        deferred=a_token * kept.deferred,
+        heaviest=candidate.heaviest,
     )
 
 
@@ -98,9 +103,9 @@ def direct_links_bytes(candidate: Candidate, stage: Stage) -> float:
     ends = [stage.layers.start] * inside[stage.number] + [stage.layers.stop] * inside[stage.number + 1]
     if not (ends and has_peer_access(candidate.devices[stage.number])):
         return 0
-    workload, (tokens, micro_batches) = candidate.workload, candidate.heaviest_step
-    share = tokens * workload.architecture.hidden_size * workload.value_bytes / candidate.layout.tp
-    return sum(direct_link_bytes(share * (1 + candidate.deep_levels(layer)), micro_batches) for layer in ends)
+    workload, messages = candidate.workload, candidate.heaviest.held(KEPT_ON_DEVICE).passes
+    share = candidate.most_tokens * workload.architecture.hidden_size * workload.value_bytes / candidate.layout.tp
+    return sum(direct_link_bytes(share * (1 + candidate.deep_levels(layer)), messages) for layer in ends)
 
 
 def room_bytes(candidate: Candidate, stage: Stage) -> float:
@@ -111,7 +116,7 @@ def room_bytes(candidate: Candidate, stage: Stage) -> float:
 def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> float:
     """The largest set of temporaries: a layer's backward pass or the head's."""
     model, workload, layout, fused = candidate.model, candidate.workload, candidate.layout, candidate.cluster.fused
-    architecture, tokens = workload.architecture, candidate.heaviest_step[0]
+    architecture, tokens = workload.architecture, candidate.most_tokens
     hidden, value_bytes = architecture.hidden_size, workload.value_bytes
     largest, working_bytes = model.temporary_bytes(tokens), model.conditions.working_bytes
     largest += candidate.tp_comm_overlap * tokens * hidden * value_bytes  # an input that is gathered early
@@ -127,11 +132,14 @@ def _passing_bytes(candidate: Candidate, stage: Stage, large_chunks: bool) -> fl
 
 def _tower_bytes(candidate: Candidate, stage: Stage) -> float:
     """A block's temporaries for one chunk, the rank's pixels and results, and the chunk's gradients."""
-    workload, tower, tokens = candidate.workload, candidate.workload.flops.tower, candidate.heaviest_step[0]
+    workload, tower, tokens = candidate.workload, candidate.workload.flops.tower, candidate.most_tokens
     if workload.media is None or tower is None or stage.number > 0:
         return 0
     own = tokens / candidate.layout.tp
-    at_once = min(tokens, max(workload.media.largest_frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)))
+    at_once = min(
+        candidate.heaviest.micro_batches[0],
+        max(workload.media.largest_frame, min(own, CHUNK_PATCHES / tower.vision.patches_per_token)),
+    )
     results = (1 + candidate.deep_levels()) * workload.architecture.hidden_size
     values = at_once * tower.working + own * (tower.pixels + results)
     return (values + candidate.model.tower.trained) * workload.value_bytes
@@ -144,26 +152,28 @@ class HostBytes(NamedTuple):
 
 def host_bytes(candidate: Candidate, stage: Stage, in_flight: int, recomputed: Recomputed) -> HostBytes:
     workload, layout, size = candidate.workload, candidate.layout, candidate.model.size(stage)
-    tokens, micro_batches = candidate.heaviest_step
-    share = tokens * workload.architecture.hidden_size * workload.value_bytes / layout.tp
+    a_token = workload.architecture.hidden_size * workload.value_bytes / (layout.tp * layout.cp)
+    share, held = candidate.heaviest.tokens * a_token, candidate.heaviest.held(in_flight)
     levels = candidate.deep_levels(stage.layers.start) * (stage.number > 0) + candidate.deep_levels(stage.layers.stop)
     needed = PROCESS_BYTES + (layout.pp > 1) * 2 * (2 + levels) * RECEIVES_AHEAD * share  # two channels each way
     needed += DECODING_BYTES * (workload.media is not None and stage.number == 0)
-    inputs = len(candidate.model.offloading(stage, recomputed)) * min(in_flight, micro_batches)
-    needed += inputs * -(-share // PAGE_BYTES) * PAGE_BYTES
-    owned = size.trained / layout.dp
+    inputs = len(candidate.model.offloading(stage, recomputed)) * held.passes
+    needed += inputs * -(-held.tokens / held.passes * a_token // PAGE_BYTES) * PAGE_BYTES
+    owned = size.trained / layout.replicas
     state = owned * workload.optimizer.bytes_per_weight
     if candidate.offload_optimizer:
         staged = BUCKETS_UNDER_WAY * min(owned, STAGED_ELEMENTS)
         needed += state + staged * (GRADIENT_BYTES + workload.value_bytes)
     frozen = 0 if workload.tuning.lora else (size.weights - size.trained) * workload.value_bytes
-    return HostBytes(needed, state + frozen / layout.dp)
+    return HostBytes(needed, state + frozen / layout.replicas)
 
 
 def host_bytes_by_node(candidate: Candidate, by_stage: Sequence[HostBytes]) -> dict[int, HostBytes]:
     layout, ranks = candidate.layout, dict[int, list[HostBytes]]()
     for place, rank in enumerate(layout.rank_order):
-        ranks.setdefault(candidate.cluster.node_of_rank[rank], []).append(by_stage[place // (layout.tp * layout.dp)])
+        ranks.setdefault(candidate.cluster.node_of_rank[rank], []).append(
+            by_stage[place // (layout.tp * layout.replicas)]
+        )
     if candidate.workload.tuning.lora:
         (whole,) = stages_of([candidate.workload.architecture.layers])
         adapter = candidate.model.size(whole).trained * layout.tp * ADAPTER_BYTES

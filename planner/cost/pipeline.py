@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from numpy.typing import NDArray
 from ...parallel.comm.channels import RECEIVES_AHEAD
 from ...parallel.pipeline.schedule import micro_batches_in_flight
 from ...parallel.pipeline.simulator import Hop, Load, StageTimes, directions, simulate
+from ..spec.micro_batches import TypicalStep
 from ..spec.plan import Plan
-from ..spec.workload import MicroBatches
 
 SAMPLED_PASSES = 2500  # forward ones, of all stages together
 BELOW_ROUNDING = 1 - 1e-9  # a bound is often exact, but summed in another order
@@ -25,32 +26,34 @@ class Pipeline(NamedTuple):
     hops: Sequence[Hop]
     starts: Sequence[float]
     frozen: int  # the first so many stages get no gradient
-    micro_batches: MicroBatches
+    step: TypicalStep
 
     def ends(self, plan: Plan) -> list[float]:
         """A long step is extrapolated from two even samples of its micro-batches, one twice the size of the other."""
-        loads, in_flight = self.micro_batches.loads, micro_batches_in_flight(plan.warmup_by_link)
+        loads, in_flight = self.step.loads, micro_batches_in_flight(plan.warmup_by_link)
         size = in_flight[0] * max(2, math.ceil(SAMPLED_PASSES / len(in_flight) / in_flight[0]))  # whole rounds
+        size = max(2, math.ceil(size * len(loads) / self.step.passes))
         if len(loads) <= 3 * size:
             return self._simulate(plan, loads)
         few, more = ([loads[at * len(loads) // count] for at in range(count)] for count in (size, 2 * size))
         short, longer = (np.array(self._simulate(plan, sample)) for sample in (few, more))
-        paced = short + (longer - short) * (sum(loads) - sum(few)) / (sum(more) - sum(few))
+        paced = short + (longer - short) * (self.step.passes - _work(few)) / (_work(more) - _work(few))
         # A stage that is only a little slower than the others shows late.
         return list(map(float, np.maximum(paced, self.earliest_ends(in_flight, plan.lag_by_stage))))
 
     def earliest_ends(self, most_in_flight: Sequence[int], longest_lags: Sequence[int]) -> list[float]:
         """Follows the first and the last micro-batch down and back. In between, a stage or a link never rests."""
-        batches, count, frozen = self.micro_batches, len(self.micro_batches), self.frozen
-        first, light = batches.loads[0], batches.lightest[1]
-        in_flight, lags = np.minimum([count] * frozen + list(most_in_flight[frozen:]), count), np.array(longest_lags)
+        step, count, frozen = self.step, self.step.passes, self.frozen
+        first, light, lags = step.first, step.lightest[1], np.array(longest_lags)
+        in_flight = np.minimum(np.array([*[count] * frozen, *most_in_flight[frozen:]]) + step.most_segments - 1, count)
         forward, inputs, weights = np.array(self.times).T
         backward = inputs + weights * (lags == 0)
-        transfers, latencies = np.array([(0, 0), *(hop[:2] for hop in self.hops)]).T  # before each stage
+        transfers, latencies = np.array([(0.0, 0.0), *(hop[:2] for hop in self.hops)]).T  # before each stage
+        transfers *= step.least_size
 
         def all_but(some: NDArray[np.int_]) -> Times:
             """The least load of the other micro-batches."""
-            return batches.lightest[np.maximum(0, count - some)]
+            return step.lightest[np.maximum(0, count - some)]
 
         def down(earliest: Times, load: float) -> Times:
             """When a micro-batch's forward passes end, as each also waits for the one before."""
@@ -79,9 +82,13 @@ class Pipeline(NamedTuple):
         ends = np.maximum(last_up + weights * light * (lags > 0), held_up + (inputs + weights) * count)
         return [0.0] * frozen + list(map(float, ends[frozen:] * BELOW_ROUNDING))
 
-    def _simulate(self, plan: Plan, loads: Sequence[float]) -> list[float]:
-        schedule, both = plan.schedule(len(loads), self.frozen), list(map(Load, loads, loads))
-        return simulate(schedule, self.times, self.hops, RECEIVES_AHEAD, both, self.frozen, self.starts).ends
+    def _simulate(self, plan: Plan, loads: Sequence[Sequence[Load]]) -> list[float]:
+        schedule, passes = plan.schedule(list(map(len, loads)), self.frozen), list(chain(*loads))
+        return simulate(schedule, self.times, self.hops, RECEIVES_AHEAD, passes, self.frozen, self.starts).ends
+
+
+def _work(loads: Sequence[Sequence[Load]]) -> float:
+    return sum(load.work for load in chain(*loads))
 
 
 def _in_turn(earliest: Times, way: Times) -> Times:

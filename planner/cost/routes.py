@@ -14,16 +14,18 @@ Flows = Counter[tuple[int, int]]  # connections, by the nodes at their two ends
 
 class Routes:
     def __init__(self, layout: Layout, node_of_rank: tuple[int, ...]) -> None:
-        tp, size = layout.tp, layout.tp * layout.dp
+        tp, size = layout.tp, layout.tp * layout.replicas
         nodes = [node_of_rank[rank] for rank in layout.rank_order]
         stages = [nodes[start : start + size] for start in range(0, len(nodes), size)]
         self.hops = [_crossing(*ends) for ends in pairwise(stages)]
         self.hops_inside = [flows.total() < size for flows in self.hops]  # whether any connection stays in its node
         self.first_to_last = _crossing(stages[0], stages[-1])
         # By stage. Collectives are taken to be rings.
-        self.tensor = [_crossing(stage, _next_in_group(stage, tp)) for stage in stages]
+        self.tensor = [_crossing(stage, _further_in_group(stage, tp, 1)) for stage in stages]
+        self.context = [_all_pairs(stage, tp, layout.cp) for stage in stages]
         self.replicas = [_crossing(stage, stage[tp:] + stage[:tp]) for stage in stages]
         self.replicas_together = [replicas_per_block(stage[::tp]) for stage in stages]
+        self._has_dp = layout.dp > 1
 
     @functools.cached_property
     def busiest_hops(self) -> list[tuple[float, tuple[int, int] | None]]:
@@ -34,7 +36,7 @@ class Routes:
 
     @property
     def crossing(self) -> list[str]:
-        flows = {"TP": self.tensor, "PP": self.hops, "DP": self.replicas}
+        flows = {"TP": self.tensor, "CP": self.context, "PP": self.hops, "DP": self.replicas * self._has_dp}
         return [name for name, by_stage in flows.items() if any(by_stage)]
 
 
@@ -58,8 +60,16 @@ def _crossing(senders: list[int], receivers: list[int]) -> Flows:
     return Counter(compress(zip(senders, receivers, strict=True), map(operator.ne, senders, receivers)))
 
 
-def _next_in_group(nodes: list[int], size: int) -> list[int]:
+def _all_pairs(nodes: list[int], tp: int, cp: int) -> Flows:
+    """Of each CP group. If all neighbours share a node, so do all others."""
+    by_distance = (_crossing(nodes, _further_in_group(nodes, tp * cp, tp * distance)) for distance in range(1, cp))
+    neighbours = next(by_distance, Flows())
+    return sum(by_distance, neighbours) if neighbours else neighbours
+
+
+def _further_in_group(nodes: list[int], size: int, distance: int) -> list[int]:
     """Round each group of so many consecutive ranks."""
-    following = nodes[1:] + nodes[:1]
-    following[size - 1 :: size] = nodes[::size]
+    following = nodes[distance:] + nodes[:distance]
+    for place in range(distance):
+        following[size - distance + place :: size] = nodes[place::size]
     return following

@@ -12,6 +12,7 @@ class Site(NamedTuple):
     device: Device  # its ranks wait for each other and hold the same, so the weakest in each respect counts
     is_first: bool
     tensor_flows: float  # the most of TP's connections that leave one node
+    context_flows: float  # and of CP's
 
 
 class Sites:
@@ -19,8 +20,10 @@ class Sites:
         self.routes, size = routes_of(layout, cluster.node_of_rank), len(layout.rank_order) // layout.pp
         self.devices = [cluster.weakest(layout.rank_order[stage * size :][:size]) for stage in range(layout.pp)]
         self.by_stage = [
-            Site(device, stage == 0, most_from_one_node(flows.items()))
-            for stage, (device, flows) in enumerate(zip(self.devices, self.routes.tensor, strict=True))
+            Site(device, stage == 0, *(most_from_one_node(each.items()) for each in flows))
+            for stage, (device, *flows) in enumerate(
+                zip(self.devices, self.routes.tensor, self.routes.context, strict=True)
+            )
         ]
         self.first_alike = list(map(self.by_stage.index, self.by_stage))  # by stage: the first with an equal site
 

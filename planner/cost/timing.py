@@ -36,27 +36,29 @@ UPDATE_BYTES = 10  # for a weight: its gradient is read for the norm and for the
 
 @once_for_each_kind
 def stage_times(candidate: Candidate, stage: Stage, recomputed: Recomputed, deferring: bool) -> StageTimes:
-    """For the mean micro-batch, TP's collectives included."""
+    """For the mean pass, with the collectives of TP and CP."""
     model, workload, device = candidate.model, candidate.workload, candidate.devices[stage.number]
     costs, collective = model.costs(stage.layers), _collective_seconds(candidate, stage)
 
     def seconds(work: Work, bytes_per_weight: int = workload.value_bytes) -> float:
-        return _work_seconds(candidate, device, work, bytes_per_weight)
+        return _work_seconds(candidate, device, work, bytes_per_weight) + _exchange_seconds(candidate, stage, work)
 
     def forward(work: Work) -> float:
         if candidate.tp_comm_overlap and candidate.layout.tp > 1:
-            return _ringed_seconds(candidate, device, work, collective)
+            return _ringed_seconds(candidate, device, work, collective) + _exchange_seconds(candidate, stage, work)
         return seconds(work) + work.collectives * collective
 
     ends = (stage.number == 0) * (1 + candidate.deep_levels()) * collective
-    if stage.is_last:  # the head's backward pass runs with its forward pass
-        ends += _head_seconds(candidate, device) + (1 + workload.head_forwards) * collective
     weight_gradient = seconds(costs.weight_gradient, 2 * GRADIENT_BYTES)
     # The weight gradients' collectives hide behind the input gradient's matmuls, and the other way round.
     input_gradient = max(seconds(costs.input_gradient), costs.weight_gradient.collectives * collective)
     input_gradient += max(0, costs.input_gradient.collectives * collective - (0 if deferring else weight_gradient))
     whole, cheap = map(model.costs, model.recomputing(stage, recomputed))
     input_gradient += forward(whole.again) + seconds(cheap.cheap_recompute)
+    if stage.is_last:  # the head runs in the backward pass, and a loss that needs sums also runs it before
+        scoring, learning = _head_seconds(candidate, device)
+        ends += (workload.head_forwards - 1) * (scoring + collective)
+        input_gradient += learning + 2 * collective
     if stage.number == 0:
         seeing, back_through_tower = _tower_seconds(candidate, device)
         ends, input_gradient = ends + seeing, input_gradient + back_through_tower
@@ -94,10 +96,10 @@ def replica_seconds(candidate: Candidate, stages: Sequence[Stage], bytes_per_wei
 
 def least_replica_seconds(candidate: Candidate, bytes_per_weight: int) -> float:
     """What `replica_seconds` is at least for every stage, however the layers are split: the mean node's share."""
-    cluster, routes, dp = candidate.cluster, candidate.routes, candidate.layout.dp
+    cluster, routes, replicas = candidate.cluster, candidate.routes, candidate.layout.replicas
     (whole,) = stages_of([candidate.workload.architecture.layers])
     copies = min(
-        flows.total() * (1 - together / dp)
+        flows.total() * (1 - together / replicas)
         for flows, together in zip(routes.replicas, routes.replicas_together, strict=True)
     )
     sent = copies * candidate.model.size(whole).trained * bytes_per_weight
@@ -112,7 +114,7 @@ def tied_seconds(candidate: Candidate) -> float:
 @once_for_each_kind
 def update_seconds(candidate: Candidate, stage: Stage) -> float:
     size, bandwidth = candidate.model.size(stage), candidate.devices[stage.number].bandwidth
-    owned, casting = size.trained / candidate.layout.dp, min(size.fp8, size.trained) * CASTING_BYTES / bandwidth
+    owned, casting = size.trained / candidate.layout.replicas, min(size.fp8, size.trained) * CASTING_BYTES / bandwidth
     if candidate.offload_optimizer:
         neighbours = max(candidate.cluster.node_sizes.values())
         return casting + owned * max(neighbours / HOST_UPDATE_RATE, GRADIENT_BYTES / HOST_LINK_RATE)
@@ -138,26 +140,30 @@ def _as_in_bf16(device: Device, work: Work) -> float:
 
 
 def _attention_share(candidate: Candidate, device: Device) -> float:
-    workload, tokens = candidate.workload, candidate.mean
+    workload, tokens, layout = candidate.workload, candidate.typical.mean, candidate.layout
     if device.generation < 9 or (workload.uniform and workload.architecture.rope):
         return ATTENTION_SHARE
-    heads = max(kind.max_tensor_ranks for kind, _ in workload.architecture.layer_kinds) // candidate.layout.tp
+    heads = max(kind.max_tensor_ranks for kind, _ in workload.architecture.layer_kinds) // (layout.tp * layout.cp)
     is_long = workload.architecture.rope and tokens.squares >= shortest_row(max(1, heads)) * tokens.length
     return PADDED_ATTENTION_SHARE if is_long else UNEVEN_HOPPER_ATTENTION_SHARE
 
 
 def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_weight: int) -> float:
-    tokens = candidate.mean
+    tokens, all_tokens = candidate.mean, max(1, candidate.typical.mean.length)
+    # Of an example that fills the pass, twice its middle's place. That exceeds its length only for a segment.
+    reach = tokens.squares / all_tokens
+    earlier = max(0, reach - all_tokens) / 2 / candidate.layout.cp
+    moved = work.moved * tokens.length + work.revisited * earlier + DEQUANTISING_VALUES * work.dequantised
     attention_flops = device.flops * _attention_share(candidate, device)
     busy = (
         _matmul_seconds(device, _as_in_bf16(device, work), tokens.length, bytes_per_weight)
         + work.unused * bytes_per_weight / device.bandwidth  # an expert's few rows hide little of that
         + work.attention * tokens.squares / attention_flops
-        + work.scanned * tokens.squares / max(1, tokens.length) * SCAN_STEP_SECONDS  # examples go side by side
-        + _moving_seconds(candidate, device, work.moved * tokens.length + DEQUANTISING_VALUES * work.dequantised)
+        + work.scanned * min(reach, all_tokens) * SCAN_STEP_SECONDS  # examples go side by side
+        + _moving_seconds(candidate, device, moved)
     )
     starting = work.calls * (FUSED_CALL_SECONDS if candidate.cluster.fused else CALL_SECONDS)
-    starting += work.collectives * CALL_SECONDS * (candidate.layout.tp > 1)
+    starting += work.collectives * CALL_SECONDS * (candidate.layout.tp > 1) + work.exchanges * CALL_SECONDS
     return max(busy, starting) if device.is_gpu else busy + starting
 
 
@@ -166,7 +172,8 @@ def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
     workload, tower = candidate.workload, candidate.workload.flops.tower
     if workload.media is None or tower is None:
         return 0, 0
-    tokens = candidate.mean.length * workload.media.share / candidate.layout.tp
+    twice = workload.media.mean_frame * (candidate.cuts_rows or candidate.layout.cp > 1)  # a frame across a cut
+    tokens = (candidate.mean.length + twice) * workload.media.share / candidate.layout.tp
     share = UNEVEN_HOPPER_ATTENTION_SHARE if device.generation >= 9 else ATTENTION_SHARE
     blocks = tower.attention_flops(workload.media.mean_frame) / (share * device.flops)
     aligned = not (device.is_gpu and tower.vision.intermediate_size % 8)
@@ -177,12 +184,13 @@ def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
     return blocks + mergers, 3 * blocks * tower.blocks_train + 2 * mergers * tower.trains
 
 
-def _head_seconds(candidate: Candidate, device: Device) -> float:
+def _head_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:
+    """For the losses alone, and with the gradients."""
     workload, head, labels = candidate.workload, candidate.model.head, candidate.mean.labels
-    seconds = (1 + workload.head_forwards) * _matmul_seconds(device, head.weights, labels, workload.value_bytes)
-    seconds += _matmul_seconds(device, head.trained, labels, 2 * GRADIENT_BYTES)
+    matmul = _matmul_seconds(device, head.weights, labels, workload.value_bytes)
+    seconds = 2 * matmul + _matmul_seconds(device, head.trained, labels, 2 * GRADIENT_BYTES)
     logits = labels * head.weights / workload.architecture.hidden_size
-    return seconds + _moving_seconds(candidate, device, LOGIT_PASSES * logits)
+    return matmul, seconds + _moving_seconds(candidate, device, LOGIT_PASSES * logits)
 
 
 def _matmul_seconds(device: Device, weights: float, tokens: float, bytes_per_weight: int) -> float:
@@ -201,3 +209,14 @@ def _collective_seconds(candidate: Candidate, stage: Stage) -> float:
     flows = candidate.sites.by_stage[stage.number].tensor_flows
     link = (cluster.between if flows else cluster.inside).collectives
     return size * max(1, flows) / link.rate + link.latency * math.log2(tp)
+
+
+def _exchange_seconds(candidate: Candidate, stage: Stage, work: Work) -> float:
+    """CP's all-to-alls, which nothing hides."""
+    if not work.exchanges:
+        return 0
+    cluster, flows = candidate.cluster, candidate.sites.by_stage[stage.number].context_flows
+    size, link = candidate.mean.length * work.exchanged * candidate.workload.value_bytes, cluster.inside.collectives
+    if flows:
+        size, link = size * flows / (candidate.layout.cp - 1), cluster.between.collectives
+    return size / link.rate + work.exchanges * link.latency

@@ -34,7 +34,7 @@ def replica_traffic(candidate: Candidate, stages: Sequence[Stage], bytes_per_wei
     """Of reducing the gradients, or of gathering the new weights."""
     traffic: NodeTraffic = defaultdict(float)
     for stage in stages:
-        blocks = candidate.layout.dp // candidate.routes.replicas_together[stage.number]
+        blocks = candidate.layout.replicas // candidate.routes.replicas_together[stage.number]
         size = candidate.model.size(stage).trained * bytes_per_weight * (blocks - 1) / blocks
         _add(traffic, candidate.routes.replicas[stage.number], size)
     return traffic
@@ -43,23 +43,25 @@ def replica_traffic(candidate: Candidate, stages: Sequence[Stage], bytes_per_wei
 def tied_bytes(candidate: Candidate) -> float:
     """What each rank at either end of the pipeline sends to sum the two gradients of a tied embedding."""
     model, layout = candidate.model, candidate.layout
-    return model.head.trained * GRADIENT_BYTES / layout.dp if model.tied and layout.pp > 1 else 0
+    return model.head.trained * GRADIENT_BYTES / layout.replicas if model.tied and layout.pp > 1 else 0
 
 
 def step_traffic(candidate: Candidate, stages: Sequence[Stage], recomputed: Sequence[int]) -> NodeTraffic:
     workload, layout, model, routes = candidate.workload, candidate.layout, candidate.model, candidate.routes
     traffic = replica_traffic(candidate, stages, GRADIENT_BYTES + workload.value_bytes)
     _add(traffic, both_ways(routes.first_to_last), tied_bytes(candidate))
-    tokens = workload.tokens / (layout.dp * layout.tp)
+    tokens = workload.tokens / (layout.replicas * layout.tp)
     for stage, flows, size in zip(stages, routes.hops, boundary_bytes(candidate, stages), strict=False):
         _add(traffic, flows if model.is_frozen(stage) else both_ways(flows), tokens * size)
     one_collective = tokens * (layout.tp - 1) * workload.architecture.hidden_size * workload.value_bytes
     for stage, count in zip(stages, recomputed, strict=True):
-        collectives = sum(work.collectives for work in model.costs(stage.layers)[:3])
-        collectives += model.costs(model.with_backward(stage)[:count]).again.collectives
+        passes = [*model.costs(stage.layers)[:3], model.costs(model.with_backward(stage)[:count]).again]
+        collectives = sum(work.collectives for work in passes)
         collectives += (stage.number == 0) * sum(first_stage_collectives(candidate))
         collectives += stage.is_last * (1 + workload.head_forwards)
         _add(traffic, routes.tensor[stage.number], collectives * one_collective)
+        exchanged = sum(work.exchanged for work in passes) * tokens * layout.tp * workload.value_bytes
+        _add(traffic, routes.context[stage.number], exchanged / max(1, layout.cp - 1))
     return traffic
 
 

@@ -143,7 +143,7 @@ def _what_would_fit(workload: Workload, cluster: Cluster, constraints: PlanConst
     sequences = workload.together
     for length in (1 << shift for shift in reversed(range((workload.longest // sequences - 1).bit_length()))):
         step = [TokenCounts.of_sequences(length, sequences)] * len(workload.step)
-        if length >= SHORTEST_ROWS and fits(replace(workload, step=step, longest=length * sequences)):
+        if length >= SHORTEST_ROWS and fits(replace(workload, step=step, longest=length * sequences, heaviest=())):
             yield f"with `cutoff_len: {length}`"
             break
     lora = Tuning(frozenset(), Lora(frozenset(lora_modules(architecture, ("all",))), rank=8, scale=2))

@@ -34,12 +34,15 @@ def describe_plan(plan: Plan) -> str:
 
 
 def describe_prediction(estimate: Estimate) -> str:
-    count = len(estimate.candidate.micro_batches)
+    step, layout = estimate.candidate.typical, estimate.plan.layout
+    count, cut = len(step.loads), f" in {step.passes} segments" * (step.most_segments > 1)
     sent = f", {units.size(estimate.sent_bytes)} from the busiest node" if estimate.nodes > 1 else ""
-    busy = "compute and TP's transfers" if estimate.plan.layout.tp > 1 else "compute"
+    busy = " and ".join(
+        ["compute", *(f"{name}'s transfers" for name, size in (("TP", layout.tp), ("CP", layout.cp)) if size > 1)]
+    )
     host = units.gibibytes(max(node.needed for node in estimate.host_bytes_by_node.values()))
     return (
-        f"Predicted: {units.seconds(estimate.step_seconds)} a step of {count} micro-batch{'es' * (count > 1)}, "
+        f"Predicted: {units.seconds(estimate.step_seconds)} a step of {count} micro-batch{'es' * (count > 1)}{cut}, "
         f"{estimate.compute_seconds / estimate.step_seconds:.0%} of it {busy}{sent}, and at most "
         f"{units.gibibytes(max(estimate.peak_bytes))} a rank"
         f"{f' and {host} of host memory a node' * estimate.plan.offloads}."

@@ -12,7 +12,8 @@ from .scheduler import Scheduler
 
 
 def branch_of(candidate: Candidate, constraints: PlanConstraints, may_offload_inputs: bool) -> Branch:
-    extras = int(candidate.tp_comm_overlap)  # what that gains is the least certain
+    # What these gain is the least certain.
+    extras = candidate.tp_comm_overlap + candidate.token_pipelining + (candidate.layout.cp > 1)
 
     def parts() -> Iterator[Branch]:
         scheduler = Scheduler(candidate, constraints, may_offload_inputs)

@@ -1,7 +1,6 @@
 """Finds the fastest plans, or the smallest, among all layouts and choices."""
 
 import gc
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,9 @@ from .layouts import layouts
 from .scheduler import Scheduler
 
 WORTH_OFFLOADING = 0.95  # the share to which it must cut the time, as the host's speed is only assumed
+# Of the longest row, the tokens for which it is worth trying another CP rank.
+FEWEST_GPU_SHARE = 2048
+FEWEST_CPU_SHARE = 256
 
 
 @contextmanager
@@ -61,18 +63,25 @@ def fastest_plans(
 
 def smallest_plan(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Estimate:
     """The one that comes closest to fitting. The constraints must allow some layout on these ranks."""
-    plans = _shallowest(_with_one_row(workload, cluster, constraints), cluster, constraints)
+    plans = _shallowest(_leanest(workload, cluster, constraints), cluster, constraints)
     return min(plans, key=lambda estimate: (bool(estimate.host_shortage), estimate.shortfall[0]))
 
 
 def anything_fits(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> bool:
-    candidates = filter(_has_room_for_state, _with_one_row(workload, cluster, constraints))
+    candidates = filter(_has_room_for_state, _leanest(workload, cluster, constraints))
     return any(estimate.fits for estimate in _shallowest(candidates, cluster, constraints))
 
 
 def _with_one_row(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Candidate]:
     tokens = constraints.choices.get("micro_batch_tokens", workload.longest)
     return _candidates(workload, cluster, constraints.choosing(micro_batch_tokens=tokens))
+
+
+def _leanest(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Candidate]:
+    """With one row a micro-batch, or in the shortest segments."""
+    yield from _with_one_row(workload, cluster, constraints)
+    cutting = (each for each in _candidates(workload, cluster, constraints) if each.cuts_rows)
+    yield from {(each.layout, *(each.choices | {"micro_batch_tokens": 0}).values()): each for each in cutting}.values()
 
 
 def _shallowest(candidates: Iterable[Candidate], cluster: Cluster, constraints: PlanConstraints) -> Iterator[Estimate]:
@@ -93,11 +102,10 @@ def _input_choices(cluster: Cluster, constraints: PlanConstraints) -> list[bool]
 
 
 def _candidates(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Candidate]:
-    fixed = constraints.choices
-    for layout in layouts(workload.architecture, cluster, constraints):
-        options = (
-            [fixed[name]] if name in fixed else choice.metadata["options"](workload, cluster, layout)
-            for name, choice in CHOICES.items()
-        )
-        for values in itertools.product(*options):
-            yield Candidate(workload, cluster, layout, **dict(zip(CHOICES, values, strict=True)))
+    most_cp = constraints.cp or max(1, workload.longest // (FEWEST_GPU_SHARE if cluster.on_gpu else FEWEST_CPU_SHARE))
+    for layout in layouts(workload.architecture, cluster, constraints, most_cp):
+        partial = [constraints.choices]
+        for name in (name for name in CHOICES if name not in constraints.choices):
+            options = CHOICES[name].metadata["options"]
+            partial = [{**each, name: value} for each in partial for value in options(workload, cluster, layout, each)]
+        yield from (Candidate(workload, cluster, layout, **choices) for choices in partial)

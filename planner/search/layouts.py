@@ -1,5 +1,6 @@
-"""The ways to lay TP, PP and DP over a cluster's ranks, and the best split of layers over stages."""
+"""The ways to lay TP, CP, PP and DP over a cluster's ranks, and the best split of layers over stages."""
 
+import sys
 from collections.abc import Callable, Iterator
 
 from ...errors import UserError
@@ -15,7 +16,7 @@ from ..spec.plan import PlanConstraints
 
 
 def check_constraints(architecture: Architecture, ranks: int, constraints: PlanConstraints) -> None:
-    tp, pp, counts = constraints.tp, constraints.pp, constraints.layers_per_stage
+    tp, cp, pp, counts = constraints.tp, constraints.cp or 1, constraints.pp, constraints.layers_per_stage
     if tp and tp > architecture.max_tensor_ranks:
         raise UserError(
             f"tensor_model_parallel_size is {tp}, but this model's heads split over at most "
@@ -23,10 +24,17 @@ def check_constraints(architecture: Architecture, ranks: int, constraints: PlanC
         )
     if pp and pp > architecture.layers:
         raise UserError(f"{pp} pipeline stages are more than the model's {architecture.layers} layers. Use fewer.")
-    if ranks % ((tp or 1) * (pp or 1)):
+    if cp > (most := architecture.max_context_ranks(tp or 1)):
         raise UserError(
-            f"tensor_model_parallel_size {tp or 1} x pipeline_model_parallel_size {pp or 1} must divide the number of "
-            f"ranks, which is {ranks}. Change these keys, or NNODES and NPROC_PER_NODE."
+            f"context_parallel_size is {cp}, but at TP {tp or 1} this model's heads split over at most {most}. Lower it."
+        )
+    if constraints.choices.get("token_pipelining") and not architecture.takes_segments:
+        raise UserError("This model has a kind of layer that takes only whole rows. Remove token_pipelining.")
+    if ranks % ((tp or 1) * cp * (pp or 1)):
+        raise UserError(
+            f"tensor_model_parallel_size {tp or 1} x {f'context_parallel_size {cp} x ' * (cp > 1)}"
+            f"pipeline_model_parallel_size {pp or 1} must divide the number of ranks, which is {ranks}. "
+            "Change these keys, or NNODES and NPROC_PER_NODE."
         )
     if counts and (len(counts) != pp or sum(counts) != architecture.layers or not all(counts[:-1])):
         raise UserError(
@@ -35,24 +43,29 @@ def check_constraints(architecture: Architecture, ranks: int, constraints: PlanC
         )
 
 
-def layouts(architecture: Architecture, cluster: Cluster, constraints: PlanConstraints) -> Iterator[Layout]:
-    """A TP group is consecutive ranks of a node, as far as it can be. Either stages or replicas then cross nodes.
+def layouts(
+    architecture: Architecture, cluster: Cluster, constraints: PlanConstraints, most_cp: int = sys.maxsize
+) -> Iterator[Layout]:
+    """TP's and CP's ranks are consecutive ones of a node, as far as they can be. Either stages or DP then cross nodes.
 
-    Experts are spread over that group, so with them it leaves a node only if the job demands it.
+    CP leaves a node only if the job demands it. So does TP with experts, which are spread over its group.
     """
-    ranks = len(cluster.node_of_rank)
-    by_node = sorted(range(ranks), key=lambda rank: cluster.node_of_rank[rank])
+    ranks, nodes = len(cluster.node_of_rank), cluster.node_of_rank
+    by_node = sorted(range(ranks), key=nodes.__getitem__)
     for tp in _sizes(ranks, architecture.max_tensor_ranks, constraints.tp):
-        groups = [by_node[start : start + tp] for start in range(0, ranks, tp)]
-        crosses = any(cluster.node_of_rank[group[0]] != cluster.node_of_rank[group[-1]] for group in groups)
-        if crosses and any(architecture.experts_by_layer) and not constraints.tp:
-            continue
-        for pp in _sizes(ranks // tp, architecture.layers, constraints.pp):
-            orders = [by_node]
-            if len(cluster.node_sizes) > 1:
-                orders.append([rank for stage in range(pp) for group in groups[stage::pp] for rank in group])
-            for order in [constraints.rank_order] if constraints.rank_order else dict.fromkeys(map(tuple, orders)):
-                yield Layout(tp, pp, ranks // (tp * pp), order)
+        for cp in _sizes(ranks // tp, min(most_cp, architecture.max_context_ranks(tp)), constraints.cp):
+            groups = [by_node[start : start + tp * cp] for start in range(0, ranks, tp * cp)]
+            unasked = (cp > 1 and not constraints.cp) or (
+                tp > 1 and not constraints.tp and any(architecture.experts_by_layer)
+            )
+            if unasked and any(nodes[group[0]] != nodes[group[-1]] for group in groups):
+                continue
+            for pp in _sizes(len(groups), architecture.layers, constraints.pp):
+                orders = [by_node]
+                if len(cluster.node_sizes) > 1:
+                    orders.append([rank for stage in range(pp) for group in groups[stage::pp] for rank in group])
+                for order in [constraints.rank_order] if constraints.rank_order else dict.fromkeys(map(tuple, orders)):
+                    yield Layout(tp, pp, len(groups) // pp, order, cp)
 
 
 def _sizes(ranks: int, limit: int, constraint: int | None) -> list[int]:

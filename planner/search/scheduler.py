@@ -67,7 +67,7 @@ class Scheduler:
 
     def least_seconds_from(self, plain: Estimate) -> float:
         """For it and all that is deeper or defers. Those can fill waits, but leave no stage less to recompute."""
-        unlimited = len(self._candidate.micro_batches)
+        unlimited = self._candidate.typical.passes
         lags = [unlimited * (self._may_defer and not any(recomputed)) for recomputed in plain.plan.recomputed]
         return plain.least_seconds_with([unlimited] * len(lags), lags)
 
@@ -95,7 +95,7 @@ class Scheduler:
         def excess(recomputed: Recomputed) -> float:
             return memory.footprint(candidate, stage, recomputed).peak(in_flight, 0) - room
 
-        key = (candidate.kind_of(stage), min(in_flight, candidate.heaviest_step[1]), room)
+        key = (candidate.kind_of(stage), candidate.heaviest.held(in_flight), room)
         if key not in self._fits:
             recomputed = self._recomputed(stage, lambda each: excess(each) <= 0)
             times = timing.stage_times(candidate, stage, recomputed, deferring=False)

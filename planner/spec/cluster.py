@@ -53,6 +53,10 @@ class Cluster:
         return self.on_gpu and self.why_eager is None
 
     @functools.cached_property
+    def oldest_generation(self) -> int:
+        return min(device.generation for device in self.devices)
+
+    @functools.cached_property
     def _device_numbers(self) -> list[int]:
         """By rank: the first rank with an equal device. Numbers are quicker to compare."""
         first: dict[Device, int] = {}

@@ -1,6 +1,6 @@
 """What a job fixes of its plan, and the plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ class PlanConstraints:
     pipeline_warmup: int | None = None
     offload_layers: int | None = None
     rank_order: tuple[int, ...] | None = None
+    cp: int | None = None
     choices: Mapping[str, Any] = field(default_factory=lambda: _FIXED_BY_DEFAULT)
 
     def choosing(self, **choices: Any) -> "PlanConstraints":
@@ -62,8 +63,8 @@ class Plan(Choices):
     def offloads(self) -> bool:
         return self.offload_optimizer or any(self.offload_by_stage)
 
-    def schedule(self, segments: Any, frozen_stages: int = 0) -> Schedule:
-        segments = [1] * segments if isinstance(segments, int) else segments
+    def schedule(self, segments: Sequence[int], frozen_stages: int = 0) -> Schedule:
+        """For micro-batches of so many segments each."""
         return build_schedule(segments, self.warmup_by_link, self.lag_by_stage, frozen_stages)
 
     def to_json(self) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """What is to be trained: the model, and a typical step of its rows."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ...corpus.batches.order import regroup, replica_shares
 from ...models.architecture import Architecture
 from ...models.flops import TrainingFlops
 from ...models.tuning import FULL, Tuning
@@ -17,10 +16,10 @@ from ...optim.optimizer import Optimizer
 
 
 class TokenCounts(NamedTuple):
-    """An example, a preference pair or a micro-batch."""
+    """An example, a preference pair, a micro-batch or a segment."""
 
     length: float
-    squares: float  # of its sequences' lengths
+    squares: float  # of its sequences' lengths. A segment has its part of them
     labels: float
 
     @classmethod
@@ -49,6 +48,7 @@ class Workload:
     together: int = 1  # sequences in each of the step's rows
     head_forwards: int = 1
     aux_loss_coefficient: float = 0.0
+    heaviest: Sequence[int] = ()  # a step's n-th longest row has at most so many tokens. Without, all may be `longest`
 
     @property
     def longest_sequence(self) -> int:
@@ -70,47 +70,13 @@ class Workload:
     def row_flops(self) -> list[int]:
         return [self.flops.of_length(round(row.length)) for row in self.step]
 
+    def segments_of(self, row: float, limit: int) -> list[int]:
+        """The tokens of each pass of a row that is cut. A pair's two examples are taken to be of one length."""
+        return self.flops.segment_lengths(math.ceil(row / self.together), limit) * self.together
+
     def with_mean_rows(self) -> "Workload":
         (mean,) = typical_step(self.step, 1)
-        return replace(self, step=[mean] * len(self.step), longest=round(mean.length))
-
-
-class MicroBatches(tuple[TokenCounts, ...]):
-    """One replica's, in a step. Many candidates share them, and so what follows from them."""
-
-    @functools.cached_property
-    def mean(self) -> TokenCounts:
-        return TokenCounts(*(sum(values) / len(values) for values in zip(*self, strict=True)))
-
-    @functools.cached_property
-    def loads(self) -> list[float]:
-        """Each in proportion to the mean."""
-        return [tokens.length / self.mean.length for tokens in self]
-
-    @functools.cached_property
-    def lightest(self) -> NDArray[np.float64]:
-        """At n: the load of the n lightest together."""
-        return np.cumsum([0, *sorted(self.loads)])
-
-
-@functools.lru_cache(maxsize=1024)
-def micro_batches_of(workload: Workload, replicas: int, limit: int) -> MicroBatches:
-    """Those of the replica with the most to do, as the engine groups them."""
-    rows = _dearest_share(workload, replicas)
-    (groups,) = regroup([round(row.length) for row in rows], workload.flops.of_length, 1, limit)
-
-    @functools.cache
-    def total(*together: TokenCounts) -> TokenCounts:
-        return TokenCounts(*map(sum, zip(*together, strict=True)))
-
-    return MicroBatches(total(*map(rows.__getitem__, group)) for group in groups)
-
-
-@functools.lru_cache(maxsize=64)
-def _dearest_share(workload: Workload, replicas: int) -> list[TokenCounts]:
-    costs = workload.row_flops
-    dearest = max(replica_shares(costs, replicas), key=lambda share: sum(map(costs.__getitem__, share)))
-    return [workload.step[index] for index in dearest]
+        return replace(self, step=[mean] * len(self.step), longest=round(mean.length), heaviest=())
 
 
 def typical_step(sample: Sequence[TokenCounts], rows: int) -> list[TokenCounts]:

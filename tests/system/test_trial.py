@@ -173,8 +173,14 @@ def test_the_lengths_of_items_are_known_without_reading_them(keys):
     combine = sum if settings.stage == "dpo" else max
     assert items.longest_rows().tolist() == [combine(len(ids) for ids, *_ in item) for item in items]
 
-    for order, steps in ((BatchOrder(len(items), 3, 1), 2), (BatchOrder(len(items), 4, 2, epoch_multiple=2), len(items))):
-        by_step = [[row for index in order.step_examples(step) for row in _rows(items[index], settings)] for step in range(steps)]
+    for order, steps in (
+        (BatchOrder(len(items), 3, 1), 2),
+        (BatchOrder(len(items), 4, 2, epoch_multiple=2), len(items)),
+    ):
+        by_step = [
+            [row for index in order.step_examples(step) for row in _rows(items[index], settings)]
+            for step in range(steps)
+        ]
         columns = itertools.zip_longest(*(sorted(rows, reverse=True) for rows in by_step), fillvalue=0)
         assert heaviest_step(items, order, steps) == list(map(max, columns))
 

@@ -96,8 +96,8 @@ def check_plan(plan, workload, cluster, constraints):
     shards = shard_model(architecture, plan.layers_per_stage, layout.tp, workload.tuning)
     frozen = min(coordinate.stage for coordinate, shard in shards.items() if shard.trains)  # as the engine finds them
     times, hops = [StageTimes(1, 1, 1)] * layout.pp, [Hop(1)] * (layout.pp - 1)
-    for count in (1, 2, 11):
-        simulate(plan.schedule(count, frozen), times, hops, RECEIVES_AHEAD, frozen_stages=frozen)
+    for segments in ([1], [1, 1], [1] * 11, [5, 3, 1]):
+        simulate(plan.schedule(segments, frozen), times, hops, RECEIVES_AHEAD, frozen_stages=frozen)
 
 
 def test_every_plan_is_valid_ends_and_honours_the_job():
@@ -291,7 +291,7 @@ def test_deepstack_costs_only_the_stages_that_it_crosses():
         plan = best(workloads[0], cluster, tp=8, pp=2, **keys).plan
         deep, other = (Estimate.of(workload, cluster, plan) for workload in workloads)
         assert deep.link_bytes == other.link_bytes * (1 + 0.5 * levels)
-        share = deep.candidate.heaviest_step[0] * 4096 * 2 / 8
+        share = deep.candidate.most_tokens * 4096 * 2 / 8
         assert deep.peak_bytes[1] - other.peak_bytes[1] == pytest.approx(levels * share)
     # A token is four patches in the blocks, and one row in each of the four mergers. The positions' table is looked up.
     block, merger = 4 * 1152**2 + 2 * 1152 * 4304, 4608 * (4608 + 4096)

@@ -84,7 +84,7 @@ def test_stages_of_one_kind_cost_the_same():
 def test_a_long_step_is_priced_from_samples(monkeypatch, equal_rows, link):
     workload = job(rows=4096) if equal_rows else mixed(job(rows=8192), random.Random(0))
     sampled = best(workload, cluster_of(4, 2, link), tp=1, pp=8, micro_batch_tokens=2048)
-    assert 8 * len(sampled.candidate.micro_batches) > 4 * pipeline.SAMPLED_PASSES
+    assert 8 * sampled.candidate.typical.passes > 4 * pipeline.SAMPLED_PASSES
     monkeypatch.setattr(pipeline, "SAMPLED_PASSES", 10**9)
     whole = Estimate(sampled.candidate, sampled.plan)
     assert sampled.step_seconds == pytest.approx(whole.step_seconds, rel=0.005)

@@ -64,6 +64,7 @@ def job_constraints(settings: PlanKeys) -> PlanConstraints:
     keys = settings.model_dump(include=set(CHOICES), exclude_none=True)
     return PlanConstraints(
         tp=settings.tensor_model_parallel_size,
+        cp=settings.context_parallel_size or (1 if settings.tensor_model_parallel_size and settings.stages else None),
         pp=settings.stages,
         layers_per_stage=settings.layers_per_stage,
         recompute_layers=0 if settings.disable_gradient_checkpointing else settings.recompute_layers,

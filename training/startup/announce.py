@@ -156,7 +156,9 @@ def describe_devices(settings: Settings, world: World, plan: Plan) -> list[str]:
             "Warning: TP crosses nodes, which is slow. Make tensor_model_parallel_size divide each node's ranks."
         )
     if "CP" in crossing:
-        lines.append("Warning: CP crosses nodes, which is slow. Make TP x context_parallel_size divide each node's ranks.")
+        lines.append(
+            "Warning: CP crosses nodes, which is slow. Make TP x context_parallel_size divide each node's ranks."
+        )
     if world.ranks_per_device > 1:
         lines.append(f"Warning: {world.ranks_per_device} ranks share each GPU, which is only good for testing.")
     if reason := world.cluster.why_eager:

@@ -30,7 +30,7 @@ _WORTH_OTHER_BITS = 0.75  # the share of the time to which another order of rank
 
 def check_weights_fit(workload: Workload, cluster: Cluster, constraints: PlanConstraints) -> None:
     """Before the data is read, which may have rows of any length."""
-    least = replace(workload, step=[TokenCounts.of_sequences(1)], longest=1)
+    least = replace(workload, step=[TokenCounts.of_sequences(1)], longest=1, heaviest=())
     if not cluster.on_gpu or anything_fits(least, cluster, constraints):  # which stops at the first that does
         return
     if not _holds_its_state(smallest_plan(least, cluster, constraints)):
@@ -55,7 +55,7 @@ def choose_plan(
     # A job that leaves no choice of layout should give the same bits at every start. So what bears on rounding, the
     # plan's `Choices`, then follows from nominal speeds, and only the schedule from measured ones.
     settled = None
-    if len({(layout.tp, layout.pp) for layout in layouts(workload.architecture, nominal, constraints)}) == 1:
+    if len({(layout.tp, layout.cp, layout.pp) for layout in layouts(workload.architecture, nominal, constraints)}) == 1:
         settled = _best(workload, nominal, constraints)
     cluster = nominal
     if not settled or settled.nodes > 1:
@@ -99,7 +99,7 @@ def _as_measured(workload: Workload, cluster: Cluster, fixed: PlanConstraints, s
 
 
 def _about_memory(chosen: Estimate, constraints: PlanConstraints, layout_is_given: bool) -> list[str]:
-    """The estimate is for a step of the longest rows, which a run may never meet. So a plan is tried if it can be."""
+    """The estimate is for a bound on the heaviest step, which a run may never meet. So a plan is tried if it can be."""
     if chosen.fits:
         return []
     candidate = chosen.candidate
@@ -136,7 +136,7 @@ def _why_not_kept(
     if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*resumed.changes, *unrecorded}):
         return f"`{changed[0]}` has changed"
     try:
-        constraints = PlanConstraints(plan.layout.tp, plan.layout.pp, plan.layers_per_stage)
+        constraints = PlanConstraints(plan.layout.tp, plan.layout.pp, plan.layers_per_stage, cp=plan.layout.cp)
         check_constraints(workload.architecture, len(cluster.node_of_rank), constraints)
     except UserError:
         return f"the plan in the checkpoint's {STATE_FILE} is not for this model"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...checkpoints_tools.adapters.rounding import Rounding
+from ...corpus.batches.heaviest import heaviest_step
 from ...parallel.comm.control import Control
 from ...parallel.mesh import Mesh
 from ...planner.spec.plan import Plan
@@ -81,6 +82,7 @@ def start(settings: Settings, world: World, display: Display) -> Run:
         display.say(*(describe_resume(resumed, data.steps.stop) if resumed else ()))
         # The plan, and an engine that is shown to fit.
         workload = job_workload(settings, model, data.order.global_batch, data.corpus.train)
+        workload = replace(workload, heaviest=heaviest_step(data.corpus.train, data.order, data.steps.stop))
         plan, lines = choose_plan(settings, settings.dtype, world, workload, resumed)
         display.say(*describe_devices(settings, world, plan), *lines)
         engine = _build_engine(workload, plan, settings.dtype, _pixel_feed(settings, model, world), world, display)

@@ -89,15 +89,17 @@ class HeaviestStep:
         rows = zip(others, itertools.accumulate(map(_tokens_if_cut, others)), strict=True)
         following = list(itertools.islice(((each, total) for own, total in rows for each in own), lead + in_flight))
         tokens = list(itertools.accumulate((each for each, _ in following), initial=0))
-        cut_rows, all_later = [0, *(total for _, total in following)], sum(map(sum, others))
+        cut_rows = [0, *(total for _, total in following)]
+        all_later, all_cut = sum(map(sum, others)), sum(map(_tokens_if_cut, others))
 
         def when(left: int, own: int) -> Held:
             needed = max(0, lead - left)
             passes = min(len(following), needed + in_flight - 1)
-            later = tokens[passes]
+            later, begun = tokens[passes], cut_rows[passes]
             if self._any_cuts:  # after shorter rows, any pass may be a first segment
                 later = min(all_later, tokens[needed] + (in_flight - 1) * self.tokens)
-            return Held(left + passes, own + later, _tokens_if_cut(first) + cut_rows[passes])
+                begun = min(all_cut, later + cut_rows[min(1, passes)])
+            return Held(left + passes, own + later, _tokens_if_cut(first) + begun)
 
         return Held(*map(max, zip(*itertools.starmap(when, enumerate(itertools.accumulate(first), 1)), strict=True)))
 

@@ -307,7 +307,7 @@ def test_no_more_layers_are_recomputed_than_it_takes_to_fit():
     cluster = cluster_of(4, 8, 10 * GB)
     assert best(job(rows=64), cluster, tp=8, pp=4).plan.recompute_by_stage == (0,) * 4
     workload = job(QWEN_72B, length=32768)
-    plan = best(workload, cluster, tp=8, pp=4).plan
+    plan = best(workload, cluster, tp=8, pp=4, token_pipelining=False).plan
     first, *others = plan.recompute_by_stage
     assert first > others[-1]  # it has the most in flight
     assert not Estimate.of(workload, cluster, replace(plan, recompute_by_stage=(first - 1, *others))).fits
@@ -323,7 +323,7 @@ def plans_as_memory_shrinks(workload, **keys):
 
 def test_all_layers_recompute_what_is_cheap_before_any_runs_again():
     workload, degrees = job(length=16384, tuning=lora(QWEN_7B)), []
-    keys = {"tp": 1, "pp": 1, "micro_batch_tokens": 16384, "mlp_chunk_tokens": 0, "offload_layers": 0}
+    keys = {"tp": 1, "cp": 1, "pp": 1, "micro_batch_tokens": 16384, "mlp_chunk_tokens": 0, "offload_layers": 0}
     for estimate in plans_as_memory_shrinks(workload, **keys):
         ((whole, cheap, _),) = estimate.plan.recomputed
         degrees.append((whole, cheap))

@@ -38,10 +38,10 @@ def test_short_rows_and_cards_without_flash_attention_stay_whole():
 
 def test_cards_without_nvlink_share_a_long_row_by_cp_and_inside_their_node():
     workload = job(LLAMA_3_8B, rows=16, length=131072, tuning=lora(LLAMA_3_8B))
-    cluster = cluster_of(2, 8, 100 * GB, "RTX4090")
+    cluster = cluster_of(2, 8, 3 * GB, "RTX4090")
     ranking = fastest_plans(workload, cluster, fixing(), 5)
     assert ranking[0].plan.layout.cp > 1
-    assert ranking[0].step_seconds < 0.9 * best(workload, cluster, cp=1).step_seconds
+    assert ranking[0].step_seconds < 0.8 * best(workload, cluster, cp=1, token_pipelining=False).step_seconds
     assert not any("CP" in estimate.candidate.routes.crossing for estimate in ranking)
 
 

@@ -19,9 +19,11 @@ from PIL import Image
 
 from shardline.corpus.media.decoders import Decoders
 
+from shardline.planner.spec.plan import Plan
+
 from harness.jobs.example_jobs import plan_example
 from harness.node_runs import report_checks
-from suites.memory.rehearsals import HEADER, TARGET_MEMORY_ERROR, rehearse, written
+from suites.memory.rehearsals import HEADER, TARGET_MEMORY_ERROR, rehearse
 
 JOB = "qwen2_vl_7b_video"
 BY_HAND = "tensor_model_parallel_size=2 pipeline_model_parallel_size=2"
@@ -36,13 +38,13 @@ SECONDS, RATE, SIZE, SAMPLED_SIZE = 32, 30, (1280, 720), (597, 336)  # about 8,1
 
 
 def plans() -> dict[str, bool]:
-    print("| Tokens a row | GPUs | TP x PP x DP | Peak | Step | Link bytes | ZeRO-3's step | Its link bytes |")
+    print("| Tokens a row | GPUs | Layout | Peak | Step | Link bytes | ZeRO-3's step | Its link bytes |")
     print("|---" * 8 + "|")
     for tokens in (8192, 32768):
         for nodes in (1, 2):
             result = plan_example(JOB, f"cutoff_len={tokens}", "--nodes", nodes)
             best, rival = result["layouts"][0], result["zero3"]
-            layout = written((best["tp"], best["pp"], best["dp"]))
+            layout = Plan.from_json(best["plan"]).layout
             ours, theirs = (f"{one['step_seconds']:.1f} s | {one['link_bytes'] / 1e9:.1f} GB" for one in (best, rival))
             memory = f"{best['peak_gpu_bytes'] / 2**30:.1f} GiB"
             print(f"| {tokens:,} | {8 * nodes} | {layout} | {memory} | {ours} | {theirs} |")

@@ -26,7 +26,8 @@ def check_constraints(architecture: Architecture, ranks: int, constraints: PlanC
         raise UserError(f"{pp} pipeline stages are more than the model's {architecture.layers} layers. Use fewer.")
     if cp > (most := architecture.max_context_ranks(tp or 1)):
         raise UserError(
-            f"context_parallel_size is {cp}, but at TP {tp or 1} this model's heads split over at most {most}. Lower it."
+            f"context_parallel_size is {cp}, but at TP {tp or 1} this model's heads split over at most {most}. "
+            "Lower it."
         )
     if constraints.choices.get("token_pipelining") and not architecture.takes_segments:
         raise UserError("This model has a kind of layer that takes only whole rows. Remove token_pipelining.")

@@ -112,7 +112,7 @@ def _tokens_if_cut(passes: Sequence[int]) -> int:
 def _heaviest_share(workload: Workload, dp: int) -> tuple[Sequence[int], int]:
     """The longest that a replica's first, second and later rows can be, and the most tokens that they have in all.
 
-    Rows go longest first to the replica that has the least. So each gets one of the first, and none while above the mean.
+    Rows go longest first to the replica with the least. So each gets one of the first, and none while above the mean.
     """
     rows, cost = workload.heaviest or [workload.longest] * len(workload.step), workload.flops.of_length
     own, by_cost = [rows[0], *rows[dp:]], sum(map(cost, rows)) // (dp * cost(1)) + rows[0]

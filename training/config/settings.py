@@ -209,9 +209,9 @@ class PlanKeys(Keys):
     disable_gradient_checkpointing: bool = False
     """True is the same as `recompute_layers: 0`"""
     mlp_chunk_tokens: NonNegativeInt | None = None
-    """The MLP takes so many tokens at a time, [for long rows](long-rows.md#if-a-row-still-does-not-fit). 0 is all at once"""
+    """The MLP takes so many tokens at a time, [for long rows](long-rows.md#if-a-row-still-does-not-fit). 0 is all at once"""  # noqa: E501
     offload_layers: NonNegativeInt | None = None
-    """How many of the layers that run again keep their input [in host memory](long-rows.md#if-a-row-still-does-not-fit)"""
+    """How many of the layers that run again keep their input [in host memory](long-rows.md#if-a-row-still-does-not-fit)"""  # noqa: E501
     offload_optimizer: Annotated[bool | Literal["auto"], pydantic.BeforeValidator(_offload_choice)] = False
     """Keep [its state in host memory](memory.md#optimizer-offload). `auto` leaves that to the planner, and is the default with a DeepSpeed file that offloads"""  # noqa: E501
     tp_comm_overlap: bool | Literal["auto"] = "auto"

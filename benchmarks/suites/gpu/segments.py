@@ -54,7 +54,7 @@ def memory_check(name: str, error: float) -> dict[str, bool]:
 
 def row() -> dict[str, bool]:
     print(f"\n| Layers of | Segments | s a step | Predicted | Peak GiB | Predicted |\n{'|---' * 6}|")
-    checks = {}
+    checks: dict[str, bool] = {}
     for name, config in MODELS.items():
         (whole, _), (cut, error) = (time_row(name, config, segments) for segments in (1, SEGMENTS))
         checks |= memory_check(name, error)

@@ -18,7 +18,6 @@ import numpy as np
 from PIL import Image
 
 from shardline.corpus.media.decoders import Decoders
-
 from shardline.planner.spec.plan import Plan
 
 from harness.jobs.example_jobs import plan_example

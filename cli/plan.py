@@ -139,7 +139,7 @@ def _workload(settings: Settings, model: Model, ranks: int) -> tuple[Workload, s
     longest = settings.cutoff_len * settings.examples_together
     if has_more and not workload.uniform and longest > workload.longest:
         return replace(workload, longest=longest), f"{found} Memory is for later rows of up to `cutoff_len`."
-    if has_more:
+    if has_more or settings.val_size:  # the run's steps are then other ones
         return workload, found
     order = batch_order(settings, len(examples), ranks)
     return replace(

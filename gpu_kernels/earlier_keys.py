@@ -9,10 +9,10 @@ from .launch import blocks, launch
 BLOCK = 2048
 
 
-def merge_outputs(own: Tensor, earlier: Tensor, shares: Tensor) -> Tensor:
+def merge_outputs(own: Tensor, earlier: Tensor, weights: Tensor) -> Tensor:
     merged = own.contiguous()
-    tensors = (merged, earlier.contiguous(), shares.contiguous())
-    launch(_merge, blocks(own.numel(), BLOCK), tensors, (shares.numel(),), (own.shape[2], BLOCK))
+    tensors = (merged, earlier.contiguous(), weights.contiguous())
+    launch(_merge, blocks(own.numel(), BLOCK), tensors, (weights.numel(),), (own.shape[2], BLOCK))
     return merged
 
 
@@ -31,11 +31,11 @@ def _places(rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[
 
 @triton.jit(do_not_specialize=["rows"])
 def _merge(
-    own: tl.tensor, earlier: tl.tensor, shares: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    own: tl.tensor, earlier: tl.tensor, weights: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     places, exist = _places(rows, SIZE, BLOCK)
     first, second = tl.load(own + places, exist).to(tl.float32), tl.load(earlier + places, exist).to(tl.float32)
-    tl.store(own + places, first + tl.load(shares + places // SIZE, exist) * (second - first), exist)
+    tl.store(own + places, first + tl.load(weights + places // SIZE, exist) * (second - first), exist)
 
 
 @triton.jit(do_not_specialize=["rows"])

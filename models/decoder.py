@@ -68,8 +68,8 @@ class DecoderPass:
 
     def __post_init__(self) -> None:
         batch, tokens = self.batch, self.segment.tokens if self.segment else range(len(self.batch.ids))
-        self._shares = ContextSplit(self.context_group, tokens)
-        self._own = own = self._shares.own
+        self._cp = ContextSplit(self.context_group, tokens)
+        self._own = own = self._cp.own
         rows = slice(own.start, own.stop) if own else slice(1)
         self._ids, keys = batch.ids[rows], None if batch.dropout_keys is None else batch.dropout_keys[rows]
         self._split = TokenSplit(self.tensor_group, len(self._ids), keys, self.tp_comm_overlap)
@@ -86,7 +86,7 @@ class DecoderPass:
         shard, split, deep = self.shard, self._split, self._deep
         stream = self._first_stream(activation)
         training, batch = torch.is_grad_enabled(), self.batch.cut_to(self.segment) if self.segment else self.batch
-        common = Context(batch, self._shares, split, self.mlp_chunk_tokens, self.balance)
+        common = Context(batch, self._cp, split, self.mlp_chunk_tokens, self.balance)
         (whole, cheap, offloaded), update, parked = self.recomputed, None, None
         for index, layer in zip(shard.layer_indices, shard.layers, strict=True):
             number = index - shard.layer_indices.start - shard.frozen_layers

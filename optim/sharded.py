@@ -1,4 +1,4 @@
-"""An optimizer with fp32 master weights, each DP rank keeping the state of its own rows (ZeRO-1), or offloading it."""
+"""An optimizer with fp32 master weights, each replica keeping the state of its own rows (ZeRO-1), or offloading it."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -32,10 +32,12 @@ def remedy_in_a_step(plan: Plan, stage: int, longest_example: int) -> str:
     offloaded = plan.recomputed[stage].offloaded
     changes = [
         *[f"raise recompute_layers (now {recomputed} of this stage's {layers})"] * (recomputed < layers),
-        *[f"lower micro_batch_tokens (now {tokens})"] * (tokens > longest_example),
+        *[f"lower micro_batch_tokens (now {tokens})"] * (tokens > longest_example or plan.token_pipelining),
         *[f"lower pipeline_warmup (now {max(plan.warmup_by_link, default=0)})"] * (warmup > 0),
         *[f"raise offload_layers (now {offloaded})"] * (offloaded < layers <= recomputed),
         *[f"lower mlp_chunk_tokens (now {plan.mlp_chunk_tokens})"] * (plan.mlp_chunk_tokens > 0),
+        *["set token_pipelining: true"] * (stage < plan.layout.pp - 1 and not plan.token_pipelining),
+        *[f"raise context_parallel_size (now {plan.layout.cp})"] * (plan.layout.dp > 1),
         f"lower cutoff_len (the longest example has {longest_example} tokens)",
     ]
     return f"To fit, {', '.join(changes)}, or add GPUs."

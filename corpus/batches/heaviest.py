@@ -6,16 +6,17 @@ from .examples import Examples
 from .order import BatchOrder
 
 MOST_EPOCHS = 1000
-MOST_ROWS = 20_000_000  # over all epochs, which takes a second or two
+MOST_ROWS = 5_000_000  # over all epochs. They take a second, and 300 MB
 
 
 def heaviest_step(items: Examples, order: BatchOrder, steps: int) -> list[int]:
     """The tokens of the longest row of any step, then of the longest that is second in its step, and so on.
 
-    It is empty for a run that is too long to look through.
+    It is empty for a run that is too long to look through, and where all items have equally long rows.
     """
-    epochs = -(-steps // order.steps_per_epoch)
-    if epochs > MOST_EPOCHS or (epochs - 1) * max(items.rows, len(items)) > MOST_ROWS:
+    epochs, longest = -(-steps // order.steps_per_epoch), items.longest_rows()
+    rows = min(steps * order.global_batch, epochs * order.epoch_length) * max(1, items.rows / len(items))
+    if epochs > MOST_EPOCHS or rows > MOST_ROWS or longest.min() == longest.max():
         return []
     heaviest = np.zeros(0, dtype=np.int64)
     for epoch in range(epochs):

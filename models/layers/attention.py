@@ -141,8 +141,8 @@ class AttentionBlock(Mixer):
         costs = Costs(Work(0, flops, moved, 3), Work(0, 2.5 * flops, 1.5 * moved, 3), size=Size(saved=saved + gates))
         if conditions.cut_rows:  # two parts are merged, and the earlier keys' gradients are grouped, joined and summed
             queries, keys = len(heads.query) * size, 2 * len(heads.key_value) * size
-            forward = Work(moved=8 * queries + 2 * keys, calls=14)
-            backward = Work(moved=8 * queries + 3 * keys, calls=14, revisited=4 * queries + 8 * keys)
+            forward = Work(moved=8 * queries + 2 * keys, calls=45)
+            backward = Work(moved=8 * queries + 3 * keys, calls=60, revisited=4 * queries + 8 * keys)
             costs = total([costs, Costs(forward, backward, size=Size(carried=keys))])
         return total([costs, self.gate_costs(conditions)]) if kind.gated else costs
 

@@ -36,7 +36,7 @@ class Context:
     """Of one micro-batch, or one segment of it, in one block."""
 
     batch: MicroBatch  # the tokens of all CP ranks
-    shares: ContextSplit
+    cp: ContextSplit
     split: TokenSplit  # of this CP rank's tokens
     mlp_chunk_tokens: int
     balance: LoadBalance | None = None  # in a training step of a model with experts

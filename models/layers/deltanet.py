@@ -140,6 +140,7 @@ class DeltaNetBlock(Mixer):
         (places, rule), (qkv, gates, controls) = context.once(self.kind, self._shared), self._parts(features)
         sizes, before, after = self.sizes, context.before, context.after
         taps, log_rates, step_bias = self.rows or (self.taps, self.log_rates, self.step_bias)
+        # The convolution's last inputs and the rule's state cross a cut. Whole examples have neither.
         tail, state = before.values or (None, None)
         if context.batch.examples.segment and state is None:
             tail = qkv.new_empty(0, qkv.shape[1])
@@ -195,8 +196,8 @@ class DeltaNetBlock(Mixer):
             backward = Work().plus(forward, 3)
         if conditions.cut_rows:  # the convolution's inputs are joined to the last ones before the cut
             forward, backward = (
-                forward.plus(Work(moved=2 * channels, calls=2)),
-                backward.plus(Work(moved=6 * channels, calls=7)),
+                forward.plus(Work(moved=2 * channels, calls=12)),
+                backward.plus(Work(moved=6 * channels, calls=20)),
             )
         size = Size(saved=self.first.weight.shape[0] + channels + width + tables)
         return total([Costs(forward, backward, size=size), self.gate_costs(conditions)])

@@ -27,6 +27,7 @@ def with_earlier_keys(
     if segment is None:
         return with_gradients(attend, inputs)
     start, stop = segment.positions.start, segment.positions.stop
+    # A first segment makes them, and finds them again if it is recomputed.
     after.values = before.values or after.values or [x.new_empty(segment.example_length, *x.shape[1:]) for x in own]
     for buffer, part in zip(after.values, own, strict=True):
         buffer.data[start:stop] = part  # unseen by autograd, which has saved only the rows before
@@ -34,9 +35,10 @@ def with_earlier_keys(
 
     def backward(output_grad: Tensor) -> Sequence[Tensor]:
         query_grad, *gradients = back_through_attention(output_grad)
-        sums = list(map(accumulate, after.gradients, gradients)) or [
-            gradient.contiguous().float() for gradient in gradients
-        ]
+        if segment.is_last:
+            sums = [gradient.contiguous().float() for gradient in gradients]
+        else:
+            sums = list(map(accumulate, after.gradients, gradients))
         before.gradients = [total[:start] for total in sums]
         return [query_grad, *(total[start:].to(query_grad.dtype) for total in sums)]
 
@@ -57,8 +59,8 @@ class AttendInTwoParts(torch.autograd.Function):
         for inputs in earlier:
             other, other_normalisers, backward = kernel(inputs, False)
             context.backwards.append(backward)
-            shares = (other_normalisers - normalisers).sigmoid().view(*output.shape[:-1], 1)
-            output = _by_head(merge_outputs(*map(_by_token, (output, other, shares))))
+            weights = (other_normalisers - normalisers).sigmoid().view(*output.shape[:-1], 1)
+            output = _by_head(merge_outputs(*map(_by_token, (output, other, weights))))
             normalisers = normalisers.logaddexp(other_normalisers)
         context.save_for_backward(query, key, value, output, normalisers)
         return _by_token(output)
@@ -67,9 +69,11 @@ class AttendInTwoParts(torch.autograd.Function):
     def backward(context: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, normalisers = context.saved_tensors
         parts = zip(context.backwards, _parts(query, key, value), strict=True)
-        by_part = [backward([*inputs, output, _by_head(output_grad)], normalisers) for backward, inputs in parts]
-        (query_grad, *others), *rest = ([*map(_by_token, parts)] for parts in zip(*by_part[::-1], strict=True))
-        return sum(others, query_grad), *map(torch.cat, rest), None
+        kept = output, _by_head(output_grad)
+        own, *earlier = ([*map(_by_token, backward([*inputs, *kept], normalisers))] for backward, inputs in parts)
+        for query_grad, key_grad, value_grad in earlier:
+            own = [query_grad + own[0], torch.cat([key_grad, own[1]]), torch.cat([value_grad, own[2]])]
+        return *own, None
 
 
 def on_the_cpu(scale: float | None) -> Kernel:
@@ -84,9 +88,9 @@ def on_the_cpu(scale: float | None) -> Kernel:
 
 
 @fused("earlier_keys")
-def merge_outputs(own: Tensor, earlier: Tensor, shares: Tensor) -> Tensor:
-    """`shares` is `[tokens, heads, 1]`: the earlier keys' part of each softmax. `own` may be overwritten."""
-    return own.float().lerp(earlier.float(), shares).to(own.dtype)
+def merge_outputs(own: Tensor, earlier: Tensor, weights: Tensor) -> Tensor:
+    """`weights` is `[tokens, heads, 1]`: the earlier keys' part of each softmax. `own` may be overwritten."""
+    return own.float().lerp(earlier.float(), weights).to(own.dtype)
 
 
 @fused("earlier_keys")

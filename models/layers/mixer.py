@@ -43,20 +43,20 @@ class Mixer(LinearBlock):
         """Like `temporary_bytes`, for all its heads."""
 
     def inner(self, features: Tensor, context: Context) -> Inner:
-        split = context.shares
-        if split.group.size == 1:
+        cp = context.cp
+        if cp.group.size == 1:
             return self.mix(features, context)
-        shares = self._shares(split.group.size)
+        shares = self._shares(cp.group.size)
         inputs, outputs = [share.inputs for share in shares], [[share.outputs] for share in shares]
-        mixed, back_through_mix, _ = shares[split.group.index].block.mix(split.to_heads(features, inputs), context)
+        mixed, back_through_mix, _ = shares[cp.group.index].block.mix(cp.to_heads(features, inputs), context)
         assert isinstance(mixed, Tensor)
 
         def backward(output_grad: Tensor) -> Tensor:
-            gradient = back_through_mix(split.to_heads(output_grad, outputs))
+            gradient = back_through_mix(cp.to_heads(output_grad, outputs))
             assert isinstance(gradient, Tensor)
-            return split.to_tokens(gradient, inputs, self.first.weight.shape[0])
+            return cp.to_tokens(gradient, inputs, self.first.weight.shape[0])
 
-        return Inner(split.to_tokens(mixed, outputs, self.last.weight.shape[1]), backward)
+        return Inner(cp.to_tokens(mixed, outputs, self.last.weight.shape[1]), backward)
 
     def inner_costs(self, conditions: Conditions) -> Costs:
         costs, cp, width = self.mix_costs(conditions), conditions.cp, self.last.weight.shape[1]
@@ -64,7 +64,7 @@ class Mixer(LinearBlock):
             return costs
         growth, heads = self._growth(cp), max(len(share.outputs) for share in self._shares(cp)) / width
         sent = sum(share.width for share in self._shares(cp))
-        exchange = Work(moved=4 * sent, calls=6 * cp, exchanges=2, exchanged=sent * (cp - 1) / cp)
+        exchange = Work(moved=4 * sent, calls=10 * cp, exchanges=2, exchanged=sent * (cp - 1) / cp)
 
         def shared(work: Work) -> Work:
             per_token = work._replace(moved=work.moved * growth, revisited=work.revisited * growth)

@@ -46,6 +46,7 @@ class Footprint(NamedTuple):
     loading: float  # before the first step
     working: float  # in a step, whatever is in flight
     deferring: float  # with any lag
+    each_pass: float  # in flight
     # For each token, as all CP ranks have them together:
     in_flight: float
     of_cut_rows: float
@@ -53,8 +54,8 @@ class Footprint(NamedTuple):
     heaviest: HeaviestStep
 
     def peak(self, in_flight: int, lag: int) -> float:
-        _, tokens, cut_rows = self.heaviest.held(in_flight)
-        working = self.working + tokens * self.in_flight + cut_rows * self.of_cut_rows
+        passes, tokens, cut_rows = self.heaviest.held(in_flight)
+        working = self.working + passes * self.each_pass + tokens * self.in_flight + cut_rows * self.of_cut_rows
         if lag:
             working += self.deferring + (self.heaviest.held(in_flight + lag).tokens - tokens) * self.deferred
         return self.state + max(working, self.loading)
@@ -70,13 +71,15 @@ def footprint(candidate: Candidate, stage: Stage, recomputed: Recomputed, large_
     share = workload.architecture.hidden_size / candidate.layout.tp
     offloaded = len(model.offloading(stage, recomputed)) * candidate.cluster.on_gpu
     held = saved + share * (1 + len(whole) - offloaded)
-    values, each = (held, 0.0) if frozen else (0.0, held)  # a token: once, and for each micro-batch in flight
+    values, each = (held, 0.0) if frozen else (0.0, held)  # a token: once, and for each one in flight
     values += share * (offloaded > 0)  # the input that is on its way back
     values += max(0, model.costs(whole[:1]).size.saved - saved)  # a layer as it runs again
     if cheap and cheap.stop == stage.layers.stop:
         values += model.costs(cheap[-1:]).size.regained
+    cut_frames = 0.0  # a pass encodes those at its two ends whole
     if workload.media and (tower := workload.flops.tower) and stage.number == 0:
         each += tower.saved / candidate.layout.tp
+        cut_frames = 2 * workload.media.largest_frame * tower.saved * (candidate.cuts_rows or cp > 1)
     arriving, leaving = map(candidate.deep_levels, (stage.layers.start, stage.layers.stop))
     values += share * (arriving * (stage.number > 0) + leaving)  # DeepStack's features, in the stage's messages
     # The tower runs before its micro-batch's layers keep anything, and backward after they have let it go.
@@ -90,6 +93,7 @@ def footprint(candidate: Candidate, stage: Stage, recomputed: Recomputed, large_
         loading=model.largest_quantised * (workload.value_bytes + 3),  # a whole matrix, and its codes as they unpack
         working=size * values + passing + sums * min(candidate.heaviest.micro_batches[0], workload.longest_sequence),
         deferring=size * max(0, kept.deferred - kept.saved),
+        each_pass=cut_frames * workload.value_bytes,
         in_flight=a_token * each,
         of_cut_rows=a_token * model.costs(stage.layers).size.carried,
         deferred=a_token * kept.deferred,

@@ -19,6 +19,7 @@ UNALIGNED_MATMUL_SHARE = 0.4  # for a width that does not divide by 8, as in Qwe
 ATTENTION_SHARE = 0.62
 UNEVEN_HOPPER_ATTENTION_SHARE = 0.37
 PADDED_ATTENTION_SHARE = 0.53
+SEGMENT_SPEED = 0.96  # on a GPU, beside what the blocks state: kernels with fewer tokens end in emptier waves
 FP8_SPEED = 1.8  # times that of bf16
 RING_OVERLAP = 0.55  # of a transfer's time, as attention's matmuls are often the shorter
 RING_STEP_SECONDS = 150e-6  # for Python to pass a piece on
@@ -164,7 +165,7 @@ def _work_seconds(candidate: Candidate, device: Device, work: Work, bytes_per_we
     )
     starting = work.calls * (FUSED_CALL_SECONDS if candidate.cluster.fused else CALL_SECONDS)
     starting += work.collectives * CALL_SECONDS * (candidate.layout.tp > 1) + work.exchanges * CALL_SECONDS
-    return max(busy, starting) if device.is_gpu else busy + starting
+    return max(busy / SEGMENT_SPEED**candidate.cuts_rows, starting) if device.is_gpu else busy + starting
 
 
 def _tower_seconds(candidate: Candidate, device: Device) -> tuple[float, float]:

@@ -39,7 +39,7 @@ def run_job(layout=(1, 1, 1), job_file=None, cwd=None, check=True, **keys):
 
 def run_on_nodes(folders, layout, function=None, check=True, **keys):
     """Each node works in its own folder, so relative paths are on its own disk. `function` replaces `main`."""
-    ranks = layout[0] * layout[1] * layout[2]
+    ranks = layout[0] * layout[1] * layout[2] * keys.get("context_parallel_size", 1)
     nodes = [rank * len(folders) // ranks for rank in range(ranks)]
     arguments = ["train", *job_arguments(layout, **keys)]
     return run_ranks(ranks, _in_own_folder, folders, function or main, arguments, nodes=nodes, check=check)

@@ -95,7 +95,7 @@ def test_the_planner_fits_them_to_their_hardware(capsys, name, config, nodes, gp
     result = json.loads(capsys.readouterr().out)
     best = next(entry for entry in result["layouts"] if entry["nodes"] == nodes)
     plan = Plan.from_json(best["plan"])
-    assert best["tp"] * best["pp"] * best["dp"] == nodes * gpus
+    assert best["tp"] * best["cp"] * best["pp"] * best["dp"] == nodes * gpus
     assert routes_of(plan.layout, plan.node_of_rank).crossing in crossing
     if name == "qwen2_5_72b_32k":  # rows so long would hide ZeRO-3's transfers, so neither is clearly faster
         assert best["link_bytes"] < result["zero3"]["link_bytes"]

@@ -182,7 +182,7 @@ def test_the_lengths_of_items_are_known_without_reading_them(keys):
             for step in range(steps)
         ]
         columns = itertools.zip_longest(*(sorted(rows, reverse=True) for rows in by_step), fillvalue=0)
-        assert heaviest_step(items, order, steps) == list(map(max, columns))
+        assert heaviest_step(items, order, steps) == (list(map(max, columns)) if np.ptp(items.longest_rows()) else [])
 
 
 def _rows(item, settings):

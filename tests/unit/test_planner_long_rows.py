@@ -6,15 +6,24 @@ from dataclasses import replace
 import pytest
 
 from shardline.corpus.batches.order import regroup
+from shardline.models.architecture import read_architecture
 from shardline.parallel.pipeline.schedule import Pass, build_schedule
 from shardline.planner.cost.estimate import Estimate
 from shardline.planner.search.fastest import fastest_plans
 from shardline.planner.spec.micro_batches import HeaviestStep
-from shardline.planner.spec.workload import TokenCounts, Workload
+from shardline.planner.spec.workload import MediaLoad, TokenCounts, Workload
 
 from support.planning import GB, MB, QWEN_7B, best, cluster_of, fixing, job, lora, qwen
 
 LLAMA_3_8B = qwen(32, 4096, 14336, 32, 8)
+SHAPE_7B = {
+    "num_hidden_layers": 28,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+}
 
 
 def test_one_row_goes_in_segments_so_that_a_second_node_helps():
@@ -120,3 +129,12 @@ def test_no_step_holds_more_than_the_heaviest(cuts):
         assert largest <= heaviest.tokens
         shares.append(tokens / heaviest.held(in_flight).tokens)
     assert sum(shares) / len(shares) > 0.8
+
+
+def test_a_tower_that_trains_keeps_a_large_image_for_each_segment_that_has_a_part_of_it():
+    model = read_architecture({"model_type": "qwen2_vl"} | SHAPE_7B, "config.json")
+    keys = {"tp": 1, "pp": 4, "token_pipelining": True, "micro_batch_tokens": 2048}
+    small, large = (job(model, 1, 16384, media=MediaLoad(1, frame, frame)) for frame in (64, 16384))
+    planned = best(small, cluster_of(4, 1, gpu="H200"), **keys)
+    more = Estimate.of(large, planned.candidate.cluster, planned.plan).peak_bytes[0] - planned.peak_bytes[0]
+    assert more > (planned.candidate.typical.passes - 1) * 16384 * large.flops.tower.saved * 2 > 0

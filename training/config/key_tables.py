@@ -24,7 +24,7 @@ IGNORED = {
     "they choose kernels or devices, which changes the result only by rounding": """
         flash_attn enable_liger_kernel torch_compile sequence_parallel bias_activation_fusion apply_rope_fusion
         export_device masked_softmax_fusion cross_entropy_loss_fusion moe_grouped_gemm moe_token_dispatcher_type
-        moe_permute_fusion moe_router_fusion moe_router_dtype moe_shared_expert_overlap""",
+        moe_permute_fusion moe_router_fusion moe_router_dtype moe_shared_expert_overlap cp_comm_type""",
     "experts are spread over each TP group, whose size is the planner's choice unless `tensor_model_parallel_size` is "
     "given alone": "expert_model_parallel_size",
     "they do not change the result": """
@@ -77,6 +77,7 @@ OLD_NAMES = {
     "image_dir": "media_dir",
     "image_resolution": "image_max_pixels",
     "video_resolution": "video_max_pixels",
+    "sequence_parallel_size": "context_parallel_size",
     "moe_aux_loss_coeff": "moe_aux_loss_coef",
     "router_aux_loss_coef": "moe_aux_loss_coef",
 }

@@ -33,10 +33,13 @@ def _true_or_false(value: object) -> object:
     return {"true": True, "false": False}.get(str(value).lower(), value)
 
 
-def _offload_choice(value: object) -> object:
+def _true_false_or_auto(value: object) -> object:
     if (choice := _true_or_false(value)) not in (True, False, "auto"):
         raise ValueError("it should be true, false or auto")
     return choice
+
+
+Switch = Annotated[bool | Literal["auto"], pydantic.BeforeValidator(_true_false_or_auto)]
 
 
 def _share_or_count(value: float) -> float:
@@ -202,7 +205,7 @@ class PlanKeys(Keys):
     """One number a stage, such as `15,13`. The last may be 0, leaving it the head"""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a micro-batch. A longer example, or preference pair, is a micro-batch by itself"""
-    token_pipelining: bool | Literal["auto"] = "auto"
+    token_pipelining: Switch = "auto"
     """Such a longer one [goes through the stages in segments](long-rows.md#token-level-pipelining), of which the first has `micro_batch_tokens`. `auto` leaves that to the planner"""  # noqa: E501
     recompute_layers: NonNegativeInt | None = None
     """How many layers of a stage keep only their input and [run again](gpu.md#recomputation) in the backward pass"""
@@ -212,9 +215,9 @@ class PlanKeys(Keys):
     """The MLP takes so many tokens at a time, [for long rows](long-rows.md#if-a-row-still-does-not-fit). 0 is all at once"""  # noqa: E501
     offload_layers: NonNegativeInt | None = None
     """How many of the layers that run again keep their input [in host memory](long-rows.md#if-a-row-still-does-not-fit)"""  # noqa: E501
-    offload_optimizer: Annotated[bool | Literal["auto"], pydantic.BeforeValidator(_offload_choice)] = False
+    offload_optimizer: Switch = False
     """Keep [its state in host memory](memory.md#optimizer-offload). `auto` leaves that to the planner, and is the default with a DeepSpeed file that offloads"""  # noqa: E501
-    tp_comm_overlap: bool | Literal["auto"] = "auto"
+    tp_comm_overlap: Switch = "auto"
     """[Hide TP's collectives](gpu.md#hidden-communication) behind the forward pass's matmuls. `auto` leaves that to the planner"""  # noqa: E501
     pipeline_warmup: NonNegativeInt | None = None
     """Extra micro-batches in flight for each link downstream. More hides a slower link, and takes more memory"""

@@ -49,7 +49,8 @@ def aligned_tracks(by_rank: Sequence[Sequence[Span]], layout: Layout, node_of_ra
         spans = [span._replace(start=span.start + shift, end=span.end + shift) for span in by_rank[rank]]
         coordinate, replica = layout.place_of(rank)
         place = f"stage {coordinate.stage}"
-        place += f", replica {replica}" * (layout.replicas > 1) + f", TP {coordinate.tensor_index}" * (layout.tp > 1)
+        place += f", replica {replica // layout.cp}" * (layout.dp > 1) + f", CP {replica % layout.cp}" * (layout.cp > 1)
+        place += f", TP {coordinate.tensor_index}" * (layout.tp > 1)
         tracks.append(Track(rank, node_of_rank[rank], place, spans))
     return tracks
 

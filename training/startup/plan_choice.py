@@ -130,9 +130,9 @@ def _why_not_kept(
         return f"the checkpoint's {STATE_FILE} holds no plan that can be used here"
     if plan.node_of_rank != cluster.node_of_rank:
         return "the ranks or their nodes have changed"
-    unrecorded = (
-        keys.model_dump(exclude_defaults=True).keys() - resumed.state.job.keys()
-    )  # the checkpoint is older than these keys
+    # The checkpoint may be older than a key.
+    honoured = {"context_parallel_size"} if keys.context_parallel_size == plan.layout.cp else set()
+    unrecorded = keys.model_dump(exclude_defaults=True, exclude=honoured).keys() - resumed.state.job.keys()
     if changed := sorted(_KEYS_THAT_PLAN_ANEW & {*resumed.changes, *unrecorded}):
         return f"`{changed[0]}` has changed"
     try:

@@ -4,7 +4,7 @@ python benchmarks segments [PART]...     needs a GPU with 80 GB and `pip install
 
 row       `shardline train` on one row of 32,768 tokens a step, whole and in 8 segments. The models have 4 layers and
           a vocabulary of 8,192, so that the head hides nothing, and none is recomputed
-72b       the first and last stage of examples/qwen2_5_72b_32k.yaml, with whole rows and as the planner chooses
+72b       the first and last stage of examples/qwen2_5_72b_32k.yaml, planned for H100s, with whole rows and freely
 context   LoRA on Qwen3-8B's shape with 8 rows of 131,072 tokens a step, as planned for 8 cards of 24 GB without NVLink
 """
 
@@ -67,9 +67,9 @@ def row() -> dict[str, bool]:
 
 def seventy_two() -> dict[str, bool]:
     print(f"\n{HEADER}")
-    whole_rows = ("token_pipelining=false", "context_parallel_size=1")
-    _, before, _ = print_rehearsals("whole rows", plan_example("qwen2_5_72b_32k", "--rehearse", *whole_rows))
-    _, after, error = print_rehearsals("as planned", plan_example("qwen2_5_72b_32k", "--rehearse"))
+    here, whole_rows = ("--gpu", "H100", "--rehearse"), ("token_pipelining=false", "context_parallel_size=1")
+    _, before, _ = print_rehearsals("whole rows", plan_example("qwen2_5_72b_32k", *here, *whole_rows))
+    _, after, error = print_rehearsals("as planned", plan_example("qwen2_5_72b_32k", *here))
     return {f"72B: {after:.1f} s a step, and {before:.1f} s with whole rows": after < before} | memory_check(
         "72B", error
     )

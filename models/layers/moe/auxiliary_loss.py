@@ -24,7 +24,7 @@ def add_loss(logits: Tensor, choices: Tensor, context: Context) -> None:
     probabilities, places = logits[: len(examples)].softmax(1), examples[:, None] * experts + choices[: len(examples)]
     new = torch.zeros(len(factors), experts, dtype=torch.int32, device=logits.device)
     new.view(-1).index_add_(0, places.flatten(), new.new_ones(places.numel()))
-    context.shares.group.sum_in_place(new)
+    context.cp.group.sum_in_place(new)
     counts, earlier = context.before.values or (torch.zeros_like(new), logits.new_zeros(experts))
     context.after.values = counts.add_(new), earlier + probabilities.sum(0)
     own = probabilities.mul_((counts * factors)[examples]).sum(dtype=torch.float64)
@@ -44,7 +44,7 @@ def add_gradient(logits_grad: Tensor, logits: Tensor, context: Context) -> None:
 def _examples(context: Context, experts: int) -> tuple[Tensor, Tensor]:
     """That of each of this CP rank's tokens, and each example's factor on a count times a probability."""
     assert context.balance is not None
-    own = shifted(context.shares.own, -context.shares.tokens.start)
+    own = shifted(context.cp.own, -context.cp.tokens.start)
     factor = experts / (context.balance.tokens * len(context.balance.layers))
 
     def make(batch: MicroBatch) -> tuple[Tensor, Tensor]:

@@ -113,7 +113,7 @@ class MixtureBlock(Block):
             routed, shared = self._begin(inputs, routing, rows, chunk)
             output = self.shared.forward(shared, chunk) if self.shared and shared else None
             output, routed = self.routed.forward(inputs[rows], routed, output, keep)
-            if context.balance and context.shares.own:
+            if context.balance and context.cp.own:
                 context.balance.add_loads(self.tensors.layer, self.routed.own, routed.dispatch.offsets)
             outputs.append(output)
             kept += [_Kept(routed, shared)] * keep

@@ -1,5 +1,6 @@
 """Which pieces of the decoder each rank holds."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -68,7 +69,17 @@ class StageShard:
         return any(parameter.trains for parameter in self.parameters())
 
     def layer_costs(self, conditions: Conditions) -> list[Costs]:
-        return [layer.costs(conditions, index >= self.frozen_layers) for index, layer in enumerate(self.layers)]
+        firsts = self._first_alike
+        costs = {first: self.layers[first].costs(conditions, first >= self.frozen_layers) for first in set(firsts)}
+        return [costs[first] for first in firsts]
+
+    @functools.cached_property
+    def _first_alike(self) -> list[int]:
+        """By layer: the first of its kind in which the same tensors are held and trained."""
+        kinds = (self.architecture.layer_kinds[index] for index in self.layer_indices)
+        tensors = ([(type(each), each.shape, each.trains) for each in layer.parameters()] for layer in self.layers)
+        keys = [(number < self.frozen_layers, *key) for number, key in enumerate(zip(kinds, tensors, strict=True))]
+        return list(map(keys.index, keys))
 
 
 def shard_model(

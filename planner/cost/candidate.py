@@ -56,6 +56,7 @@ class RankModel:
         self.tied = shard.output.head.weight is shard.embedding.weight
         self.costs, self.temporary_bytes = functools.cache(self._costs), functools.cache(self._temporary_bytes)
         self.size, self.first_alike = functools.cache(self._size), functools.cache(self._first_alike)
+        self.runs_of = functools.cache(self._runs_of)
         self._kinds, self._deep_levels = list(map(self._layers.index, self._layers)), architecture.deep_levels
         self._alike: dict[Hashable, range] = {}
 
@@ -63,6 +64,10 @@ class RankModel:
         """The first layers that were asked for and cost the same. Only DeepStack tells equal layers apart."""
         key = (min(layers.start, self._deep_levels), *self._kinds[layers.start : layers.stop])
         return self._alike.setdefault(key, layers)
+
+    def _runs_of(self, length: int) -> set[range]:
+        """One of each kind of run of so many layers."""
+        return {self.first_alike(range(first, first + length)) for first in range(len(self._layers) - length + 1)}
 
     def _costs(self, layers: range) -> Costs:
         alike = self.first_alike(layers)

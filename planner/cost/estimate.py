@@ -63,9 +63,12 @@ class Estimate:
         """It bounds `step_seconds`, and takes no simulation."""
         return self.least_seconds_with(self._in_flight, self.plan.lag_by_stage)
 
-    def least_seconds_with(self, most_in_flight: Sequence[int], longest_lags: Sequence[int]) -> float:
-        """Likewise for the same stages, in any schedule within these limits."""
-        ends = self._pipeline.earliest_ends(most_in_flight, longest_lags)
+    def beats(self, seconds: float) -> bool:
+        return self.least_seconds < seconds and self.step_seconds < seconds
+
+    def least_seconds_with(self, in_flight: Sequence[int], longest_lags: Sequence[int]) -> float:
+        """For the same stages, with any lags up to these. With all passes in flight, it holds for any warm-up."""
+        ends = self._pipeline.earliest_ends(in_flight, longest_lags)
         return self._reduced(ends, self.stage_times) + max(self._update_seconds)
 
     @property
@@ -155,7 +158,7 @@ class Estimate:
     def _pipeline_with(self, stage_times: Sequence[StageTimes]) -> Pipeline:
         candidate, step = self.candidate, self.candidate.typical
         gathers = timing.replica_seconds(candidate, self.stages, candidate.workload.value_bytes)
-        forwards = [times.forward * step.first for times in stage_times]
+        forwards = [times.forward * step.lead[0].work for times in stage_times]
         by_stage = zip(self.stages, gathers, forwards, strict=True)
         starts = [wait_for_weights(candidate, *each) for each in by_stage]
         return Pipeline(stage_times, self.hops, starts, sum(map(candidate.model.is_frozen, self.stages)), step)

@@ -41,45 +41,46 @@ class Pipeline(NamedTuple):
         # A stage that is only a little slower than the others shows late.
         return list(map(float, np.maximum(paced, self.earliest_ends(in_flight, plan.lag_by_stage))))
 
-    def earliest_ends(self, most_in_flight: Sequence[int], longest_lags: Sequence[int]) -> list[float]:
-        """Follows the first and the last micro-batch down and back. In between, a stage or a link never rests."""
-        step, count, frozen = self.step, self.step.passes, self.frozen
-        first, light, lags = step.first, step.lightest[1], np.array(longest_lags)
-        in_flight = np.minimum(np.array([*[count] * frozen, *most_in_flight[frozen:]]) + step.most_segments - 1, count)
+    def earliest_ends(self, in_flight: Sequence[int], longest_lags: Sequence[int]) -> list[float]:
+        """Follows the first and the last pass down and back. In between, a stage or a link never rests.
+
+        With all passes `in_flight`, it holds for any warm-up.
+        """
+        step, count, frozen, lags = self.step, self.step.passes, self.frozen, np.array(longest_lags)
+        first_row, last_row, light = step.loads[0], step.loads[-1], step.lightest[1]
+        circling = np.array([*[count] * frozen, *in_flight[frozen:]])
+        held = np.minimum(circling + len(step.lead) - 1, count)  # all stages hold the lead, so it shortens no trip
         forward, inputs, weights = np.array(self.times).T
         backward = inputs + weights * (lags == 0)
         transfers, latencies = np.array([(0.0, 0.0), *(hop[:2] for hop in self.hops)]).T  # before each stage
-        transfers *= step.least_size
 
         def all_but(some: NDArray[np.int_]) -> Times:
-            """The least load of the other micro-batches."""
+            """The least work of the other passes."""
             return step.lightest[np.maximum(0, count - some)]
 
-        def down(earliest: Times, load: float) -> Times:
-            """When a micro-batch's forward passes end, as each also waits for the one before."""
-            return _in_turn(earliest, np.cumsum((forward + transfers) * load + latencies))
+        def down(earliest: Times, load: Load) -> Times:
+            """When a pass ends going forward, as each stage also waits for the one before."""
+            return _in_turn(earliest, np.cumsum(forward * load.work + transfers * load.size + latencies))
 
-        def up(earliest: Times) -> Times:
-            """Likewise for its backward passes."""
-            way = np.cumsum((backward + transfers) * light + latencies) - backward * light
+        def up(earliest: Times, load: Load) -> Times:
+            """Likewise backward."""
+            way = np.cumsum(backward * load.work + transfers * load.size + latencies) - backward * load.work
             return _in_turn(earliest[::-1], -way[::-1])[::-1]
 
-        first_down = down(self.starts + forward * first, first)
-        first_up = up(first_down + backward * light)
+        first_down = down(self.starts + forward * first_row[0].work, first_row[0])
+        begun, turning = first_down - forward * first_row[0].work, backward * first_row[-1].work
+        first_up = up(down(begun + forward * _work([step.lead]), step.lead[-1]) + turning, first_row[-1])
         # When a stage would be done, had it only its forward passes. Some of them must wait for its first gradient.
-        only_forward = first_down + forward * (count - first)
-        held_up = np.maximum(only_forward, first_up - backward * light + forward * all_but(in_flight))
-        steady = held_up + inputs * all_but(in_flight) + weights * all_but(in_flight + lags)
-        last_down = down(np.where(in_flight < count, steady, only_forward), light)
-        # Little's law: so many are under way at most, and each needs its trip to the last stage and back.
-        crossing = 2 * (transfers + latencies)
-        trips = np.cumsum((forward + backward + crossing)[::-1])[::-1] - crossing
-        by_trips = first_down - forward * first + trips * count / in_flight
-        last_sent = first_down + count * np.array(port_seconds(self.hops, frozen))
-        by_links = np.maximum(last_down, last_sent) + backward * light
+        held_up = np.maximum(begun + forward * count, first_up - turning + forward * all_but(held))
+        steady = held_up + inputs * all_but(held) + weights * all_but(held + lags)
+        last_down = down(np.where(held < count, steady, begun + forward * count), last_row[-1])
+        by_last_row = last_down + backward * _work([last_row])
+        crossings, once_full = 2 * (transfers * step.least_size + latencies), all_but(held - 1) * (held < count)
+        by_trips = begun + _circling_seconds(forward + backward, crossings, circling, once_full)
+        by_links = first_down + count * np.array(port_seconds(self.hops, frozen)) + backward * light
         by_work = held_up + inputs * count + weights * all_but(lags + (lags > 0))
-        last_up = up(np.max([by_trips, by_links, by_work], axis=0))
-        ends = np.maximum(last_up + weights * light * (lags > 0), held_up + (inputs + weights) * count)
+        last_up = up(np.max([by_last_row, by_trips, by_links, by_work], axis=0), last_row[0])
+        ends = np.maximum(last_up + weights * last_row[0].work * (lags > 0), held_up + (inputs + weights) * count)
         return [0.0] * frozen + list(map(float, ends[frozen:] * BELOW_ROUNDING))
 
     def _simulate(self, plan: Plan, loads: Sequence[Sequence[Load]]) -> list[float]:
@@ -95,6 +96,17 @@ def _in_turn(earliest: Times, way: Times) -> Times:
     """Events that follow each other, at least as far apart as they are along the `way`."""
     times: Times = way + np.maximum.accumulate(earliest - way)
     return times
+
+
+def _circling_seconds(passes: Times, crossings: Times, in_flight: NDArray[np.int_], work: Times) -> Times:
+    """Little's law: only so many are between a stage and a later one, and each needs its trip there and back.
+
+    `work` is what the later stage has to do once it is full.
+    """
+    way = np.cumsum(passes + crossings)
+    trips, between = way - (way - passes)[:, None], np.maximum(1, in_flight[:, None] - in_flight + 1)
+    longest: Times = np.triu(trips * work / between).max(axis=1)
+    return longest
 
 
 def port_seconds(hops: Sequence[Hop], frozen: int) -> list[float]:

@@ -25,7 +25,7 @@ class Routes:
         self.context = [_all_pairs(stage, tp, layout.cp) for stage in stages]
         self.replicas = [_crossing(stage, stage[tp:] + stage[:tp]) for stage in stages]
         self.replicas_together = [replicas_per_block(stage[::tp]) for stage in stages]
-        self._has_dp = layout.dp > 1
+        self._layout = layout
 
     @functools.cached_property
     def busiest_hops(self) -> list[tuple[float, tuple[int, int] | None]]:
@@ -34,9 +34,15 @@ class Routes:
             (most_from_one_node(flows.items()), max(flows, key=flows.__getitem__, default=None)) for flows in self.hops
         ]
 
+    @functools.cached_property
+    def fewest_copies_sent(self) -> float:
+        """Of a rank's gradients, by a stage's busiest node as they are reduced. The least of all stages."""
+        by_stage = zip(self.replicas, self.replicas_together, strict=True)
+        return min(most_from_one_node(flows.items()) * (1 - near / self._layout.replicas) for flows, near in by_stage)
+
     @property
     def crossing(self) -> list[str]:
-        flows = {"TP": self.tensor, "CP": self.context, "PP": self.hops, "DP": self.replicas * self._has_dp}
+        flows = {"TP": self.tensor, "CP": self.context, "PP": self.hops, "DP": self.replicas * (self._layout.dp > 1)}
         return [name for name, by_stage in flows.items() if any(by_stage)]
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from ...errors import UserError
 from ...models.architecture import read_architecture
@@ -16,12 +17,12 @@ from .. import units
 from ..cost.estimate import Estimate
 from ..cost.memory import state_bytes, usable_bytes
 from ..cost.traffic import GRADIENT_BYTES
-from ..search.fastest import anything_fits, fastest_plans
+from ..search.fastest import anything_fits, faster_plan, fastest_plans
 from ..spec.cluster import Cluster
 from ..spec.plan import PlanConstraints
 from ..spec.workload import TokenCounts, Workload
 
-NODE_COUNTS_LISTED = 3
+NODE_COUNTS_LISTED = 2
 NOTABLY_FASTER = 0.95
 MUCH_FASTER = 0.85  # what it takes to suggest a change to the result
 LINK_BOUND = 0.5  # of a step
@@ -46,17 +47,17 @@ def on_fewer_nodes(
 ) -> list[Estimate]:
     """The best plan on one node less, and on each power of two, as far as they fit. The fastest nodes stay.
 
-    After the `listed` largest counts, one is kept only if it beats them all. That takes little search.
+    After the `listed` largest counts, only the best is kept, and only if it beats them. That takes little search.
     """
     flops: Counter[int] = Counter()
     for node, device in zip(cluster.node_of_rank, cluster.devices, strict=True):
         flops[node] += int(device.flops)
     nodes = [node for node, _ in flops.most_common()]
     counts = {len(nodes) - 1, *(2**power for power in range(len(nodes).bit_length()))} - {0, len(nodes)}
-    found: list[Estimate] = []
-    for count in sorted(counts, reverse=True):
-        to_beat = min(estimate.step_seconds for estimate in found) if len(found) >= listed else math.inf
-        found += fastest_plans(workload, cluster.only(nodes[:count]), constraints, 1, to_beat)
+    clusters = (cluster.only(nodes[:count]) for count in sorted(counts, reverse=True))
+    found = list(islice((best for each in clusters for best in fastest_plans(workload, each, constraints, 1)), listed))
+    if found and (faster := faster_plan(workload, clusters, constraints, min(each.step_seconds for each in found))):
+        found.append(faster)
     return found[::-1]
 
 
@@ -86,7 +87,7 @@ def remarks(chosen: Estimate, fewer: list[Estimate], constraints: PlanConstraint
         )
     if chosen.plan.layout.pp > 1 and not workload.compressed:
         compressed = Estimate.of(replace(workload, compressed=True), chosen.candidate.cluster, chosen.plan)
-        if compressed.step_seconds < MUCH_FASTER * chosen.step_seconds:
+        if compressed.beats(MUCH_FASTER * chosen.step_seconds):
             lines.append(
                 "The link between stages is the limit. `pipeline_compression: int8` is predicted to give "
                 f"{units.seconds(compressed.step_seconds)} a step, but changes the result a little."

@@ -35,7 +35,7 @@ def describe_plan(plan: Plan) -> str:
 
 def describe_prediction(estimate: Estimate) -> str:
     step, layout = estimate.candidate.typical, estimate.plan.layout
-    count, cut = len(step.loads), f" in {step.passes} segments" * (step.most_segments > 1)
+    count, cut = len(step.loads), f" in {step.passes} segments" * (step.passes > len(step.loads))
     sent = f", {units.size(estimate.sent_bytes)} from the busiest node" if estimate.nodes > 1 else ""
     busy = " and ".join(
         ["compute", *(f"{name}'s transfers" for name, size in (("TP", layout.tp), ("CP", layout.cp)) if size > 1)]

@@ -1,26 +1,50 @@
-"""A candidate's plans as a tree. Each level takes more work than the one above, and has a closer bound."""
+"""All plans as a tree: ladders, their candidates, and schedules. Each level takes more work, and has a closer bound."""
 
-import itertools
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, takewhile
+from typing import NamedTuple
 
-from ..cost.bounds import least_step_seconds
+from ..cost.bounds import is_no_slower, least_busy_seconds, least_step_seconds
 from ..cost.candidate import Candidate
 from ..cost.estimate import Estimate
-from ..spec.plan import PlanConstraints
 from .best_first import Branch
+from .candidates import Space, has_room_for_state, ladders
 from .scheduler import Scheduler
 
 
-def branch_of(candidate: Candidate, constraints: PlanConstraints, may_offload_inputs: bool) -> Branch:
-    # What these gain is the least certain.
-    extras = candidate.tp_comm_overlap + candidate.token_pipelining + (candidate.layout.cp > 1)
+class Tree(NamedTuple):
+    space: Space
+    offloads_optimizer: bool
+    last_resort: bool  # layers' inputs may be offloaded, and no micro-batch exceeds a row
 
-    def parts() -> Iterator[Branch]:
-        scheduler = Scheduler(candidate, constraints, may_offload_inputs)
+    def branches(self) -> Iterator[Branch]:
+        candidates = self.space.up_to_one_row if self.last_resort else self.space.candidates
+        for layout in self.space.layouts():
+            for ladder in ladders(candidates(layout)):
+                if self._is_of_use(largest := ladder[0]):
+                    parts = map(self._branch_of, takewhile(self._is_of_use, ladder))
+                    yield Branch(layout, least_busy_seconds(largest), _extras(largest), parts)
+
+    def _is_of_use(self, candidate: Candidate) -> bool:
+        """If not, nor is it with smaller passes. Overlap saves no memory, so it must save time."""
+        if candidate.offload_optimizer != self.offloads_optimizer or not has_room_for_state(candidate):
+            return False
+        optional = candidate.tp_comm_overlap and "tp_comm_overlap" not in self.space.constraints.choices
+        return not (optional and is_no_slower(replace(candidate, tp_comm_overlap=False), candidate))
+
+    def _branch_of(self, candidate: Candidate) -> Branch:
+        return Branch(candidate.layout, least_step_seconds(candidate), _extras(candidate), self._schedules(candidate))
+
+    def _schedules(self, candidate: Candidate) -> Iterator[Branch]:
+        scheduler = Scheduler(candidate, self.space.constraints, self.last_resort)
         if (shallowest := scheduler.shallowest()).fits:
-            yield from _next_warmup(scheduler, itertools.chain([shallowest], scheduler.deeper(shallowest)), extras)
+            yield from _next_warmup(scheduler, chain([shallowest], scheduler.deeper(shallowest)), _extras(candidate))
 
-    return Branch(candidate.layout, least_step_seconds(candidate), extras, parts())
+
+def _extras(candidate: Candidate) -> int:
+    """What these gain is the least certain."""
+    return candidate.tp_comm_overlap + candidate.token_pipelining + (candidate.layout.cp > 1)
 
 
 def _next_warmup(scheduler: Scheduler, warmups: Iterator[Estimate], extras: int) -> Iterator[Branch]:

@@ -1,5 +1,6 @@
 """The ways to lay TP, CP, PP and DP over a cluster's ranks, and the best split of layers over stages."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 
@@ -63,10 +64,15 @@ def layouts(
                 continue
             for pp in _sizes(len(groups), architecture.layers, constraints.pp):
                 orders = [by_node]
-                if len(cluster.node_sizes) > 1:
+                if len(cluster.node_sizes) > 1 and not _interchangeable(cluster, tp * cp):
                     orders.append([rank for stage in range(pp) for group in groups[stage::pp] for rank in group])
                 for order in [constraints.rank_order] if constraints.rank_order else dict.fromkeys(map(tuple, orders)):
                     yield Layout(tp, pp, len(groups) // pp, order, cp)
+
+
+def _interchangeable(cluster: Cluster, group: int) -> bool:
+    """Whether groups of so many ranks have equal nodes to themselves, so that their order changes nothing."""
+    return cluster.has_equal_nodes and group % max(cluster.node_sizes.values()) == 0
 
 
 def _sizes(ranks: int, limit: int, constraint: int | None) -> list[int]:
@@ -78,6 +84,8 @@ def balance(layers: int, stages: int, cost: Callable[[Stage], tuple[float, ...]]
 
     Only the last stage, which has the head, may end with none. Of equals, the later stage gets the layer.
     """
+
+    cost = functools.cache(cost)  # a move leaves most stages as they were
 
     def dearest_first(counts: list[int]) -> list[tuple[tuple[float, ...], int]]:
         return sorted(((cost(stage), -stage.number) for stage in stages_of(counts)), reverse=True)

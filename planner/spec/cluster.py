@@ -45,6 +45,10 @@ class Cluster:
         return dict(sorted(Counter(self.node_of_rank).items()))
 
     @functools.cached_property
+    def has_equal_nodes(self) -> bool:
+        return len(set(self.node_sizes.values())) == len(set(self.devices)) == 1
+
+    @functools.cached_property
     def on_gpu(self) -> bool:
         return self.devices[0].is_gpu
 

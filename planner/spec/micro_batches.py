@@ -30,8 +30,8 @@ class TypicalStep:
             for each, parts in passes.items()
         }
         self.loads = [loads[each] for each in micro_batches]  # by micro-batch and segment, in proportion to the mean
-        self.first = self.loads[0][0].work
-        self.most_segments = max(map(len, loads.values()))
+        # The passes that the last stage runs forward before its first backward one.
+        self.lead = list(itertools.islice(itertools.chain(*self.loads), max(map(len, loads.values()))))
         self.least_size = min(load.size / load.work for own in loads.values() for load in own)  # for its work
         works = {each: np.array([load.work for load in own]) for each, own in loads.items()}
         # At n: the work of the n lightest passes together.

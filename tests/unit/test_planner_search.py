@@ -10,11 +10,12 @@ from shardline.models.decoder import Recomputed
 from shardline.models.shards import trained_shapes
 from shardline.models.tuning import FULL, Tuning
 from shardline.planner.cost import memory, pipeline, timing
-from shardline.planner.cost.bounds import least_step_seconds
+from shardline.planner.cost.bounds import least_busy_seconds, least_step_seconds
 from shardline.planner.cost.candidate import Stage
 from shardline.planner.cost.estimate import Estimate
 from shardline.planner.report.advice import on_fewer_nodes
-from shardline.planner.search.fastest import _candidates, fastest_plans
+from shardline.planner.search.candidates import Space, ladders
+from shardline.planner.search.fastest import fastest_plans
 from shardline.planner.search.scheduler import Scheduler
 from shardline.planner.spec.hardware import described_cluster, named_gpu
 from shardline.planner.spec.workload import TokenCounts, typical_step
@@ -37,19 +38,31 @@ def random_job(chance):
     return mixed(workload, chance) if chance.random() < 0.5 else workload, cluster, fixing()
 
 
+def all_candidates(*case):
+    space = Space(*case)
+    return [candidate for layout in space.layouts() for candidate in space.candidates(layout)]
+
+
+def schedules(candidate, constraints):
+    scheduler = Scheduler(candidate, constraints, False)
+    if (shallowest := scheduler.shallowest()).fits:
+        for plain in (shallowest, *scheduler.deeper(shallowest)):
+            yield from (plain, *scheduler.deferring(plain))
+
+
 def all_plans(case):
-    for candidate in _candidates(*case):
-        scheduler = Scheduler(candidate, case[2], False)
-        if (shallowest := scheduler.shallowest()).fits:
-            for plain in (shallowest, *scheduler.deeper(shallowest)):
-                yield from (plain, *scheduler.deferring(plain))
+    """Each after the largest candidate of its ladder."""
+    space = Space(*case)
+    for ladder in (ladder for layout in space.layouts() for ladder in ladders(space.candidates(layout))):
+        yield from ((ladder[0], estimate) for candidate in ladder for estimate in schedules(candidate, case[2]))
 
 
 def test_no_plan_beats_its_bounds_and_the_search_finds_what_trying_all_would():
     tried = []
     for seed in range(40):
         case, by_layout = random_job(random.Random(seed)), {}
-        for estimate in sorted(all_plans(case), key=lambda estimate: estimate.step_seconds):
+        for largest, estimate in sorted(all_plans(case), key=lambda pair: pair[1].step_seconds):
+            assert least_busy_seconds(largest) <= estimate.step_seconds, seed
             assert least_step_seconds(estimate.candidate) <= estimate.step_seconds, seed
             assert estimate.least_seconds <= estimate.step_seconds, seed
             by_layout.setdefault(estimate.plan.layout, estimate.step_seconds)
@@ -59,13 +72,14 @@ def test_no_plan_beats_its_bounds_and_the_search_finds_what_trying_all_would():
             assert found == pytest.approx(list(by_layout.values())[:3], rel=0.01), seed
     for part in ("recompute_by_stage", "warmup_by_link", "lag_by_stage"):
         assert any(any(getattr(plan, part)) for plan in tried), part
+    assert any(plan.layout.cp > 1 and plan.token_pipelining for plan in tried)
 
 
 def test_stages_of_one_kind_cost_the_same():
     shared = 0
     for seed in range(20):
         chance = random.Random(seed)
-        candidates = list(_candidates(*random_job(chance)))
+        candidates = all_candidates(*random_job(chance))
         for candidate in chance.sample(candidates, min(5, len(candidates))):
             pp, kinds = candidate.layout.pp, []
             for number in range(pp):
@@ -81,9 +95,14 @@ def test_stages_of_one_kind_cost_the_same():
 
 @pytest.mark.parametrize("link", [300 * MB, 10 * GB])
 @pytest.mark.parametrize("equal_rows", [True, False])
-def test_a_long_step_is_priced_from_samples(monkeypatch, equal_rows, link):
-    workload = job(rows=4096) if equal_rows else mixed(job(rows=8192), random.Random(0))
-    sampled = best(workload, cluster_of(4, 2, link), tp=1, pp=8, micro_batch_tokens=2048)
+@pytest.mark.parametrize(("rows", "length"), [(4096, 2048), (512, 16384)])
+def test_a_long_step_is_priced_from_samples(monkeypatch, rows, length, equal_rows, link):
+    workload = (
+        job(rows=rows, length=length) if equal_rows else mixed(job(rows=2 * rows, length=length), random.Random(0))
+    )
+    cuts = length > 2048
+    sampled = best(workload, cluster_of(4, 2, link), tp=1, pp=8, micro_batch_tokens=2048, token_pipelining=cuts)
+    assert (len(sampled.candidate.typical.lead) > 1) == cuts
     assert 8 * sampled.candidate.typical.passes > 4 * pipeline.SAMPLED_PASSES
     monkeypatch.setattr(pipeline, "SAMPLED_PASSES", 10**9)
     whole = Estimate(sampled.candidate, sampled.plan)
@@ -111,5 +130,5 @@ def test_1024_gpus_take_few_schedules_and_fewer_simulations(monkeypatch, rows):
     count(pipeline, "simulate")
     case = (job(QWEN_72B, rows, 32768), cluster_of(128, 8, 3 * GB), fixing())
     assert len(fastest_plans(*case, 5)) == 5
-    assert calls["shallowest"] < len(list(_candidates(*case))) / 2
+    assert calls["shallowest"] < len(all_candidates(*case)) / 2
     assert 0 < calls["simulate"] < 30

@@ -46,6 +46,11 @@ class Simulation:
         return max(self.ends)
 
 
+def _later(one: float, other: float) -> float:
+    """Quicker than `max`, and called for every message."""
+    return one if one > other else other
+
+
 @dataclass
 class _Port:
     free_at: float = 0.0
@@ -64,8 +69,8 @@ class _Channel:
 
     def send(self, micro_batch: int, now: float, size: float) -> None:
         seconds = self.hop.seconds * size
-        self.port.free_at = max(self.port.free_at, now) + seconds
-        self.sent.append((micro_batch, seconds, self.port.free_at))
+        self.port.free_at = left_at = _later(self.port.free_at, now) + seconds
+        self.sent.append((micro_batch, seconds, left_at))
 
     def receive(self, micro_batch: int, now: float, receives_ahead: int) -> float:
         """Takes the oldest message, and says when it is there. It moves only once its receive is posted."""
@@ -73,8 +78,8 @@ class _Channel:
         if found != micro_batch:
             raise BrokenSchedule(f"the receive for micro-batch {micro_batch} would get micro-batch {found}")
         posted_at = self.posted.popleft() if receives_ahead else now
-        self.free_at = max(left_at, max(self.free_at, posted_at) + seconds)
-        arrival = max(now, self.free_at + self.hop.latency)
+        self.free_at = _later(left_at, _later(self.free_at, posted_at) + seconds)
+        arrival = _later(now, self.free_at + self.hop.latency)
         self.posted.append(arrival)
         return arrival
 
@@ -104,6 +109,7 @@ class _Stage:
     def run(self, actions: Sequence[Action], loads: Sequence[Load], receives_ahead: int) -> Iterator[_Send | None]:
         """Pauses at each result that it sends, and with None while its input has not been sent."""
         steps, last_done = self.steps, self.last_done
+        of_weights, if_open = Pass.WEIGHT_GRADIENT, Pass.FORWARD if steps[Pass.FORWARD].holds_on else None
         for action in actions:
             kind, micro_batch = action
             seconds, comes_after, holds_on, inbound, outbound = steps[kind]
@@ -114,7 +120,7 @@ class _Stage:
                 self.clock = inbound.receive(micro_batch, self.clock, receives_ahead)
             work, size, continues = loads[micro_batch]
             # A segment's passes lie between the forward and the backward pass of the one before it.
-            too_early = continues and kind is not Pass.WEIGHT_GRADIENT and not self._is_open(micro_batch - 1)
+            too_early = continues and kind is not of_weights and last_done.get(micro_batch - 1) is not if_open
             if last_done.pop(micro_batch, None) is not comes_after or too_early:
                 raise BrokenSchedule(f"{kind.name} of micro-batch {micro_batch} is out of order")
             if holds_on:
@@ -124,9 +130,6 @@ class _Stage:
             self.busy += seconds * work
             if outbound:
                 yield outbound, micro_batch, size
-
-    def _is_open(self, segment: int) -> bool:
-        return self.last_done.get(segment) is Pass.FORWARD or not self.steps[Pass.FORWARD].holds_on
 
 
 def simulate(

@@ -6,10 +6,18 @@ from itertools import accumulate
 
 from ...models.decoder import Recomputed
 from ...parallel.pipeline.simulator import Hop, StageTimes
+from ..spec.cluster import Cluster
+from ..spec.workload import Workload
 from . import timing
 from .candidate import Candidate, Stage
 from .pipeline import BELOW_ROUNDING, port_seconds
 from .traffic import GRADIENT_BYTES
+
+
+def least_matmul_seconds(workload: Workload, cluster: Cluster) -> float:
+    """Of any layout: the layers' useful work, at the devices' full speed."""
+    flops = sum(workload.flops.per_token * row.length for row in workload.step)
+    return flops / sum(device.flops for device in cluster.devices) / (timing.FP8_SPEED if workload.tuning.fp8 else 1)
 
 
 def least_busy_seconds(candidate: Candidate) -> float:

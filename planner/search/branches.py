@@ -22,7 +22,9 @@ class Tree(NamedTuple):
         candidates = self.space.up_to_one_row if self.last_resort else self.space.candidates
         for layout in self.space.layouts():
             for ladder in ladders(candidates(layout)):
-                if self._is_of_use(largest := ladder[0]):
+                largest = ladder[0]
+                comes_later = largest.mlp_chunk_tokens and self.space.may_choose("mlp_chunk_tokens")
+                if not comes_later and self._is_of_use(largest):
                     parts = map(self._branch_of, takewhile(self._is_of_use, ladder))
                     yield Branch(layout, least_busy_seconds(largest), _extras(largest), parts)
 
@@ -30,13 +32,15 @@ class Tree(NamedTuple):
         """If not, nor is it with smaller passes. Overlap saves no memory, so it must save time."""
         if candidate.offload_optimizer != self.offloads_optimizer or not has_room_for_state(candidate):
             return False
-        optional = candidate.tp_comm_overlap and "tp_comm_overlap" not in self.space.constraints.choices
+        optional = candidate.tp_comm_overlap and self.space.may_choose("tp_comm_overlap")
         return not (optional and is_no_slower(replace(candidate, tp_comm_overlap=False), candidate))
 
     def _branch_of(self, candidate: Candidate) -> Branch:
-        return Branch(candidate.layout, least_step_seconds(candidate), _extras(candidate), self._schedules(candidate))
+        least = least_step_seconds(candidate)
+        return Branch(candidate.layout, least, _extras(candidate), self._schedules(candidate))
 
     def _schedules(self, candidate: Candidate) -> Iterator[Branch]:
+        yield from map(self._branch_of, self.space.chunked(candidate))  # they only add work, so its bound holds
         scheduler = Scheduler(candidate, self.space.constraints, self.last_resort)
         if (shallowest := scheduler.shallowest()).fits:
             yield from _next_warmup(scheduler, chain([shallowest], scheduler.deeper(shallowest)), _extras(candidate))

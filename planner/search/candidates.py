@@ -1,6 +1,7 @@
 """The candidates that a job leaves open: each of its layouts, with each combination of choices."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...parallel.mesh import Layout
@@ -31,10 +32,20 @@ class Space(NamedTuple):
     def candidates(self, layout: Layout) -> list[Candidate]:
         workload, cluster, constraints = self
         partial = [constraints.choices]
-        for name in (name for name in CHOICES if name not in constraints.choices):
+        for name in filter(self.may_choose, CHOICES):
             options = CHOICES[name].metadata["options"]
             partial = [{**each, name: value} for each in partial for value in options(workload, cluster, layout, each)]
         return [Candidate(workload, cluster, layout, **choices) for choices in partial]
+
+    def may_choose(self, name: str) -> bool:
+        return name not in self.constraints.choices
+
+    def chunked(self, candidate: Candidate) -> list[Candidate]:
+        """The same with each size of MLP chunk, if it has none and may."""
+        if candidate.mlp_chunk_tokens or not self.may_choose("mlp_chunk_tokens"):
+            return []
+        sizes = CHOICES["mlp_chunk_tokens"].metadata["options"](*self[:2], candidate.layout, candidate.choices)
+        return [replace(candidate, mlp_chunk_tokens=size) for size in sizes if size]
 
     def with_one_row(self, layout: Layout) -> list[Candidate]:
         """In a micro-batch, unless the job says otherwise."""

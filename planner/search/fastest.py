@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
+from ..cost.bounds import least_matmul_seconds
 from ..cost.candidate import Candidate
 from ..cost.estimate import Estimate
 from ..spec.cluster import Cluster
@@ -43,7 +44,8 @@ def faster_plan(
     workload: Workload, clusters: Iterable[Cluster], constraints: PlanConstraints, to_beat: float
 ) -> Estimate | None:
     """The best on any of the clusters, if it beats that time. It has no use for the last resort."""
-    return next(iter(_search([Space(workload, each, constraints) for each in clusters], False, 1, to_beat)), None)
+    spaces = [Space(workload, each, constraints) for each in clusters if least_matmul_seconds(workload, each) < to_beat]
+    return next(iter(_search(spaces, False, 1, to_beat)), None)
 
 
 @_collector_paused()

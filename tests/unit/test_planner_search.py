@@ -10,7 +10,7 @@ from shardline.models.decoder import Recomputed
 from shardline.models.shards import trained_shapes
 from shardline.models.tuning import FULL, Tuning
 from shardline.planner.cost import memory, pipeline, timing
-from shardline.planner.cost.bounds import least_busy_seconds, least_step_seconds
+from shardline.planner.cost.bounds import least_busy_seconds, least_matmul_seconds, least_step_seconds
 from shardline.planner.cost.candidate import Stage
 from shardline.planner.cost.estimate import Estimate
 from shardline.planner.report.advice import on_fewer_nodes
@@ -62,6 +62,7 @@ def test_no_plan_beats_its_bounds_and_the_search_finds_what_trying_all_would():
     for seed in range(40):
         case, by_layout = random_job(random.Random(seed)), {}
         for largest, estimate in sorted(all_plans(case), key=lambda pair: pair[1].step_seconds):
+            assert least_matmul_seconds(*case[:2]) <= estimate.step_seconds, seed
             assert least_busy_seconds(largest) <= estimate.step_seconds, seed
             assert least_step_seconds(estimate.candidate) <= estimate.step_seconds, seed
             assert estimate.least_seconds <= estimate.step_seconds, seed

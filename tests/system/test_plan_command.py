@@ -64,7 +64,7 @@ def test_the_json_has_its_documented_fields(plan):
     assert len(layouts) > 1
     for entry in layouts:
         assert all(type(entry[key]) is int for key in ("tp", "pp", "dp", "nodes", "peak_gpu_bytes", "link_bytes"))
-        assert entry["tp"] * entry["pp"] * entry["dp"] == 2 * entry["nodes"]
+        assert entry["tp"] * entry["cp"] * entry["pp"] * entry["dp"] == 2 * entry["nodes"]
         assert 0 < entry["peak_gpu_bytes"] < 80 * 2**30
         assert (entry["link_bytes"] > 0) == (entry["nodes"] > 1)
         assert Plan.from_json(entry["plan"]).layout.tp == entry["tp"]

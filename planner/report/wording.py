@@ -37,9 +37,8 @@ def describe_prediction(estimate: Estimate) -> str:
     step, layout = estimate.candidate.typical, estimate.plan.layout
     count, cut = len(step.loads), f" in {step.passes} segments" * (step.passes > len(step.loads))
     sent = f", {units.size(estimate.sent_bytes)} from the busiest node" if estimate.nodes > 1 else ""
-    busy = " and ".join(
-        ["compute", *(f"{name}'s transfers" for name, size in (("TP", layout.tp), ("CP", layout.cp)) if size > 1)]
-    )
+    sharing = " and ".join(f"{name}'s" for name, size in (("TP", layout.tp), ("CP", layout.cp)) if size > 1)
+    busy = f"compute and {sharing} transfers" if sharing else "compute"
     host = units.gibibytes(max(node.needed for node in estimate.host_bytes_by_node.values()))
     return (
         f"Predicted: {units.seconds(estimate.step_seconds)} a step of {count} micro-batch{'es' * (count > 1)}{cut}, "

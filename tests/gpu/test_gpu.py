@@ -45,6 +45,8 @@ from support.wide import EQUAL_ROWS, LONG_ROWS, MIXED_ROWS, WIDE, check_gradient
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
+SPREAD = {"context_parallel_size": 2, "token_pipelining": True, "micro_batch_tokens": 48}
+
 
 @pytest.mark.parametrize(
     ("kind", "lengths", "setup"),
@@ -186,14 +188,16 @@ def test_an_example_does_not_see_its_neighbours(tmp_path, kind, lengths):
     check_neighbours_are_unseen(folder, lengths, tuned(family=family))
 
 
-@pytest.mark.parametrize(("layout", "method"), [((2, 2, 1), "lora"), ((1, 2, 1), "freeze")])
-def test_dpo_starts_at_ln_2_and_learns(chat_job, tmp_path, layout, method):
+@pytest.mark.parametrize(
+    ("layout", "method", "keys"), [((2, 2, 1), "lora", {}), ((1, 2, 1), "freeze", {}), ((1, 2, 1), "lora", SPREAD)]
+)
+def test_dpo_starts_at_ln_2_and_learns(chat_job, tmp_path, layout, method, keys):
     model = save_model(tmp_path / "model", "qwen2-tied", **WIDE)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(chat_job["model_name_or_path"] / name, model)
     job = chat_job | {"model_name_or_path": model, "stage": "dpo", "dataset": "pairs_alpaca", "finetuning_type": method}
     job |= {"eval_dataset": "pairs_alpaca", "do_eval": True, "max_steps": 8, "learning_rate": 3e-4, "bf16": True}
-    run_job(layout, output_dir=tmp_path / "out", use_cpu=False, **job)
+    run_job(layout, output_dir=tmp_path / "out", use_cpu=False, **job | keys)
     first, results = logged(tmp_path / "out", "loss")[0], json.loads((tmp_path / "out/eval_results.json").read_text())
     print(f"first loss ln 2 {first - math.log(2):+.1e}; evaluation loss {results['eval_loss']:.3f}")
     assert first == pytest.approx(math.log(2), abs=1e-6)
@@ -297,6 +301,16 @@ def test_eight_nccl_ranks_follow_one(learnable_job, tmp_path, kind, precision):
     print(f"loss {one[0]:.3f} to {one[-1]:.3f}; largest difference {abs(eight / one - 1).max():.3%}")
     assert len(one) == 50
     assert one[-1] < 0.6 * one[0]
+    assert eight == pytest.approx(one, rel=0.01)
+
+
+def test_eight_nccl_ranks_with_cp_and_segments_follow_one(learnable_job, tmp_path):
+    job = learnable_job | {"bf16": True, "max_steps": 20, "global_batch_size": 4}
+    run_job(output_dir=tmp_path / "one", **job)
+    run_job((1, 2, 2), output_dir=tmp_path / "eight", **job | SPREAD)
+    one, eight = (np.array(logged(tmp_path / name, "loss")) for name in ("one", "eight"))
+    print(f"loss {one[0]:.3f} to {one[-1]:.3f}; largest difference {abs(eight / one - 1).max():.3%}")
+    assert one[-1] < 0.9 * one[0]
     assert eight == pytest.approx(one, rel=0.01)
 
 

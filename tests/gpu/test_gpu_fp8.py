@@ -43,6 +43,7 @@ def check_fp8_gradient_error(folder, setup, load=load_model):
         ("llama-biases", {"num_attention_heads": 8}, tuned((2, 1, 1), recompute_layers=3, **LONG_ROWS)),
         ("qwen3_5", {}, tuned((2, 2, 1), tp_comm_overlap=True, defer=True)),
         ("qwen2_moe", {"num_experts_per_tok": 13}, tuned()),
+        ("qwen3_5", {}, replace(tuned(cp=2, token_pipelining=True), micro_batch_tokens=100)),
     ],
     ids=str,
 )

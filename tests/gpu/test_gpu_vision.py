@@ -44,6 +44,7 @@ def one_step(model, data):
         ("qwen2_5_vl", Setup((1, 1, 1), 200)),
         ("qwen3_vl", Setup((2, 2, 1), 200, recompute_layers=1, offloaded_layers=1, layers_per_stage=(1, 3))),
         ("qwen3_5", Setup((1, 1, 1), 200)),
+        ("qwen3_vl", Setup((1, 2, 1), 20, token_pipelining=True, cp=2, layers_per_stage=(1, 3))),
     ],
     ids=str,
 )

@@ -4,8 +4,6 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +13,9 @@ from torch import Tensor
 
 from shardline.corpus.rows.example import Example
 from shardline.models.architecture import read_architecture
+from shardline.models.decoder import DecoderPass
 from shardline.models.segments import Segment
 from shardline.parallel.mesh import Layout, Mesh
-from shardline.parallel.pipeline.executor import StagePass
 from shardline.parallel.pipeline.simulator import StageTimes
 from shardline.planner.cost.estimate import Estimate
 from shardline.planner.spec.cluster import Cluster
@@ -63,33 +61,39 @@ def cases(nodes: int) -> list[Case]:
     ]
 
 
-@contextmanager
-def lasting(seconds: float) -> Iterator[None]:
-    end = time.perf_counter() + seconds
-    yield
+def wait_until(end: float) -> None:
     time.sleep(max(0, end - time.perf_counter()))
 
 
 class WaitingPass:
-    """As in a real pass, weight gradients that are not deferred hold up the input gradient, and are ready last."""
+    """As in a real pass, weight gradients are ready one by one. Unless deferred, they hold up the input gradient."""
 
-    def __init__(self, inner: StagePass, times: StageTimes) -> None:
+    def __init__(self, inner: DecoderPass, times: StageTimes) -> None:
         self._inner, self._times = inner, times
         self.input_shape, self.output_shape = inner.input_shape, inner.output_shape
-        self._deferred_seconds = 0.0
 
     def forward(self, activation: Tensor | None) -> Tensor:
-        with lasting(self._times.forward):
-            return self._inner.forward(activation)
+        end, output = time.perf_counter() + self._times.forward, self._inner.forward(activation)
+        wait_until(end)
+        return output
 
     def input_gradient(self, output_grad: Tensor | None, defer_weight_gradients: bool) -> Tensor:
-        self._deferred_seconds = self._times.weight_gradient * defer_weight_gradients
-        with lasting(self._times.input_gradient + self._times.weight_gradient - self._deferred_seconds):
-            return self._inner.input_gradient(output_grad, defer_weight_gradients=True)
+        start, times = time.perf_counter(), self._times
+        gradient = self._inner.input_gradient(output_grad, defer_weight_gradients=True)
+        if defer_weight_gradients:
+            wait_until(start + times.input_gradient)
+        else:
+            self._spread_weight_gradients(start, times.input_gradient + times.weight_gradient)
+        return gradient
 
     def weight_gradients(self) -> None:
-        time.sleep(self._deferred_seconds)
-        self._inner.weight_gradients()
+        self._spread_weight_gradients(time.perf_counter(), self._times.weight_gradient)
+
+    def _spread_weight_gradients(self, start: float, seconds: float) -> None:
+        queue = self._inner._split.weight_gradients
+        for end in np.linspace(start, start + seconds, len(queue) + 1)[1:]:
+            wait_until(end)
+            queue.popleft()()
 
 
 class WaitingEngine(Engine):

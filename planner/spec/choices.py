@@ -18,7 +18,8 @@ MOST_GPU_TOKENS_FOR_EXPERTS = 65536  # each of them gets only a few
 MOST_CPU_TOKENS = 1024
 FEWEST_TOKENS = 64
 FEWEST_GPU_SEGMENT_TOKENS = 1024
-SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # of the longest example. Even one cuts a preference pair
+# Of the longest example. Even one cuts a preference pair, and counts in between would gain under 1%.
+SEGMENTS = (1, 2, 4, 8, 16, 32, 64)
 
 Chosen = Mapping[str, Any]  # what the job fixes, and the fields before
 Options = Callable[[Workload, Cluster, Layout, Chosen], Iterable[Any]]

@@ -23,6 +23,7 @@ from harness.nodes import make_nodes
 
 TARGET_ERROR = 0.05
 RATE = 100e6
+TIMED_STEPS = 10  # as the gather of new weights goes on past the end of a step
 CONFIG = SMALL_LLAMA | {"num_hidden_layers": 4}
 
 
@@ -79,7 +80,7 @@ def main() -> int:
     errors = []
     for case in CASES:
         config = CONFIG | {"tie_word_embeddings": case.tied, "num_key_value_heads": case.key_value_heads}
-        job = Job(config, case.lora, 16, 128, timed_steps=3, ranks_per_node=case.ranks_per_node, shares_cores=True)
+        job = Job(config, case.lora, 16, 128, TIMED_STEPS, ranks_per_node=case.ranks_per_node, shares_cores=True)
         keys = {
             "tensor_model_parallel_size": case.tp,
             "pipeline_model_parallel_size": case.pp,

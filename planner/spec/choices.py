@@ -18,7 +18,7 @@ MOST_GPU_TOKENS_FOR_EXPERTS = 65536  # each of them gets only a few
 MOST_CPU_TOKENS = 1024
 FEWEST_TOKENS = 64
 FEWEST_GPU_SEGMENT_TOKENS = 1024
-# Of the longest example. Even one cuts a preference pair, and counts in between would gain under 1%.
+# Of the longest example. Even one cuts a preference pair. Near the best count, the time is flat.
 SEGMENTS = (1, 2, 4, 8, 16, 32, 64)
 
 Chosen = Mapping[str, Any]  # what the job fixes, and the fields before

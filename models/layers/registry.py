@@ -1,6 +1,6 @@
 """The kinds of layer. A layer is a token mixer and then a feed-forward block."""
 
-from .attention import Attention
+from .attention.block import Attention
 from .block import BlockKind
 from .deltanet import DeltaNet
 from .mlp import Mlp

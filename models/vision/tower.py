@@ -15,7 +15,7 @@ from ...parallel.device import to_device
 from ...parallel.partition import fill_in_order
 from ...parallel.tensor.low_rank import LowRank
 from ..config.vision import TOWER, Vision
-from ..layers.sdpa import attend_both_ways
+from ..layers.attention.sdpa import attend_both_ways
 from ..media import Clip
 from .shard import TowerShard
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from ...models.decoder import Recomputed
+from ...models.layers.attention.cudnn_rows import shortest_row
 from ...models.layers.costs import Work
-from ...models.layers.cudnn_rows import shortest_row
 from ...parallel.pipeline.simulator import Hop, StageTimes
 from ..spec.cluster import Device
 from ..spec.hardware import HOST_LINK_RATE, HOST_UPDATE_RATE

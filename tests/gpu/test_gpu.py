@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from shardline.cli.main import main
-from shardline.models.layers import alibi
+from shardline.models.layers.attention import alibi
 from shardline.parallel.copy_stream import CopyStream
 from shardline.parallel.pipeline.compression import compress, decompress
 from shardline.parallel.tensor.quantised import Quantisation

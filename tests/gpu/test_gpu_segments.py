@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardline.models.layers import cudnn_rows, sdpa
+from shardline.models.layers.attention import cudnn_rows, sdpa
 
 from support.baichuan import PlainBaichuan13B
 from support.cuts import cut_at_random

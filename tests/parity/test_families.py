@@ -18,7 +18,7 @@ from shardline.corpus.text.tokenizer_kinds import open_tokenizer
 from shardline.errors import UserError
 from shardline.models.architecture import read_architecture
 from shardline.models.inference import stream_logits
-from shardline.models.layers.alibi import WidenedAlibi, alibi_slopes
+from shardline.models.layers.attention.alibi import WidenedAlibi, alibi_slopes
 from shardline.models.layers.block import Context
 from shardline.models.micro_batch import MicroBatch
 from shardline.models.shards import parameter_count, tensor_shapes

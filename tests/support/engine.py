@@ -14,7 +14,7 @@ from shardline.cli.main import main
 from shardline.corpus.media.media_rows import VisionProcessor
 from shardline.corpus.rows.example import Example
 from shardline.models.architecture import read_architecture
-from shardline.models.layers import alibi, sdpa
+from shardline.models.layers.attention import alibi, sdpa
 from shardline.models.tuning import Tuning, is_lora
 from shardline.optim import sharded
 from shardline.optim.adamw import AdamW, ApexAdamW

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardline.models.layers import cudnn_rows
-from shardline.models.layers.earlier_keys import on_the_cpu
+from shardline.models.layers.attention import cudnn_rows
+from shardline.models.layers.attention.earlier_keys import on_the_cpu
 from shardline.models.micro_batch import MicroBatch
 from shardline.parallel import device
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardline.models.flops import TrainingFlops
-from shardline.models.layers import earlier_keys
+from shardline.models.layers.attention import earlier_keys
 
 from support.kernels import random as drawn
 

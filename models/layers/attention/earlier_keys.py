@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel.device import fused
-from .block import Context, with_gradients
+from ....parallel.device import fused
+from ..block import Context, with_gradients
 
 # Of `[1, heads, tokens, head size]`. From the query, key and value, and whether they are causal, it gives the output,
 # the logarithms of the softmax's divisors, and a backward pass. That takes all five, and the output's gradient.

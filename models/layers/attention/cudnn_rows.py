@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel.device import fused
-from ..micro_batch import Boundaries
+from ....parallel.device import fused
+from ...micro_batch import Boundaries
 
 LEAST_SCORES = 32 * 2048**2  # heads times length squared. With less, the copies and launches cost what cuDNN gains
 FEWEST_TOKENS = 1024

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...parallel.device import gpu_generation
-from ..micro_batch import Boundaries
+from ....parallel.device import gpu_generation
+from ...micro_batch import Boundaries
 from .cudnn_rows import AttendByRow, cudnn, shortest_row
 from .earlier_keys import AttendInTwoParts, Kernel, on_the_cpu
 

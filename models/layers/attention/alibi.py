@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...parallel.device import fusing, gpu_generation, to_device
-from ..micro_batch import Boundaries
-from .block import Context, Inner
+from ....parallel.device import fusing, gpu_generation, to_device
+from ...micro_batch import Boundaries
+from ..block import Context, Inner
 from .earlier_keys import with_earlier_keys
 from .sdpa import attend
 
@@ -47,7 +47,7 @@ def alibi_attention(
     device = positions.device
     if examples.segment or not (fusing() and has_kernel(gpu_generation(device), dtype.itemsize, head_size)):
         return WidenedAlibi(slopes, head_size, positions, examples, dtype)
-    from ...gpu_kernels import alibi
+    from ....gpu_kernels import alibi
 
     tiles, on_device = to_device(alibi.tile_table(examples.lengths), device), to_device(torch.tensor(slopes), device)
     blocks = alibi.HOPPER if gpu_generation(device) == 9 else alibi.OTHERS

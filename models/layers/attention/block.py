@@ -7,21 +7,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...parallel.device import to_device
-from ...parallel.partition import Heads, partition_heads, scaled, shifted
-from ..config.decoder import DecoderConfig, require
-from ..config.rope import Rope
-from ..micro_batch import MicroBatch
+from ....parallel.device import to_device
+from ....parallel.partition import Heads, partition_heads, scaled, shifted
+from ...config.decoder import DecoderConfig, require
+from ...config.rope import Rope
+from ...micro_batch import MicroBatch
+from ..block import BlockKind, Context, Inner
+from ..costs import Conditions, Costs, Size, Work, total
+from ..mixer import HeadShare, Mixer
+from ..norm import Norm
+from ..pointwise import gate_heads, gate_heads_backward, rotate, rotate_backward
+from ..tensors import BlockTensors
 from .alibi import alibi_attention, alibi_slopes, has_kernel, widened_head_size
-from .block import BlockKind, Context, Inner
-from .costs import Conditions, Costs, Size, Work, total
 from .cudnn_rows import shortest_row
 from .earlier_keys import with_earlier_keys
-from .mixer import HeadShare, Mixer
-from .norm import Norm
-from .pointwise import gate_heads, gate_heads_backward, rotate, rotate_backward
 from .sdpa import attend
-from .tensors import BlockTensors
 
 BACKWARD_VALUES = 6  # for each of the query's: two gradients, a sum in fp32, and those of ungrouped KV heads
 

@@ -1,0 +1,1 @@
+"""Softmax attention: the block, and the kernels that it chooses from."""

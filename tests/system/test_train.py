@@ -193,7 +193,8 @@ def test_an_earlier_model_is_not_overwritten_unasked(job):
 def test_nodes_are_placed_by_where_their_ranks_are(job):
     jobs = [job_arguments((2, 2, 1), **job)] * 4
     run_ranks(4, train_own_job, jobs, nodes=[0, 1, 0, 1])
-    assert read_state(job["output_dir"])["plan"]["layout"] == {"tp": 2, "pp": 2, "dp": 1, "rank_order": [0, 2, 1, 3]}
+    layout = read_state(job["output_dir"])["plan"]["layout"]
+    assert layout == {"tp": 2, "cp": 1, "pp": 2, "dp": 1, "rank_order": [0, 2, 1, 3]}
     plain = plain_trace(job["model_name_or_path"], STEPS)
     torch.testing.assert_close(weights_in(job["output_dir"]), plain.weights, atol=2e-4, rtol=0)
 

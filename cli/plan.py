@@ -142,9 +142,8 @@ def _workload(settings: Settings, model: Model, ranks: int) -> tuple[Workload, s
     if has_more or settings.val_size:  # the run's steps are then other ones
         return workload, found
     order = batch_order(settings, len(examples), ranks)
-    return replace(
-        workload, heaviest=heaviest_step(examples, order, settings.total_steps(order.steps_per_epoch))
-    ), found
+    heaviest = heaviest_step(examples, order, settings.total_steps(order.steps_per_epoch))
+    return replace(workload, heaviest=heaviest), found
 
 
 def _layout_entry(estimate: Estimate) -> dict[str, Any]:

@@ -63,14 +63,12 @@ def cut_into_slabs(parameters: Iterable[Parameter]) -> Iterator[Slab]:
             yield from (whole.cut(start, length) for start in range(0, len(piece.rows), length))
 
 
-def fill_buckets(slabs: Iterable[Slab]) -> list[Bucket]:
-    return fill_in_order(((slab, slab.piece.size) for slab in slabs), BUCKET_ELEMENTS)
+def fill_buckets(slabs: Iterable[Slab], capacity: int | None = None) -> list[Bucket]:
+    return fill_in_order(((slab, slab.piece.size) for slab in slabs), capacity or BUCKET_ELEMENTS)
 
 
 def gradient_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
-    return fill_in_order(
-        ((slab, slab.piece.size) for slab in slabs), bucket_elements(sum(slab.piece.size for slab in slabs))
-    )
+    return fill_buckets(slabs, bucket_elements(sum(slab.piece.size for slab in slabs)))
 
 
 def gather_buckets(slabs: Sequence[Slab]) -> list[Bucket]:
